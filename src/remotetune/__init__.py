@@ -1,0 +1,71 @@
+"""Fine-tune language models with one call.
+
+The names in `__all__`, in `remotetune.recipes.__all__` and in `remotetune.errors` are public.
+Every other module is private. Names load on first use, which keeps the import quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from remotetune import errors, recipes
+    from remotetune.errors import RemoteTuneError
+    from remotetune.execution.data import Data
+    from remotetune.execution.function import RemoteFunction, remote
+    from remotetune.execution.host.context import Context, context
+    from remotetune.execution.job import Job, attach, jobs
+    from remotetune.execution.protocol import JobStatus
+    from remotetune.recipes.config import TuningConfig
+    from remotetune.recipes.training.result import Sample, TuningResult
+    from remotetune.tuning import run_tuning
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Context",
+    "Data",
+    "Job",
+    "JobStatus",
+    "RemoteFunction",
+    "RemoteTuneError",
+    "Sample",
+    "TuningConfig",
+    "TuningResult",
+    "attach",
+    "context",
+    "errors",
+    "jobs",
+    "recipes",
+    "remote",
+    "run_tuning",
+]
+
+_HOMES = {
+    "Context": "execution.host.context",
+    "Data": "execution.data",
+    "Job": "execution.job",
+    "JobStatus": "execution.protocol",
+    "RemoteFunction": "execution.function",
+    "RemoteTuneError": "errors",
+    "Sample": "recipes.training.result",
+    "TuningConfig": "recipes.config",
+    "TuningResult": "recipes.training.result",
+    "attach": "execution.job",
+    "context": "execution.host.context",
+    "jobs": "execution.job",
+    "remote": "execution.function",
+    "run_tuning": "tuning",
+}
+
+if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in __all__:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,86 @@
+"""The package's errors. Each carries only its message, so all of them pickle."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RemoteTuneError(Exception):
+    """The base of every error that remotetune raises."""
+
+
+class InputError(RemoteTuneError):
+    """Something the caller gave has to change. The command line exits with status 2."""
+
+
+class ConfigError(InputError, ValueError):
+    """A setting or option is unknown, or has a value that cannot work."""
+
+
+class DataError(InputError, ValueError):
+    """A data file is missing, unreadable or holds bad rows."""
+
+
+class ModelError(InputError, ValueError):
+    """A model or adapter cannot be reached, or the engine cannot run it."""
+
+
+class OutputError(InputError, ValueError):
+    """A folder cannot be written without destroying something."""
+
+
+class TargetError(InputError, ValueError):
+    """The target is unknown or lacks what the job needs."""
+
+
+class BundleError(InputError, ValueError):
+    """The project is too large to ship."""
+
+
+class SerializationError(InputError, TypeError):
+    """A value cannot travel between processes."""
+
+
+class MissingExtraError(InputError, ImportError):
+    """An optional part of remotetune is not installed."""
+
+
+class JobNotFoundError(InputError, LookupError):
+    """No job has this id."""
+
+
+class JobError(RemoteTuneError, RuntimeError):
+    """A job ended without a value."""
+
+
+class WorkerLostError(JobError):
+    """A worker process was killed or vanished. `retries` covers this."""
+
+
+class WorkerMemoryError(JobError, MemoryError):
+    """The operating system killed a worker for lack of memory."""
+
+
+class JobTimeoutError(JobError, TimeoutError):
+    """The job ran past its `timeout` and was stopped."""
+
+
+class JobCancelledError(JobError):
+    """The job was cancelled."""
+
+
+class RemoteError(JobError):
+    """Stands in for an exception whose class cannot be loaded in this process."""
+
+
+class JobNotFinishedError(RemoteTuneError, TimeoutError):
+    """`Job.result(timeout=...)` stopped waiting. The job goes on."""
+
+
+class TrainingError(RemoteTuneError, RuntimeError):
+    """Training diverged or did not fit on the device."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that proposes the nearest known word, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

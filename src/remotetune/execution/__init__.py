@@ -1,0 +1,1 @@
+"""Runs any Python function somewhere else. Imports no machine-learning library."""

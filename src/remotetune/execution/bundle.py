@@ -1,0 +1,187 @@
+"""Chooses which of the user's files travel with a function."""
+
+import inspect
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from remotetune.errors import BundleError
+from remotetune.execution import content
+from remotetune.execution.records import home
+
+MOST_BYTES = 100 * 2**20
+MOST_FILES = 50_000
+IGNORE_FILE = ".remotetuneignore"
+
+_ROOT_MARKERS = ("pyproject.toml", "setup.py", "requirements.txt", ".git")
+_NEVER = GitIgnoreSpec.from_lines([".env", ".env.*", "*.env", ".envrc", ".netrc", ".git"])
+# A `!pattern` line in the ignore file brings any of these back.
+_USUALLY_NOT = GitIgnoreSpec.from_lines(
+    [
+        *(".*/", "__pycache__/", "node_modules/", "wandb/", "mlruns/", "/outputs/"),
+        *("checkpoints/", "checkpoint-*/", "*.ckpt", "*.safetensors", "*.pt", "*.pth", "*.gguf"),
+        "pytorch_model*.bin",
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A project's files, with the working folder and import path to use in a copy of them."""
+
+    root: Path | None
+    files: content.Files
+    cwd: str
+    sys_path: list[str]
+
+
+def without_project() -> Bundle:
+    """For a function that needs only installed packages."""
+    return Bundle(None, {}, ".", [os.path.abspath(entry) for entry in sys.path])
+
+
+def project_of(function: Callable[..., object]) -> Bundle:
+    folder = _folder_of(function)
+    root = _root_above(folder)
+    files = _limited(root, _Filter(root))
+    # Git may ignore a whole scratch or notebook folder; the modules beside the code still travel.
+    if folder != root and not any(folder in path.parents for path in files.values()):
+        files |= {path.relative_to(root).as_posix(): path for path in folder.glob("*.py")}
+
+    def relocated(entry: str) -> str:
+        path = Path(entry).resolve()
+        inside = path.is_relative_to(root) and not _is_installed(path)
+        return path.relative_to(root).as_posix() if inside else str(path)
+
+    cwd = Path.cwd()
+    # The root comes last for editable installs, which use an import hook instead of the path.
+    sys_path = list(dict.fromkeys([*map(relocated, sys.path), "."]))
+    return Bundle(
+        root, files, str(cwd.relative_to(root)) if cwd.is_relative_to(root) else ".", sys_path
+    )
+
+
+def warn_of_secrets(bundle: Bundle, secrets: Mapping[str, str]) -> None:
+    if not secrets:
+        return
+    for name, path in bundle.files.items():
+        raw = path.read_bytes()
+        for variable, value in secrets.items():
+            if os.fsencode(value) in raw:
+                warnings.warn(
+                    f"{name} holds the value of {variable} and is shipped with the project. "
+                    f"Move the value to .env, or list the file in {IGNORE_FILE}.",
+                    stacklevel=2,
+                )
+
+
+def _folder_of(function: Callable[..., object]) -> Path:
+    """The folder of the user's code: where the function is written, or else where they work."""
+    source = getattr(inspect.unwrap(function), "__globals__", {}).get("__file__")
+    if source and os.path.isfile(source) and not _is_installed(Path(source).resolve()):
+        return Path(source).resolve().parent
+    return Path.cwd()
+
+
+def _is_installed(path: Path) -> bool:
+    libraries = (Path(prefix, "lib").resolve() for prefix in (sys.prefix, sys.base_prefix))
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(
+        path.is_relative_to(library) for library in libraries
+    )
+
+
+def _is_shared(folder: Path) -> bool:
+    """Whether a folder holds everything a person has, rather than one project."""
+    return folder in (Path.home().resolve(), Path(tempfile.gettempdir()).resolve(), folder.parent)
+
+
+def _root_above(folder: Path) -> Path:
+    for candidate in (folder, *folder.parents):
+        if _is_shared(candidate):
+            break
+        if any((candidate / marker).exists() for marker in _ROOT_MARKERS):
+            return candidate
+    while (folder / "__init__.py").exists() and folder != folder.parent:
+        folder = folder.parent
+    cwd = Path.cwd()
+    return cwd if folder.is_relative_to(cwd) and not _is_shared(cwd) else folder
+
+
+class _Filter:
+    """Says which paths stay behind. Later rules win, as in Git."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._code_only = _is_shared(root)
+        self._home = home()
+        self._own_rules = (root, _read_rules(root / IGNORE_FILE))
+        self._rules = {root: [(root, _USUALLY_NOT), *self._rules_above(), self._git_rules(root)]}
+
+    def __call__(self, path: Path, is_folder: bool) -> bool:
+        if _NEVER.match_file(path.name) or path == self._home or not os.access(path, os.R_OK):
+            return True
+        if is_folder and any(os.path.exists(path / name) for name in ("pyvenv.cfg", "conda-meta")):
+            return True
+        is_package = is_folder and os.path.exists(path / "__init__.py")
+        if (
+            self._code_only
+            and path.parent == self._root
+            and not (is_package or path.suffix == ".py")
+        ):
+            return True
+        rules = self._rules[path.parent]
+        if is_package:  # A package named `checkpoints` is code.
+            rules = [(base, spec) for base, spec in rules if spec is not _USUALLY_NOT]
+        ignored = False
+        for base, spec in (*rules, self._own_rules):
+            verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+            ignored = ignored if verdict is None else verdict
+        if is_folder and not ignored:
+            self._rules[path] = [*rules, self._git_rules(path)]
+        return ignored
+
+    def _rules_above(self) -> list[tuple[Path, GitIgnoreSpec]]:
+        """The rules of an enclosing repository, unless they ignore the project as a whole."""
+        rules: list[tuple[Path, GitIgnoreSpec]] = []
+        for folder in (self._root, *self._root.parents):
+            base, spec = self._git_rules(folder)
+            if folder != self._root and not spec.match_file(f"{self._root.relative_to(base)}/"):
+                rules.insert(0, (base, spec))
+            if (folder / ".git").exists():
+                return [] if _is_shared(folder) else rules
+        return []
+
+    @staticmethod
+    def _git_rules(folder: Path) -> tuple[Path, GitIgnoreSpec]:
+        return folder, _read_rules(folder / ".gitignore")
+
+
+def _read_rules(path: Path) -> GitIgnoreSpec:
+    text = path.read_text("utf-8-sig", errors="replace") if os.path.isfile(path) else ""
+    return GitIgnoreSpec.from_lines(text.splitlines())
+
+
+def _limited(root: Path, skip: _Filter) -> dict[str, Path]:
+    files = {}
+    for name, path in content.walk(root, skip):
+        files[name] = path
+        if len(files) > MOST_FILES:
+            break
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    if len(files) > MOST_FILES or sum(sizes.values()) > MOST_BYTES:
+        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
+        listing = "".join(f"\n    {sizes[name] / 2**20:8.1f} MiB  {name}" for name in largest)
+        raise BundleError(
+            f"The project at {root} holds at least {sum(sizes.values()) / 2**20:,.0f} MiB in "
+            f"{len(files):,} files; the limit is {MOST_BYTES // 2**20} MiB and {MOST_FILES:,} "
+            f"files.\n  The largest:{listing}\n"
+            f"  List what the job does not need in .gitignore or {IGNORE_FILE}, and pass large "
+            "inputs as Data(path)."
+        )
+    return files

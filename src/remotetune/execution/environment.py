@@ -1,0 +1,60 @@
+"""Chooses the variables that a worker sees."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from remotetune.execution.options import Options
+from remotetune.execution.protocol import Variables
+from remotetune.execution.secrets import looks_secret
+from remotetune.variables import user_variables
+
+# What describes this machine rather than the user's accounts or experiment.
+_MACHINE = """
+    PATH HOME USER LOGNAME SHELL TERM TMPDIR TZ LANG LANGUAGE LC_* XDG_* NO_COLOR
+    LD_LIBRARY_PATH LD_PRELOAD DYLD_* VIRTUAL_ENV CONDA_PREFIX PYTHONHOME PYTHONUSERBASE
+    PYTHONPYCACHEPREFIX PYTHONDONTWRITEBYTECODE
+    HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY SSL_CERT_* *_CA_BUNDLE GRPC_DEFAULT_SSL_*
+    HF_HOME HF_ENDPOINT HF_HUB_* HF_XET_* HF_*_CACHE HF_*_OFFLINE TORCH_HOME TRITON_CACHE_DIR
+    TORCHINDUCTOR_CACHE_DIR UV_CACHE_DIR PIP_CACHE_DIR REMOTETUNE_HOME
+    CUDA_* NVIDIA_* NCCL_* HIP_* ROCM_* TPU_* LIBTPU_* PJRT_* JAX_* XLA_* PYTORCH_* NO_GCE_CHECK
+    OMP_* MKL_* OPENBLAS_*
+"""
+
+
+def machine_settings() -> dict[str, str]:
+    """The part of this environment that a worker on the same machine inherits."""
+    patterns = _MACHINE.split()
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if any(fnmatchcase(name.upper(), pattern) for pattern in patterns)
+        # The name alone decides: a proxy's address is needed even if it holds a password.
+        and not looks_secret(name, "some value")
+    }
+
+
+def worker_variables(
+    options: Options, *, inherited: dict[str, str], imposed: dict[str, str]
+) -> Variables:
+    """The user's variables, over what the target passes on and under what it insists on."""
+    chosen = {**_capture(options.capture_env_vars), **options.env}
+    secret = {name: value for name, value in chosen.items() if looks_secret(name, value)}
+    plain = {name: value for name, value in (inherited | chosen).items() if name not in secret}
+    return Variables(plain | imposed, secret)
+
+
+def _capture(patterns: Iterable[str]) -> dict[str, str]:
+    available = user_variables()
+    captured = {}
+    for pattern in patterns:
+        found = {name: value for name, value in available.items() if fnmatchcase(name, pattern)}
+        if not found and not pattern.endswith("*"):
+            warnings.warn(
+                f"capture_env_vars names {pattern}, which is set neither in the environment nor "
+                "in a .env file. The job runs without it.",
+                stacklevel=2,
+            )
+        captured.update(found)
+    return captured

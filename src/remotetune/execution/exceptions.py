@@ -1,0 +1,53 @@
+"""Carries the function's exception to the caller as itself, with its traceback."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from remotetune.errors import SerializationError
+from remotetune.execution import pickling
+
+
+def pickled(
+    error: BaseException, *, secrets: Mapping[str, str], work: Path, project: str | None
+) -> bytes:
+    """The exception and its causes. Empty if they cannot be pickled at all."""
+    from tblib import Traceback, pickling_support
+
+    for link in _chain(error, set()):
+        if link.__traceback__ and project:
+            # Point frames at the user's own files, since the job's copy of them is removed.
+            frames = frame = Traceback(link.__traceback__)
+            while frame:
+                code = frame.tb_frame.f_code
+                code.co_filename = code.co_filename.replace(str(work), project, 1)
+                frame = frame.tb_next
+            link.__traceback__ = frames.as_traceback()
+        # An attribute that cannot travel, such as a response's socket, should not cost the class.
+        link.args = tuple(map(_portable, link.args))
+        vars(link).update({name: _portable(value) for name, value in vars(link).items()})
+    # tblib also rebuilds classes whose constructors do not take their own `args`.
+    pickling_support.install(error)
+    file = io.BytesIO()
+    with contextlib.suppress(SerializationError):
+        pickling.dump(error, file, roots={"The exception": error}, secrets=secrets)
+        return file.getvalue()
+    return b""
+
+
+def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    if error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for link in (error.__cause__, error.__context__, *members):
+            yield from _chain(link, seen)
+
+
+def _portable(value: object) -> object:
+    try:
+        pickling.dump(value, io.BytesIO(), roots={}, secrets={})
+    except SerializationError:
+        return repr(value)
+    return value

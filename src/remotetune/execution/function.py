@@ -1,0 +1,166 @@
+"""`@remote`."""
+
+import functools
+import inspect
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, Unpack, overload
+
+from remotetune.errors import ConfigError
+from remotetune.execution import waiting
+from remotetune.execution.data import Data, download
+from remotetune.execution.job import Job
+from remotetune.execution.launch import Launcher
+from remotetune.execution.options import Options, OptionValues
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+T = TypeVar("T")
+
+
+class RemoteFunction(Generic[P, T]):
+    """A function that runs on a target when it is called."""
+
+    def __init__(self, function: Callable[P, T], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._options = options
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run on the target, stream the output and return the value. Ctrl-C ends the job."""
+        return waiting.wait(self.submit(*args, **kwargs))
+
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
+        """Start the job and return at once. The job outlives this process."""
+        return Launcher(self._function, self._options).start(args, kwargs)
+
+    async def aio(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """The call as a coroutine. Cancelling the task ends the job."""
+        return await waiting.wait_async(lambda: self.submit(*args, **kwargs))
+
+    def local(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run in this process."""
+        with tempfile.TemporaryDirectory() as scratch:
+            return self._function(*_with_paths(args, scratch), **_with_paths(kwargs, scratch))
+
+    def options(self, **options: Unpack[OptionValues]) -> Self:
+        """A copy with these options changed."""
+        return type(self)(self._function, self._options.updated(**options))
+
+    @overload
+    def map(
+        self,
+        inputs: Iterable[Any],
+        /,
+        *more_inputs: Iterable[Any],
+        max_parallel: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[T]: ...
+
+    @overload
+    def map(
+        self,
+        inputs: Iterable[Any],
+        /,
+        *more_inputs: Iterable[Any],
+        max_parallel: int | None = None,
+        return_exceptions: bool,
+    ) -> list[T | Exception]: ...
+
+    def map(
+        self,
+        inputs: Iterable[Any],
+        /,
+        *more_inputs: Iterable[Any],
+        max_parallel: int | None = None,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """One job for each input, with the values in input order.
+
+        Further iterables give further arguments, as in the built-in `map`. The first failure
+        cancels the other jobs, unless `return_exceptions` puts it in the list.
+        """
+        if max_parallel is not None and (not isinstance(max_parallel, int) or max_parallel < 1):
+            raise ConfigError(f"max_parallel must be 1 or more, not {max_parallel!r}.")
+        launcher = Launcher(self._function, self._options)
+        return waiting.wait_all(
+            lambda args: launcher.start(args, {}),
+            zip(inputs, *more_inputs, strict=False),
+            at_once=max_parallel or launcher.placement.jobs_at_once,
+            return_exceptions=return_exceptions,
+        )
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+
+    @overload
+    def __get__(
+        self: "RemoteFunction[Concatenate[Any, Q], T]", instance: object, owner: type | None = None
+    ) -> "RemoteFunction[Q, T]": ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        bind = getattr(self._function, "__get__", None)
+        bound = bind(instance, owner) if bind else self._function
+        return self if bound is self._function else RemoteFunction(bound, self._options)
+
+
+@overload
+def remote(
+    function: Callable[P, T], /, **options: Unpack[OptionValues]
+) -> RemoteFunction[P, T]: ...
+
+
+@overload
+def remote(**options: Unpack[OptionValues]) -> Callable[[Callable[P, T]], RemoteFunction[P, T]]: ...
+
+
+def remote(function: Any = None, /, **options: Unpack[OptionValues]) -> Any:
+    """Make a function run on a target.
+
+    Args:
+        accelerator: A name from `remotetune accelerators`, or `auto` for what the target has.
+        target: `local` or `simulate`. The default is `REMOTETUNE_TARGET`, and then `local`.
+        hosts: How many hosts run the function together. The default is the accelerator's.
+        capture_env_vars: Names or `PREFIX_*` patterns, read at each call from the environment
+            and then from the nearest `.env`.
+        env: Literal variables that are not secret.
+        retries: New attempts after a lost worker. An exception is not retried.
+        timeout: Seconds for the whole job, enforced on the host.
+        spot: Ask for preemptible capacity, where the target has any.
+    """
+    checked = Options().updated(**options)
+
+    def decorate(function: Callable[P, T]) -> RemoteFunction[P, T]:
+        _check(function)
+        return RemoteFunction(function, checked)
+
+    return decorate if function is None else decorate(function)
+
+
+def _check(function: object) -> None:
+    if not (callable(function) or isinstance(function, classmethod)):
+        raise ConfigError(
+            f"@remote goes on a function, not on {function!r}.\n"
+            "  Give options by name: @remote(accelerator='h100')"
+        )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(
+            f"{function.__qualname__} is a generator, and a job has one value.\n"
+            "  Return a list, or print what you would yield."
+        )
+
+
+def _with_paths(value: Any, scratch: str) -> Any:
+    """`value` with each `Data` replaced by a path. A container without one is not copied."""
+    if isinstance(value, Data):
+        if value.is_url:
+            return download(value.source, Path(tempfile.mkdtemp(dir=scratch)))
+        return value.path()
+    if type(value) not in (dict, list, tuple):
+        return value
+    old = list(value.values()) if isinstance(value, dict) else value
+    new = [_with_paths(item, scratch) for item in old]
+    if all(before is after for before, after in zip(old, new, strict=True)):
+        return value
+    return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)

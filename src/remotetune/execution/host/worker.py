@@ -1,0 +1,136 @@
+"""One rank of a job: loads the call, runs it, and renames the result into place."""
+
+import contextlib
+import inspect
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from remotetune.errors import TargetError
+from remotetune.execution import data, exceptions, pickling, protocol
+from remotetune.execution.host import context, distributed
+from remotetune.execution.protocol import AttemptFolder, Report, Spec, Variables
+from remotetune.execution.secrets import Masker
+
+
+def main() -> None:
+    folder = AttemptFolder(Path(sys.argv[1]), int(sys.argv[2]))
+    rank = int(sys.argv[3])
+    del sys.argv[1:]
+    spec = Spec.from_json((folder.job / protocol.SPEC).read_bytes())
+    # Set only now, secrets do not show in the process list's view of the environment.
+    secrets = Variables.from_json(sys.stdin.buffer.readline()).secret
+    os.environ.update(secrets)
+    _die_with_supervisor()
+
+    stop = context.StopSignal()
+    output = folder.job / protocol.OUTPUT
+    context.enter(context.Context(spec.job_id, rank, spec.hosts, folder.number, output, stop))
+    # Recipes know nothing of jobs; this tells them where output is kept by default.
+    os.environ["REMOTETUNE_JOB_OUTPUT"] = str(output)
+    signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(stop))
+    distributed.prepare_jax(rank, spec.hosts)
+    _enter_project(spec, folder.work(rank))
+
+    pid = os.getpid()
+    try:
+        value = _run(spec, folder, secrets)
+        if rank == 0 and os.getpid() == pid:
+            with protocol.replacing(folder.result(rank)) as file:
+                pickling.dump(value, file, roots={"result": value}, secrets=secrets)
+        report = Report(time.time())
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise  # This is a child that the function forked, on its way out.
+        report = _failure(error, stopping=stop.event.is_set(), secrets=secrets)
+        if report.cause == "exception":
+            raw = exceptions.pickled(
+                error, secrets=secrets, work=folder.work(rank), project=spec.project
+            )
+            folder.result(rank).write_bytes(raw)
+    # Exit handlers may block in native code, where a Python signal handler never runs.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if os.getpid() == pid:
+        report.save(folder.report(rank))
+
+
+def _run(spec: Spec, folder: AttemptFolder, secrets: dict[str, str]) -> Any:
+    if spec.python != protocol.python_version():
+        raise TargetError(
+            f"The function was sent from Python {spec.python}, and the host runs Python "
+            f"{protocol.python_version()}; functions do not travel between minor versions.\n"
+            "  Use the same version on both."
+        )
+
+    def locate(location: str) -> Path:
+        if "://" in location:
+            return data.download(location, Path(tempfile.mkdtemp(dir=folder.path, prefix="data-")))
+        return Path(location)
+
+    with (folder.job / protocol.CALL).open("rb") as file:
+        function, args, kwargs = pickling.load(file, secrets=lambda: secrets, locate=locate)
+    value = function(*args, **kwargs)
+    if inspect.iscoroutine(value):
+        import asyncio
+
+        return asyncio.run(value)
+    return value
+
+
+def _failure(error: BaseException, *, stopping: bool, secrets: dict[str, str]) -> Report:
+    now = time.time()
+    mask = Masker(secrets.values()).mask
+    if isinstance(error, SystemExit):
+        if stopping:
+            return Report(now, "lost", "was stopped by SIGTERM, as at a preemption.")
+        return Report(now, "error", mask(f"called sys.exit({error.code!r}) instead of returning."))
+    # Our own frames say nothing to the user.
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    error.__traceback__ = frames
+    if isinstance(error, ModuleNotFoundError):
+        error.add_note("Files that .gitignore or .remotetuneignore lists do not travel with a job.")
+    text = "".join(traceback.format_exception(error))
+    return Report(now, "exception", mask(f"raised {type(error).__name__}.\n{text}"))
+
+
+def _enter_project(spec: Spec, work: Path) -> None:
+    cwd = work / spec.cwd
+    cwd.mkdir(parents=True, exist_ok=True)
+    os.chdir(cwd)
+    # Joining leaves an absolute entry as it is.
+    sys.path[:] = [str(work / entry) for entry in spec.sys_path]
+    # The function's own subprocesses import from the snapshot too.
+    inside = [str(work / entry) for entry in spec.sys_path if not os.path.isabs(entry)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*inside, os.getenv("PYTHONPATH")]))
+
+
+def _on_sigterm(stop: context.StopSignal) -> None:
+    if not stop.watched:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+    # The interrupted code may hold the event's own lock.
+    threading.Thread(target=stop.event.set).start()
+
+
+def _die_with_supervisor() -> None:
+    """Standard input closes when the supervisor dies, and then nothing would end this worker."""
+    lifeline = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+    # When memory runs out, the kernel should pick the worker rather than the user's notebook.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("500")

@@ -1,0 +1,98 @@
+"""The options of `@remote`, checked where they are written."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self, TypedDict, Unpack
+
+from remotetune import accelerators
+from remotetune.errors import ConfigError, suggestion
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+
+
+class OptionValues(TypedDict, total=False):
+    accelerator: str
+    target: str | None
+    hosts: int | None
+    capture_env_vars: Sequence[str]
+    env: Mapping[str, str]
+    retries: int
+    timeout: float | None
+    spot: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    accelerator: str = "auto"
+    target: str | None = None
+    hosts: int | None = None
+    capture_env_vars: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    retries: int = 0
+    timeout: float | None = None
+    # Targets without preemptible capacity pass over it, so that one decorator serves them all.
+    spot: bool = False
+
+    def __post_init__(self) -> None:
+        self._require("accelerator", isinstance(self.accelerator, str), "a name such as 'h100'")
+        self._require("target", isinstance(self.target, str | None), "a name such as 'local'")
+        self._require("hosts", self.hosts is None or _whole(self.hosts, 1), "1 or more")
+        self._require("retries", _whole(self.retries, 0), "a whole number, 0 or more")
+        self._require("spot", isinstance(self.spot, bool), "True or False")
+        seconds = isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf
+        self._require("timeout", self.timeout is None or seconds, "a positive number of seconds")
+        self._check_variables()
+        accelerator = self.resolved_accelerator()
+        if (
+            accelerator
+            and accelerator.kind == "tpu"
+            and self.hosts not in (None, accelerator.hosts)
+        ):
+            raise ConfigError(
+                f"{accelerator.name} has {accelerator.hosts} host(s), but hosts={self.hosts}.\n"
+                "  Leave hosts out, or choose a slice of that size."
+            )
+
+    def updated(self, **values: Unpack[OptionValues]) -> Self:
+        known = list(OptionValues.__annotations__)
+        for name in values:
+            if name not in known:
+                raise ConfigError(
+                    f"@remote has no option {name!r}.{suggestion(name, known)}\n"
+                    f"  The options are: {', '.join(known)}"
+                )
+        return dataclasses.replace(self, **values)
+
+    def resolved_accelerator(self) -> accelerators.Accelerator | None:
+        """None stands for whatever the target has."""
+        return None if self.accelerator == "auto" else accelerators.lookup(self.accelerator)
+
+    def host_count(self) -> int:
+        return self.hosts or (self.resolved_accelerator() or accelerators.CPU).hosts
+
+    def _check_variables(self) -> None:
+        # These messages never repeat what was given: a mistaken entry may be the secret itself.
+        names = self.capture_env_vars
+        if not isinstance(names, list | tuple | set | frozenset) or not all(
+            isinstance(name, str) and re.fullmatch(rf"{_NAME}\*?", name) for name in names
+        ):
+            raise ConfigError(
+                "capture_env_vars must be a list of variable names or PREFIX_* patterns.\n"
+                '  For example: capture_env_vars=["HF_TOKEN", "WANDB_*"]'
+            )
+        if not isinstance(self.env, Mapping) or not all(
+            re.fullmatch(_NAME, str(name)) and isinstance(value, str) and "\0" not in value
+            for name, value in self.env.items()
+        ):
+            raise ConfigError('env must map variable names to text.\n  For example: env={"N": "4"}')
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise ConfigError(f"{name} must be {wanted}, not {getattr(self, name)!r}.")
+
+
+def _whole(value: object, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least

@@ -1,0 +1,80 @@
+"""The caller's record of each job. It only points to the job, whose state lives on the host."""
+
+import os
+import re
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from remotetune.errors import JobNotFoundError, RemoteTuneError, TargetError, suggestion
+from remotetune.execution.protocol import Message
+from remotetune.variables import user_variables
+
+
+@dataclass(frozen=True)
+class Record(Message):
+    id: str
+    function: str
+    target: str
+    accelerator: str
+    hosts: int
+    python: str
+    created: float
+    # What the target needs to find the job again.
+    location: str
+    # A folder on this machine that receives the output when the value is collected.
+    deliver_to: str | None
+
+
+def home() -> Path:
+    chosen = user_variables().get("REMOTETUNE_HOME")
+    return Path(chosen or platformdirs.user_data_dir("remotetune")).expanduser().resolve()
+
+
+def private_folder(name: str) -> Path:
+    """A folder of the home that only this user can enter."""
+    folder = home() / name
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise TargetError(
+            f"Cannot create {folder}: {error.strerror}.\n"
+            "  Set REMOTETUNE_HOME to a writable folder."
+        ) from None
+    return folder
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+
+
+def save(record: Record) -> None:
+    record.save(private_folder("records") / f"{record.id}.json")
+
+
+def load(job_id: str) -> Record:
+    folder = home() / "records"
+    path = folder / f"{job_id}.json"
+    if not re.fullmatch(r"[\w-]{1,100}", job_id) or not path.is_file():
+        known = (path.stem for path in folder.glob("*.json"))
+        raise JobNotFoundError(
+            f"There is no job {job_id!r} in {home()}.{suggestion(job_id, known)}\n"
+            "  `remotetune jobs` lists the known jobs."
+        )
+    try:
+        return Record.from_json(path.read_bytes())
+    except (ValueError, TypeError, KeyError) as error:
+        raise JobNotFoundError(f"The job record {path} is damaged: {error}") from None
+
+
+def load_all() -> list[Record]:
+    found = []
+    for path in (home() / "records").glob("*.json"):
+        try:
+            found.append(load(path.stem))
+        except RemoteTuneError as error:
+            warnings.warn(f"Passing over job {path.stem}. {error}", stacklevel=3)
+    return sorted(found, key=lambda record: record.created)

@@ -1,0 +1,69 @@
+"""Finds how an object is reached from a call, to name it as the user would write it."""
+
+import collections
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterator, Mapping
+
+
+def path_to(wanted: object, roots: Mapping[str, object]) -> str | None:
+    """The shortest expression, such as `cfg.db.lock`, that leads from a root to `wanted`."""
+    queue = collections.deque(roots.items())
+    seen: dict[int, object] = {}
+    while queue:
+        path, value = queue.popleft()
+        if value is wanted:
+            return path
+        if id(value) not in seen and not isinstance(value, str | bytes | int | float):
+            seen[id(value)] = value
+            queue.extend(_parts(path, value))
+    return None
+
+
+def _parts(path: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, types.ModuleType) or _travels_by_name(value):
+        return
+    if isinstance(value, types.FunctionType):
+        yield from _names_used_by(value)
+    elif isinstance(value, types.MethodType):
+        yield from (("self", value.__self__), (path, value.__func__))
+    elif isinstance(value, functools.partial):
+        yield from (
+            (f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords")
+        )
+    elif isinstance(value, dict):
+        yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
+        yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
+    for name in (*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())):
+        with contextlib.suppress(AttributeError):
+            yield f"{path}.{name}", getattr(value, name)
+    if not isinstance(value, type):
+        yield path, type(value)
+
+
+def _travels_by_name(value: object) -> bool:
+    if not isinstance(value, type | types.FunctionType) or value.__module__ == "__main__":
+        return False
+    return getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+
+
+def _names_used_by(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    for name in _names_in(function.__code__):
+        if name in function.__globals__:
+            yield name, function.__globals__[name]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is still empty.
+            yield name, cell.cell_contents
+    for name, parameter in inspect.signature(function).parameters.items():
+        yield name, parameter.default
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

@@ -1,0 +1,54 @@
+"""Recognises secrets, and takes them out of text."""
+
+import re
+from collections.abc import Iterable
+
+MASK = "***"
+
+_SECRET_NAME = re.compile(
+    r"(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|KEY|AUTH)(_|\d|$)"
+    r"|(^|_)(PASS|PAT|PWD|DSN)(_|$)",
+    re.IGNORECASE,
+)
+_SECRET_VALUE = re.compile(
+    r"(hf_|sk-|gh[pousr]_|github_pat_|xox[abp]-|AKIA|AIza)\S{8,}"  # a known prefix
+    r"|\w+://[^/\s:]*:[^/\s]+@\S+"  # a URL with a password
+    r"|(?=.*\d)(?=.*[A-Za-z])[\w+=]{24,}"  # a long run of letters and digits
+)
+# Masking a shorter value would blot out ordinary words and numbers.
+_SHORTEST = 4
+
+
+def looks_secret(name: str, value: str) -> bool:
+    if len(value) < _SHORTEST or value.lower() in ("true", "false"):
+        return False
+    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.fullmatch(value))
+
+
+class Masker:
+    """Masks secrets in a stream of text, however it is cut into pieces."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        # repr() is how a value with a newline or backslash appears in a printed dict.
+        forms = {form for secret in secrets for form in (secret, repr(secret)[1:-1])}
+        self._secrets = sorted(forms, key=len, reverse=True)
+        self._held = ""
+
+    def mask(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        return text
+
+    def feed(self, text: str, *, final: bool = False) -> str:
+        """The text that is safe to show now. An ending that may begin a secret is held back."""
+        text = self.mask(self._held + text)
+        cut = len(text) if final else self._start_of_unfinished_secret(text)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def _start_of_unfinished_secret(self, text: str) -> int:
+        longest = len(self._secrets[0]) if self._secrets else 0
+        for start in range(max(0, len(text) - longest), len(text)):
+            if any(secret.startswith(text[start:]) for secret in self._secrets):
+                return start
+        return len(text)

@@ -1,0 +1,65 @@
+"""Finds this machine's accelerators without loading a framework."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from remotetune.accelerators import Accelerator
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+_GOOGLE = "0x1ae0"
+_TPU_FAMILIES = {
+    "0x0027": ("v2", "v3"),
+    "0x005e": ("v4",),
+    "0x0062": ("v5p",),
+    "0x0063": ("v5e",),
+    "0x006f": ("v6e",),
+    "0x0076": ("7x",),
+}
+
+
+@dataclass(frozen=True)
+class Chip:
+    id: str
+    name: str
+    families: tuple[str, ...]
+
+    def satisfies(self, accelerator: Accelerator) -> bool:
+        return accelerator.family in self.families
+
+
+def find_chips() -> list[Chip]:
+    return _gpus() + _tpus()
+
+
+def _gpus() -> list[Chip]:
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    allowed = None if visible is None else [part.strip() for part in visible.split(",")]
+    chips = []
+    for index, uuid, name in re.findall(r"^(\d+), (\S+), (.+)$", listing.stdout, re.MULTILINE):
+        if allowed is None or any(
+            part == index or (part.startswith("GPU-") and uuid.startswith(part)) for part in allowed
+        ):
+            # "NVIDIA A100-SXM4-80GB" serves as both a100 and a100-80gb.
+            words = re.split(r"[ -]", name.lower())
+            large = [f"{word}-80gb" for word in words if "80gb" in words]
+            chips.append(Chip(uuid, name, (*words, *large)))
+    return chips
+
+
+def _tpus() -> list[Chip]:
+    chips = []
+    for vendor in sorted(PCI_DEVICES.glob("*/vendor")):
+        if vendor.read_text().strip() == _GOOGLE:
+            families = _TPU_FAMILIES.get(vendor.with_name("device").read_text().strip())
+            if families:
+                chips.append(Chip(vendor.parent.name, f"TPU {'/'.join(families)}", families))
+    return chips

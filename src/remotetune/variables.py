@@ -1,0 +1,28 @@
+"""The variables that a user has set, in the environment or in the nearest `.env`."""
+
+import codecs
+import io
+import os
+from pathlib import Path
+
+from dotenv import dotenv_values, find_dotenv
+
+from remotetune.errors import ConfigError
+
+
+def user_variables() -> dict[str, str]:
+    """The environment laid over the nearest `.env`, both as they are now."""
+    path = find_dotenv(usecwd=True)
+    return {**(_read(Path(path)) if path else {}), **os.environ}
+
+
+def _read(path: Path) -> dict[str, str]:
+    try:
+        raw = path.read_bytes()
+        # PowerShell's `>` writes UTF-16.
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}.\n  Save it as UTF-8.") from None
+    values = dotenv_values(stream=io.StringIO(text, newline=None))
+    return {name: value for name, value in values.items() if value is not None}
