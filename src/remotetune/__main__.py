@@ -1,0 +1,5 @@
+import sys
+
+from remotetune.cli import main
+
+sys.exit(main())

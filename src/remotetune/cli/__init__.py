@@ -1,0 +1,39 @@
+"""The command line: parse, call, print. Each command imports only what it needs."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+import remotetune
+from remotetune.cli import accelerators, jobs, tune
+from remotetune.errors import InputError, RemoteTuneError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0, 1 for a failed run, 2 for bad input, or 130 after Ctrl-C."""
+    parser = argparse.ArgumentParser(
+        prog="remotetune", description="Fine-tune language models with one call."
+    )
+    parser.add_argument("--version", action="version", version=remotetune.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for module in (tune, jobs, accelerators):
+        module.add_commands(commands.add_parser)
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        settings = tune.take_settings(words) if words[:1] == ["tune"] else []
+        arguments = parser.parse_args(words, argparse.Namespace(settings=settings))
+        arguments.run(arguments)
+    except RemoteTuneError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0

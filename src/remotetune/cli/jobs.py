@@ -1,0 +1,68 @@
+"""`remotetune jobs`, `logs`, `cancel` and `download`."""
+
+import argparse
+import sys
+
+import remotetune
+from remotetune.cli.printing import AddCommand, add_json_flag, print_json, print_table
+
+
+def add_commands(add: AddCommand) -> None:
+    listing = add("jobs", help="list the known jobs")
+    listing.set_defaults(run=_list)
+    logs = add("logs", help="print a job's output")
+    logs.add_argument(
+        "-f", "--follow", action="store_true", help="keep printing until the job ends"
+    )
+    logs.set_defaults(run=_logs)
+    cancel = add("cancel", help="end a job")
+    cancel.set_defaults(run=_cancel)
+    download = add("download", help="copy a job's output folder here")
+    download.set_defaults(run=_download)
+    for parser in (logs, cancel, download):
+        parser.add_argument("id", metavar="ID")
+    download.add_argument(
+        "folder", nargs="?", metavar="FOLDER", help="by default the run's output, or outputs/ID"
+    )
+    download.add_argument("--overwrite", action="store_true", help="replace files that differ")
+    for parser in (listing, cancel, download):
+        add_json_flag(parser)
+
+
+def _describe(job: "remotetune.Job[object]") -> dict[str, str]:
+    return {"id": job.id, "status": job.status(), "target": job.target, "function": job.function}
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    described = [_describe(job) for job in remotetune.jobs()]
+    if arguments.json:
+        print_json(described)
+    else:
+        print_table(
+            [["ID", "STATUS", "TARGET", "FUNCTION"], *(list(job.values()) for job in described)]
+        )
+
+
+def _logs(arguments: argparse.Namespace) -> None:
+    for line in remotetune.attach(arguments.id).logs(follow=arguments.follow):
+        print(line, flush=True)
+
+
+def _cancel(arguments: argparse.Namespace) -> None:
+    job = remotetune.attach(arguments.id)
+    job.cancel()
+    if arguments.json:
+        print_json(_describe(job))
+    else:
+        print(job.status())
+
+
+def _download(arguments: argparse.Namespace) -> None:
+    job = remotetune.attach(arguments.id)
+    if (status := job.status()) != "succeeded":
+        print(f"The job's status is {status}, so its output may be incomplete.", file=sys.stderr)
+    folder = job.download(arguments.folder, overwrite=arguments.overwrite)
+    if arguments.json:
+        print_json({"output": folder})
+    else:
+        print(folder)

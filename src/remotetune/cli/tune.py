@@ -1,0 +1,140 @@
+"""`remotetune tune`."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import sys
+from typing import Any, Literal, get_args, get_origin
+
+import remotetune
+from remotetune.cli.printing import AddCommand, add_json_flag, one_line, print_json, print_table
+from remotetune.errors import ConfigError
+
+_OWN_FLAGS = ("--json", "--detach", "--help")
+
+
+def add_commands(add: AddCommand) -> None:
+    parser = add(
+        "tune",
+        help="tune a model; with no arguments, the built-in example",
+        usage=(
+            "%(prog)s [CONFIG] [--model NAME] [--data FILE] [--SETTING VALUE ...] [--detach] "
+            "[--json]"
+        ),
+        add_help=False,
+    )
+    parser.add_argument(
+        "config", nargs="?", metavar="CONFIG", help="a TOML, YAML or JSON file of settings"
+    )
+    parser.add_argument("-h", "--help", action=_Help, nargs=0, help="show this, with every setting")
+    parser.add_argument("--detach", action="store_true", help="start the job and print its id")
+    add_json_flag(parser)
+    parser.set_defaults(run=_tune)
+
+
+def take_settings(words: list[str]) -> list[tuple[str, str]]:
+    """Remove the `--name value` pairs from `words`, and leave the rest to argparse."""
+    from remotetune.recipes.config import setting_fields
+
+    fields = setting_fields()
+    pairs, rest, queue = [], [], words[::-1]
+    while queue:
+        word = queue.pop()
+        if not word.startswith("--") or word in _OWN_FLAGS:
+            rest.append(word)
+            continue
+        name, equals, value = word[2:].partition("=")
+        name = name.replace("-", "_")
+        following = queue[-1] if queue and not queue[-1].startswith("--") else None
+        is_switch = name in fields and fields[name].annotation is bool
+        if (
+            is_switch
+            and not equals
+            and str(following).lower() not in ("true", "false", "1", "0", "yes", "no")
+        ):
+            value = "true"
+        elif not equals:
+            if following is None and (name in fields or name in ("model", "data")):
+                raise ConfigError(f"{word} needs a value.")
+            value = "" if following is None else queue.pop()
+        pairs.append((name, value))
+    words[:] = rest
+    # A list may be given by repeating its flag.
+    for name in ("samples", "capture_env_vars", "lora.targets"):
+        if len(values := [value for key, value in pairs if key == name]) > 1:
+            pairs.append((name, json.dumps(values)))
+    return pairs
+
+
+def _tune(arguments: argparse.Namespace) -> None:
+    from remotetune.recipes.settings import from_text
+
+    settings = from_text(arguments.settings)
+    if arguments.detach:
+        job = remotetune.run_tuning.submit(arguments.config, **settings)
+        print(
+            f"Follow it with `remotetune logs -f {job.id}`, then `remotetune download {job.id}`.",
+            file=sys.stderr,
+        )
+        print(json.dumps({"id": job.id}) if arguments.json else job.id)
+        return
+    with contextlib.redirect_stdout(sys.stderr):  # Whatever a library prints is not the result.
+        result = remotetune.run_tuning(arguments.config, **settings)
+    if arguments.json:
+        print_json({**dataclasses.asdict(result), "adapter": result.adapter})
+    else:
+        _print_result(result)
+
+
+def _print_result(result: "remotetune.TuningResult") -> None:
+    from remotetune.recipes.notices import size
+
+    for sample in result.samples:
+        print()
+        texts = {
+            name: text for name, text in dataclasses.asdict(sample).items() if text is not None
+        }
+        print_table([(name.capitalize(), one_line(text)) for name, text in texts.items()])
+    metrics = result.metrics
+    rows: list[tuple[str, object]] = [
+        ("Train loss", f"{metrics['train_loss']:.4f}, the mean of {metrics['steps']:,} steps")
+    ]
+    if None not in (metrics["eval_loss_before"], metrics["eval_loss"]):
+        rows.append(
+            (
+                "Eval loss",
+                f"{metrics['eval_loss_before']:.4f} before, {metrics['eval_loss']:.4f} after",
+            )
+        )
+    rows += [
+        (
+            "Speed",
+            f"{metrics['tokens_per_second']:,.0f} tokens/s with {metrics['engine']} on "
+            f"{metrics['device']}",
+        ),
+        ("Peak memory", size(metrics["peak_memory_bytes"])),
+        ("Adapter", result.adapter),
+    ]
+    print()
+    print_table(rows)
+
+
+class _Help(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from remotetune.recipes.config import setting_fields
+
+        print(f"{parser.format_help()}\nsettings:")
+        rows = []
+        for name, field in setting_fields().items():
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            default = (
+                field.default[0]
+                if isinstance(field.default, tuple) and field.default
+                else field.default
+            )
+            notes = [field.description, *(["|".join(choices)] if len(choices) > 1 else [])]
+            suffix = "" if default in (None, (), {}) else f" [{default}]"
+            rows.append((f"  --{name}", "; ".join(map(str, notes)) + suffix))
+        print_table(rows)
+        parser.exit()

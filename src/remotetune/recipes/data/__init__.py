@@ -1,0 +1,1 @@
+"""From a file to batches: read, normalise, tokenize, pack. No framework is used here."""

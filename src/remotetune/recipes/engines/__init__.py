@@ -1,0 +1,79 @@
+"""Chooses an engine and loads it. jax and torch are imported only inside their own folders."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from remotetune.errors import MissingExtraError, ModelError, TrainingError
+from remotetune.recipes.config import EngineName
+from remotetune.recipes.engines.base import Engine, EngineSetup
+from remotetune.recipes.engines.jax.architecture import check_model_type
+from remotetune.recipes.models import Model
+
+_MODULES: dict[EngineName, tuple[str, ...]] = {
+    "torch": ("torch", "transformers", "peft", "accelerate"),
+    "jax": ("jax", "flax", "optax", "qwix", "tunix", "transformers"),
+}
+
+
+def choose(asked: str, *, on_tpu: bool | None = None) -> EngineName:
+    """An engine that is installed. With `on_tpu` unknown, this machine decides."""
+    if on_tpu is None:
+        on_tpu = bool(find_spec("libtpu")) and os.environ.get("JAX_PLATFORMS") != "cpu"
+    wanted = "jax" if asked == "auto" and on_tpu else asked
+    candidates = [name for name in _MODULES if wanted in (name, "auto")]
+    for name in candidates:
+        if all(map(find_spec, _MODULES[name])):
+            return name
+    raise _missing(candidates[0], f"The {candidates[0]} engine")
+
+
+def check_supports(name: EngineName, model: Model) -> None:
+    """Refuse what config.json alone shows that the engine cannot run."""
+    if name == "jax":
+        check_model_type(model)
+    elif model.config.get("is_encoder_decoder"):
+        raise ModelError(
+            f"{model.settings.name} is an encoder-decoder ({model.type}).\n"
+            "  Use a causal language model."
+        )
+    elif model.settings.quantize != "none" and not find_spec("bitsandbytes"):
+        raise _missing(name, f"bitsandbytes, which {model.settings.quantize} needs,")
+
+
+def load(name: EngineName, setup: EngineSetup) -> Engine:
+    if name == "jax":
+        from remotetune.recipes.engines.jax.engine import JaxEngine
+
+        return JaxEngine(setup)
+    from remotetune.recipes.engines.torch.engine import TorchEngine
+
+    return TorchEngine(setup)
+
+
+@contextlib.contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(
+            f"The device ran out of memory: {str(error).splitlines()[0][:300]}\n"
+            "  Lower train.micro_batch_tokens or data.max_length, set "
+            "train.gradient_checkpointing or model.quantize='nf4', or use a larger accelerator."
+        ) from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "resource_exhausted", "can't allocate memory")
+    return any(sign in str(error).lower() for sign in signs)
+
+
+def _missing(extra: str, what: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"{what} is not installed.\n"
+        f"  Install the extra, remotetune[{extra}]. In a clone of the project: pip install "
+        f'".[{extra}]"'
+    )

@@ -1,0 +1,164 @@
+"""A model's shape, from its config.json and never from its name. Imports no framework."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from remotetune.errors import ModelError
+from remotetune.recipes.adapter import Shapes
+from remotetune.recipes.models import Model
+
+_FAMILIES = {
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "gemma3_text": "gemma3",
+    "gemma3": "gemma3",
+}
+NO_WINDOW = 2**30
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    dtype: str
+    # Where transformers puts the decoder in the model, which PEFT's names start with.
+    prefix: str
+    vocabulary: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    attention_scale: float
+    tied_head: bool
+    logit_cap: float | None
+    biased: frozenset[str]
+    # One entry for each layer.
+    windows: tuple[int, ...]
+    frequencies: tuple[tuple[float, ...], ...]
+
+    @classmethod
+    def of(cls, model: Model, dtype: str) -> Self:
+        check_model_type(model)
+        family = _FAMILIES[model.type]
+        outer = model.load_config()
+        config = outer.get_text_config()
+        _check_features(model, config)
+        head_dim = (
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        )
+        kinds = (
+            ["full_attention"] * config.num_hidden_layers
+            if family == "llama"
+            else config.layer_types
+        )
+        rope = config.rope_parameters
+        biased = {"q_proj", "k_proj", "v_proj"} if family == "qwen2" else set()
+        if family != "qwen2" and config.attention_bias:
+            biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
+        if family == "llama" and config.mlp_bias:
+            biased |= {"gate_proj", "up_proj", "down_proj"}
+        # transformers does not cap the logits of the Gemma 3 that also reads images.
+        text_gemma = model.type == "gemma3_text"
+        return cls(
+            family=family,
+            dtype=dtype,
+            prefix="model.language_model" if model.type == "gemma3" else "model",
+            vocabulary=config.vocab_size,
+            width=config.hidden_size,
+            mlp_width=config.intermediate_size,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=head_dim,
+            norm_eps=config.rms_norm_eps,
+            attention_scale=(config.query_pre_attn_scalar if family == "gemma3" else head_dim)
+            ** -0.5,
+            tied_head=bool(outer.tie_word_embeddings),
+            logit_cap=config.final_logit_softcapping if text_gemma else None,
+            biased=frozenset(biased),
+            windows=tuple(
+                config.sliding_window if kind == "sliding_attention" else NO_WINDOW
+                for kind in kinds
+            ),
+            frequencies=tuple(
+                _frequencies(model, rope.get(kind, rope), head_dim) for kind in kinds
+            ),
+        )
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """The (inputs, outputs) of a layer's linear modules, under Hugging Face's names."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {
+            "self_attn.q_proj": (self.width, queries),
+            "self_attn.k_proj": (self.width, keys),
+            "self_attn.v_proj": (self.width, keys),
+            "self_attn.o_proj": (queries, self.width),
+            "mlp.gate_proj": (self.width, self.mlp_width),
+            "mlp.up_proj": (self.width, self.mlp_width),
+            "mlp.down_proj": (self.mlp_width, self.width),
+        }
+
+    def module_names(self, projection: str) -> list[str]:
+        """One projection's full name in each layer."""
+        return [f"{self.prefix}.layers.{layer}.{projection}" for layer in range(self.layers)]
+
+    @property
+    def shapes(self) -> Shapes:
+        return {
+            name: shape
+            for key, shape in self.projections.items()
+            for name in self.module_names(key)
+        }
+
+
+def check_model_type(model: Model) -> None:
+    if model.type not in _FAMILIES:
+        raise _refusal(
+            model, f"the {model.type!r} architecture; it runs Gemma 3, Llama, Qwen2 and Qwen3"
+        )
+    if model.config.get("quantization_config"):
+        raise _refusal(model, "weights that are stored quantised")
+
+
+def _check_features(model: Model, config: Any) -> None:
+    if _FAMILIES[model.type] == "gemma3":
+        activation, expected = config.hidden_activation, "gelu_pytorch_tanh"
+    else:
+        activation, expected = config.hidden_act, "silu"
+    if activation != expected:
+        raise _refusal(model, f"the activation {activation!r}")
+    for feature in ("attn_logit_softcapping", "use_bidirectional_attention"):
+        if getattr(config, feature, None):
+            raise _refusal(model, feature)
+
+
+def _frequencies(model: Model, rope: dict[str, Any], head_dim: int) -> tuple[float, ...]:
+    """The angle per position of each pair of a head's dimensions."""
+    kind = rope.get("rope_type", "default")
+    if kind not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
+        raise _refusal(model, f"the rope settings {rope}")
+    frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
+    if kind == "linear":
+        frequencies /= rope["factor"]
+    elif kind == "llama3":
+        # Fast dimensions stay, slow ones are stretched by the factor, and those between blend.
+        turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+        limits = rope["low_freq_factor"], rope["high_freq_factor"]
+        frequencies *= np.interp(turns, limits, (1 / rope["factor"], 1))
+    return tuple(frequencies.tolist())
+
+
+def _refusal(model: Model, what: str) -> ModelError:
+    return ModelError(
+        f"The JAX engine cannot run {model.settings.name}: it does not support {what}.\n"
+        "  The torch engine runs any causal model of transformers: pass engine='torch'."
+    )

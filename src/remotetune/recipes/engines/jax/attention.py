@@ -1,0 +1,93 @@
+"""The attention that takes the place of Tunix's own in its decoder layers.
+
+Tunix's Llama and Qwen3 ignore `rope_theta` and have no rope scaling. Its Gemma measures the
+window in indices, which is wrong in a packed bin, and fuses k and v, which then share one LoRA
+matrix where PEFT has two. Here rotation and mask come from the caller, and each projection is a
+linear module of its own.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from tunix.models.qwen3.model import RMSNorm
+
+from remotetune.recipes.engines.jax.architecture import Architecture
+
+
+class Rotation(NamedTuple):
+    """Both are [lines, length, 1, head_dim / 2]."""
+
+    sin: jax.Array
+    cos: jax.Array
+
+
+class LayerCache(NamedTuple):
+    keys: jax.Array
+    values: jax.Array
+    used: jax.Array
+
+
+def rotation(positions: jax.Array, frequencies: jax.Array) -> Rotation:
+    angles = positions[:, :, None, None] * frequencies
+    return Rotation(jnp.sin(angles), jnp.cos(angles))
+
+
+def rms_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> RMSNorm:
+    """Serves Gemma too, whose own norm in Tunix has a fixed epsilon; see `weights.py`."""
+    return RMSNorm(
+        width, norm_eps=shape.norm_eps, rngs=rngs, dtype=shape.dtype, param_dtype=jnp.float32
+    )
+
+
+def linear(shape: Architecture, projection: str, rngs: nnx.Rngs) -> nnx.Linear:
+    biased = projection.partition(".")[2] in shape.biased
+    return nnx.Linear(
+        *shape.projections[projection], use_bias=biased, param_dtype=shape.dtype, rngs=rngs
+    )
+
+
+class Attention(nnx.Module):
+    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
+        self.head_dim = shape.head_dim
+        self.scale = shape.attention_scale
+        self.q_proj = linear(shape, "self_attn.q_proj", rngs)
+        self.k_proj = linear(shape, "self_attn.k_proj", rngs)
+        self.v_proj = linear(shape, "self_attn.v_proj", rngs)
+        self.o_proj = linear(shape, "self_attn.o_proj", rngs)
+        self.normalises = shape.family in ("qwen3", "gemma3")
+        if self.normalises:
+            self.q_norm = rms_norm(shape, shape.head_dim, rngs)
+            self.k_norm = rms_norm(shape, shape.head_dim, rngs)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        turn: Rotation,
+        cache: LayerCache | None,
+        mask: jax.Array,
+        segment_ids: None = None,
+    ) -> tuple[LayerCache | None, jax.Array]:
+        """The arguments are in the order in which Tunix's layers pass them."""
+        by_head = (*x.shape[:2], -1, self.head_dim)
+        queries, keys, values = (
+            f(x).reshape(by_head) for f in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.normalises:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        queries, keys = _rotate(queries, turn), _rotate(keys, turn)
+        if cache is not None:
+            keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, keys, cache.used, axis=1)
+            values = jax.lax.dynamic_update_slice_in_dim(cache.values, values, cache.used, axis=1)
+            cache = LayerCache(keys, values, cache.used + x.shape[1])
+        mixed = jax.nn.dot_product_attention(
+            queries, keys, values, mask=mask[:, None], scale=self.scale
+        )
+        return cache, self.o_proj(mixed.reshape(*x.shape[:2], -1))
+
+
+def _rotate(x: jax.Array, turn: Rotation) -> jax.Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    halves = first * turn.cos - second * turn.sin, second * turn.cos + first * turn.sin
+    return jnp.concatenate(halves, axis=-1).astype(x.dtype)

@@ -1,0 +1,165 @@
+"""A decoder made of Tunix's embedder and layers, which Tunix's sampler can drive.
+
+One layer object holds every layer's weights along a leading axis and is scanned over. So Qwix
+rewrites one layer and XLA compiles one, whatever the depth.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from tunix.models.gemma3 import model as gemma3
+from tunix.models.qwen3 import model as qwen3
+
+from remotetune.recipes.engines.jax import lora
+from remotetune.recipes.engines.jax.architecture import Architecture
+from remotetune.recipes.engines.jax.attention import (
+    Attention,
+    LayerCache,
+    linear,
+    rms_norm,
+    rotation,
+)
+
+# Tunix's name for each of a layer's norms, and Hugging Face's.
+_NORMS = {
+    "input_layernorm": "input_layernorm",
+    "post_attention_layernorm": "post_attention_layernorm",
+}
+_GEMMA_NORMS = {
+    "pre_attention_norm": "input_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "pre_ffw_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+
+
+class Cache(NamedTuple):
+    layers: LayerCache
+    # The position of each cached token, since a window is measured in positions.
+    positions: jax.Array
+
+
+def layer_norms(shape: Architecture) -> dict[str, str]:
+    return _GEMMA_NORMS if shape.family == "gemma3" else _NORMS
+
+
+def new_layer(shape: Architecture, rngs: nnx.Rngs) -> nnx.Module:
+    """Apart from attention, a Llama or Qwen2 layer is a Qwen3 layer."""
+    sizes = {
+        "num_layers": shape.layers,
+        "embed_dim": shape.width,
+        "hidden_dim": shape.mlp_width,
+        "num_heads": shape.heads,
+        "head_dim": shape.head_dim,
+        "num_kv_heads": shape.kv_heads,
+        "param_dtype": shape.dtype,
+    }
+    if shape.family == "gemma3":
+        config = gemma3.ModelConfig(num_embed=shape.vocabulary, **sizes)
+        layer = gemma3.DecoderLayer(config, gemma3.AttentionType.GLOBAL, rngs=rngs)
+    else:
+        config = qwen3.ModelConfig(
+            vocab_size=shape.vocabulary,
+            rope_theta=0,
+            norm_eps=shape.norm_eps,
+            dtype=shape.dtype,
+            **sizes,
+        )
+        layer = qwen3.DecoderLayer(config, rngs=rngs)
+    layer.attn = Attention(shape, rngs)
+    for name in layer_norms(shape):
+        setattr(layer, name, rms_norm(shape, shape.width, rngs))
+    for name in shape.biased & {"gate_proj", "up_proj", "down_proj"}:
+        setattr(layer.mlp, name, linear(shape, f"mlp.{name}", rngs))
+    return layer
+
+
+class Decoder(nnx.Module):
+    def __init__(self, shape: Architecture, rules: lora.Rules, rngs: nnx.Rngs) -> None:
+        """Makes the structure, with one layer's shapes. `weights.py` fills it."""
+        self.config = shape
+        self.rules = rules
+        size = (shape.vocabulary, shape.width)
+        if shape.family == "gemma3":
+            self.embedder = gemma3.Embedder(*size, rngs=rngs, param_dtype=shape.dtype)
+        else:
+            self.embedder = qwen3.Embedder(
+                *size, rngs=rngs, dtype=shape.dtype, param_dtype=shape.dtype
+            )
+        self.layers = lora.apply(new_layer(shape, rngs), shape, rules, rngs)
+        self.final_norm = rms_norm(shape, shape.width, rngs)
+        if not shape.tied_head:
+            self.lm_head = nnx.Param(jnp.zeros(size, shape.dtype))
+
+    def __call__(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        cache: Cache | None,
+        attention_mask: jax.Array,
+        decode_only_last_token: bool = False,
+    ) -> tuple[jax.Array, Cache | None]:
+        hidden, cache = self.hidden(tokens, positions, attention_mask, cache)
+        return self.logits(hidden[:, -1:] if decode_only_last_token else hidden), cache
+
+    def hidden(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        mask: jax.Array,
+        cache: Cache | None = None,
+        *,
+        dropout_key: jax.Array | None = None,
+        checkpointing: bool = False,
+    ) -> tuple[jax.Array, Cache | None]:
+        shape = self.config
+        seen = positions
+        if cache is not None:
+            seen = jax.lax.dynamic_update_slice_in_dim(
+                cache.positions, positions, cache.layers.used[0], 1
+            )
+        distance = positions[:, :, None] - seen[:, None, :]
+        graph, adapters, frozen = nnx.split(self.layers, nnx.LoRAParam, ...)
+        # The adapter is kept in float32, and computes in the model's type.
+        adapters = jax.tree.map(lambda matrix: matrix.astype(shape.dtype), adapters)
+
+        def run_layer(x: jax.Array, parts: Any) -> tuple[jax.Array, LayerCache | None]:
+            state, frequencies, window, layer_cache, key = parts
+            layer = nnx.merge(graph, *state)
+            if key is not None:
+                layer = lora.with_dropout(layer, shape, self.rules, key)
+            layer_cache, x = layer(
+                x, rotation(positions, frequencies), layer_cache, mask & (distance < window)
+            )
+            return x, layer_cache
+
+        # Keeping only the projections' outputs also keeps dequantised weights out of memory.
+        policy = None if checkpointing else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        x, layer_caches = jax.lax.scan(
+            jax.checkpoint(run_layer, policy=policy, prevent_cse=False),
+            self.embedder.encode(tokens),
+            (
+                (adapters, frozen),
+                jnp.array(shape.frequencies, jnp.float32),
+                jnp.array(shape.windows),
+                None if cache is None else cache.layers,
+                None if dropout_key is None else jax.random.split(dropout_key, shape.layers),
+            ),
+        )
+        return self.final_norm(x), None if cache is None else Cache(layer_caches, seen)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        head = self.embedder.input_embedding if self.config.tied_head else self.lm_head
+        logits = jnp.einsum("...d,vd->...v", hidden, head[...], preferred_element_type=jnp.float32)
+        cap = self.config.logit_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
+
+    def init_cache(self, batch_size: int, cache_size: int, dtype: Any) -> Cache:
+        shape = self.config
+        size = (shape.layers, batch_size, cache_size, shape.kv_heads, shape.head_dim)
+        layers = LayerCache(
+            jnp.zeros(size, dtype), jnp.zeros(size, dtype), jnp.zeros(shape.layers, jnp.int32)
+        )
+        return Cache(layers, jnp.zeros((batch_size, cache_size), jnp.int32))

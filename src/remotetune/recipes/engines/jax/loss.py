@@ -1,0 +1,85 @@
+"""The log-probabilities of a bin's labels, in a few fixed shapes and with the head in chunks."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from remotetune.recipes.data.pack import Bin
+from remotetune.recipes.engines.jax.decoder import Decoder
+
+_SHORTEST = 64
+
+
+class Batch(NamedTuple):
+    """A padded `Bin`. Only the first `labels` of the nodes and targets are real."""
+
+    tokens: Any
+    positions: Any
+    subtree_end: Any
+    nodes: Any
+    targets: Any
+    labels: Any
+
+
+def rounded(length: int, least: int = _SHORTEST) -> int:
+    """Each shape is compiled anew, so use 64, 96, 128, 192, 256 and so on."""
+    power = 1 << (max(length, least) - 1).bit_length()
+    return power * 3 // 4 if max(length, least) <= power * 3 // 4 else power
+
+
+def padded(batch: Bin, chunk: int) -> Batch:
+    lines, length = batch.tokens.shape
+    shape = rounded(lines, least=1), rounded(length)
+    padding = ((0, shape[0] - lines), (0, shape[1] - length))
+    # Unused label slots cost nothing, and this many keep the labels from adding shapes.
+    slots = -(-rounded(len(batch.nodes), least=shape[0] * shape[1]) // chunk) * chunk
+    spare = (0, slots - len(batch.nodes))
+    return Batch(
+        np.pad(batch.tokens, padding),
+        np.pad(batch.positions, padding),
+        np.maximum(np.pad(batch.subtree_end, padding), np.arange(1, shape[1] + 1, dtype=np.int32)),
+        np.pad(batch.nodes // length * shape[1] + batch.nodes % length, spare),
+        np.pad(batch.targets, spare),
+        np.int32(len(batch.nodes)),
+    )
+
+
+def log_probabilities(
+    decoder: Decoder, batch: Batch, chunk: int, *, training: bool, **options: Any
+) -> jax.Array:
+    """Zero in the unused slots. `options` are those of `Decoder.hidden`."""
+    index = jnp.arange(batch.tokens.shape[1])
+    query, key = index[None, :, None], index[None, None, :]
+    mask = (key <= query) & (query < batch.subtree_end[:, None, :])
+    hidden, _ = decoder.hidden(batch.tokens, batch.positions, mask, **options)
+    hidden = hidden.reshape(-1, hidden.shape[-1])[batch.nodes]
+    constant = jax.lax.stop_gradient(hidden)
+
+    # A label depends on one hidden state alone, so its gradient is a vector. Taking that while
+    # the chunk's logits exist means that they are neither kept nor computed twice.
+    def run_chunk(number: jax.Array, done: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+        states, targets = (
+            jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk)
+            for x in (constant, batch.targets)
+        )
+
+        def score(states: jax.Array) -> jax.Array:
+            logits = decoder.logits(states)
+            return jnp.take_along_axis(logits, targets[:, None], 1)[:, 0] - jax.nn.logsumexp(
+                logits, 1
+            )
+
+        scores, pull_back = jax.vjp(score, states)
+        parts = zip(done, (scores, *pull_back(jnp.ones_like(scores))), strict=True)
+        return tuple(
+            jax.lax.dynamic_update_slice_in_dim(whole, part, number * chunk, 0)
+            for whole, part in parts
+        )
+
+    empty = jnp.zeros(len(hidden), jnp.float32), jnp.zeros_like(constant)
+    scores, slopes = jax.lax.fori_loop(0, -(-batch.labels // chunk), run_chunk, empty)
+    if training:  # Otherwise nothing reads the slopes, and XLA drops them.
+        scores += ((hidden - constant) * slopes).sum(1)  # Adds zero, with the right gradient.
+    return jnp.where(jnp.arange(len(hidden)) < batch.labels, scores, 0)

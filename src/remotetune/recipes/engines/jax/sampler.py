@@ -1,0 +1,66 @@
+"""Drives Tunix's sampler with token ids."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from tunix.generate.sampler import CacheConfig, Sampler
+
+from remotetune.recipes.engines.base import Sampling
+from remotetune.recipes.engines.jax.decoder import Decoder
+from remotetune.recipes.engines.jax.loss import rounded
+
+
+class _Ids:
+    """Stands in for the tokenizer, since prompts are tokens already.
+
+    The sampler would add a second start token. It also masks every pad token, and where that is
+    the end token too, the prompt's turns would lose their ends. So pad with an id of no token.
+    """
+
+    def encode(self, ids: list[int]) -> list[int]:
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return ""
+
+    def pad_id(self) -> int:
+        return -1
+
+    def bos_id(self) -> None:
+        return None
+
+    def eos_id(self) -> None:
+        return None
+
+
+class TokenSampler:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        # A sampler keeps its compiled functions, with the end tokens built into them.
+        self._samplers: dict[tuple[int, ...], Any] = {}
+
+    def generate(
+        self, adapters: nnx.State, prompts: Sequence[list[int]], sampling: Sampling
+    ) -> list[list[int]]:
+        shape = self._decoder.config
+        longest = rounded(max(map(len, prompts)))
+        size = longest + sampling.max_new_tokens
+        # Samplers hold the decoder's own variables, so they see this update.
+        nnx.update(self._decoder, adapters)
+        key = (size, *sampling.end_tokens)
+        if key not in self._samplers:
+            cache = CacheConfig(size, shape.layers, shape.kv_heads, shape.head_dim)
+            self._samplers[key] = Sampler(self._decoder, _Ids(), cache)
+        output = self._samplers[key](
+            list(prompts),
+            max_generation_steps=sampling.max_new_tokens,
+            max_prompt_length=longest,
+            eos_tokens=sampling.end_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p if sampling.temperature else None,  # None selects greedy.
+            top_k=sampling.top_k and min(sampling.top_k, shape.vocabulary),
+            seed=sampling.seed,
+        )
+        return [np.asarray(tokens).tolist() for tokens in output.tokens]

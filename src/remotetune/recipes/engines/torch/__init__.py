@@ -1,0 +1,1 @@
+"""The torch engine: transformers, PEFT and bitsandbytes."""

@@ -1,0 +1,79 @@
+"""Tries the chunked head and packing on the loaded model, since any model may be loaded.
+
+Recurrent layers ignore masks, ALiBi ignores positions, some windows count indices, and some
+models change their logits after the head. None of that shows in a configuration for certain.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from remotetune.recipes.data.pack import pack
+from remotetune.recipes.data.tokenize import Example, Tokens
+from remotetune.recipes.engines import is_out_of_memory
+from remotetune.recipes.engines.torch.loss import Scorer
+
+_PREFIX = 3
+_ROW = 48
+
+
+def head_matches(network: Any, scorer: Scorer) -> bool:
+    ids = _random_ids(network, np.random.default_rng(0), 9)
+    [batch] = pack([_example(ids)], "none", len(ids))
+    own = network(
+        input_ids=torch.tensor(ids[None, :-1], device=network.device).long(), use_cache=False
+    ).logits
+    try:
+        ours = scorer.logits(scorer.hidden(batch))
+    except (IndexError, RuntimeError):  # The model does not call its head in the usual way.
+        return False
+    return bool(
+        ours.shape == own.shape and _distance(ours, own) < 2 * torch.finfo(ours.dtype).eps + 1e-5
+    )
+
+
+def packing_matches(
+    network: Any, scorer: Scorer, bin_tokens: int, longest_row: int, tolerance: float
+) -> bool:
+    """Compare a row alone with the same row at the far end of a full bin, far from its prefix."""
+    generator = np.random.default_rng(0)
+    crosses_window = scorer.window and longest_row > scorer.window
+    length = max(_PREFIX + 3, min(longest_row, (scorer.window or 0) * bool(crosses_window) + _ROW))
+    prefix = _random_ids(network, generator, _PREFIX)
+    count = max(2, bin_tokens // length)
+    rows = [
+        _example(np.concatenate([prefix, _random_ids(network, generator, length - _PREFIX)]))
+        for _ in range(count)
+    ]
+    [packed] = pack(rows, "tree", count * length)
+    last = packed.rows == packed.rows[-1]
+    [alone] = pack([rows[packed.rows[-1]]], "none", length)
+    try:
+        together = scorer.log_probabilities(packed).cpu()[last]
+    except (
+        RuntimeError,
+        ValueError,
+        TypeError,
+        IndexError,
+        AttributeError,
+        AssertionError,
+    ) as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return float((together - scorer.log_probabilities(alone).cpu()).abs().mean()) < tolerance
+
+
+def _random_ids(network: Any, generator: np.random.Generator, count: int) -> Any:
+    vocabulary = network.get_input_embeddings().num_embeddings
+    # The ends of a vocabulary hold special tokens, which a model may treat apart.
+    return generator.integers(vocabulary // 8, vocabulary // 2, count, dtype=np.int32)
+
+
+def _example(ids: Any) -> Example:
+    return Example((Tokens(ids, np.arange(len(ids)) > 0),), truncated=False)
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    return float((first.float() - second.float()).norm() / second.float().norm())

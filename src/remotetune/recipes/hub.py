@@ -1,0 +1,84 @@
+"""A model, tokenizer or adapter, in a folder or on the Hugging Face Hub."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from remotetune.errors import ModelError
+from remotetune.variables import user_variables
+
+
+@dataclass(frozen=True)
+class Repository:
+    """`name` is a hub name, or an absolute path. A hub `revision` is always a commit."""
+
+    name: str
+    revision: str | None
+
+    @classmethod
+    def open(cls, name: str, revision: str | None, *, holding: str) -> Self:
+        """Find `name`, which must hold the file `holding`."""
+        folder = local_folder(name)
+        if not folder and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+            raise ModelError(f"There is no folder {os.path.abspath(name)}.\n  Check the path.")
+        path = cls(folder or name, revision).file(holding)
+        if path is None:
+            raise ModelError(
+                f"{name} has no {holding}.\n"
+                "  A model has config.json and goes in model.name; an adapter has "
+                "adapter_config.json and goes in model.adapter."
+            )
+        # The hub's cache keeps each file in a folder named for its commit.
+        return cls(folder, None) if folder else cls(name, path.parent.name)
+
+    def file(self, filename: str) -> Path | None:
+        """The file on this machine, downloaded if need be. None if there is no such file."""
+        if os.path.isabs(self.name):
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        return self._download(filename)
+
+    def json(self, filename: str) -> dict[str, Any]:
+        """The file's table, which is empty if there is no such file."""
+        path = self.file(filename)
+        try:
+            return dict(json.loads(path.read_bytes())) if path else {}
+        except (ValueError, TypeError) as error:
+            raise ModelError(f"{filename} of {self.name} is not a JSON table: {error}") from None
+
+    def loading_arguments(self) -> dict[str, Any]:
+        """What transformers' `from_pretrained` needs besides the name."""
+        return {} if os.path.isabs(self.name) else {"revision": self.revision, "token": _token()}
+
+    def _download(self, filename: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(
+                hf_hub_download(self.name, filename, revision=self.revision, token=_token())
+            )
+        except errors.LocalEntryNotFoundError as error:
+            if self.revision and len(self.revision) == 40 and not filename.endswith(".safetensors"):
+                return None  # Offline, a cached commit simply lacks its optional files.
+            problem: Exception = error
+        except errors.EntryNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            problem = error
+        raise ModelError(
+            f"{self.name} is not a folder here, and its {filename} cannot be fetched from the "
+            f"Hugging Face Hub: {str(problem).strip().splitlines()[0]}\n"
+            "  Check the name, the revision and the connection. For a gated or private model, "
+            "accept its terms, set HF_TOKEN and pass capture_env_vars=['HF_TOKEN']."
+        )
+
+
+def local_folder(name: str) -> str | None:
+    path = os.path.abspath(os.path.expanduser(name))
+    return path if os.path.isdir(path) else None
+
+
+def _token() -> str | None:
+    return user_variables().get("HF_TOKEN") or None

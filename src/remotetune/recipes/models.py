@@ -1,0 +1,82 @@
+"""What can be known of a model without its weights."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any, Self
+
+from remotetune.errors import ModelError
+from remotetune.recipes.config import ModelConfig
+from remotetune.recipes.data.tokenize import Codec
+from remotetune.recipes.hub import Repository
+
+
+@dataclass(frozen=True)
+class Model:
+    settings: ModelConfig
+    repository: Repository
+    # config.json as it is written.
+    config: dict[str, Any]
+
+    @classmethod
+    def open(cls, settings: ModelConfig) -> Self:
+        repository = Repository.open(settings.name, settings.revision, holding="config.json")
+        return cls(settings, repository, repository.json("config.json"))
+
+    @property
+    def type(self) -> str:
+        return str(self.config.get("model_type"))
+
+    def load_config(self) -> Any:
+        """transformers' view of config.json, with the family's defaults filled in."""
+        from transformers import AutoConfig
+
+        return self.load_with(AutoConfig, "configuration")
+
+    def load_codec(self, max_length: int) -> Codec:
+        """The tokenizer, with what it needs to know of the model."""
+        from transformers import AutoTokenizer
+
+        source = self.repository
+        if self.settings.tokenizer:
+            source = Repository.open(self.settings.tokenizer, None, holding="tokenizer_config.json")
+        tokenizer = self.load_with(AutoTokenizer, "tokenizer", source)
+        # With no tokenizer files, transformers makes an empty tokenizer of the model's class.
+        if not set(tokenizer.encode("a", add_special_tokens=False)) - set(
+            tokenizer.all_special_ids
+        ):
+            raise ModelError(f"{source.name} has no tokenizer.\n  Name one in model.tokenizer.")
+        config = self.load_config().get_text_config()
+        generation = self.repository.json("generation_config.json")
+        ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
+        return Codec(
+            tokenizer,
+            end_tokens=[ends] if isinstance(ends, int) else ends or [],
+            max_length=max_length,
+            context=getattr(config, "max_position_embeddings", None) or sys.maxsize,
+            embeddings=config.vocab_size,
+        )
+
+    def load_with(
+        self, loader: Any, what: str, source: Repository | None = None, **arguments: Any
+    ) -> Any:
+        """Call one of transformers' `from_pretrained` methods."""
+        from safetensors import SafetensorError
+
+        source = source or self.repository
+        try:
+            return loader.from_pretrained(
+                source.name,
+                trust_remote_code=self.settings.trust_remote_code,
+                **source.loading_arguments(),
+                **arguments,
+            )
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            advice = (
+                "If you trust its authors, set model.trust_remote_code."
+                if "trust_remote_code" in str(error)
+                else "It has to be a complete causal language model that transformers can load."
+            )
+            raise ModelError(
+                f"Cannot load the {what} of {source.name}: {reason}\n  {advice}"
+            ) from error

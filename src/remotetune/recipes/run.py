@@ -1,0 +1,126 @@
+"""A checked run: everything that can be read and refused before a framework loads."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from remotetune.errors import ConfigError, DataError
+from remotetune.recipes import engines
+from remotetune.recipes.adapter import Adapter, Shapes
+from remotetune.recipes.config import EngineName, TuningConfig
+from remotetune.recipes.data import split
+from remotetune.recipes.data.rows import Row, load_rows
+from remotetune.recipes.hub import local_folder
+from remotetune.recipes.models import Model
+
+# Settings that change where or how fast a run goes, or what it reports, and not what it learns.
+_INCIDENTAL = {
+    "data.packing",
+    "train.micro_batch_tokens",
+    "train.gradient_checkpointing",
+    "train.eval_every",
+}
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where a run's inputs are on this machine. The settings keep the paths that the user gave."""
+
+    data: Path
+    eval: Path | None
+    # A folder or a hub name.
+    adapter: str | None
+
+    @classmethod
+    def of(cls, config: TuningConfig) -> Self:
+        assert config.data.path
+        held_out, adapter = config.data.eval, config.model.adapter
+        return cls(
+            _file(config.data.path),
+            _file(held_out) if isinstance(held_out, str) else None,
+            adapter and (local_folder(adapter) or adapter),
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    config: TuningConfig
+    sources: Sources
+    engine: EngineName
+    model: Model
+    parent: Adapter | None
+    train_rows: list[Row]
+    eval_rows: list[Row]
+    # Which of the data file's rows, counted from 0, are the eval rows.
+    held_out_rows: list[int]
+
+    @classmethod
+    def check(cls, config: TuningConfig, sources: Sources, *, on_tpu: bool | None = None) -> Self:
+        rows = load_rows(sources.data, config.data)
+        if sources.eval:
+            held_out, eval_rows = [], load_rows(sources.eval, config.data)
+        else:
+            assert not isinstance(config.data.eval, str)
+            held_out = split.held_out(len(rows), config.data.eval, config.seed)
+            eval_rows = [rows[index] for index in held_out]
+        excluded = set(held_out)
+        train_rows = [row for index, row in enumerate(rows) if index not in excluded]
+        engine = engines.choose(config.engine, on_tpu=on_tpu)
+        model = Model.open(config.model)
+        engines.check_supports(engine, model)
+        parent = Adapter.load(sources.adapter) if sources.adapter else None
+        if parent:
+            _check_agrees(config, parent)
+        return cls(config, sources, engine, model, parent, train_rows, eval_rows, held_out)
+
+    def make_adapter(self, shapes: Shapes) -> Adapter:
+        if self.parent:
+            return self.parent.fitted_to(shapes)
+        return Adapter.new(self.config.lora, shapes, self.config.seed)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What makes two calls the same run. Files count by their content, not their path."""
+        settings = self.config.model_dump(mode="json")
+        identity = {"task": self.config.task, "seed": self.config.seed}
+        for section in ("model", "data", "lora", "train"):
+            identity |= {f"{section}.{key}": value for key, value in settings[section].items()}
+        identity["model.name"] = self.model.repository.name
+        identity["lora.alpha"] = self.config.lora.alpha or 2 * self.config.lora.rank
+        for key, path in (("data.path", self.sources.data), ("data.eval", self.sources.eval)):
+            if path:
+                with path.open("rb") as file:
+                    identity[key] = (
+                        f"content {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+                    )
+        if self.parent:
+            identity["model.adapter"] = f"content {self.parent.digest()[:16]}"
+        return {key: value for key, value in identity.items() if key not in _INCIDENTAL}
+
+
+def _file(name: str) -> Path:
+    if "://" in name:
+        raise DataError(
+            f"{name} is a URL, and this version reads only files.\n  Download it first."
+        )
+    return Path(name).expanduser().absolute()
+
+
+def _check_agrees(config: TuningConfig, parent: Adapter) -> None:
+    lora = config.lora
+    defaults = type(lora)()
+    targets = {target.rpartition(".")[2] for target in lora.targets}
+    found = {name.rpartition(".")[2] for name in parent.weights}
+    for key, agrees, theirs in (
+        ("rank", lora.rank == parent.rank or "rank" not in lora.model_fields_set, parent.rank),
+        ("alpha", lora.alpha in (None, parent.alpha), parent.alpha),
+        ("targets", lora.targets == defaults.targets or targets == found, sorted(found)),
+    ):
+        if not agrees:
+            raise ConfigError(
+                f"lora.{key} is {getattr(lora, key)}, and the adapter to continue from has "
+                f"{theirs}.\n"
+                f"  Leave lora.{key} out."
+            )

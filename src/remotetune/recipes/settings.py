@@ -1,0 +1,156 @@
+"""Lays arguments over the environment, over a file, over the defaults."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import pydantic
+import yaml
+
+from remotetune.errors import ConfigError
+from remotetune.recipes import example
+from remotetune.recipes.config import SHORTHANDS, TuningConfig, setting_fields
+from remotetune.variables import user_variables
+
+ConfigSource = TuningConfig | str | os.PathLike[str] | None
+Layer = dict[str, Any]
+
+FILE_FORMAT_VERSION = 1
+
+_PREFIX = "REMOTETUNE_"
+_INPUT_PATHS = ("model.name", "model.tokenizer", "model.adapter", "data.path", "data.eval")
+
+
+def resolve(source: ConfigSource, arguments: Mapping[str, Any]) -> TuningConfig:
+    if isinstance(source, TuningConfig):
+        layers = [_from_environment(), _layer(source), _layer(arguments)]
+    else:
+        layers = [_from_file(source), _from_environment(), _layer(arguments)]
+    config = TuningConfig(**_merged(layers))
+    if config.data.path is None:
+        return TuningConfig(
+            **_merged([example.SETTINGS, *layers, {"data": {"path": example.DATA}}])
+        )
+    return config
+
+
+def from_text(pairs: Iterable[tuple[str, str]]) -> Layer:
+    """Settings from dotted names and text, as flags and variables give them."""
+    fields = setting_fields()
+    layers = []
+    for name, text in pairs:
+        value: Any = text
+        kind = fields[name].annotation if name in fields else None
+        is_collection = any(
+            get_origin(option) in (tuple, dict) for option in (kind, *get_args(kind))
+        )
+        is_section = name in TuningConfig.model_fields and name not in fields
+        if text == "null":
+            value = None
+        elif (is_collection or is_section) and text.startswith(("[", "{")):
+            try:
+                value = json.loads(text)
+            except ValueError as error:
+                raise ConfigError(f"{name} starts like JSON but is not: {error}") from None
+        for key in reversed(name.split(".")):
+            value = {key: value}
+        layers.append(_layer(value))
+    return _merged(layers)
+
+
+def _layer(values: Mapping[str, Any] | pydantic.BaseModel) -> Layer:
+    """Plain nested dictionaries, with shorthands written out so that they merge key by key."""
+    if isinstance(values, pydantic.BaseModel):
+        return values.model_dump(exclude_unset=True)
+    layer = {}
+    for name, value in values.items():
+        if isinstance(value, pydantic.BaseModel):
+            value = value.model_dump(exclude_unset=True)
+        elif name in SHORTHANDS and isinstance(value, str | os.PathLike):
+            value = {SHORTHANDS[name]: value}
+        layer[str(name)] = value
+    return layer
+
+
+def _merged(layers: Iterable[Layer]) -> Layer:
+    result: Layer = {}
+    for layer in layers:
+        train = layer.get("train")
+        if isinstance(train, Mapping) and (train.get("steps") or train.get("epochs")):
+            # The two say the same thing, so either one replaces both from below.
+            result = _overlay(result, {"train": {"steps": None, "epochs": None}})
+        result = _overlay(result, layer)
+    return result
+
+
+def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> Layer:
+    result = dict(below)
+    for key, value in above.items():
+        both_tables = isinstance(value, Mapping) and isinstance(below.get(key), Mapping)
+        result[key] = _overlay(below[key], value) if both_tables else value
+    return result
+
+
+def _from_environment() -> Layer:
+    pairs = []
+    for variable, text in sorted(user_variables().items()):
+        section, nested, key = variable.removeprefix(_PREFIX).partition("__")
+        # Other variables share the prefix, but only a setting has two underscores.
+        if (
+            variable.startswith(_PREFIX)
+            and text
+            and (nested or section.lower() in TuningConfig.model_fields)
+        ):
+            key = key if section == "ENV" else key.lower().replace("__", ".")
+            pairs.append((f"{section.lower()}.{key}".rstrip("."), text))
+    return from_text(pairs)
+
+
+def _from_file(source: str | os.PathLike[str] | None) -> Layer:
+    if source is None:
+        return {}
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(
+            f"The first argument is a TuningConfig or a file, not a {type(source).__name__}.\n"
+            "  Pass a dictionary as settings: run_tuning(**settings)"
+        )
+    path = Path(source).expanduser()
+    layer = _layer(_parse(path))
+    version = layer.pop("format_version", FILE_FORMAT_VERSION)
+    if version != FILE_FORMAT_VERSION:
+        raise ConfigError(
+            f"{path} has format_version {version}, and this remotetune reads "
+            f"{FILE_FORMAT_VERSION}.\n  Upgrade remotetune."
+        )
+    for name in _INPUT_PATHS:
+        section, key = name.split(".")
+        value = layer[section].get(key) if isinstance(layer.get(section), dict) else None
+        if isinstance(value, str) and value and os.path.exists(path.parent / value):
+            layer[section][key] = str(path.parent / value)
+    return layer
+
+
+def _parse(path: Path) -> Mapping[str, Any]:
+    parsers: dict[str, Any] = {
+        ".toml": tomllib.loads,
+        ".yaml": yaml.safe_load,
+        ".yml": yaml.safe_load,
+        ".json": json.loads,
+    }
+    remedy = "  A model or a data file goes by name: model=..., data=... (--model, --data)."
+    if path.suffix.lower() not in parsers:
+        raise ConfigError(f"{path} is not a TOML, YAML or JSON file of settings.\n{remedy}")
+    try:
+        values = parsers[path.suffix.lower()](path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8 text.\n  Save it as UTF-8.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
+    if not isinstance(values, Mapping | None):
+        raise ConfigError(f"{path} holds a {type(values).__name__}, not settings.\n{remedy}")
+    return values or {}

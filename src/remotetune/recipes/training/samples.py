@@ -1,0 +1,69 @@
+"""The prompts that are answered before and after training."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from remotetune.errors import ConfigError
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.rows import Row, question
+from remotetune.recipes.data.tokenize import Codec
+from remotetune.recipes.engines.base import Engine, Sampling
+
+_BY_DEFAULT = 3
+_AT_ONCE = 16
+_TEXT_SHOWN = 200
+
+
+@dataclass(frozen=True)
+class Prompt:
+    shown: str
+    ids: list[int]
+    expected: str | None = None
+
+
+def choose_prompts(config: TuningConfig, rows: Sequence[Row], codec: Codec) -> list[Prompt]:
+    if config.samples is None:
+        prompts = (_from_row(row, codec) for row in rows[: 10 * _BY_DEFAULT])
+        return [prompt for prompt in prompts if 0 < len(prompt.ids) < codec.max_length][
+            :_BY_DEFAULT
+        ]
+    # A model that learns plain text continues the prompt, and has no turn to answer.
+    if rows[0].text is not None:
+        return checked([Prompt(text, codec.text_prompt(text)) for text in config.samples], codec)
+    system = config.data.system
+    return checked(
+        [Prompt(text, codec.chat_prompt(question(text, system))) for text in config.samples], codec
+    )
+
+
+def checked(prompts: list[Prompt], codec: Codec) -> list[Prompt]:
+    for prompt in prompts:
+        if not 0 < len(prompt.ids) < codec.context:
+            raise ConfigError(
+                f"The prompt {prompt.shown[:40]!r} has {len(prompt.ids)} tokens, and the model "
+                f"takes 1 to {codec.context - 1}.\n  Change the prompt."
+            )
+    return prompts
+
+
+def answers(
+    engine: Engine, codec: Codec, prompts: Sequence[Prompt], sampling: Sampling
+) -> list[str]:
+    texts: list[str] = []
+    for start in range(0, len(prompts), _AT_ONCE):
+        ids = [prompt.ids for prompt in prompts[start : start + _AT_ONCE]]
+        room = min(sampling.max_new_tokens, codec.context - max(map(len, ids)))
+        settings = dataclasses.replace(sampling, max_new_tokens=room, seed=sampling.seed + start)
+        texts += map(codec.answer, engine.generate(ids, settings))
+    return texts
+
+
+def _from_row(row: Row, codec: Codec) -> Prompt:
+    if row.text is not None:
+        text = row.text[: 2 * _TEXT_SHOWN]
+        opening = text[: len(text) // 2].rsplit(" ", 1)[0]
+        return Prompt(opening, codec.text_prompt(opening), text[len(opening) :])
+    last = row.answers[-1]
+    ids = codec.chat_prompt(row.messages[:last], row.tools)
+    return Prompt(row.messages[last - 1]["content"], ids, row.messages[last]["content"])

@@ -1,0 +1,44 @@
+"""The length of a run, and the learning rate of each step."""
+
+import math
+from dataclasses import dataclass
+
+from remotetune.recipes.config import TrainConfig
+
+
+@dataclass(frozen=True)
+class Schedule:
+    train: TrainConfig
+    rows: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.train.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.train.steps or _ceiling((self.train.epochs or 1) * self.steps_per_epoch)
+
+    @property
+    def warmup_steps(self) -> int:
+        warmup = self.train.warmup
+        return _ceiling(warmup * self.steps if warmup < 1 else warmup)
+
+    def learning_rate(self, step: int) -> float:
+        """Steps count from 1, and none has a rate of zero."""
+        train, warmup = self.train, self.warmup_steps
+        if step <= warmup:
+            return train.learning_rate * step / warmup
+        progress = (step - 1 - warmup) / (self.steps - warmup)
+        factors = {
+            "constant": 1.0,
+            "linear": 1 - progress,
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "step": train.decay_factor
+            ** ((step - 1) // (train.decay_every or self.steps_per_epoch)),
+        }
+        return train.learning_rate * factors[train.schedule]
+
+
+def _ceiling(value: float) -> int:
+    return math.ceil(round(value, 9))  # 0.1 * 30 is a hair above 3.

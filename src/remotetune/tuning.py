@@ -1,0 +1,102 @@
+"""`run_tuning`: check the run here, run the recipe on the target, bring the output back."""
+
+import dataclasses
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from remotetune.errors import ConfigError
+from remotetune.execution import waiting
+from remotetune.execution.data import Data
+from remotetune.execution.host.context import context
+from remotetune.execution.job import Job
+from remotetune.execution.launch import Launcher
+from remotetune.execution.options import Options
+from remotetune.recipes.config import Placement, TuningConfig
+from remotetune.recipes.hub import local_folder
+from remotetune.recipes.run import Run, Sources
+from remotetune.recipes.settings import ConfigSource, resolve
+from remotetune.recipes.sft import run_sft
+from remotetune.recipes.training.output import OutputFolder, output_path
+from remotetune.recipes.training.progress import WIDTH_VARIABLE
+from remotetune.recipes.training.result import TuningResult
+
+
+class _RunTuning:
+    def __call__(self, config: ConfigSource = None, /, **settings: Any) -> TuningResult:
+        """Tune a model on a target, and return the finished run with its files on this machine.
+
+        `config` is a `TuningConfig` or a TOML, YAML or JSON file, and `settings` override it key
+        by key. The options of `@remote` are settings too. With no data, this runs the built-in
+        example.
+        """
+        launch = _Launch(config, settings)
+        if launch.finished:
+            return launch.finished
+        with launch.folder.claimed():
+            return waiting.wait(launch.start(show_bar=sys.stderr.isatty()))
+
+    def submit(self, config: ConfigSource = None, /, **settings: Any) -> Job[TuningResult]:
+        """Check the run and start it. The job's `result()` brings the output folder back."""
+        launch = _Launch(config, settings)
+        if launch.finished:
+            here = Options(target="local", accelerator="cpu")
+            return Launcher(launch.folder.result, here, with_project=False).start((), {})
+        with launch.folder.claimed():
+            return launch.start(show_bar=False)
+
+
+run_tuning = _RunTuning()
+
+
+class _Launch:
+    def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
+        config = resolve(source, settings)
+        self._options = Options(**{name: getattr(config, name) for name in Placement.model_fields})
+        if (hosts := self._options.host_count()) > 1:
+            raise ConfigError(
+                f"The run asks for {hosts} hosts, and this version tunes on one.\n"
+                "  Choose an accelerator with one host, such as tpu-v5e-8 or h100."
+            )
+        accelerator = self._options.resolved_accelerator()
+        on_tpu = accelerator.kind == "tpu" if accelerator else None
+        self.folder = OutputFolder(output_path(config))
+        self._run = Run.check(config, Sources.of(config), on_tpu=on_tpu)
+        self.finished = self.folder.check(self._run.identity)
+
+    def start(self, *, show_bar: bool) -> Job[TuningResult]:
+        run, options = self._run, self._options
+        if show_bar:
+            width = str(shutil.get_terminal_size().columns)
+            options = options.updated(env={WIDTH_VARIABLE: width, **options.env})
+        launcher = Launcher(tune, options, with_project=False)
+        # The worker has another working folder. A model's folder is read in place, not copied.
+        tokenizer = run.config.model.tokenizer
+        places = {
+            "name": run.model.repository.name,
+            "tokenizer": tokenizer and (local_folder(tokenizer) or tokenizer),
+        }
+        model = run.config.model.model_copy(update=places)
+        # Literal variables reach the worker by the target's channel, and not in the stored call.
+        settled = {"engine": run.engine, "output": str(self.folder.path), "model": model, "env": {}}
+        adapter = run.sources.adapter
+        arguments = {
+            "config": run.config.model_copy(update=settled),
+            "data": Data(run.sources.data),
+            "held_out": run.sources.eval and Data(run.sources.eval),
+            "adapter": Data(adapter) if adapter and local_folder(adapter) else adapter,
+        }
+        self.folder.set_aside_unfinished()
+        return launcher.start((), arguments, deliver_to=self.folder.path)
+
+
+def tune(
+    config: TuningConfig, data: Path, held_out: Path | None, adapter: Path | str | None
+) -> TuningResult:
+    """The job of `run_tuning`. Its result names the folder that the caller delivers to."""
+    assert config.output
+    run = Run.check(config, Sources(data, held_out, str(adapter) if adapter else None))
+    result = run_sft(run, OutputFolder(context().output_dir))
+    return dataclasses.replace(result, output=Path(config.output))
