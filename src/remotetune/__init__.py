@@ -7,6 +7,8 @@ Every other module is private. Names load on first use, which keeps the import q
 import importlib
 from typing import TYPE_CHECKING
 
+from remotetune.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from remotetune import errors, recipes
     from remotetune.errors import RemoteTuneError
@@ -18,8 +20,6 @@ if TYPE_CHECKING:
     from remotetune.recipes.config import TuningConfig
     from remotetune.recipes.training.result import Sample, TuningResult
     from remotetune.tuning import run_tuning
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Context",

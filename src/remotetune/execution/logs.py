@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Literal
 
-Stream = Literal["stdout", "stderr"]
+# A verdict says why the job failed. A waiting caller is not shown it, since it gets the exception.
+Stream = Literal["stdout", "stderr", "verdict"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class LogReader:
         else:
             output = ((stream, f"{line}\n") for stream, line in self.lines(final=final))
         for stream, text in output:
+            if stream == "verdict":
+                continue
             file = sys.stdout if stream == "stdout" else sys.stderr
             encoding = getattr(file, "encoding", None) or "utf-8"
             print(text.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)

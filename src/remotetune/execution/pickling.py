@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import sys
+import types
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -71,6 +72,11 @@ class _Pickler(cloudpickle.Pickler):
         self.latest = value
         if isinstance(value, Data) and self._stage:
             return _arrived, (self._stage(value),)
+        if isinstance(value, types.CodeType):
+            # cloudpickle drops the file's name, and a traceback could then show no source.
+            make, arguments = self.dispatch_table[types.CodeType](value)
+            named = (value.co_filename if a == "<dynamic-code>" else a for a in arguments)
+            return make, tuple(named)
         if _is_open_file(value):
             # cloudpickle would send a text file's contents as a StringIO, without a word.
             raise TypeError("an open file belongs to its process")

@@ -16,7 +16,7 @@ from remotetune.execution import content, protocol
 from remotetune.execution.host import distributed
 from remotetune.execution.host.failures import Failure, RankEnd, diagnose
 from remotetune.execution.host.processes import Workers, memory_kills
-from remotetune.execution.logs import Piece
+from remotetune.execution.logs import Piece, Stream
 from remotetune.execution.protocol import AttemptFolder, JobStatus, Report, Spec, State, Variables
 
 GRACE_SECONDS = 10
@@ -51,15 +51,12 @@ class _Supervisor:
             if failure is None:
                 attempt.result(0).rename(self._folder / protocol.VALUE)
                 return State(JobStatus.SUCCEEDED)
-            self._say(
-                failure.message.rstrip()
-                if failure.cause != "lost"
-                else failure.message.splitlines()[0]
-            )
             if failure.cause != "lost" or self._shutting_down or number + 1 == attempts:
                 break
-            self._say(f"starting attempt {number + 2} of {attempts}.")
+            reason = failure.message.partition("\n")[0]
+            self._say(f"{reason} Starting attempt {number + 2} of {attempts}.")
         assert failure
+        self._say(failure.message.rstrip(), "verdict")
         if failure.cause == "exception":
             attempt.result(failure.rank).rename(self._folder / protocol.EXCEPTION)
         status = JobStatus.CANCELLED if failure.cause == "cancelled" else JobStatus.FAILED
@@ -128,8 +125,8 @@ class _Supervisor:
                     "Write to context().output_dir to get them with download()."
                 )
 
-    def _say(self, message: str) -> None:
-        self._log.write(Piece(None, "stderr", f"remotetune: {message}\n").encode())
+    def _say(self, message: str, stream: Stream = "stderr") -> None:
+        self._log.write(Piece(None, stream, f"remotetune: {message}\n").encode())
 
 
 def _ends(attempt: AttemptFolder, workers: Workers) -> list[RankEnd]:

@@ -72,10 +72,12 @@ class LocalTarget:
         folder = Path(location)
         if not folder.is_dir():
             return State(JobStatus.FAILED, "error", f"its folder, {folder}, has been removed.")
-        # Asked first: a supervisor that is gone by now has written all that it will.
-        alive = _is_locked(folder / _SUPERVISOR)
         state = State.from_json((folder / protocol.STATE).read_bytes())
-        if alive or JobStatus(state.status).finished:
+        if JobStatus(state.status).finished or _is_locked(folder / _SUPERVISOR):
+            return state
+        # Read again: the supervisor may have finished in between.
+        state = State.from_json((folder / protocol.STATE).read_bytes())
+        if JobStatus(state.status).finished:
             return state
         last_words = (folder / _SUPERVISOR).read_text(errors="replace")[-2000:]
         message = "its supervisor was killed, or the machine restarted. Submit it again."

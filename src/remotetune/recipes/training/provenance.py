@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-import remotetune
 from remotetune.recipes.run import Run
 from remotetune.recipes.training.output import FORMAT_VERSION
+from remotetune.version import __version__
 
 _PACKAGES = {
     "torch": ("torch", "transformers", "peft", "bitsandbytes", "numpy"),
@@ -25,7 +25,7 @@ def stored_config(run: Run, resolved: dict[str, Any]) -> dict[str, Any]:
     for name, value in resolved.items():
         section, _, key = name.rpartition(".")
         (settings[section] if section else settings)[key] = value
-    versions = {"python": platform.python_version(), "remotetune": remotetune.__version__}
+    versions = {"python": platform.python_version(), "remotetune": __version__}
     for package in _PACKAGES[run.engine]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
@@ -61,7 +61,6 @@ def model_card(run: Run, summary: dict[str, Any]) -> str:
         f"---\n{yaml.safe_dump(header)}---\n\n# LoRA adapter for {os.path.basename(base)}\n\n"
         "Tuned with remotetune. The base model's licence applies.\n\n"
         + "".join(f"- {name}: {value}\n" for name, value in facts.items())
-        + "\n```python\nfrom peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
-        f'model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("{base}"), '
-        '"path/to/adapter")\n```\n'
+        + "\n```python\nfrom peft import AutoPeftModelForCausalLM\n\n"
+        'model = AutoPeftModelForCausalLM.from_pretrained("path/to/adapter")\n```\n'
     )

@@ -49,15 +49,14 @@ def load_model(model: Model, device: torch.device, dtype: torch.dtype) -> Any:
 def linear_shapes(network: Any) -> Shapes:
     """The linear modules of the language model's layers, without the head or an image encoder."""
     inside = set(network.get_decoder().modules()) - {network.get_output_embeddings()}
+    # A Mamba mixer's fused kernel reads this weight past its adapter, so PEFT refuses it.
+    inside -= {getattr(m, "out_proj", None) for m in inside if type(m).__name__.endswith("Mixer")}
     shapes = {}
     for name, module in network.named_modules():
         if module in inside and isinstance(module, torch.nn.Linear):
             shapes[name] = (module.in_features, module.out_features)
         elif module in inside and isinstance(module, Conv1D):
             shapes[name] = (module.nx, module.nf)
-    if "mamba" in network.config.model_type:
-        # Fused kernels read this weight past its adapter, so PEFT refuses it.
-        shapes = {name: shape for name, shape in shapes.items() if not name.endswith("out_proj")}
     return shapes
 
 

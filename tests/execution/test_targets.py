@@ -1,0 +1,147 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from remotetune import accelerators, context, errors, jobs, remote
+from remotetune.execution.host import processes
+from remotetune.execution.host.failures import RankEnd, diagnose
+from remotetune.execution.protocol import Report
+from remotetune.execution.targets import hardware
+from remotetune.execution.targets.local import LocalTarget
+from tests import programs
+
+
+def test_jax_and_torch_collectives_cross_the_simulated_hosts():
+    @remote(accelerator="tpu-v4-16", target="simulate")
+    def collect():
+        import jax
+        import torch
+
+        jax.distributed.initialize()
+        ranks = jax.numpy.full(jax.local_device_count(), context().rank + 1)
+        total = jax.pmap(lambda x: jax.lax.psum(x, "chips"), "chips")(ranks)
+        torch.distributed.init_process_group("gloo")
+        tensor = torch.tensor(context().rank + 1)
+        torch.distributed.all_reduce(tensor)
+        torch.distributed.destroy_process_group()
+        print("process", jax.process_index())
+        return (
+            context().rank,
+            jax.device_count(),
+            jax.local_device_count(),
+            int(total[0]),
+            tensor.item(),
+        )
+
+    assert collect() == (0, 8, 4, 4 * 1 + 4 * 2, 3)
+    assert {"[rank 0] process 0", "[rank 1] process 1"} <= set(jobs()[0].logs())
+
+
+def test_a_killed_rank_is_named_though_its_peer_raises_first():
+    @remote(hosts=2, target="simulate")
+    def collect():
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.barrier()
+        if context().rank == 1:
+            signal.raise_signal(signal.SIGKILL)
+        torch.distributed.all_reduce(torch.ones(1))
+
+    with pytest.raises(errors.WorkerLostError, match="rank 1 of 2 was killed by SIGKILL"):
+        collect()
+
+
+def test_a_failed_rank_stops_the_others_and_is_named(tmp_path):
+    @remote(hosts=3, target="simulate")
+    def gang():
+        (tmp_path / f"pid-{context().rank}").write_text(f"{os.getpid()}\n")
+        if context().rank == 2:
+            programs.pids_in(tmp_path / "pid-0")
+            raise KeyError("shard")
+        time.sleep(600)
+
+    with pytest.raises(KeyError, match="rank 2 of 3 raised KeyError"):
+        gang()
+    assert not programs.is_running(*programs.pids_in(tmp_path / "pid-0"))
+
+
+def test_the_earliest_exception_is_blamed_before_later_ones_and_aborts():
+    ends = [
+        RankEnd(0, None, -signal.SIGABRT),
+        RankEnd(1, Report(2.0, "exception", "raised RuntimeError."), None),
+        RankEnd(2, Report(1.0, "exception", "raised KeyError."), 0),
+    ]
+    assert diagnose(ends, memory_killed=False).message == "rank 2 of 3 raised KeyError."
+
+
+def test_a_kill_that_the_kernel_counted_is_called_out_of_memory(monkeypatch):
+    """The kernel's counter is a stand-in: a test cannot safely exhaust the machine's memory."""
+    programs.write({"vmstat": "pgfault 9\noom_kill 3\n"})
+    monkeypatch.setattr(processes, "VMSTAT", Path("vmstat"))
+    assert processes.memory_kills() == 3
+    failure = diagnose([RankEnd(0, None, -signal.SIGKILL)], memory_killed=True)
+    assert (failure.cause, "ran out of memory" in failure.message) == ("memory", True)
+    with pytest.raises(MemoryError):
+        remote(lambda: bytearray(2**60))()
+
+
+@pytest.fixture
+def two_gpus(monkeypatch, tmp_path):
+    listing = "0, GPU-aa, NVIDIA L40S\n1, GPU-bb, NVIDIA A100-SXM4-80GB"
+    programs.write({"bin/nvidia-smi": f"#!/bin/sh\necho '{listing}'"})
+    Path("bin/nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.usefixtures("two_gpus")
+@pytest.mark.parametrize(
+    ("name", "visible"), [("a100-80gb", "GPU-bb"), ("a100", "GPU-bb"), ("cpu", ""), ("auto", None)]
+)
+def test_local_shows_the_worker_the_gpus_that_it_asked_for(name, visible):
+    assert remote(os.getenv, accelerator=name)("CUDA_VISIBLE_DEVICES") == visible
+
+
+@pytest.mark.usefixtures("two_gpus")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"accelerator": "l4"},
+        {"accelerator": "a100x2"},
+        {"accelerator": "tpu-v5litepod"},
+        {"hosts": 2},
+    ],
+)
+def test_local_refuses_what_it_lacks_and_names_a_way_forward(options):
+    with pytest.raises(errors.TargetError, match="target='simulate'"):
+        remote(abs, **options)(1)
+    assert jobs() == []
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_local_respects_the_callers_visible_devices(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert [chip.id for chip in hardware.find_chips()] == ["GPU-aa"]
+
+
+def test_local_recognises_a_tpu_vm(monkeypatch):
+    for chip in range(4):
+        programs.write({f"pci/{chip}/vendor": "0x1ae0\n", f"pci/{chip}/device": "0x0063\n"})
+    monkeypatch.setattr(hardware, "PCI_DEVICES", Path("pci"))
+    assert LocalTarget().place(accelerators.lookup("tpu-v5litepod"), 1).jobs_at_once == 1
+    with pytest.raises(errors.TargetError, match="TPU v5e"):
+        LocalTarget().place(accelerators.lookup("tpu-v6e-4"), 1)
+
+
+def test_the_default_target_comes_from_dot_env_and_never_falls_back():
+    programs.write({".env": "KINETIC_PROJECT=mine"})
+    with pytest.raises(errors.TargetError, match="KINETIC_PROJECT"):
+        remote(abs)(1)
+    programs.write({".env": "KINETIC_PROJECT=mine\nREMOTETUNE_TARGET=simulate"})
+    assert remote(abs).submit(1).target == "simulate"
+    with pytest.raises(errors.TargetError, match="Did you mean 'local'"):
+        remote(abs, target="locl")(1)

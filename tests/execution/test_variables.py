@@ -1,0 +1,121 @@
+import os
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from remotetune import attach, jobs, remote
+from remotetune.execution.secrets import Masker, looks_secret
+from tests import programs
+
+
+@pytest.fixture
+def token(monkeypatch):
+    value = f"hf_{os.urandom(16).hex()}"
+    monkeypatch.setenv("HF_TOKEN", value)
+    return value
+
+
+def files_holding(text, folder):
+    return [
+        path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()
+    ]
+
+
+def test_the_worker_sees_what_is_captured_and_machine_settings_and_no_more(monkeypatch, target):
+    programs.write({".env": "RUN_A=file\nRUN_B='from file'\nOTHER=file", "deep/keep": ""})
+    monkeypatch.chdir("deep")
+    read = remote(lambda: dict(os.environ), capture_env_vars=["RUN_*"], env={"LITERAL": "1"})
+    for name in ("RUN_A", "FORGOTTEN", "HF_HOME", "HF_HUB_TOKEN"):
+        monkeypatch.setenv(name, "shell")
+    seen = read()
+    names = ("RUN_A", "RUN_B", "LITERAL", "HF_HOME", "OTHER", "FORGOTTEN", "HF_HUB_TOKEN")
+    assert [seen.get(name) for name in names] == [
+        "shell",
+        "from file",
+        "1",
+        "shell",
+        None,
+        None,
+        None,
+    ]
+
+
+def test_a_missing_variable_is_a_warning():
+    with pytest.warns(UserWarning, match="NOT_SET_HERE"):
+        assert remote(os.getenv, capture_env_vars=["NOT_SET_HERE"])("NOT_SET_HERE") is None
+
+
+def test_a_secret_is_in_no_file_log_or_process_list(token, home, tmp_path, target):
+    @remote(capture_env_vars=["HF_TOKEN"])
+    def leak(marker):
+        secret = os.environ["HF_TOKEN"]
+        print(f"token {secret[:9]}", end="")
+        time.sleep(0.1)
+        print(secret[9:])
+        marker.write_text(f"{os.getpid()} {os.getppid()}\n")
+        programs.eventually(lambda: not marker.exists())
+        raise PermissionError(f"rejected {secret}")
+
+    job = leak.submit(tmp_path / "pids")
+    for process in map(psutil.Process, programs.pids_in(tmp_path / "pids")):
+        assert token not in f"{process.cmdline()} {process.environ()}"
+    assert files_holding(token, home) == []
+    (tmp_path / "pids").unlink()
+    with pytest.raises(PermissionError, match="rejected hf_"):
+        job.result()
+    assert files_holding(token, home) == []
+    assert {"token ***", "PermissionError: rejected ***"} <= set(job.logs())
+    assert {path.stat().st_mode & 0o777 for path in (*home.iterdir(), *home.glob("jobs/*"))} == {
+        0o700
+    }
+
+
+def test_a_secret_in_a_call_or_its_value_arrives_without_being_stored(token, home, monkeypatch):
+    header = f"Bearer {token}"
+    with pytest.warns(UserWarning, match="holds the value of HF_TOKEN"):
+        value = remote(lambda: (header, header.encode()), capture_env_vars=["HF_TOKEN"])()
+    assert value == (header, header.encode())
+    assert files_holding(token, home) == []
+    monkeypatch.delenv("HF_TOKEN")
+    with pytest.warns(UserWarning, match="never stored"):
+        assert attach(jobs()[0].id).result()[0] == "Bearer ***"
+
+
+def test_a_secret_in_a_shipped_file_is_a_warning(token, capfd):
+    script = "from remotetune import remote; remote(lambda: 1, capture_env_vars=['HF_TOKEN'])()"
+    programs.write({"main.py": script, "notes.txt": token})
+    os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "main.py"])
+    assert "notes.txt holds the value of HF_TOKEN" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_dot_env_saved_on_windows_is_read(encoding):
+    Path(".env").write_text("FIRST=é\r\nSECOND=2\r\n", encoding)
+    assert remote(os.getenv, capture_env_vars=["FIRST"])("FIRST") == "é"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("WANDB_API_KEY", "abcd1234", True),
+        ("DATABASE", "postgres://me:pw@db/x", True),
+        ("ANYTHING", "hf_abcdefghij", True),
+        ("WANDB_PROJECT", "translation", False),
+        ("TOKENIZERS_PARALLELISM", "false", False),
+        ("MAX_TOKENS", "4096", False),
+    ],
+)
+def test_what_looks_secret(name, value, expected):
+    assert looks_secret(name, value) == expected
+
+
+@given(st.lists(st.sampled_from(["abac", "ab", "a", "c", " "])), st.integers(1, 6))
+def test_masking_does_not_depend_on_how_the_stream_is_cut(parts, size):
+    text, masker = "".join(parts), Masker(["abac"])
+    shown = [masker.feed(text[start : start + size]) for start in range(0, len(text), size)]
+    assert "".join(shown) + masker.feed("", final=True) == text.replace("abac", "***")

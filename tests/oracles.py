@@ -1,0 +1,58 @@
+"""What plain transformers and PEFT compute, with none of our code."""
+
+import peft
+import torch
+import transformers
+
+
+def load(folder, adapter=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    return (peft.PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+
+
+def logits(model, ids):
+    with torch.no_grad():
+        return model(input_ids=torch.tensor(ids)).logits.numpy()
+
+
+def loss(model, tokenizer, rows):
+    """The mean loss per answer token, end token included, with each row run alone."""
+    total, count = 0, 0
+    for row in rows:
+        prompt = prompt_ids(tokenizer, row["prompt"])
+        answer = [
+            *tokenizer.encode(row["completion"], add_special_tokens=False),
+            tokenizer.eos_token_id,
+        ]
+        output = model(
+            input_ids=torch.tensor([prompt + answer]),
+            labels=torch.tensor([[-100] * len(prompt) + answer]),
+            use_cache=False,
+        )
+        total, count = total + output.loss * len(answer), count + len(answer)
+    return total / count
+
+
+def prompt_ids(tokenizer, prompt):
+    turns = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+
+
+def tokenizer_of(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def train_adapter(folder, output, rows, **lora):
+    """A few steps of plain PEFT, large enough to change the logits plainly."""
+    torch.manual_seed(0)
+    config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **lora}
+    model = peft.get_peft_model(load(folder), peft.LoraConfig(task_type="CAUSAL_LM", **config))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-2)
+    for _ in range(3):
+        loss(model, tokenizer_of(folder), rows).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(output)
+    return model.eval()

@@ -1,0 +1,108 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from remotetune import errors
+from remotetune.recipes.config import DataConfig
+from remotetune.recipes.data.rows import load_rows
+
+USER = {"role": "user", "content": "Say\n\nhé"}
+ANSWER = {"role": "assistant", "content": "007"}
+
+
+def load(name, content, **settings):
+    text = content if isinstance(content, str | bytes) else json.dumps(content)
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_rows(Path(name), DataConfig(**settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("a.json", [{"messages": [USER, ANSWER]}], {}),
+        ("a.json", [{"prompt": [USER], "completion": [ANSWER]}], {}),
+        ("a.jsonl", {"prompt": USER["content"], "completion": "007", "id": 1}, {}),
+        ("a.json", [{"instruction": "Say", "input": "hé", "output": "007", "text": "x"}], {}),
+        ("a.json", [{"instruction": USER["content"], "input": float("nan"), "output": "007"}], {}),
+        (
+            "a.json",
+            [{"messages": [USER, {**ANSWER, "content": [{"type": "text", "text": "007"}]}]}],
+            {},
+        ),
+        ("a.csv", 'prompt,completion\n"Say\n\nhé",007\n', {}),
+        ("a.CSV", '\ufeff Prompt ;COMPLETION\r\n\r\n"Say\r\n\r\nhé";007\r\n;\r\n', {}),
+        ("a.csv", 'prompt\tcompletion\n"Say\n\nhé"\t007\n'.encode("utf-16"), {}),
+        ("a.csv", 'text,ref\n"Say\n\nhé",007\n', {"prompt": "text", "completion": "ref"}),
+        ("a.csv", 'prompt,ref\n"Say\n\nhé",007\n', {"completion": "ref"}),
+    ],
+)
+def test_every_shape_gives_the_same_conversation(name, content, columns):
+    [row] = load(name, content, columns=columns)
+    assert (row.messages, row.answers) == ((USER, ANSWER), (1,))
+
+
+def test_json_lines_are_read_under_either_suffix_and_split_only_at_newlines():
+    text = '{"text": "a\u2028b"}\n\n{"text": "c"}\n'
+    assert [row.text for row in load("a.json", text) + load("a.jsonl", text)] == [
+        "a\u2028b",
+        "c",
+    ] * 2
+
+
+def test_answers_inside_a_prompt_are_not_learned():
+    [row] = load(
+        "a.json", [{"prompt": [USER, ANSWER, USER], "completion": [ANSWER]}], system="Be brief."
+    )
+    assert (row.messages[0], row.answers) == ({"role": "system", "content": "Be brief."}, (4,))
+
+
+def test_a_rows_own_system_prompt_wins():
+    [row] = load(
+        "a.json", [{"prompt": "a", "completion": {"é": 1}, "system": "Mine."}], system="Default."
+    )
+    assert [message["content"] for message in row.messages] == ["Mine.", "a", '{"é": 1}']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "message"),
+    [
+        (
+            "a.csv",
+            "id,mr,ref\n1,a,b\n",
+            {},
+            r"Found: id, mr, ref.*prompt mr --data.columns.completion ref",
+        ),
+        (
+            "a.csv",
+            "mr,ref\na,b\n",
+            {"columns": {"prompt": "mr", "completion": "reff"}},
+            "Did you mean 'ref'",
+        ),
+        ("a.csv", "mr,ref\na,b\n", {"columns": {"prompt": "mr"}}, "does not make a whole row"),
+        (
+            "a.csv",
+            'prompt,completion\n"a\nb",c\nd,e,f\ng,\n',
+            {},
+            r"2 bad row.*line 4: 3 cells.*line 5: 'completion'",
+        ),
+        ("a.csv", 'prompt,completion\na,"b\nc,d\n', {}, "line 2, is not valid CSV"),
+        ("a.csv", "text,text\na,b\n", {}, "two columns"),
+        ("a.csv", "text\nhé".encode("cp1252"), {}, "line 2, is not UTF-8"),
+        ("a.csv", "prompt,completion\n", {}, "no rows"),
+        (
+            "a.jsonl",
+            '{"text": "a"}\n{"text": \n[1]\n',
+            {},
+            "line 2: not valid JSON.*line 3: a list",
+        ),
+        ("a.jsonl", '{"text": "\\ud83d"}', {}, "surrogate"),
+        ("a.json", '[\n{"text": "a"},\n]', {}, "line 3, is not valid JSON"),
+        ("a.json", [{"messages": [USER]}], {}, "row 1: no assistant message"),
+        ("a.json", [{"messages": [{"role": "human", "content": "a"}]}], {}, "role 'human'"),
+        ("a.parquet", "", {}, "Use one of"),
+    ],
+)
+def test_bad_data_is_refused_with_its_place_and_cause(name, content, settings, message):
+    with pytest.raises(errors.DataError, match=f"(?s){message}"):
+        load(name, content, **settings)

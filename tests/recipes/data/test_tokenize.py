@@ -1,0 +1,104 @@
+from pathlib import Path
+
+import pytest
+import trl
+
+from remotetune import errors
+from remotetune.recipes.config import DEFAULT_MODEL, ModelConfig
+from remotetune.recipes.data.rows import Row
+from remotetune.recipes.data.tokenize import Codec
+from remotetune.recipes.models import Model
+from tests import tiny
+
+TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+
+
+def codec_for(template=tiny.CHATML, *special):
+    tokenizer = tiny.tokenizer(template)
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    return Codec(tokenizer, end_tokens=[], max_length=2048, context=2048, embeddings=len(tokenizer))
+
+
+def chat(*texts):
+    turns = tuple(
+        {"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)
+    )
+    return Row("rows.jsonl, line 7", messages=turns, answers=tuple(range(1, len(texts), 2)))
+
+
+def learned(codec, row):
+    return [codec.tokenizer.decode(run.ids[run.learned]) for run in codec.example(row).runs]
+
+
+def test_the_real_template_learns_each_answer_and_its_end_token_only():
+    codec = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_codec(2048)
+    row = chat("One?", "Yes.", "Two?", "No.")
+    [run] = codec.example(row).runs
+    assert learned(codec, row) == ["Yes.<|im_end|>No.<|im_end|>"]
+    assert (
+        run.ids.tolist()
+        == codec.tokenizer.apply_chat_template(list(row.messages))["input_ids"][:-1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("gemma3", "<end_of_turn>"),
+        ("llama3", "<|eot_id|>"),
+        ("phi3", "<|end|>"),
+        ("qwen2_5", "<|im_end|>"),
+    ],
+)
+def test_a_familys_own_end_of_turn_is_learned_and_stops_answers(name, end):
+    codec = codec_for((TEMPLATES / f"{name}.jinja").read_text(), end)
+    assert "".join(learned(codec, chat("One?", "Yes.", "Two?", "No."))) == f"Yes.{end}No.{end}"
+    assert codec.tokenizer.convert_tokens_to_ids(end) in codec.end_tokens
+
+
+@pytest.mark.parametrize(
+    "row", [chat("a", "b"), Row("", text="a b"), Row("", text="<s>a b<|im_end|>")]
+)
+@pytest.mark.parametrize("template", [tiny.CHATML, None])
+def test_there_is_one_start_token_and_one_final_end_token(row, template):
+    [run] = codec_for(template).example(row).runs
+    assert (run.ids[0], run.ids.tolist().count(0)) == (0, 1)
+    assert run.ids[-1] == 2 != run.ids[-2]
+
+
+def test_answers_are_learned_as_the_model_will_see_them_when_history_is_rewritten():
+    """Qwen3 drops the reasoning of earlier turns."""
+    codec = codec_for((TEMPLATES / "qwen3.jinja").read_text())
+    first, second = "<think>\nhm\n</think>\n\nYes.", "<think>\nso\n</think>\n\nNo."
+    row = chat("One?", first, "Two?", second)
+    assert learned(codec, row) == [f"{first}<|im_end|>", f"{second}<|im_end|>"]
+    run = codec.example(row).runs[1]
+    prompt = codec.tokenizer.apply_chat_template(list(row.messages[:3]), add_generation_prompt=True)
+    assert run.ids[~run.learned].tolist() == prompt["input_ids"]
+    assert "hm" not in codec.tokenizer.decode(run.ids)
+
+
+def test_a_template_that_opens_a_reasoning_block_and_later_strips_it():
+    template = tiny.CHATML.replace("m['content']", "m['content'].split('</think>')[-1]")
+    codec = codec_for(template.replace("assistant\n", "assistant\n<think>\n"))
+    row = chat("One?", "<think>\nhm</think>Yes.")
+    assert learned(codec, row) == ["hm</think>Yes.<|im_end|>"]
+    assert codec.tokenizer.decode(codec.example(row).runs[0].ids).count("<think>") == 1
+
+
+def test_a_template_with_no_end_token_gets_one():
+    codec = codec_for(
+        "{% for m in messages %}[{{ m['content'] }}]{% endfor %}{{ '[' if add_generation_prompt }}"
+    )
+    assert learned(codec, chat("a", "b")) == ["b]<|im_end|>"]
+
+
+def test_a_row_that_the_template_refuses_is_named():
+    with pytest.raises(errors.DataError, match=r"rows\.jsonl, line 7.*No system role"):
+        codec_for("{{ raise_exception('No system role') }}").example(chat("a", "b"))
+
+
+def test_a_token_without_an_embedding_is_refused():
+    codec = Codec(tiny.tokenizer(), end_tokens=[], max_length=99, context=99, embeddings=300)
+    with pytest.raises(errors.ModelError, match="only 300 embeddings"):
+        codec.example(chat(*tiny.ORDERS[0].values()))

@@ -1,0 +1,48 @@
+import json
+
+import pytest
+
+from remotetune import recipes
+from tests import oracles, tiny
+
+PACKED = [
+    "gemma2",
+    "gemma3",
+    "gemma3_text",
+    "mistral",
+    "mixtral",
+    "cohere",
+    "granite",
+    "gpt2",
+    "qwen2-sliding",
+]
+# A window counted in indices, ALiBi, and recurrent or convolutional layers.
+PADDED = ["gpt_neo", "bloom", "mamba", "lfm2", "falcon_h1"]
+
+
+@pytest.mark.parametrize("name", PACKED + PADDED)
+def test_any_causal_model_trains_and_peft_reproduces_its_loss(checkpoint, name, capsys):
+    folder, held_out = checkpoint(name), tiny.ORDERS[8:14]
+    result = recipes.sft(
+        model={"name": folder, "dtype": "float32"},
+        data={
+            "path": tiny.write_rows("a.jsonl", tiny.ORDERS[:8]),
+            "eval": tiny.write_rows("b.jsonl", held_out),
+        },
+        engine="torch",
+        train={"steps": 3, "learning_rate": 3e-3},
+        sample_tokens=3,
+    )
+    expected = oracles.loss(
+        oracles.load(folder, result.adapter), oracles.tokenizer_of(result.adapter), held_out
+    )
+    assert result.metrics["eval_loss"] == pytest.approx(expected.item(), abs=1e-4)
+    assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]
+
+    said = capsys.readouterr().err
+    packing = json.loads((result.output / "config.json").read_text())["data"]["packing"]
+    assert (packing, "padded instead" in said) == (
+        ("none", True) if name in PADDED else ("tree", False)
+    )
+    assert ("cannot be applied in chunks" in said) == (name == "falcon_h1")
+    assert ("no chat template" in said) == (name == "gpt2")

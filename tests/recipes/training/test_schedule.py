@@ -1,0 +1,41 @@
+import pytest
+import torch
+import transformers
+
+from remotetune.recipes.config import TrainConfig
+from remotetune.recipes.training.schedule import Schedule
+
+
+def rates(rows=80, **settings):
+    schedule = Schedule(TrainConfig(learning_rate=1.0, **settings), rows)
+    return [schedule.learning_rate(step) for step in range(1, schedule.steps + 1)]
+
+
+def follow(make):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler, seen = make(optimizer), []
+    for _ in range(30):
+        seen += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    return seen
+
+
+@pytest.mark.parametrize("warmup", [3, 0.1])
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("cosine",) * 2, ("linear",) * 2, ("constant", "constant_with_warmup")]
+)
+def test_after_the_warm_up_the_rates_are_those_of_transformers(ours, theirs, warmup):
+    expected = follow(lambda optimizer: transformers.get_scheduler(theirs, optimizer, 3, 30))
+    assert rates(steps=30, schedule=ours, warmup=warmup) == pytest.approx(
+        [1 / 3, 2 / 3, 1, *expected[3:]]
+    )
+
+
+def test_the_step_schedule_drops_each_epoch_like_torchs():
+    expected = follow(lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.5))
+    assert rates(epochs=3, schedule="step", decay_factor=0.5, warmup=0) == pytest.approx(expected)
+
+
+def test_a_single_step_learns():
+    assert rates(rows=3) == [1.0]

@@ -1,0 +1,111 @@
+import inspect
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import uv
+
+import remotetune
+from remotetune import errors
+from tests import programs
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_public_names_are_all_there():
+    assert [getattr(remotetune, name) is not None for name in remotetune.__all__] == [True] * 16
+    assert {"remote", "run_tuning", "Job", "attach", "jobs", "context", "Data", "recipes"} < set(
+        dir(remotetune)
+    )
+    assert all(
+        inspect.isfunction(getattr(remotetune.recipes, name))
+        for name in ("sft", "sample", "evaluate")
+    )
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind
+        for _, kind in inspect.getmembers(errors, inspect.isclass)
+        if issubclass(kind, Exception)
+    ],
+)
+def test_every_error_pickles(kind):
+    error = pickle.loads(pickle.dumps(kind("why")))
+    assert (type(error), str(error), isinstance(error, remotetune.RemoteTuneError)) == (
+        kind,
+        "why",
+        True,
+    )
+
+
+def test_importing_loads_nothing_else():
+    code = "import sys; old = set(sys.modules); import remotetune; print(*set(sys.modules) - old)"
+    loaded = set(programs.python("-c", code).split())
+    assert {name for name in loaded if name.partition(".")[0] not in sys.stdlib_module_names} == {
+        "remotetune",
+        "remotetune.version",
+    }
+
+
+def test_a_wheel_with_the_core_alone_runs_functions_and_names_the_missing_extra():
+    def run_uv(*arguments):
+        subprocess.run([uv.find_uv_bin(), "--quiet", *map(str, arguments)], check=True)
+
+    run_uv("build", "--wheel", "--out-dir", "dist", ROOT)
+    run_uv("venv", "--python", sys.executable, "core")
+    run_uv(
+        "pip",
+        "install",
+        "--python",
+        "core",
+        "--constraint",
+        ROOT / "constraints.txt",
+        *Path("dist").glob("*.whl"),
+    )
+    shutil.rmtree("dist")
+    code = (
+        "from importlib.util import find_spec; from remotetune import remote\n"
+        "print(remote(lambda: [n for n in ('torch', 'jax', 'transformers') if find_spec(n)])())"
+    )
+    assert programs.python("-c", code, interpreter="core/bin/python") == "[]"
+    # Getting as far as the engine means that the packaged example has been read.
+    done = subprocess.run(["core/bin/remotetune", "tune"], capture_output=True, text=True)
+    assert (done.returncode, "remotetune[torch]" in done.stderr) == (2, True)
+    assert list(Path("core").glob("lib/*/site-packages/remotetune/py.typed"))
+
+
+def test_type_checkers_see_the_functions_own_signature():
+    program = """
+        from remotetune import remote
+
+        @remote(accelerator="cpu")
+        def train(rate: float) -> str: return ""
+
+        class Tuner:
+            @remote
+            def fit(self, steps: int) -> bytes: return b""
+
+        reveal_type(train.submit(1.0).result())
+        reveal_type(Tuner().fit(1))
+        train("fast")
+    """
+    programs.write({"program.py": program})
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--follow-imports=silent",
+        "--config-file",
+        ROOT / "pyproject.toml",
+        "--cache-dir",
+        ROOT / ".mypy_cache",
+        "program.py",
+    ]
+    said = subprocess.run(command, capture_output=True, text=True).stdout.replace("builtins.", "")
+    assert ['"str"' in said.splitlines()[0], '"bytes"' in said.splitlines()[1]] == [True, True]
+    assert 'incompatible type "str"; expected "float"' in said

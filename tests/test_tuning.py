@@ -1,0 +1,81 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from remotetune import attach, errors, jobs, recipes, remote, run_tuning
+from tests import programs, tiny
+
+
+@pytest.fixture
+def settings(checkpoint):
+    shutil.copytree(checkpoint("gemma3_text-unusual"), "model")
+    return {
+        "model": {"name": "model", "dtype": "float32"},
+        "data": {
+            "path": tiny.write_rows("train.jsonl", tiny.ORDERS[:8]),
+            "eval": tiny.write_rows("eval.jsonl", tiny.ORDERS[8:10]),
+        },
+        "train": {"steps": 3, "batch_size": 2, "learning_rate": 1e-2},
+        "samples": [],
+    }
+
+
+def test_a_shipped_run_is_the_run_made_here_and_is_not_repeated(settings, capsys):
+    result = run_tuning(**settings, output="run")
+    assert "step 3/3" in capsys.readouterr().err
+    assert result.adapter == Path("run/adapter").absolute()
+    assert json.loads(Path("run/summary.json").read_text()) == result.metrics
+    assert result.metrics["eval_loss"] == pytest.approx(
+        recipes.sft(**settings).metrics["eval_loss"], abs=1e-5
+    )
+    base = json.loads((result.adapter / "adapter_config.json").read_text())[
+        "base_model_name_or_path"
+    ]
+    assert base == str(Path("model").absolute())
+
+    assert run_tuning(**settings, output="run") == recipes.sft(**settings, output="run") == result
+    with pytest.raises(errors.OutputError, match="seed: 0 there, 1 now"):
+        run_tuning(**settings, output="run", seed=1)
+    assert len(jobs()) == 1
+    assert run_tuning.submit(**settings, output="run").result() == result
+
+
+def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_later(settings):
+    settings["model"]["quantize"] = "nf4"
+    job = run_tuning.submit(**settings, accelerator="tpu-v5litepod", target="simulate")
+    Path("train.jsonl").unlink()
+    result = attach(job.id).result()
+    assert (result.metrics["engine"], result.output.parent) == ("jax", Path("outputs").absolute())
+    assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]
+    assert (result.adapter / "adapter_model.safetensors").is_file()
+    assert any("the other 3 stay idle" in line for line in job.logs())
+
+
+def test_a_recipe_inside_a_remote_function_writes_to_the_jobs_output(checkpoint):
+    folder = checkpoint("llama")
+    job = remote(
+        lambda: recipes.sft(model=folder, train={"steps": 1}, samples=[]).output.name
+    ).submit()
+    name = job.result()
+    assert (job.download("got") / name / "adapter" / "README.md").is_file()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"data": "missing.csv"}, errors.DataError, "does not exist"),
+        ({"data": "bad.csv"}, errors.DataError, "no column for the answer"),
+        ({"model": "./missing"}, errors.ModelError, "no folder"),
+        ({"model": "other", "engine": "jax"}, errors.ModelError, "engine='torch'"),
+        ({"output": "bad.csv/run"}, errors.OutputError, "not a writable folder"),
+        ({"accelerator": "b200x16"}, errors.TargetError, "simulate"),
+        ({"accelerator": "tpu-v5e-16", "target": "simulate"}, errors.ConfigError, "4 hosts"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_before_it_ships(settings, change, error, message):
+    programs.write({"bad.csv": "a,b\n1,2\n", "other/config.json": '{"model_type": "gpt2"}'})
+    with pytest.raises(error, match=message):
+        run_tuning(**{"output": "run", **settings, **change})
+    assert (jobs(), Path("run").exists()) == ([], False)

@@ -1,0 +1,151 @@
+"""Tiny random checkpoints, a tokenizer for them, and rows to train them on."""
+
+import copy
+import json
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from remotetune.recipes import example
+
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+VOCABULARY = 448
+ORDERS = [json.loads(line) for line in Path(example.DATA).read_text().splitlines()]
+
+_SIZE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+_SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = {**_SIZE, **_SLIDING, "head_dim": 32, "query_pre_attn_scalar": 24}
+
+
+def _rope(theta, kind="default", **more):
+    return {"rope_type": kind, "rope_theta": theta, **more}
+
+
+CONFIGS = {
+    "llama": {**_SIZE, "rope_parameters": _rope(500.0), "tie_word_embeddings": True},
+    "llama-scaled": {
+        **_SIZE,
+        "max_position_embeddings": 256,
+        "rope_parameters": _rope(
+            100.0,
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=32,
+        ),
+    },
+    "llama-biased": {**_SIZE, "attention_bias": True, "mlp_bias": True, "head_dim": 8},
+    "qwen2": {**_SIZE, "rope_parameters": _rope(3000.0)},
+    "qwen2-sliding": {**_SIZE, **_SLIDING, "use_sliding_window": True, "tie_word_embeddings": True},
+    "qwen3": {**_SIZE, "head_dim": 32, "rope_parameters": _rope(200.0), "rms_norm_eps": 1e-3},
+    # Like the 270M and 1B: one key-value head, wider than the model's width over its heads.
+    "gemma3_text": {
+        **_GEMMA,
+        "num_key_value_heads": 1,
+        "num_hidden_layers": 7,
+        "layer_types": None,
+    },
+    "gemma3_text-unusual": {
+        **_GEMMA,
+        "num_key_value_heads": 4,
+        "rms_norm_eps": 1e-2,
+        "tie_word_embeddings": False,
+        "final_logit_softcapping": 2.0,
+        "rope_parameters": {
+            "sliding_attention": _rope(50.0),
+            "full_attention": _rope(900.0, "linear", factor=8.0),
+        },
+    },
+    # Like the 4B and up, which also read images.
+    "gemma3": {
+        "text_config": _GEMMA,
+        "vision_config": {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 16,
+            "patch_size": 8,
+        },
+        "mm_tokens_per_image": 4,
+    },
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "mistral": {**_SIZE, "sliding_window": 8},
+    "mixtral": {**_SIZE, "num_local_experts": 4},
+    "cohere": {**_SIZE, "logit_scale": 0.5},
+    "granite": {**_SIZE, "logits_scaling": 3.0},
+    "gpt2": {**_SIZE, "n_positions": 128},
+    "gpt_neo": {**_SIZE, "attention_types": [[["global", "local"], 1]], "window_size": 80},
+    "bloom": _SIZE,
+    "mamba": {**_SIZE, "state_size": 4},
+    "lfm2": {**_SIZE, "layer_types": ["conv", "full_attention"]},
+    "falcon_h1": {
+        **_SIZE,
+        "lm_head_multiplier": 0.5,
+        "mamba_d_ssm": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 16,
+    },
+}
+
+
+def tokenizer(template=CHATML):
+    """Its pad token is its end token, and it adds a start token, as the template does."""
+    model = tokenizers.Tokenizer(tokenizers.models.BPE())
+    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8,
+        special_tokens=["<s>", "<|im_start|>", "<|im_end|>", "<|stop|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    texts = [f"user assistant\n{row['prompt']} {row['completion']}" for row in ORDERS]
+    model.train_from_iterator(texts, trainer)
+    model.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 0)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model,
+        bos_token="<s>",
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=template,
+    )
+
+
+def save(name, folder):
+    config = transformers.AutoConfig.for_model(
+        name.partition("-")[0], **copy.deepcopy(CONFIGS[name])
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # Large enough that a wrong position, a missing bias or a skipped norm shows in the logits.
+    for parameter in model.parameters():
+        parameter.data += 0.12 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3" else "1GB")
+    tokenizer(None if name == "gpt2" else CHATML).save_pretrained(folder)
+    return str(folder)
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
