@@ -68,6 +68,7 @@ def test_an_exception_arrives_as_itself_with_its_traceback_and_is_not_retried():
     )
     frame = traceback.extract_tb(caught.tb)[-1]
     assert (frame.name, frame.line) == ("overdraw", "raise QuotaError(5, 4) from error")
+    assert frame.colno is None
     [job] = jobs()
     assert job.status() == "failed"
     assert [line for line in job.logs() if line.startswith("attempt")] == ["attempt 0"]

@@ -80,6 +80,17 @@ def test_a_script_runs_once_with_or_without_a_main_guard(guard):
     assert programs.python("script.py").split() == ["top", "True"]
 
 
+def test_a_class_inside_the_function_can_use_a_global():
+    @remote
+    def define():
+        class Settings:
+            folder = Path("runs")
+
+        return str(Settings.folder)
+
+    assert define() == "runs"
+
+
 def test_the_wrapper_keeps_the_signature_and_a_wrong_call_fails_here():
     assert (str(inspect.signature(factorial)), factorial.__doc__) == (
         "(n: int) -> int",

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import TracebackType
 
 from remotetune.errors import SerializationError
 from remotetune.execution import pickling
@@ -34,6 +36,16 @@ def pickled(
         pickling.dump(error, file, roots={"The exception": error}, secrets=secrets)
         return file.getvalue()
     return b""
+
+
+def without_columns(error: Exception) -> Exception:
+    """tblib's frames keep their lines but not their columns, and would underline at random."""
+    for link in _chain(error, set()):
+        rebuilt = None
+        for frame, line in reversed(list(traceback.walk_tb(link.__traceback__))):
+            rebuilt = TracebackType(rebuilt, frame, -1, line)
+        link.__traceback__ = rebuilt
+    return error
 
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from remotetune import errors
-from remotetune.execution import content, pickling, protocol, records, targets
+from remotetune.execution import content, exceptions, pickling, protocol, records, targets
 from remotetune.execution.logs import LogReader
 from remotetune.execution.protocol import JobStatus, State
 from remotetune.variables import user_variables
@@ -147,8 +147,8 @@ class Job(Generic[T]):
             error = None
         if not isinstance(error, Exception):
             return errors.RemoteError(f"Job {self.id}: {state.message}")
-        error.add_note(f"Job {self.id}: {state.message.partition(chr(10))[0]}")
-        return error
+        error.add_note(f"Job {self.id}: {state.message.splitlines()[0]}")
+        return exceptions.without_columns(error)
 
 
 def attach(job_id: str) -> Job[Any]:

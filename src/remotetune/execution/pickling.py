@@ -15,7 +15,7 @@ import cloudpickle
 
 from remotetune.errors import RemoteTuneError, SerializationError
 from remotetune.execution.data import Data
-from remotetune.execution.references import path_to
+from remotetune.execution.references import globals_used_by, path_to
 from remotetune.execution.secrets import MASK
 
 
@@ -80,7 +80,12 @@ class _Pickler(cloudpickle.Pickler):
         if _is_open_file(value):
             # cloudpickle would send a text file's contents as a StringIO, without a word.
             raise TypeError("an open file belongs to its process")
-        return _off_device(value) or super().reducer_override(value)
+        reduced = _off_device(value) or super().reducer_override(value)
+        if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
+            # cloudpickle misses a global that only the body of a nested class uses.
+            _, slots = reduced[2]
+            slots["__globals__"].update(globals_used_by(value))
+        return reduced
 
 
 class _SealingPickler(_Pickler):

@@ -2,11 +2,14 @@
 
 import collections
 import contextlib
+import dis
 import functools
 import inspect
 import sys
 import types
 from collections.abc import Iterator, Mapping
+
+_GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 
 def path_to(wanted: object, roots: Mapping[str, object]) -> str | None:
@@ -21,6 +24,11 @@ def path_to(wanted: object, roots: Mapping[str, object]) -> str | None:
             seen[id(value)] = value
             queue.extend(_parts(path, value))
     return None
+
+
+def globals_used_by(function: types.FunctionType) -> dict[str, object]:
+    available = function.__globals__
+    return {name: available[name] for name in _names_in(function.__code__) if name in available}
 
 
 def _parts(path: str, value: object) -> Iterator[tuple[str, object]]:
@@ -52,9 +60,7 @@ def _travels_by_name(value: object) -> bool:
 
 
 def _names_used_by(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    for name in _names_in(function.__code__):
-        if name in function.__globals__:
-            yield name, function.__globals__[name]
+    yield from globals_used_by(function).items()
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The cell is still empty.
             yield name, cell.cell_contents
@@ -63,7 +69,9 @@ def _names_used_by(function: types.FunctionType) -> Iterator[tuple[str, object]]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in _GLOBAL_READS and not instruction.argval.startswith("__"):
+            yield instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
