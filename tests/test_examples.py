@@ -14,8 +14,12 @@ def test_tune_and_ask(checkpoint):
 
 
 def test_sweep(checkpoint):
-    printed = programs.python(RECIPES / "sweep.py", tiny.write_rows("a.jsonl", tiny.ORDERS[:20]), checkpoint("llama"))
-    slow, fast = (float(line.split()[-1]) for line in printed.splitlines() if line.startswith("Learning"))
+    printed = programs.python(
+        RECIPES / "sweep.py", tiny.write_rows("a.jsonl", tiny.ORDERS[:20]), checkpoint("llama")
+    )
+    slow, fast = (
+        float(line.split()[-1]) for line in printed.splitlines() if line.startswith("Learning")
+    )
     assert fast < slow
 
 

@@ -53,6 +53,20 @@ def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_late
     assert any("the other 3 stay idle" in line for line in job.logs())
 
 
+def test_a_submitted_run_holds_its_output_until_it_is_collected(settings):
+    job = run_tuning.submit(**settings, output="run")
+    with pytest.raises(errors.OutputError, match="seed: 0 there, 1 now"):
+        run_tuning.submit(**settings, output="run", seed=1)
+    assert run_tuning(**settings, output="run").metrics["steps"] == 3
+    assert [known.id for known in jobs()] == [job.id]
+
+
+def test_a_cancelled_run_frees_its_output(settings):
+    first = run_tuning.submit(**settings, output="run")
+    first.cancel()
+    assert run_tuning.submit(**settings, output="run", seed=1).id != first.id
+
+
 def test_a_recipe_inside_a_remote_function_writes_to_the_jobs_output(checkpoint):
     folder = checkpoint("llama")
     job = remote(
@@ -66,7 +80,7 @@ def test_a_recipe_inside_a_remote_function_writes_to_the_jobs_output(checkpoint)
     ("change", "error", "message"),
     [
         ({"data": "missing.csv"}, errors.DataError, "does not exist"),
-        ({"data": "bad.csv"}, errors.DataError, "no column for the answer"),
+        ({"data": "bad.csv"}, errors.DataError, "Name the columns"),
         ({"model": "./missing"}, errors.ModelError, "no folder"),
         ({"model": "other", "engine": "jax"}, errors.ModelError, "engine='torch'"),
         ({"output": "bad.csv/run"}, errors.OutputError, "not a writable folder"),

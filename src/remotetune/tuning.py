@@ -7,21 +7,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from remotetune.errors import ConfigError
+from remotetune.errors import ConfigError, JobNotFoundError
 from remotetune.execution import waiting
 from remotetune.execution.data import Data
 from remotetune.execution.host.context import context
-from remotetune.execution.job import Job
+from remotetune.execution.job import Job, attach
 from remotetune.execution.launch import Launcher
 from remotetune.execution.options import Options
+from remotetune.execution.protocol import JobStatus
 from remotetune.recipes.config import Placement, TuningConfig
 from remotetune.recipes.hub import local_folder
+from remotetune.recipes.notices import notice
 from remotetune.recipes.run import Run, Sources
 from remotetune.recipes.settings import ConfigSource, resolve
 from remotetune.recipes.sft import run_sft
-from remotetune.recipes.training.output import OutputFolder, output_path
+from remotetune.recipes.training.output import FORMAT_VERSION, OutputFolder, output_path
 from remotetune.recipes.training.progress import WIDTH_VARIABLE
 from remotetune.recipes.training.result import TuningResult
+
+# Names the job that will deliver to an output folder.
+_JOB_FILE = ".job.json"
 
 
 class _RunTuning:
@@ -33,10 +38,7 @@ class _RunTuning:
         example.
         """
         launch = _Launch(config, settings)
-        if launch.finished:
-            return launch.finished
-        with launch.folder.claimed():
-            return waiting.wait(launch.start(show_bar=sys.stderr.isatty()))
+        return launch.finished or waiting.wait(launch.job(show_bar=sys.stderr.isatty()))
 
     def submit(self, config: ConfigSource = None, /, **settings: Any) -> Job[TuningResult]:
         """Check the run and start it. The job's `result()` brings the output folder back."""
@@ -44,8 +46,7 @@ class _RunTuning:
         if launch.finished:
             here = Options(target="local", accelerator="cpu")
             return Launcher(launch.folder.result, here, with_project=False).start((), {})
-        with launch.folder.claimed():
-            return launch.start(show_bar=False)
+        return launch.job(show_bar=False)
 
 
 run_tuning = _RunTuning()
@@ -66,7 +67,34 @@ class _Launch:
         self._run = Run.check(config, Sources.of(config), on_tpu=on_tpu)
         self.finished = self.folder.check(self._run.identity)
 
-    def start(self, *, show_bar: bool) -> Job[TuningResult]:
+    def job(self, *, show_bar: bool) -> Job[TuningResult]:
+        """The job that is already at work for this output, or else a new one."""
+        with self.folder.claimed():
+            if job := self._earlier_job():
+                return job
+            job = self._start(show_bar)
+            if self._run.config.output:  # No later call can mean a folder that we named.
+                claim = {
+                    "format_version": FORMAT_VERSION,
+                    "id": job.id,
+                    "identity": self._run.identity,
+                }
+                self.folder.write(_JOB_FILE, claim)
+            return job
+
+    def _earlier_job(self) -> Job[TuningResult] | None:
+        try:
+            claim = self.folder.read(_JOB_FILE)
+            job: Job[TuningResult] = attach(claim["id"])
+        except (FileNotFoundError, JobNotFoundError):
+            return None
+        if job.status() in (JobStatus.FAILED, JobStatus.CANCELLED):
+            return None
+        self.folder.check_identity(claim["identity"], self._run.identity)
+        notice(f"Job {job.id} is already this run, so no other is started.")
+        return job
+
+    def _start(self, show_bar: bool) -> Job[TuningResult]:
         run, options = self._run, self._options
         if show_bar:
             width = str(shutil.get_terminal_size().columns)

@@ -264,4 +264,6 @@ def test_download_replaces_nothing_unasked():
     with pytest.raises(errors.OutputError, match="different a"):
         job.download("got")
     assert Path("got/a").read_text() == "mine"
+    programs.write({"earlier/a": "the"})
+    assert (job.download("earlier") / "a").read_text() == "theirs"
     assert (job.download("got", overwrite=True) / "a").read_text() == "theirs"

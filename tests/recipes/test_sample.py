@@ -49,6 +49,15 @@ def test_random_answers_follow_the_seed(checkpoint, engine):
     assert answer(1) == answer(1) != answer(2)
 
 
+def test_a_long_prompt_does_not_shorten_the_answers_beside_it(checkpoint):
+    def first_answer(*prompts):
+        return recipes.sample(
+            {"name": checkpoint("llama-scaled"), "dtype": "float32"}, prompts, max_new_tokens=20
+        )[0]
+
+    assert first_answer("Hi", "~" * 240) == first_answer("Hi")
+
+
 def test_a_prompt_beyond_the_models_positions_is_refused(checkpoint):
     with pytest.raises(errors.ConfigError, match="takes 1 to 127"):
         recipes.sample(checkpoint("gpt2"), ["word " * 200])

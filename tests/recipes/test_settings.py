@@ -74,6 +74,8 @@ def test_the_examples_settings_apply_only_without_data():
     [
         ({"train": {"stepz": 1}}, "no setting 'train.stepz'. Did you mean 'train.steps'"),
         ({"learning_rate": 1}, "Did you mean 'train.learning_rate'"),
+        ({"train.steps": 1}, "inside its section"),
+        ({"data": {"eval": "eval.csv"}}, "data.path is missing"),
         ({"modle": "a"}, "Did you mean 'model'"),
         ({"train": 5}, "train is a section"),
         ({"train": {"steps": 0}}, "train.steps: should be greater than or equal to 1, not 0"),

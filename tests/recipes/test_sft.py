@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import datasets
@@ -150,6 +151,10 @@ def test_a_step_that_is_not_finite_leaves_no_trace(tune, engine, monkeypatch):
 def test_a_diverged_run_stops_and_says_what_to_change(tune):
     with pytest.raises(errors.TrainingError, match=r"(?s)10 steps in a row.*learning_rate"):
         tune(train={"steps": 50, "learning_rate": 1e30})
+    with pytest.raises(errors.TrainingError, match="4 of 5 steps"):
+        tune(train={"steps": 5, "learning_rate": 1e30})
+    with pytest.raises(errors.TrainingError, match="eval rows"):
+        tune(train={"steps": 1, "learning_rate": 1e30})
 
 
 def test_running_out_of_device_memory_names_the_remedies(tune, monkeypatch):
@@ -185,7 +190,17 @@ def test_an_unknown_module_is_refused_with_the_nearest(tune, engine):
 
 
 def test_a_run_continues_from_the_other_engines_adapter(tune, checkpoint):
-    first = tune(engine="torch", lora={"rank": 4}, train={"steps": 3, "learning_rate": 1e-2})
+    tiny.tokenizer(
+        tiny.CHATML.replace("assistant\n", "model\n").replace(
+            "m['role']", "m['role'].replace('assistant', 'model')"
+        )
+    ).save_pretrained("other")
+    first = tune(
+        engine="torch",
+        model={"tokenizer": "other"},
+        lora={"rank": 4},
+        train={"steps": 3, "learning_rate": 1e-2},
+    )
     second = tune(engine="jax", model={"adapter": first.adapter})
     assert second.metrics["eval_loss_before"] == pytest.approx(first.metrics["eval_loss"], abs=1e-5)
     model = {"name": checkpoint("llama"), "dtype": "float32"}
@@ -270,6 +285,16 @@ def test_a_finished_run_is_returned_and_never_overwritten(tune):
     with pytest.raises(errors.OutputError, match=r"data\.path: 'content "):
         tune(output="run", data={"path": "eval.jsonl"})
     assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == before
+
+
+def test_other_weights_in_the_same_folder_are_another_run(tune, checkpoint):
+    model = {"name": shutil.copytree(checkpoint("llama"), "model")}
+    first = tune(output="run", model=model)
+    again = recipes.sft("run/config.json", output="again")
+    assert column(again, "loss") == pytest.approx(column(first, "loss"))
+    shutil.copytree(checkpoint("llama-scaled"), "model", dirs_exist_ok=True)
+    with pytest.raises(errors.OutputError, match=r"model\.files"):
+        tune(output="run", model=model)
 
 
 def test_an_unfinished_run_is_set_aside_and_each_step_is_logged_once(tune):

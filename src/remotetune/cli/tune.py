@@ -97,8 +97,9 @@ def _print_result(result: "remotetune.TuningResult") -> None:
         }
         print_table([(name.capitalize(), one_line(text)) for name, text in texts.items()])
     metrics = result.metrics
+    taken = metrics["steps"] - metrics["skipped_steps"]
     rows: list[tuple[str, object]] = [
-        ("Train loss", f"{metrics['train_loss']:.4f}, the mean of {metrics['steps']:,} steps")
+        ("Train loss", f"{metrics['train_loss']:.4f}, the mean of {taken:,} steps")
     ]
     if None not in (metrics["eval_loss_before"], metrics["eval_loss"]):
         rows.append(

@@ -108,7 +108,7 @@ class Job(Generic[T]):
         folder = Path(folder or self._record.deliver_to or Path("outputs", self.id)).expanduser()
         files = content.everything(self._target.output(self._record.location))
         new = {name: path for name, path in files.items() if not _same(path, folder / name)}
-        clashes = [name for name in new if (folder / name).exists()]
+        clashes = [name for name in new if _would_lose(new[name], folder / name)]
         remedy = (
             f"  The job's output is kept: `remotetune download {self.id} FOLDER` copies it "
             "elsewhere."
@@ -173,6 +173,14 @@ def cancel_all(running: list[Job[Any]]) -> None:
             job._target.stop(job._record.location)
     while not all(job.status().finished for job in running):
         time.sleep(POLL_SECONDS)
+
+
+def _would_lose(source: Path, copy: Path) -> bool:
+    """A copy that is only the start of the source, like a log fetched earlier, may be replaced."""
+    if not copy.is_file():
+        return copy.exists()
+    with source.open("rb") as new, copy.open("rb") as old:
+        return any(block != new.read(len(block)) for block in iter(lambda: old.read(2**20), b""))
 
 
 def _same(source: Path, copy: Path) -> bool:

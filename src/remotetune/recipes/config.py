@@ -224,6 +224,8 @@ def _explain(problem: Any) -> str:
 def _unknown(key: str) -> str:
     known = [*setting_fields(), *TuningConfig.model_fields]
     section, _, leaf = key.rpartition(".")
+    if key in known:
+        return f"{key!r} goes inside its section: {section}={{{leaf!r}: ...}}"
     elsewhere = [name for name in known if name.rpartition(".")[2] == leaf]
     hint = f" Did you mean {elsewhere[0]!r}?" if elsewhere else suggestion(key, known)
     siblings = dict.fromkeys(

@@ -4,11 +4,11 @@ import os
 from typing import Any, Literal
 
 from remotetune.errors import ConfigError
-from remotetune.recipes import engines
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.data.examples import tokenize_rows
-from remotetune.recipes.data.rows import load_rows
+from remotetune.recipes.data.rows import load_table
 from remotetune.recipes.inference import Inference, Section
+from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.run import Sources
 from remotetune.recipes.training import loop
 
@@ -24,10 +24,10 @@ def evaluate(
     config = TuningConfig(model=model, data=data, engine=engine)
     if config.data.path is None:
         raise ConfigError("data has no path.\n  Name a JSON, JSON Lines or CSV file.")
-    rows = load_rows(Sources.of(config).data, config.data)
+    rows = load_table(Sources.of(config).data, config.data).rows
     inference = Inference.open(config, adapter)
     examples = tokenize_rows(rows, inference.codec, "eval").kept
-    with engines.explaining_memory_errors():
+    with explaining_memory_errors():
         loaded = inference.load_engine()
         layout = loop.Layout.choose(loaded, config, examples)
         return {"eval_loss": loop.mean_loss(loaded, layout, examples), "eval_rows": len(examples)}

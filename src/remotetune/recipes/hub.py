@@ -1,5 +1,6 @@
 """A model, tokenizer or adapter, in a folder or on the Hugging Face Hub."""
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any, Self
 
 from remotetune.errors import ModelError
 from remotetune.variables import user_variables
+
+_SAMPLED_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,18 @@ class Repository:
             return dict(json.loads(path.read_bytes())) if path else {}
         except (ValueError, TypeError) as error:
             raise ModelError(f"{filename} of {self.name} is not a JSON table: {error}") from None
+
+    def fingerprint(self) -> str | None:
+        """Tells one folder's contents from another's, without reading gigabytes of weights."""
+        if not os.path.isabs(self.name):
+            return None
+        total = hashlib.sha256()
+        for path in sorted(Path(self.name).iterdir()):
+            if path.name == "config.json" or path.suffix in (".safetensors", ".bin"):
+                with path.open("rb") as file:
+                    file.seek(max(0, path.stat().st_size - _SAMPLED_BYTES) // 2)
+                    total.update(file.read(_SAMPLED_BYTES))
+        return f"content {total.hexdigest()[:16]}"
 
     def loading_arguments(self) -> dict[str, Any]:
         """What transformers' `from_pretrained` needs besides the name."""

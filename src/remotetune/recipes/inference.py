@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from remotetune.recipes import engines
-from remotetune.recipes.adapter import CONFIG_FILE, Adapter
+from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.data.tokenize import Codec
 from remotetune.recipes.engines.base import Engine, EngineSetup
-from remotetune.recipes.hub import Repository
 from remotetune.recipes.models import Model
 
 # A name or path, or the keys of that section of the settings.
@@ -26,17 +25,9 @@ class Inference:
 
     @classmethod
     def open(cls, config: TuningConfig, adapter: str | os.PathLike[str] | None) -> Self:
-        settings = config.model
-        source = os.fspath(adapter) if adapter else settings.adapter
-        # An adapter's own tokenizer has the template that it was trained with.
-        if (
-            source
-            and not settings.tokenizer
-            and Repository.open(source, None, holding=CONFIG_FILE).file("tokenizer_config.json")
-        ):
-            settings = settings.model_copy(update={"tokenizer": source})
+        source = os.fspath(adapter) if adapter else config.model.adapter
         engine = engines.choose(config.engine)
-        model = Model.open(settings)
+        model = Model.open(config.model, source)
         engines.check_supports(engine, model)
         return cls(
             engine,

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from remotetune.errors import ModelError
+from remotetune.recipes.adapter import CONFIG_FILE
 from remotetune.recipes.config import ModelConfig
 from remotetune.recipes.data.tokenize import Codec
 from remotetune.recipes.hub import Repository
+from remotetune.recipes.memory import is_out_of_memory
+
+_TOKENIZER_FILE = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -16,11 +20,21 @@ class Model:
     repository: Repository
     # config.json as it is written.
     config: dict[str, Any]
+    # Where the tokenizer is.
+    vocabulary: Repository
 
     @classmethod
-    def open(cls, settings: ModelConfig) -> Self:
-        repository = Repository.open(settings.name, settings.revision, holding="config.json")
-        return cls(settings, repository, repository.json("config.json"))
+    def open(cls, settings: ModelConfig, adapter: str | None = None) -> Self:
+        repository = vocabulary = Repository.open(
+            settings.name, settings.revision, holding="config.json"
+        )
+        if settings.tokenizer:
+            vocabulary = Repository.open(settings.tokenizer, None, holding=_TOKENIZER_FILE)
+        elif adapter:
+            # An adapter's own tokenizer has the template that it was trained with.
+            tuned = Repository.open(adapter, None, holding=CONFIG_FILE)
+            vocabulary = tuned if tuned.file(_TOKENIZER_FILE) else repository
+        return cls(settings, repository, repository.json("config.json"), vocabulary)
 
     @property
     def type(self) -> str:
@@ -36,9 +50,7 @@ class Model:
         """The tokenizer, with what it needs to know of the model."""
         from transformers import AutoTokenizer
 
-        source = self.repository
-        if self.settings.tokenizer:
-            source = Repository.open(self.settings.tokenizer, None, holding="tokenizer_config.json")
+        source = self.vocabulary
         tokenizer = self.load_with(AutoTokenizer, "tokenizer", source)
         # With no tokenizer files, transformers makes an empty tokenizer of the model's class.
         if not set(tokenizer.encode("a", add_special_tokens=False)) - set(
@@ -60,8 +72,6 @@ class Model:
         self, loader: Any, what: str, source: Repository | None = None, **arguments: Any
     ) -> Any:
         """Call one of transformers' `from_pretrained` methods."""
-        from safetensors import SafetensorError
-
         source = source or self.repository
         try:
             return loader.from_pretrained(
@@ -70,8 +80,10 @@ class Model:
                 **source.loading_arguments(),
                 **arguments,
             )
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            reason = str(error).strip().partition("\n")[0]
+        except Exception as error:  # Each library on the way has errors of its own.
+            if is_out_of_memory(error):
+                raise
+            reason = " ".join(str(error).split())[:300]
             advice = (
                 "If you trust its authors, set model.trust_remote_code."
                 if "trust_remote_code" in str(error)

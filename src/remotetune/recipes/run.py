@@ -11,7 +11,7 @@ from remotetune.recipes import engines
 from remotetune.recipes.adapter import Adapter, Shapes
 from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.data import split
-from remotetune.recipes.data.rows import Row, load_rows
+from remotetune.recipes.data.rows import Row, load_table
 from remotetune.recipes.hub import local_folder
 from remotetune.recipes.models import Model
 
@@ -55,12 +55,14 @@ class Run:
     eval_rows: list[Row]
     # Which of the data file's rows, counted from 0, are the eval rows.
     held_out_rows: list[int]
+    unused_columns: list[str]
 
     @classmethod
     def check(cls, config: TuningConfig, sources: Sources, *, on_tpu: bool | None = None) -> Self:
-        rows = load_rows(sources.data, config.data)
+        table = load_table(sources.data, config.data)
+        rows = table.rows
         if sources.eval:
-            held_out, eval_rows = [], load_rows(sources.eval, config.data)
+            held_out, eval_rows = [], load_table(sources.eval, config.data).rows
         else:
             assert not isinstance(config.data.eval, str)
             held_out = split.held_out(len(rows), config.data.eval, config.seed)
@@ -68,12 +70,22 @@ class Run:
         excluded = set(held_out)
         train_rows = [row for index, row in enumerate(rows) if index not in excluded]
         engine = engines.choose(config.engine, on_tpu=on_tpu)
-        model = Model.open(config.model)
+        model = Model.open(config.model, sources.adapter)
         engines.check_supports(engine, model)
         parent = Adapter.load(sources.adapter) if sources.adapter else None
         if parent:
             _check_agrees(config, parent)
-        return cls(config, sources, engine, model, parent, train_rows, eval_rows, held_out)
+        return cls(
+            config,
+            sources,
+            engine,
+            model,
+            parent,
+            train_rows,
+            eval_rows,
+            held_out,
+            table.unused_columns,
+        )
 
     def make_adapter(self, shapes: Shapes) -> Adapter:
         if self.parent:
@@ -88,6 +100,7 @@ class Run:
         for section in ("model", "data", "lora", "train"):
             identity |= {f"{section}.{key}": value for key, value in settings[section].items()}
         identity["model.name"] = self.model.repository.name
+        identity["model.files"] = self.model.repository.fingerprint()
         identity["lora.alpha"] = self.config.lora.alpha or 2 * self.config.lora.rank
         for key, path in (("data.path", self.sources.data), ("data.eval", self.sources.eval)):
             if path:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 from remotetune.errors import ConfigError
-from remotetune.recipes import engines
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.data.rows import question
 from remotetune.recipes.engines.base import Sampling
 from remotetune.recipes.inference import Inference, Section
+from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.training import samples
 
 
@@ -41,5 +41,5 @@ def sample(
     ]
     samples.checked(asked, codec)
     sampling = Sampling(max_new_tokens, codec.end_tokens, float(temperature), top_p, top_k, seed)
-    with engines.explaining_memory_errors():
+    with explaining_memory_errors():
         return samples.answers(inference.load_engine(), codec, asked, sampling)

@@ -1,5 +1,6 @@
 """Lays arguments over the environment, over a file, over the defaults."""
 
+import contextlib
 import json
 import os
 import tomllib
@@ -20,6 +21,7 @@ Layer = dict[str, Any]
 
 FILE_FORMAT_VERSION = 1
 
+_RUN_FACTS = ("versions", "identity", "held_out_rows")
 _PREFIX = "REMOTETUNE_"
 _INPUT_PATHS = ("model.name", "model.tokenizer", "model.adapter", "data.path", "data.eval")
 
@@ -31,6 +33,8 @@ def resolve(source: ConfigSource, arguments: Mapping[str, Any]) -> TuningConfig:
         layers = [_from_file(source), _from_environment(), _layer(arguments)]
     config = TuningConfig(**_merged(layers))
     if config.data.path is None:
+        if config.data.columns or isinstance(config.data.eval, str):
+            raise ConfigError("data.path is missing.\n  Name the file to train on.")
         return TuningConfig(
             **_merged([example.SETTINGS, *layers, {"data": {"path": example.DATA}}])
         )
@@ -51,10 +55,8 @@ def from_text(pairs: Iterable[tuple[str, str]]) -> Layer:
         if text == "null":
             value = None
         elif (is_collection or is_section) and text.startswith(("[", "{")):
-            try:
+            with contextlib.suppress(ValueError):  # A prompt may start with a bracket too.
                 value = json.loads(text)
-            except ValueError as error:
-                raise ConfigError(f"{name} starts like JSON but is not: {error}") from None
         for key in reversed(name.split(".")):
             value = {key: value}
         layers.append(_layer(value))
@@ -118,7 +120,9 @@ def _from_file(source: str | os.PathLike[str] | None) -> Layer:
             "  Pass a dictionary as settings: run_tuning(**settings)"
         )
     path = Path(source).expanduser()
-    layer = _layer(_parse(path))
+    # An empty YAML section is null. A run's own config.json also says what became of the run.
+    values = {key: value for key, value in _parse(path).items() if value is not None}
+    layer = _layer({key: value for key, value in values.items() if key not in _RUN_FACTS})
     version = layer.pop("format_version", FILE_FORMAT_VERSION)
     if version != FILE_FORMAT_VERSION:
         raise ConfigError(

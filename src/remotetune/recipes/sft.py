@@ -6,6 +6,7 @@ from typing import Any
 from remotetune.recipes import engines, example
 from remotetune.recipes.data.examples import tokenize_rows
 from remotetune.recipes.engines.base import Engine, EngineSetup, Sampling
+from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.notices import notice, size
 from remotetune.recipes.run import Run, Sources
 from remotetune.recipes.settings import ConfigSource, resolve
@@ -25,7 +26,7 @@ def sft(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
 def run_sft(run: Run, folder: OutputFolder) -> TuningResult:
     if finished := folder.check(run.identity):
         return finished
-    with folder.claimed(), engines.explaining_memory_errors():
+    with folder.claimed(), explaining_memory_errors():
         # Another run may have come and gone before the claim.
         return folder.check(run.identity) or _train(run, folder)
 
@@ -37,6 +38,8 @@ def _train(run: Run, folder: OutputFolder) -> TuningResult:
         f"Tuning {config.model.name} on {data}: {len(run.train_rows):,} rows, and "
         f"{len(run.eval_rows):,} for evaluation."
     )
+    if run.unused_columns:
+        notice(f"These columns are not used: {', '.join(run.unused_columns)}.")
     codec = run.model.load_codec(config.data.max_length)
     if not codec.has_own_template and run.train_rows[0].text is None:
         notice("The model has no chat template, so a plain one is used and saved with the adapter.")
@@ -57,6 +60,7 @@ def _train(run: Run, folder: OutputFolder) -> TuningResult:
         "lora.rank": adapter.rank,
         "lora.alpha": adapter.alpha,
         "train.steps": Schedule(config.train, len(training.kept)).steps,
+        "train.epochs": None,
         "train.micro_batch_tokens": layout.bin_tokens,
     }
     folder.set_aside_unfinished()

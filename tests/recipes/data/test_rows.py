@@ -5,7 +5,7 @@ import pytest
 
 from remotetune import errors
 from remotetune.recipes.config import DataConfig
-from remotetune.recipes.data.rows import load_rows
+from remotetune.recipes.data.rows import load_table
 
 USER = {"role": "user", "content": "Say\n\nhé"}
 ANSWER = {"role": "assistant", "content": "007"}
@@ -14,7 +14,7 @@ ANSWER = {"role": "assistant", "content": "007"}
 def load(name, content, **settings):
     text = content if isinstance(content, str | bytes) else json.dumps(content)
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return load_rows(Path(name), DataConfig(**settings))
+    return load_table(Path(name), DataConfig(**settings)).rows
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,9 @@ def load(name, content, **settings):
             [{"messages": [USER, {**ANSWER, "content": [{"type": "text", "text": "007"}]}]}],
             {},
         ),
+        ("a.json", [{"prompt": json.dumps([USER]), "completion": json.dumps([ANSWER])}], {}),
+        ("a.json", [{"prompt": "Say", "input": "hé", "completion": "007"}], {}),
+        ("a.json", [{"messages": [{**USER, "tool_calls": None}, ANSWER]}], {}),
         ("a.csv", 'prompt,completion\n"Say\n\nhé",007\n', {}),
         ("a.CSV", '\ufeff Prompt ;COMPLETION\r\n\r\n"Say\r\n\r\nhé";007\r\n;\r\n', {}),
         ("a.csv", 'prompt\tcompletion\n"Say\n\nhé"\t007\n'.encode("utf-16"), {}),
@@ -57,6 +60,21 @@ def test_answers_inside_a_prompt_are_not_learned():
     assert (row.messages[0], row.answers) == ({"role": "system", "content": "Be brief."}, (4,))
 
 
+def test_openais_conventions_are_translated_for_templates():
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}],
+    }
+    turns = [{"role": "developer", "content": "a"}, USER, {**ANSWER, "weight": 0}, USER, call]
+    [row] = load("a.json", [{"messages": turns, "tools": '[{"type": "function"}]'}])
+    assert (row.messages[0]["role"], row.answers, row.tools) == (
+        "system",
+        (4,),
+        [{"type": "function"}],
+    )
+    assert row.messages[4]["tool_calls"][0]["function"]["arguments"] == {"x": 1}
+
+
 def test_a_rows_own_system_prompt_wins():
     [row] = load(
         "a.json", [{"prompt": "a", "completion": {"é": 1}, "system": "Mine."}], system="Default."
@@ -71,7 +89,7 @@ def test_a_rows_own_system_prompt_wins():
             "a.csv",
             "id,mr,ref\n1,a,b\n",
             {},
-            r"Found: id, mr, ref.*prompt mr --data.columns.completion ref",
+            r"Found: id, mr, ref.*prompt COLUMN --data.columns.completion COLUMN",
         ),
         (
             "a.csv",
@@ -100,6 +118,16 @@ def test_a_rows_own_system_prompt_wins():
         ("a.json", '[\n{"text": "a"},\n]', {}, "line 3, is not valid JSON"),
         ("a.json", [{"messages": [USER]}], {}, "row 1: no assistant message"),
         ("a.json", [{"messages": [{"role": "human", "content": "a"}]}], {}, "role 'human'"),
+        (
+            "a.csv",
+            "question,answer,id\na,b,1\n",
+            {},
+            "prompt question --data.columns.completion answer",
+        ),
+        ("a.csv", "text,completion\na,b\n", {}, "prompt text --data.columns.completion completion"),
+        ("a.json", [{"text": "a"}, {"Text": "b"}], {}, "both 'text' and 'Text'"),
+        ("a.json", {"prompt": {"0": "a"}, "completion": {"0": "b"}}, {}, "orient='records'"),
+        ("a.json", [{"messages": [{"role": "user", "text": "a"}, ANSWER]}], {}, "has no content"),
         ("a.parquet", "", {}, "Use one of"),
     ],
 )

@@ -78,12 +78,47 @@ def test_answers_are_learned_as_the_model_will_see_them_when_history_is_rewritte
     assert "hm" not in codec.tokenizer.decode(run.ids)
 
 
-def test_a_template_that_opens_a_reasoning_block_and_later_strips_it():
-    template = tiny.CHATML.replace("m['content']", "m['content'].split('</think>')[-1]")
-    codec = codec_for(template.replace("assistant\n", "assistant\n<think>\n"))
-    row = chat("One?", "<think>\nhm</think>Yes.")
-    assert learned(codec, row) == ["hm</think>Yes.<|im_end|>"]
-    assert codec.tokenizer.decode(codec.example(row).runs[0].ids).count("<think>") == 1
+CALL = {"tool_calls": [{"type": "function", "function": {"name": "ring", "arguments": {"x": 1}}}]}
+
+
+def answered(**message):
+    turns = (
+        {"role": "user", "content": "One?"},
+        {"role": "assistant", "content": "Yes.", **message},
+    )
+    return Row("a row", messages=turns, answers=(1,))
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek_r1_distill", "nemotron_3_nano", "glm4_7", "olmo3_think"]
+)
+@pytest.mark.parametrize(
+    ("content", "start"), [("Yes.", "</think>Yes."), ("<think>hm</think>Yes.", "hm</think>Yes.")]
+)
+def test_a_reasoning_block_that_the_prompt_opens_is_closed_once(name, content, start):
+    codec = codec_for((TEMPLATES / f"{name}.jinja").read_text())
+    row = answered(content=content)
+    [run] = codec.example(row).runs
+    assert learned(codec, row)[0].startswith(start)
+    assert run.ids[~run.learned].tolist() == codec.chat_prompt(row.messages[:1])
+
+
+@pytest.mark.parametrize(
+    ("name", "message", "kept"),
+    [
+        ("glm4_7", CALL, "ring"),
+        ("nemotron_3_nano", CALL, "ring"),
+        ("qwen3_5_nothink", {"reasoning_content": "hm"}, "hm"),
+    ],
+)
+def test_tool_calls_and_reasoning_are_learned_with_the_content(name, message, kept):
+    [text] = learned(codec_for((TEMPLATES / f"{name}.jinja").read_text()), answered(**message))
+    assert (kept in text, "Yes." in text) == (True, True)
+
+
+def test_tool_calls_that_the_template_would_drop_are_refused():
+    with pytest.raises(errors.DataError, match="tool calls"):
+        codec_for().example(answered(**CALL))
 
 
 def test_a_template_with_no_end_token_gets_one():

@@ -98,6 +98,12 @@ def test_what_it_cannot_run_is_refused_with_a_pointer_to_torch(checkpoint, chang
         recipes.sample(edited(checkpoint("llama"), **changes), ["a"], engine="jax")
 
 
+@pytest.mark.parametrize("width", [32, "wide"])
+def test_a_config_that_does_not_describe_the_weights_is_refused(checkpoint, engine, width):
+    with pytest.raises(errors.ModelError):
+        harness.load(engine, edited(checkpoint("llama"), intermediate_size=width))
+
+
 def test_missing_weights_are_refused_rather_than_made_up(checkpoint, engine):
     with pytest.raises(errors.ModelError, match=r"layers\.2\."):
         harness.load(engine, edited(checkpoint("llama"), num_hidden_layers=3))

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from remotetune.recipes.config import Packing
-from remotetune.recipes.data.tokenize import Example, Tokens
+from remotetune.recipes.data.tokenize import Example, Tokens, shared_length
 
 Indices = npt.NDArray[np.int32]
 
@@ -60,7 +60,7 @@ def _packed_bins(runs: list[_Run], bin_tokens: int, *, share: bool) -> Iterator[
     members: list[tuple[_Run, int]] = []
     size = 0
     for run in runs:
-        shared = _shared(members[-1][0].inputs, run.inputs) if share and members else 0
+        shared = shared_length(members[-1][0].inputs, run.inputs) if share and members else 0
         if members and size + len(run.inputs) - shared > bin_tokens:
             yield _tree(members, size)
             members, size, shared = [], 0, 0
@@ -108,9 +108,3 @@ def _labels(runs: list[_Run], paths: list[Indices]) -> tuple[Indices, Indices, I
     targets = [run.tokens.ids[run.tokens.learned] for run in runs]
     rows = np.repeat([run.row for run in runs], [len(part) for part in nodes])
     return np.concatenate(nodes), np.concatenate(targets), rows.astype(np.int32)
-
-
-def _shared(first: Indices, second: Indices) -> int:
-    length = min(len(first), len(second))
-    different = np.flatnonzero(first[:length] != second[:length])
-    return int(different[0]) if different.size else length

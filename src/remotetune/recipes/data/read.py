@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from remotetune.errors import DataError
+from remotetune.recipes.data.messages import holds_messages
 
 _LONGEST_CELL = 2**30
 
@@ -58,6 +59,12 @@ def _json(text: str, name: str) -> Iterator[Record]:
         if error.msg == "Extra data" and "\n" not in text[: error.pos].strip():
             return _json_lines(text, name)  # `datasets` writes JSON Lines under this suffix.
         raise DataError(f"{name}, line {error.lineno}, is not valid JSON: {error.msg}.") from None
+    cells = values.values() if isinstance(values, dict) else ()
+    if any(isinstance(cell, list | dict) and not holds_messages(cell) for cell in cells):
+        raise DataError(
+            f"{name} holds one table ({', '.join(values)}), not a list of rows.\n"
+            "  Save a list with a table for each row; in pandas, to_json(orient='records')."
+        )
     rows = values if isinstance(values, list) else [values]
     return (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
 

@@ -8,17 +8,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from remotetune.errors import DataError, ModelError
-from remotetune.recipes.data.rows import Message, Row
-
-# For a base model that has no template. It is saved with the adapter's tokenizer.
-PLAIN_TEMPLATE = (
-    "{{ opening }}{% for message in messages %}"
-    "{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
-    "{{ eos_token if message['role'] == 'assistant' }}{{ '\\n\\n' }}"
-    "{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt }}"
-)
-_PLACEHOLDER = "remotetuneplaceholder"
+from remotetune.errors import ModelError
+from remotetune.recipes.data.messages import Message
+from remotetune.recipes.data.rows import Row
+from remotetune.recipes.data.template import Template, plain_template
 
 
 @dataclass(frozen=True)
@@ -68,8 +61,8 @@ class Codec:
         self._adds_start = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         self.has_own_template = bool(tokenizer.chat_template)
         if not self.has_own_template:
-            opening = "{{ bos_token }}" if self._adds_start else ""
-            tokenizer.chat_template = PLAIN_TEMPLATE.replace("{{ opening }}", opening)
+            tokenizer.chat_template = plain_template(start_token=self._adds_start)
+        self._template = Template(tokenizer)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -89,7 +82,7 @@ class Codec:
         return Example(tuple(run for run in kept if run), truncated)
 
     def chat_prompt(self, messages: Sequence[Message], tools: list[Any] | None = None) -> list[int]:
-        return self._ids(self._render(messages, tools, "A prompt", open_turn=True))
+        return self._ids(self._template.prompt(messages, tools, "A prompt"))
 
     def text_prompt(self, text: str) -> list[int]:
         ids, start = self._ids(text), self.tokenizer.bos_token_id
@@ -105,10 +98,10 @@ class Codec:
         """Each answer after exactly the prompt that the model would be given for it."""
         runs: list[tuple[list[int], list[bool]]] = []
         for index in row.answers:
-            prompt, whole = self._turn(row, index)
-            ids = self._ids(whole)
+            prompt, answer = self._template.turn(row, index)
+            ids = self._ids(prompt + answer)
             # A token that straddles the prompt's end belongs to the answer.
-            start = max(1, _shared(self._ids(prompt), ids))
+            start = max(1, shared_length(self._ids(prompt), ids))
             ids = ids[:start] + self._closed(ids[start:])
             learned = [False] * start + [True] * (len(ids) - start)
             if runs and ids[: len(runs[-1][0])] == runs[-1][0]:
@@ -116,19 +109,6 @@ class Codec:
                 learned[: len(earlier)] = earlier
             runs.append((ids, learned))
         return runs
-
-    def _turn(self, row: Row, index: int) -> tuple[str, str]:
-        prompt = self._render(row.messages[:index], row.tools, row.place, open_turn=True)
-        whole = self._render(row.messages[: index + 1], row.tools, row.place, open_turn=False)
-        if whole.startswith(prompt):
-            return prompt, whole
-        # The template writes a finished turn differently from an open one: it may drop the
-        # reasoning block, or move the system prompt. The open one is what the model will see.
-        opening = prompt[_shared(prompt, whole) :]
-        content = row.messages[index]["content"]
-        if not content.strip():
-            return prompt.removesuffix(opening), whole
-        return prompt, prompt + content.removeprefix(opening) + self._closing
 
     def _closed(self, answer: list[int]) -> list[int]:
         """An answer that ends with its end-of-turn token, without the separator after it."""
@@ -138,34 +118,11 @@ class Codec:
         return [*answer, self._turn_end]
 
     @cached_property
-    def _closing(self) -> str:
-        """What the template writes after an answer."""
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _PLACEHOLDER}]
-        return self._render(turns, None, "A plain exchange", open_turn=False).rpartition(
-            _PLACEHOLDER
-        )[2]
-
-    @cached_property
     def _turn_end(self) -> int:
-        closing = self._ids(self._closing)
+        closing = self._ids(self._template.closing)
         special = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         ends = (token for token in closing if token in self._declared_ends or token in special)
         return int(next(ends, self.tokenizer.eos_token_id))
-
-    def _render(
-        self, messages: Sequence[Message], tools: list[Any] | None, place: str, *, open_turn: bool
-    ) -> str:
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    list(messages), tools=tools, tokenize=False, add_generation_prompt=open_turn
-                )
-            )
-        except Exception as error:  # A template is a program, and raises what it likes.
-            raise DataError(
-                f"{place}: the model's chat template refuses it: {error}\n"
-                "  Change the roles, their order or data.system to suit the template."
-            ) from None
 
     def _ids(self, text: str) -> list[int]:
         # A template writes its own start token, so the tokenizer must not add another.
@@ -186,6 +143,9 @@ class Codec:
         return Tokens(np.array(ids[:end], np.int32), np.array(learned[:end]))
 
 
-def _shared(first: Sequence[object], second: Sequence[object]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+def shared_length(first: npt.ArrayLike, second: npt.ArrayLike) -> int:
+    """How many tokens two runs have in common at their start."""
+    a, b = np.asarray(first), np.asarray(second)
+    length = min(len(a), len(b))
+    different = np.flatnonzero(a[:length] != b[:length])
+    return int(different[0]) if different.size else length

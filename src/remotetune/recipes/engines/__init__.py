@@ -1,11 +1,9 @@
 """Chooses an engine and loads it. jax and torch are imported only inside their own folders."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from importlib.util import find_spec
 
-from remotetune.errors import MissingExtraError, ModelError, TrainingError
+from remotetune.errors import MissingExtraError, ModelError
 from remotetune.recipes.config import EngineName
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.engines.jax.architecture import check_model_type
@@ -50,25 +48,6 @@ def load(name: EngineName, setup: EngineSetup) -> Engine:
     from remotetune.recipes.engines.torch.engine import TorchEngine
 
     return TorchEngine(setup)
-
-
-@contextlib.contextmanager
-def explaining_memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise TrainingError(
-            f"The device ran out of memory: {str(error).splitlines()[0][:300]}\n"
-            "  Lower train.micro_batch_tokens or data.max_length, set "
-            "train.gradient_checkpointing or model.quantize='nf4', or use a larger accelerator."
-        ) from None
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "resource_exhausted", "can't allocate memory")
-    return any(sign in str(error).lower() for sign in signs)
 
 
 def _missing(extra: str, what: str) -> MissingExtraError:

@@ -77,6 +77,8 @@ def train(
     )
     losses: list[float] = []
     tokens, busy, skips_in_a_row, eval_loss = 0, 0.0, 0, None
+    if schedule.warmup_steps > schedule.steps:
+        notice("The warm-up is longer than the run, so the learning rate never reaches its peak.")
     started = time.monotonic()
     with Progress(schedule.steps) as progress:
         for step, indices in enumerate(itertools.islice(order, schedule.steps), 1):
@@ -109,13 +111,21 @@ def train(
             record(metrics)
             progress.show(metrics, tokens / busy)
             skips_in_a_row = skips_in_a_row + 1 if skipped else 0
-            if skips_in_a_row == min(MOST_SKIPS_IN_A_ROW, schedule.steps):
-                raise TrainingError(
-                    f"The loss or gradient was not finite for {skips_in_a_row} steps in a row, up "
-                    f"to step {step}.\n  Lower train.learning_rate, or set model.dtype='float32'."
-                )
+            if skips_in_a_row == MOST_SKIPS_IN_A_ROW:
+                raise _diverged(f"{skips_in_a_row} steps in a row, up to step {step}")
     steps = schedule.steps
+    if 2 * len(losses) < steps:
+        raise _diverged(f"{steps - len(losses)} of {steps} steps")
+    if held_out and eval_loss is None:
+        raise _diverged("the eval rows at the end")
     return Totals(steps, steps - len(losses), sum(losses) / len(losses), eval_loss, tokens / busy)
+
+
+def _diverged(when: str) -> TrainingError:
+    return TrainingError(
+        f"The loss or gradient was not finite for {when}.\n"
+        "  Lower train.learning_rate, or set model.dtype='float32'."
+    )
 
 
 def _finite(value: float) -> float | None:

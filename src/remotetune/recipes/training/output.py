@@ -118,16 +118,16 @@ class OutputFolder:
     def result(self) -> TuningResult:
         try:
             history = [json.loads(line) for line in (self.path / METRICS).read_bytes().splitlines()]
-            samples = [Sample(**sample) for sample in self._read(SAMPLES)]
+            samples = [Sample(**sample) for sample in self.read(SAMPLES)]
             next((self.path / ADAPTER).iterdir())
-            return TuningResult(self.path, self._read(SUMMARY), history, samples)
+            return TuningResult(self.path, self.read(SUMMARY), history, samples)
         except (OSError, ValueError, TypeError, StopIteration) as error:
             raise OutputError(
                 f"{self.path} holds a finished run, but part of it is missing or damaged: "
                 f"{error!r}\n  Choose another output to train it again."
             ) from None
 
-    def _read(self, name: str) -> Any:
+    def read(self, name: str) -> Any:
         return json.loads((self.path / name).read_bytes())
 
     def _check_unused(self) -> None:
@@ -136,7 +136,7 @@ class OutputFolder:
 
     def _check_same_run(self, identity: Mapping[str, Any]) -> None:
         try:
-            stored = self._read(CONFIG)
+            stored = self.read(CONFIG)
             version = stored["format_version"]
             theirs = stored["identity"] if version <= FORMAT_VERSION else None
         except (OSError, ValueError, KeyError, TypeError):
@@ -146,6 +146,9 @@ class OutputFolder:
                 f"{self.path} is in format {version}, and this remotetune reads formats up to "
                 f"{FORMAT_VERSION}.\n  Upgrade remotetune, or choose another output."
             )
+        self.check_identity(theirs, identity)
+
+    def check_identity(self, theirs: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
         # Going by the stored keys lets a later version add settings.
         differences = "".join(
             f"\n    {key}: {value!r} there, {identity.get(key)!r} now"

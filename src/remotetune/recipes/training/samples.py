@@ -1,6 +1,7 @@
 """The prompts that are answered before and after training."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,12 +51,17 @@ def checked(prompts: list[Prompt], codec: Codec) -> list[Prompt]:
 def answers(
     engine: Engine, codec: Codec, prompts: Sequence[Prompt], sampling: Sampling
 ) -> list[str]:
+    def room(prompt: Prompt) -> int:
+        return min(sampling.max_new_tokens, codec.context - len(prompt.ids))
+
     texts: list[str] = []
-    for start in range(0, len(prompts), _AT_ONCE):
-        ids = [prompt.ids for prompt in prompts[start : start + _AT_ONCE]]
-        room = min(sampling.max_new_tokens, codec.context - max(map(len, ids)))
-        settings = dataclasses.replace(sampling, max_new_tokens=room, seed=sampling.seed + start)
-        texts += map(codec.answer, engine.generate(ids, settings))
+    # A prompt near the model's limit goes apart from the others, so that it cuts no other answer.
+    for tokens, group in itertools.groupby(prompts, room):
+        while batch := [prompt.ids for prompt in itertools.islice(group, _AT_ONCE)]:
+            settings = dataclasses.replace(
+                sampling, max_new_tokens=tokens, seed=sampling.seed + len(texts)
+            )
+            texts += map(codec.answer, engine.generate(batch, settings))
     return texts
 
 

@@ -11,8 +11,8 @@ import torch
 
 from remotetune.recipes.data.pack import pack
 from remotetune.recipes.data.tokenize import Example, Tokens
-from remotetune.recipes.engines import is_out_of_memory
 from remotetune.recipes.engines.torch.loss import Scorer
+from remotetune.recipes.memory import is_out_of_memory
 
 _PREFIX = 3
 _ROW = 48

@@ -1,0 +1,53 @@
+"""Works out which of a file's columns plays which role."""
+
+from collections.abc import Mapping
+from typing import get_args
+
+from remotetune.errors import DataError, suggestion
+from remotetune.recipes.config import Role
+
+# The roles that make a row, and those that it may have besides.
+_SHAPES: dict[tuple[Role, ...], tuple[Role, ...]] = {
+    ("messages",): ("system",),
+    ("prompt", "completion"): ("system", "input"),
+    ("instruction", "output"): ("system", "input"),
+    ("text",): (),
+}
+_QUESTION_NAMES = ("prompt", "instruction", "question", "query", "source", "input", "text")
+_ANSWER_NAMES = ("completion", "output", "answer", "response", "target", "reply")
+
+
+def match_columns(name: str, found: list[str], named: Mapping[Role, str]) -> dict[Role, str]:
+    """The column of each role that the file's shape uses."""
+    listing = f"  Found: {', '.join(found)}"
+    for role, column in named.items():
+        if column not in found:
+            raise DataError(
+                f"data.columns.{role} is {column!r}, and {name} has no such column."
+                f"{suggestion(column, found)}\n{listing}"
+            )
+    free: dict[str, str] = {}
+    for column in (column for column in found if column not in named.values()):
+        other = free.setdefault(column.strip().lower(), column)
+        if other != column and other.strip().lower() in get_args(Role):
+            raise DataError(f"{name} has both {other!r} and {column!r}.\n  Use one spelling.")
+    answer = next((free[word] for word in _ANSWER_NAMES if word in free), None)
+    for required, optional in _SHAPES.items():
+        roles = (*required, *optional)
+        columns = {role: free[role] for role in roles if role in free} | dict(named)
+        # Text beside an answer is more likely a question than something to learn by itself.
+        doubtful = "text" in roles and "text" not in named and answer
+        if set(required) <= columns.keys() <= set(roles) and not doubtful:
+            return columns
+    if named:
+        raise DataError(
+            f"data.columns names {', '.join(named)}, which does not make a whole row of {name}.\n"
+            f"{listing}\n"
+            "  Name messages; prompt and completion; instruction, input and output; or text."
+        )
+    question = next((free[word] for word in _QUESTION_NAMES if word in free), "COLUMN")
+    raise DataError(
+        f"{name} has no known pair of columns for the question and the answer.\n{listing}\n"
+        f"  Name the columns: --data.columns.prompt {question} "
+        f"--data.columns.completion {answer or 'COLUMN'}"
+    )
