@@ -207,7 +207,7 @@ def test_data_arrives_as_a_path_to_a_snapshot_stored_once(home):
         return file, file.read_text(), sorted(path.name for path in folder.rglob("*"))
 
     name = "it's $(a) b.txt"
-    programs.write({name: "one", "set/inner/a": "", "set/.env": "A=b"})
+    programs.write({name: "one", "set/inner/a": "", "set/.env.local": "A=b"})
     inputs = {"pair": [Data(name), Data("set")]}
     job, again = read.submit(inputs), read.submit(inputs)
     Path(name).write_text("two")

@@ -1,12 +1,16 @@
+import asyncio
 import contextlib
 import dataclasses
 import functools
 import http.server
 import inspect
+import multiprocessing
 import os
 import socket
+import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -173,6 +177,45 @@ def test_an_exception_of_a_class_that_only_the_host_has_keeps_its_text():
         fail()
 
 
+def test_awkward_exceptions_are_neither_retried_nor_lost():
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        code: int
+
+    def throw(error):
+        raise error
+
+    def recurse():
+        recurse()
+
+    with pytest.raises(errors.RemoteError, match="FrozenError"):
+        remote(lambda: throw(FrozenError(1)), retries=1)()
+    with pytest.raises(RecursionError):
+        remote(recurse)()
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(remote(lambda: next(iter(()))).aio())
+
+
+def test_a_pool_can_end_its_children_while_stopping_is_watched():
+    @remote(timeout=60)
+    def pooled():
+        stopping = context().stopping
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply_async(time.sleep, (600,))
+            time.sleep(0.3)
+        return stopping.is_set()
+
+    assert pooled() is False
+
+
+def test_a_child_process_gets_sigterm_before_it_is_killed(tmp_path):
+    script = f"trap 'echo saved > {tmp_path}/saved; exit' TERM; echo ready; sleep 600 & wait"
+    job = remote(subprocess.run).submit(["sh", "-c", script])
+    next(job.logs(follow=True))
+    job.cancel()
+    assert Path("saved").read_text() == "saved\n"
+
+
 def test_sys_exit_in_the_function_does_not_end_the_caller():
     with pytest.raises(errors.JobError, match=r"sys\.exit\(3\)"):
         remote(sys.exit)(3)
@@ -218,7 +261,7 @@ def test_a_url_is_fetched_on_the_host():
             read(Data(f"{url}/missing.csv"))
 
 
-def test_data_that_a_job_has_changed_is_stored_again():
+def test_data_that_a_job_has_changed_is_stored_again(home):
     @remote
     def spoil(path):
         text = path.read_text()
@@ -228,6 +271,7 @@ def test_data_that_a_job_has_changed_is_stored_again():
 
     programs.write({"a.txt": "clean"})
     assert [spoil(Data("a.txt")), spoil(Data("a.txt"))] == ["clean", "clean"]
+    assert [path.read_text() for path in sorted(home.glob("content/*/a.txt"))] == ["spoiled"] * 2
     with pytest.raises(errors.DataError, match="does not exist"):
         spoil(Data("b.txt"))
 

@@ -45,6 +45,13 @@ def test_the_worker_sees_what_is_captured_and_machine_settings_and_no_more(monke
     ]
 
 
+def test_a_literal_variable_is_not_masked_for_its_name(capsys):
+    remote(
+        lambda: print(os.environ["METRIC_KEY"], os.getenv("RANK")), env={"METRIC_KEY": "eval_loss"}
+    )()
+    assert capsys.readouterr().out == "eval_loss None\n"
+
+
 def test_a_missing_variable_is_a_warning():
     with pytest.warns(UserWarning, match="NOT_SET_HERE"):
         assert remote(os.getenv, capture_env_vars=["NOT_SET_HERE"])("NOT_SET_HERE") is None
@@ -107,6 +114,8 @@ def test_a_dot_env_saved_on_windows_is_read(encoding):
         ("ANYTHING", "hf_abcdefghij", True),
         ("WANDB_PROJECT", "translation", False),
         ("TOKENIZERS_PARALLELISM", "false", False),
+        ("METRIC_KEY", "loss", False),
+        ("WANDB_NAME", "llama3finetuneexperiment2024", False),
         ("MAX_TOKENS", "4096", False),
     ],
 )

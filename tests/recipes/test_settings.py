@@ -61,11 +61,8 @@ def test_an_input_beside_the_config_file_is_found():
 
 def test_the_examples_settings_apply_only_without_data():
     config = resolve(None, {"train": {"epochs": 1}})
-    assert (config.data.path, config.train.steps, config.train.learning_rate) == (
-        example.DATA,
-        None,
-        1e-3,
-    )
+    assert (config.data.path, config.train.steps) == (example.DATA, None)
+    assert "JSON" in config.data.system
     assert resolve(None, {"data": "d.csv"}).data.system is None
 
 

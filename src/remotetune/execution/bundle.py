@@ -1,5 +1,6 @@
 """Chooses which of the user's files travel with a function."""
 
+import functools
 import inspect
 import os
 import sys
@@ -19,8 +20,9 @@ MOST_BYTES = 100 * 2**20
 MOST_FILES = 50_000
 IGNORE_FILE = ".remotetuneignore"
 
+# An empty working folder for a caller outside the project, whose relative paths mean other files.
+_ELSEWHERE = ".elsewhere"
 _ROOT_MARKERS = ("pyproject.toml", "setup.py", "requirements.txt", ".git")
-_NEVER = GitIgnoreSpec.from_lines([".env", ".env.*", "*.env", ".envrc", ".netrc", ".git"])
 # A `!pattern` line in the ignore file brings any of these back.
 _USUALLY_NOT = GitIgnoreSpec.from_lines(
     [
@@ -63,7 +65,10 @@ def project_of(function: Callable[..., object]) -> Bundle:
     # The root comes last for editable installs, which use an import hook instead of the path.
     sys_path = list(dict.fromkeys([*map(relocated, sys.path), "."]))
     return Bundle(
-        root, files, str(cwd.relative_to(root)) if cwd.is_relative_to(root) else ".", sys_path
+        root,
+        files,
+        str(cwd.relative_to(root)) if cwd.is_relative_to(root) else _ELSEWHERE,
+        sys_path,
     )
 
 
@@ -83,6 +88,8 @@ def warn_of_secrets(bundle: Bundle, secrets: Mapping[str, str]) -> None:
 
 def _folder_of(function: Callable[..., object]) -> Path:
     """The folder of the user's code: where the function is written, or else where they work."""
+    while isinstance(function, functools.partial):
+        function = function.func
     source = getattr(inspect.unwrap(function), "__globals__", {}).get("__file__")
     if source and os.path.isfile(source) and not _is_installed(Path(source).resolve()):
         return Path(source).resolve().parent
@@ -124,7 +131,7 @@ class _Filter:
         self._rules = {root: [(root, _USUALLY_NOT), *self._rules_above(), self._git_rules(root)]}
 
     def __call__(self, path: Path, is_folder: bool) -> bool:
-        if _NEVER.match_file(path.name) or path == self._home or not os.access(path, os.R_OK):
+        if content.never_travels(path) or path == self._home or not os.access(path, os.R_OK):
             return True
         if is_folder and any(os.path.exists(path / name) for name in ("pyvenv.cfg", "conda-meta")):
             return True

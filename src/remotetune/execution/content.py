@@ -1,6 +1,7 @@
 """Sets of files, addressed by what they hold."""
 
 import hashlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -29,7 +30,11 @@ def walk(root: Path, skip: Callable[[Path, bool], bool]) -> Iterator[tuple[str, 
 
 
 def everything(root: Path) -> dict[str, Path]:
-    return dict(walk(root, lambda path, is_folder: False))
+    return dict(walk(root, lambda path, is_folder: False)) if root.exists() else {}
+
+
+def never_travels(path: Path) -> bool:
+    return any(map(path.match, (".env", ".env.*", "*.env", ".envrc", ".netrc", ".git")))
 
 
 def digest(files: Files) -> str:
@@ -43,22 +48,26 @@ def digest(files: Files) -> str:
 
 def store(files: Files, shelf: Path) -> Path:
     """The folder on `shelf` that holds `files`, copied there unless it already exists."""
-    folder = shelf / digest(files)
-    if _intact(folder, files):
+    folder = _place(shelf, digest(files), files)
+    if folder.exists():
         return folder
     with tempfile.TemporaryDirectory(dir=shelf, prefix=".incoming-") as scratch:
         incoming = Path(scratch, "new")
         copy(files, incoming, writable=False)
         # A file may have changed since it was hashed; the copy's own digest is always true.
-        folder = shelf / digest(everything(incoming))
-        if folder.exists() and not _intact(folder, files):
-            folder.rename(Path(scratch, "spoiled"))
+        folder = _place(shelf, digest(everything(incoming)), files)
         try:
             incoming.rename(folder)
         except OSError:
             if not folder.is_dir():  # Otherwise another call stored the same content first.
                 raise
     return folder
+
+
+def _place(shelf: Path, name: str, files: Files) -> Path:
+    """A folder that a job has written to is passed over, and not removed: the job may still run."""
+    folders = (shelf / f"{name}-{number}" for number in itertools.count())
+    return next(folder for folder in folders if not folder.exists() or _intact(folder, files))
 
 
 def copy(files: Files, folder: Path, *, writable: bool) -> None:
@@ -77,12 +86,8 @@ def untouched(path: Path) -> bool:
 
 
 def _intact(folder: Path, files: Files) -> bool:
-    stored = everything(folder) if folder.is_dir() else None
-    return (
-        stored is not None
-        and stored.keys() == files.keys()
-        and all(map(untouched, stored.values()))
-    )
+    stored = everything(folder)
+    return stored.keys() == files.keys() and all(map(untouched, stored.values()))
 
 
 def _executable(path: Path) -> bool:

@@ -43,7 +43,7 @@ class Data:
         path = self.path()
         if not path.is_dir():
             return {path.name: path}
-        found = content.walk(path, lambda entry, is_folder: entry.name in (".env", ".git"))
+        found = content.walk(path, lambda entry, is_folder: content.never_travels(entry))
         files = {f"{path.name}/{name}": file for name, file in found}
         if not files:
             raise DataError(f"Data({self.source!r}) is a folder with no files in it.")

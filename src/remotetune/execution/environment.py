@@ -40,7 +40,12 @@ def worker_variables(
 ) -> Variables:
     """The user's variables, over what the target passes on and under what it insists on."""
     chosen = {**_capture(options.capture_env_vars), **options.env}
-    secret = {name: value for name, value in chosen.items() if looks_secret(name, value)}
+    # A literal variable is declared not to be secret, whatever its name.
+    secret = {
+        name: value
+        for name, value in chosen.items()
+        if looks_secret("" if name in options.env else name, value)
+    }
     plain = {name: value for name, value in (inherited | chosen).items() if name not in secret}
     return Variables(plain | imposed, secret)
 

@@ -10,6 +10,8 @@ from types import TracebackType
 from remotetune.errors import SerializationError
 from remotetune.execution import pickling
 
+_MOST_FRAMES = 100
+
 
 def pickled(
     error: BaseException, *, secrets: Mapping[str, str], work: Path, project: str | None
@@ -18,16 +20,21 @@ def pickled(
     from tblib import Traceback, pickling_support
 
     for link in _chain(error, set()):
-        if link.__traceback__ and project:
+        # Pickling takes a few levels of recursion for each frame.
+        trace = link.__traceback__
+        for _ in range(len(list(traceback.walk_tb(trace))) - _MOST_FRAMES):
+            trace = trace and trace.tb_next
+        if trace and project:
             # Point frames at the user's own files, since the job's copy of them is removed.
-            frames = frame = Traceback(link.__traceback__)
+            frames = frame = Traceback(trace)
             while frame:
                 code = frame.tb_frame.f_code
                 code.co_filename = code.co_filename.replace(str(work), project, 1)
                 frame = frame.tb_next
-            link.__traceback__ = frames.as_traceback()
+            trace = frames.as_traceback()
+        link.with_traceback(trace)
         # An attribute that cannot travel, such as a response's socket, should not cost the class.
-        link.args = tuple(map(_portable, link.args))
+        object.__setattr__(link, "args", tuple(map(_portable, link.args)))
         vars(link).update({name: _portable(value) for name, value in vars(link).items()})
     # tblib also rebuilds classes whose constructors do not take their own `args`.
     pickling_support.install(error)
@@ -38,13 +45,18 @@ def pickled(
     return b""
 
 
+def add_note(error: BaseException, note: str) -> None:
+    with contextlib.suppress(AttributeError):  # A frozen dataclass takes none.
+        error.add_note(note)
+
+
 def without_columns(error: Exception) -> Exception:
     """tblib's frames keep their lines but not their columns, and would underline at random."""
     for link in _chain(error, set()):
         rebuilt = None
         for frame, line in reversed(list(traceback.walk_tb(link.__traceback__))):
             rebuilt = TracebackType(rebuilt, frame, -1, line)
-        link.__traceback__ = rebuilt
+        link.with_traceback(rebuilt)
     return error
 
 

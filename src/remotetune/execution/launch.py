@@ -1,12 +1,14 @@
 """Turns a call into a running job."""
 
 import inspect
+import os
 import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
+from remotetune.errors import ConfigError
 from remotetune.execution import bundle, environment, pickling, protocol, records, targets
 from remotetune.execution.data import Data
 from remotetune.execution.job import Job
@@ -23,6 +25,11 @@ class Launcher(Generic[T]):
     ) -> None:
         self._function = function
         self._name = getattr(function, "__qualname__", type(function).__name__)
+        if protocol.LOADING_VARIABLE in os.environ:
+            raise ConfigError(
+                f"A module calls {self._name}() when it is imported, so each worker would start "
+                "another job.\n  Put the call under `if __name__ == '__main__':`, or in a function."
+            )
         self._options = options
         self._target = targets.choose(options.target)
         self.placement = self._target.place(options.resolved_accelerator(), options.host_count())
@@ -53,6 +60,7 @@ class Launcher(Generic[T]):
             job_id=records.new_id(),
             python=protocol.python_version(),
             hosts=self._options.host_count(),
+            gang=self.placement.gang,
             retries=self._options.retries,
             timeout=self._options.timeout,
             bundle=self._staged_bundle,

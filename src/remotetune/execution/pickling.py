@@ -15,7 +15,8 @@ import cloudpickle
 
 from remotetune.errors import RemoteTuneError, SerializationError
 from remotetune.execution.data import Data
-from remotetune.execution.references import globals_used_by, path_to
+from remotetune.execution.definitions import Definitions, reduce_code
+from remotetune.execution.references import path_to
 from remotetune.execution.secrets import MASK
 
 
@@ -29,12 +30,14 @@ def dump(
 ) -> set[str]:
     """Write `value`, and return the names of the secrets that were left out of it.
 
-    `roots` names the parts of `value` as the user knows them. `stage` ships a `Data` and says
-    where it will be.
+    `roots` names the parts of `value` as the user knows them. `stage` is given for a call: it
+    ships a `Data` and says where it will be.
     """
     pickler = (_SealingPickler if secrets else _Pickler)(file, secrets, stage)
     try:
         pickler.dump(value)
+        if stage:
+            pickler.dump(vars(pickler.definitions))
     except (RemoteTuneError, OSError):
         raise
     except Exception as error:
@@ -48,13 +51,16 @@ def dump(
     return pickler.sealed
 
 
-def load(
-    file: IO[bytes],
-    *,
-    secrets: Callable[[], Mapping[str, str]],
-    locate: Callable[[str], Path] = Path,
-) -> Any:
-    return _Unpickler(file, secrets, locate).load()
+def load(file: IO[bytes], *, secrets: Callable[[], Mapping[str, str]]) -> Any:
+    return _Unpickler(file, secrets, Path).load()
+
+
+def load_call(
+    file: IO[bytes], *, secrets: Mapping[str, str], locate: Callable[[str], Path]
+) -> tuple[Any, Definitions]:
+    """`locate` turns what `stage` said into a path."""
+    unpickler = _Unpickler(file, lambda: secrets, locate)
+    return unpickler.load(), Definitions(**unpickler.load())
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -65,6 +71,7 @@ class _Pickler(cloudpickle.Pickler):
         self._secrets = sorted(secrets.items(), key=lambda item: -len(item[1]))
         self._stage = stage
         self.sealed: set[str] = set()
+        self.definitions = Definitions()
         # The object being reduced when pickling fails is the one that cannot be pickled.
         self.latest: object = None
 
@@ -73,19 +80,11 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, Data) and self._stage:
             return _arrived, (self._stage(value),)
         if isinstance(value, types.CodeType):
-            # cloudpickle drops the file's name, and a traceback could then show no source.
-            make, arguments = self.dispatch_table[types.CodeType](value)
-            named = (value.co_filename if a == "<dynamic-code>" else a for a in arguments)
-            return make, tuple(named)
+            return reduce_code(value, self.dispatch_table[types.CodeType](value))
         if _is_open_file(value):
             # cloudpickle would send a text file's contents as a StringIO, without a word.
             raise TypeError("an open file belongs to its process")
-        reduced = _off_device(value) or super().reducer_override(value)
-        if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
-            # cloudpickle misses a global that only the body of a nested class uses.
-            _, slots = reduced[2]
-            slots["__globals__"].update(globals_used_by(value))
-        return reduced
+        return _off_device(value) or self.definitions.reduce(value, super().reducer_override(value))
 
 
 class _SealingPickler(_Pickler):

@@ -25,6 +25,9 @@ EXCEPTION = "exception.pkl"
 CANCEL = "cancel"
 OUTPUT = "output"
 
+# Set while a worker imports the modules that a call needs.
+LOADING_VARIABLE = "REMOTETUNE_LOADING_CALL"
+
 
 class JobStatus(enum.StrEnum):
     QUEUED = "queued"
@@ -68,6 +71,8 @@ class Spec(Message):
     job_id: str
     python: str
     hosts: int
+    # Whether the ranks get torch.distributed's variables.
+    gang: bool
     retries: int
     timeout: float | None
     # Where the project's snapshot is staged on the host, and where the caller keeps the original.

@@ -32,7 +32,7 @@ def globals_used_by(function: types.FunctionType) -> dict[str, object]:
 
 
 def _parts(path: str, value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, types.ModuleType) or _travels_by_name(value):
+    if isinstance(value, types.ModuleType) or travels_by_name(value):
         return
     if isinstance(value, types.FunctionType):
         yield from _names_used_by(value)
@@ -53,10 +53,12 @@ def _parts(path: str, value: object) -> Iterator[tuple[str, object]]:
         yield path, type(value)
 
 
-def _travels_by_name(value: object) -> bool:
-    if not isinstance(value, type | types.FunctionType) or value.__module__ == "__main__":
+def travels_by_name(value: object) -> bool:
+    """Whether the host can import this function or class."""
+    module, name = (getattr(value, key, None) for key in ("__module__", "__qualname__"))
+    if not isinstance(module, str) or not isinstance(name, str) or module == "__main__":
         return False
-    return getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+    return getattr(sys.modules.get(module), name, None) is value
 
 
 def _names_used_by(function: types.FunctionType) -> Iterator[tuple[str, object]]:

@@ -13,14 +13,14 @@ _SECRET_NAME = re.compile(
 _SECRET_VALUE = re.compile(
     r"(hf_|sk-|gh[pousr]_|github_pat_|xox[abp]-|AKIA|AIza)\S{8,}"  # a known prefix
     r"|\w+://[^/\s:]*:[^/\s]+@\S+"  # a URL with a password
-    r"|(?=.*\d)(?=.*[A-Za-z])[\w+=]{24,}"  # a long run of letters and digits
+    r"|(?=.*\d)(?=.*[A-Z])(?=.*[a-z])[A-Za-z\d+=]{32,}"  # a long run of random characters
 )
 # Masking a shorter value would blot out ordinary words and numbers.
-_SHORTEST = 4
+_SHORTEST = 6
 
 
 def looks_secret(name: str, value: str) -> bool:
-    if len(value) < _SHORTEST or value.lower() in ("true", "false"):
+    if len(value) < _SHORTEST:
         return False
     return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.fullmatch(value))
 

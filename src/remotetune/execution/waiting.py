@@ -35,7 +35,14 @@ async def wait_async(start: Callable[[], Job[T]]) -> T:
     except BaseException:
         await asyncio.to_thread((await starting).cancel)
         raise
-    return await asyncio.to_thread(job.result)
+    return await asyncio.to_thread(_result_for_future, job)
+
+
+def _result_for_future(job: Job[T]) -> T:
+    try:
+        return job.result()
+    except StopIteration as error:  # A future cannot hold one, and its waiter would hang.
+        raise RuntimeError("The function raised StopIteration.") from error
 
 
 def wait_all(

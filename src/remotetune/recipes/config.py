@@ -107,7 +107,11 @@ class TrainConfig(_Section):
         default=None,
         description="tokens per forward pass; 512 on a CPU and 2048 elsewhere by default",
     )
-    learning_rate: float = Field(default=2e-4, ge=0, description="the peak learning rate")
+    learning_rate: float | None = Field(
+        default=None,
+        ge=0,
+        description="the peak rate; by default from 1e-3 for narrow models to 1e-4 for wide ones",
+    )
     schedule: Literal["cosine", "linear", "constant", "step"] = Field(
         default="cosine", description="how the rate falls after the warm-up"
     )

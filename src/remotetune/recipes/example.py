@@ -10,5 +10,5 @@ DATA = str(Path(__file__).with_name("example.jsonl"))
 
 SETTINGS: dict[str, Any] = {
     "data": {"system": "Turn the order into JSON."},
-    "train": {"steps": 20, "learning_rate": 1e-3},
+    "train": {"steps": 20},
 }

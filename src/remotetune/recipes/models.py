@@ -40,6 +40,12 @@ class Model:
     def type(self) -> str:
         return str(self.config.get("model_type"))
 
+    @property
+    def width(self) -> int | None:
+        config = self.config.get("text_config") or self.config
+        sizes = (config.get(key) for key in ("hidden_size", "n_embd", "d_model"))
+        return next((size for size in sizes if isinstance(size, int)), None)
+
     def load_config(self) -> Any:
         """transformers' view of config.json, with the family's defaults filled in."""
         from transformers import AutoConfig

@@ -14,6 +14,7 @@ from remotetune.recipes.data import split
 from remotetune.recipes.data.rows import Row, load_table
 from remotetune.recipes.hub import local_folder
 from remotetune.recipes.models import Model
+from remotetune.recipes.training.schedule import default_learning_rate
 
 # Settings that change where or how fast a run goes, or what it reports, and not what it learns.
 _INCIDENTAL = {
@@ -72,6 +73,9 @@ class Run:
         engine = engines.choose(config.engine, on_tpu=on_tpu)
         model = Model.open(config.model, sources.adapter)
         engines.check_supports(engine, model)
+        if config.train.learning_rate is None:
+            rate = {"learning_rate": default_learning_rate(model.width)}
+            config = config.model_copy(update={"train": config.train.model_copy(update=rate)})
         parent = Adapter.load(sources.adapter) if sources.adapter else None
         if parent:
             _check_agrees(config, parent)

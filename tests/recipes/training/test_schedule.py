@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from remotetune.recipes.config import TrainConfig
-from remotetune.recipes.training.schedule import Schedule
+from remotetune.recipes.training.schedule import Schedule, default_learning_rate
 
 
 def rates(rows=80, **settings):
@@ -39,3 +39,8 @@ def test_the_step_schedule_drops_each_epoch_like_torchs():
 
 def test_a_single_step_learns():
     assert rates(rows=3) == [1.0]
+
+
+def test_the_default_rate_falls_with_the_models_width():
+    widths = (576, 2048, 4096, 16384, None)
+    assert [default_learning_rate(width) for width in widths] == [1e-3, 4e-4, 2e-4, 1e-4, 2e-4]

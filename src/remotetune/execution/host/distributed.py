@@ -12,27 +12,28 @@ from typing import Any
 _LOOPBACK = "127.0.0.1"
 
 
-def rank_variables(hosts: int) -> list[dict[str, str]]:
+def rank_variables(hosts: int, *, gang: bool) -> list[dict[str, str]]:
     """The variables of each rank of a gang on this machine, on ports that are free now."""
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(2)]
         for unused in sockets:
             unused.bind((_LOOPBACK, 0))
         torch_port, jax_port = (unused.getsockname()[1] for unused in sockets)
-    shared = {
-        "MASTER_ADDR": _LOOPBACK,
-        "MASTER_PORT": str(torch_port),
-        "WORLD_SIZE": str(hosts),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    for_jax = {
         "JAX_COORDINATOR_ADDRESS": f"{_LOOPBACK}:{jax_port}",
         "JAX_COORDINATOR_BIND_ADDRESS": f"{_LOOPBACK}:{jax_port}",
         # JAX's service takes SIGTERM for itself, and `context().stopping` would never be set.
         "JAX_ENABLE_PREEMPTION_SERVICE": "0",
     }
-    if hosts > 1:
-        # accelerate takes LOCAL_RANK as an order to start a process group, so one host has none.
-        shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    return [shared | {"RANK": str(rank)} for rank in range(hosts)]
+    for_torch = {
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(torch_port),
+        "WORLD_SIZE": str(hosts),
+        "LOCAL_RANK": "0",
+        "LOCAL_WORLD_SIZE": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    return [for_jax | for_torch | {"RANK": str(rank)} if gang else for_jax for rank in range(hosts)]
 
 
 def prepare_jax(rank: int, hosts: int) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from remotetune.execution.protocol import Cause, Report
 
-_RETRY = "\n  To start again by itself after such a loss, pass retries=1 or more."
+_RETRY = "\n  To start again by itself after such a loss, give the job more retries."
 
 
 @dataclass(frozen=True)

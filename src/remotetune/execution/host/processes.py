@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -81,20 +82,29 @@ class Workers:
         for process in self.processes:
             process.terminate()
 
-    def finish(self, grace: float) -> None:
-        """Give the workers `grace` seconds to exit, then kill whatever is left."""
-        deadline = time.monotonic() + grace
-        while time.monotonic() < deadline and any(p.poll() is None for p in self.processes):
+    def wait(self, seconds: float, unless: Callable[[], object] = lambda: False) -> bool:
+        """Whether all workers exit within `seconds`."""
+        deadline = time.monotonic() + seconds
+        while any(process.poll() is None for process in self.processes):
+            if time.monotonic() > deadline or unless():
+                return False
             self.pump(0.02)
+        return True
+
+    def finish(self, grace: float) -> None:
+        """Kill the workers. What they started gets SIGTERM, and `grace` seconds before SIGKILL."""
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        for sent in (signal.SIGTERM, signal.SIGKILL):
+            left = self._descendants.union(psutil.Process().children(recursive=True))
+            for descendant in left:
+                with contextlib.suppress(psutil.Error):
+                    descendant.send_signal(sent)
+            psutil.wait_procs(left, timeout=grace)
         for process in self.processes:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        left = self._descendants.union(psutil.Process().children(recursive=True))
-        for descendant in left:
-            with contextlib.suppress(psutil.Error):
-                descendant.kill()
-        psutil.wait_procs(left, timeout=5)
         while self.pump(0):
             pass
         self._selector.close()

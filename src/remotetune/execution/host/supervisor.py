@@ -20,6 +20,8 @@ from remotetune.execution.logs import Piece, Stream
 from remotetune.execution.protocol import AttemptFolder, JobStatus, Report, Spec, State, Variables
 
 GRACE_SECONDS = 10
+# How long a worker may take to exit after its function has ended.
+_EXIT_SECONDS = 60
 # A killed rank's peers can notice its death before we do.
 _SETTLE_SECONDS = 0.25
 
@@ -38,6 +40,7 @@ class _Supervisor:
         self._log = log
         self._spec = Spec.from_json((folder / protocol.SPEC).read_bytes())
         self._deadline = time.monotonic() + (self._spec.timeout or math.inf)
+        self._files = content.everything(Path(self._spec.bundle)) if self._spec.bundle else {}
         self._shutting_down = False
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_shutting_down", True))
 
@@ -64,10 +67,11 @@ class _Supervisor:
         return State(status, failure.cause, prefix + failure.message)
 
     def _attempt(self, attempt: AttemptFolder) -> Failure | None:
-        files = content.everything(Path(self._spec.bundle)) if self._spec.bundle else {}
         workers = Workers(self._log)
-        for rank, settings in enumerate(distributed.rank_variables(self._spec.hosts)):
-            content.copy(files, attempt.work(rank), writable=True)
+        for rank, settings in enumerate(
+            distributed.rank_variables(self._spec.hosts, gang=self._spec.gang)
+        ):
+            content.copy(self._files, attempt.work(rank), writable=True)
             workers.start(
                 attempt, Variables(self._variables.plain | settings, self._variables.secret)
             )
@@ -75,6 +79,9 @@ class _Supervisor:
         # A lone worker that has reported is on its way out, and may be flushing a tracker.
         if failure and (self._spec.hosts > 1 or not attempt.report(0).exists()):
             workers.terminate()
+            workers.wait(GRACE_SECONDS)
+        elif not workers.wait(_EXIT_SECONDS, unless=self._interruption):
+            self._say("the function has ended, and a thread or process of its own is cut short.")
         workers.finish(GRACE_SECONDS)
         return failure
 
@@ -115,7 +122,8 @@ class _Supervisor:
             work = attempt.work(rank)
             for folder, _, names in os.walk(work, topdown=False):
                 for path in (Path(folder, name) for name in names):
-                    if path.suffix == ".pyc" or content.untouched(path):
+                    ours = path.relative_to(work).as_posix() in self._files
+                    if path.suffix == ".pyc" or (ours and content.untouched(path)):
                         path.unlink()
                 if not os.listdir(folder):
                     os.rmdir(folder)

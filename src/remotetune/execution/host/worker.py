@@ -35,12 +35,14 @@ def main() -> None:
     # Recipes know nothing of jobs; this tells them where output is kept by default.
     os.environ["REMOTETUNE_JOB_OUTPUT"] = str(output)
     signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(stop))
+    # A process pool ends its children with SIGTERM.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     distributed.prepare_jax(rank, spec.hosts)
     _enter_project(spec, folder.work(rank))
 
     pid = os.getpid()
     try:
-        value = _run(spec, folder, secrets)
+        value = _run(spec, folder, rank, secrets)
         if rank == 0 and os.getpid() == pid:
             with protocol.replacing(folder.result(rank)) as file:
                 pickling.dump(value, file, roots={"result": value}, secrets=secrets)
@@ -60,7 +62,7 @@ def main() -> None:
         report.save(folder.report(rank))
 
 
-def _run(spec: Spec, folder: AttemptFolder, secrets: dict[str, str]) -> Any:
+def _run(spec: Spec, folder: AttemptFolder, rank: int, secrets: dict[str, str]) -> Any:
     if spec.python != protocol.python_version():
         raise TargetError(
             f"The function was sent from Python {spec.python}, and the host runs Python "
@@ -73,8 +75,12 @@ def _run(spec: Spec, folder: AttemptFolder, secrets: dict[str, str]) -> Any:
             return data.download(location, Path(tempfile.mkdtemp(dir=folder.path, prefix="data-")))
         return Path(location)
 
+    os.environ[protocol.LOADING_VARIABLE] = "1"
     with (folder.job / protocol.CALL).open("rb") as file:
-        function, args, kwargs = pickling.load(file, secrets=lambda: secrets, locate=locate)
+        call, definitions = pickling.load_call(file, secrets=secrets, locate=locate)
+    del os.environ[protocol.LOADING_VARIABLE]
+    definitions.settle(spec.project, folder.work(rank))
+    function, args, kwargs = call
     value = function(*args, **kwargs)
     if inspect.iscoroutine(value):
         import asyncio
@@ -94,9 +100,13 @@ def _failure(error: BaseException, *, stopping: bool, secrets: dict[str, str]) -
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
-    error.__traceback__ = frames
-    if isinstance(error, ModuleNotFoundError):
-        error.add_note("Files that .gitignore or .remotetuneignore lists do not travel with a job.")
+    error.with_traceback(frames)
+    if isinstance(error, ModuleNotFoundError | FileNotFoundError):
+        exceptions.add_note(
+            error,
+            "A job runs in a copy of the project, without the files that are ignored or lie "
+            "outside it. Pass those as Data(path).",
+        )
     text = "".join(traceback.format_exception(error))
     return Report(now, "exception", mask(f"raised {type(error).__name__}.\n{text}"))
 

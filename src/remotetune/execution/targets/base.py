@@ -19,6 +19,8 @@ class Placement:
     imposed: dict[str, str]
     # How many such jobs fit side by side.
     jobs_at_once: int
+    # Scripts take RANK as an order to start a process group, so a plain subprocess has none.
+    gang: bool = False
 
 
 class Target(Protocol):

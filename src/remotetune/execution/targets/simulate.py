@@ -24,4 +24,4 @@ class SimulateTarget(LocalTarget):
         share = max(1, (os.cpu_count() or 1) // hosts)
         threads = {"OMP_NUM_THREADS": str(share)} if hosts > 1 else {}
         devices = {"JAX_NUM_CPU_DEVICES": str((accelerator or CPU).chips_per_host)}
-        return Placement(threads | machine_settings(), CPU_ONLY | devices, share)
+        return Placement(threads | machine_settings(), CPU_ONLY | devices, share, gang=True)

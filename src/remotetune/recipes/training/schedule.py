@@ -27,6 +27,7 @@ class Schedule:
     def learning_rate(self, step: int) -> float:
         """Steps count from 1, and none has a rate of zero."""
         train, warmup = self.train, self.warmup_steps
+        assert train.learning_rate is not None
         if step <= warmup:
             return train.learning_rate * step / warmup
         progress = (step - 1 - warmup) / (self.steps - warmup)
@@ -38,6 +39,11 @@ class Schedule:
             ** ((step - 1) // (train.decay_every or self.steps_per_epoch)),
         }
         return train.learning_rate * factors[train.schedule]
+
+
+def default_learning_rate(width: int | None) -> float:
+    """The customary 2e-4 suits a width of 4096, and narrower models take a higher rate."""
+    return min(max(2e-4 * 4096 / (width or 4096), 1e-4), 1e-3)
 
 
 def _ceiling(value: float) -> int:
