@@ -1,6 +1,7 @@
 """The command line: parse, call, print. Each command imports only what it needs."""
 
 import argparse
+import io
 import os
 import sys
 import traceback
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for module in (tune, jobs, accelerators):
         module.add_commands(commands.add_parser)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than a locale can show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         settings = tune.take_settings(words) if words[:1] == ["tune"] else []

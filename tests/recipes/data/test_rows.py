@@ -33,6 +33,7 @@ def load(name, content, **settings):
         ("a.json", [{"prompt": json.dumps([USER]), "completion": json.dumps([ANSWER])}], {}),
         ("a.json", [{"prompt": "Say", "input": "hé", "completion": "007"}], {}),
         ("a.json", [{"messages": [{**USER, "tool_calls": None}, ANSWER]}], {}),
+        ("a.csv", 'completion, prompt\n007, "Say\n\nhé"\n', {}),
         ("a.csv", 'prompt,completion\n"Say\n\nhé",007\n', {}),
         ("a.CSV", '\ufeff Prompt ;COMPLETION\r\n\r\n"Say\r\n\r\nhé";007\r\n;\r\n', {}),
         ("a.csv", 'prompt\tcompletion\n"Say\n\nhé"\t007\n'.encode("utf-16"), {}),

@@ -45,7 +45,7 @@ def test_nf4_is_four_bit_arrays_with_tile_scales_on_jax(checkpoint):
     ("quantize", "dtype"), [("nf4", "float32"), ("int8", "float32"), ("nf4", "bfloat16")]
 )
 def test_a_quantised_model_is_smaller_close_to_the_original_and_learns(
-    checkpoint, engine, quantize, dtype
+    checkpoint, engine, quantize, dtype, caplog
 ):
     folder, rows = checkpoint("qwen2"), tiny.ORDERS[:4]
     data = tiny.write_rows("rows.jsonl", rows)
@@ -63,3 +63,4 @@ def test_a_quantised_model_is_smaller_close_to_the_original_and_learns(
     assert metrics["eval_loss"] < 0.8 * loss
     unquantised = original.num_parameters() * getattr(torch, dtype).itemsize
     assert metrics["weight_bytes"] < 0.85 * unquantised
+    assert "will be cast" not in caplog.text

@@ -4,6 +4,7 @@ import pytest
 
 from remotetune import recipes
 from tests import oracles, tiny
+from tests.recipes.engines import harness
 
 PACKED = [
     "gemma2",
@@ -46,3 +47,9 @@ def test_any_causal_model_trains_and_peft_reproduces_its_loss(checkpoint, name, 
     )
     assert ("cannot be applied in chunks" in said) == (name == "falcon_h1")
     assert ("no chat template" in said) == (name == "gpt2")
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "mixtral", "gpt_neo", "mamba", "lfm2"])
+def test_rounding_neither_hides_a_leak_nor_passes_for_one(checkpoint, name):
+    loaded = harness.load("torch", checkpoint(name), dtype="bfloat16")
+    assert loaded.can_pack(512, 100) == (name in PACKED)

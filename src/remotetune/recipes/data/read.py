@@ -83,8 +83,12 @@ def _json_lines(text: str, name: str) -> Iterator[Record]:
 
 def _csv(text: str, name: str) -> Iterator[Record]:
     csv.field_size_limit(_LONGEST_CELL)
-    separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, strict=True)
+    first_line = text.lstrip().partition("\n")[0]
+    separator = max(",;\t", key=first_line.count)
+    # A header that is spaced out shows that such spaces are layout, and not part of the cells.
+    spaced = f"{separator} " in first_line
+    lines = io.StringIO(text, newline=None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     line = 1
     try:

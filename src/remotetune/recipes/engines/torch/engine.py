@@ -18,9 +18,9 @@ from remotetune.recipes.engines.torch import loading, probe
 from remotetune.recipes.engines.torch.loss import Scorer
 from remotetune.recipes.notices import notice
 
-# The mean difference in a token's log-probability that rounding can explain.
-_EXACT_TOLERANCE = 1e-4
-_ROUNDED_TOLERANCE = 0.1
+# The mean difference in a token's log-probability that rounding can explain. On SmolLM2 it is 5e-6
+# in float32, 0.025 in bfloat16 and 0.15 in int8, which rounds activations too; a leak gives 1.4.
+_TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1, "int8": 0.4}
 
 
 class TorchEngine:
@@ -40,9 +40,7 @@ class TorchEngine:
         )
         automatic = "bfloat16" if has_bfloat16 else "float32"
         self.dtype: str = automatic if settings.dtype == "auto" else settings.dtype
-        # bitsandbytes' int8 rounds the activations too.
-        exact = self.dtype == "float32" and settings.quantize != "int8"
-        self._tolerance = _EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE
+        self._tolerance = _TOLERANCES.get(settings.quantize, _TOLERANCES[self.dtype])
 
         self.network = loading.load_model(setup.model, self._device, getattr(torch, self.dtype))
         self._weight_bytes = _weight_bytes(self.network)

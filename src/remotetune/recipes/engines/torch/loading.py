@@ -1,6 +1,6 @@
 """Loads a transformers model, quantised if asked, and puts a PEFT adapter on it."""
 
-import warnings
+import logging
 from typing import Any
 
 import peft
@@ -26,7 +26,7 @@ def load_model(model: Model, device: torch.device, dtype: torch.dtype) -> Any:
         )
     elif model.settings.quantize == "int8":
         arguments["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
-        warnings.filterwarnings("ignore", "MatMul8bitLt: inputs will be cast")
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
     if getattr(model.load_config().get_text_config(), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"  # sdpa silently ignores the cap.
     with without_loading_bars():
@@ -44,6 +44,11 @@ def load_model(model: Model, device: torch.device, dtype: torch.dtype) -> Any:
     # A model's own sampling defaults, such as a repetition penalty, would set the engines apart.
     network.generation_config = GenerationConfig()
     return network.requires_grad_(False).eval()
+
+
+def _is_not_about_casting(record: logging.LogRecord) -> bool:
+    """bitsandbytes would say this at every int8 product."""
+    return "inputs will be cast" not in record.getMessage()
 
 
 def linear_shapes(network: Any) -> Shapes:

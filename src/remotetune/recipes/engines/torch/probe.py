@@ -37,6 +37,10 @@ def packing_matches(
     network: Any, scorer: Scorer, bin_tokens: int, longest_row: int, tolerance: float
 ) -> bool:
     """Compare a row alone with the same row at the far end of a full bin, far from its prefix."""
+    # A short convolution leaks into so few tokens that rounding could hide it.
+    kinds = getattr(network.config.get_text_config(), "layer_types", None) or ()
+    if set(kinds) - {"full_attention", "sliding_attention"}:
+        return False
     generator = np.random.default_rng(0)
     crosses_window = scorer.window and longest_row > scorer.window
     length = max(_PREFIX + 3, min(longest_row, (scorer.window or 0) * bool(crosses_window) + _ROW))
