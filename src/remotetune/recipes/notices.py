@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tqdm import tqdm
 
@@ -18,12 +19,14 @@ def size(count: int) -> str:
 
 @contextlib.contextmanager
 def without_loading_bars() -> Iterator[None]:
+    """Hides transformers' own bars. A download, which can take minutes, keeps its bar."""
     from transformers.utils import logging
 
-    was_enabled = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
+    def hidden(make: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
+        return make(*args, **{**kwargs, "disable": True})
+
+    previous = logging.set_tqdm_hook(hidden)
     try:
         yield
     finally:
-        if was_enabled:
-            logging.enable_progress_bar()
+        logging.set_tqdm_hook(previous)

@@ -3,6 +3,7 @@
 It runs apart from the caller, so none of this depends on the caller staying alive.
 """
 
+import contextlib
 import math
 import os
 import shutil
@@ -50,7 +51,8 @@ class _Supervisor:
         for number in range(attempts):
             attempt = AttemptFolder(self._folder, number)
             failure = self._interruption() or self._attempt(attempt)
-            self._tidy(attempt)
+            with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
+                self._tidy(attempt)
             if failure is None:
                 attempt.result(0).rename(self._folder / protocol.VALUE)
                 return State(JobStatus.SUCCEEDED)
@@ -68,13 +70,11 @@ class _Supervisor:
 
     def _attempt(self, attempt: AttemptFolder) -> Failure | None:
         workers = Workers(self._log)
-        for rank, settings in enumerate(
-            distributed.rank_variables(self._spec.hosts, gang=self._spec.gang)
-        ):
+        ranks = distributed.rank_variables(self._spec.hosts, gang=self._spec.gang)
+        for rank, settings in enumerate(ranks):
             content.copy(self._files, attempt.work(rank), writable=True)
-            workers.start(
-                attempt, Variables(self._variables.plain | settings, self._variables.secret)
-            )
+            variables = Variables(self._variables.plain | settings, self._variables.secret)
+            workers.start(attempt, variables)
         failure = self._watch(attempt, workers)
         # A lone worker that has reported is on its way out, and may be flushing a tracker.
         if failure and (self._spec.hosts > 1 or not attempt.report(0).exists()):
