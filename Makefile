@@ -11,7 +11,7 @@ demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
