@@ -53,8 +53,9 @@ def test_a_literal_variable_is_not_masked_for_its_name(capsys):
 
 
 def test_a_missing_variable_is_a_warning():
-    with pytest.warns(UserWarning, match="NOT_SET_HERE"):
+    with pytest.warns(UserWarning, match="NOT_SET_HERE") as warned:
         assert remote(os.getenv, capture_env_vars=["NOT_SET_HERE"])("NOT_SET_HERE") is None
+    assert warned[0].filename == __file__
 
 
 def test_a_secret_is_in_no_file_log_or_process_list(token, home, tmp_path, target):

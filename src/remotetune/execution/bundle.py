@@ -5,7 +5,6 @@ import inspect
 import os
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathspec import GitIgnoreSpec
 from remotetune.errors import BundleError
 from remotetune.execution import content
 from remotetune.execution.records import home
+from remotetune.execution.warning import warn
 
 MOST_BYTES = 100 * 2**20
 MOST_FILES = 50_000
@@ -79,10 +79,9 @@ def warn_of_secrets(bundle: Bundle, secrets: Mapping[str, str]) -> None:
         raw = path.read_bytes()
         for variable, value in secrets.items():
             if os.fsencode(value) in raw:
-                warnings.warn(
+                warn(
                     f"{name} holds the value of {variable} and is shipped with the project. "
                     f"Move the value to .env, or list the file in {IGNORE_FILE}.",
-                    stacklevel=2,
                 )
 
 

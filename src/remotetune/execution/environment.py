@@ -1,13 +1,13 @@
 """Chooses the variables that a worker sees."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from remotetune.execution.options import Options
 from remotetune.execution.protocol import Variables
 from remotetune.execution.secrets import looks_secret
+from remotetune.execution.warning import warn
 from remotetune.variables import user_variables
 
 # What describes this machine rather than the user's accounts or experiment.
@@ -56,10 +56,9 @@ def _capture(patterns: Iterable[str]) -> dict[str, str]:
     for pattern in patterns:
         found = {name: value for name, value in available.items() if fnmatchcase(name, pattern)}
         if not found and not pattern.endswith("*"):
-            warnings.warn(
+            warn(
                 f"capture_env_vars names {pattern}, which is set neither in the environment nor "
                 "in a .env file. The job runs without it.",
-                stacklevel=2,
             )
         captured.update(found)
     return captured

@@ -3,7 +3,6 @@
 import inspect
 import os
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
@@ -13,6 +12,7 @@ from remotetune.execution import bundle, environment, pickling, protocol, record
 from remotetune.execution.data import Data
 from remotetune.execution.job import Job
 from remotetune.execution.options import Options
+from remotetune.execution.warning import warn
 
 T = TypeVar("T")
 
@@ -50,10 +50,9 @@ class Launcher(Generic[T]):
         def write_call(file: IO[bytes]) -> None:
             call = (self._function, args, dict(kwargs))
             for name in pickling.dump(call, file, roots=roots, secrets=secrets, stage=self._stage):
-                warnings.warn(
+                warn(
                     f"An argument or global of {self._name} holds the value of {name}. It is left "
                     f"out of what is stored; better read os.environ[{name!r}] in the function.",
-                    stacklevel=2,
                 )
 
         spec = protocol.Spec(

@@ -6,7 +6,6 @@ import os
 import pickle
 import sys
 import types
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +17,7 @@ from remotetune.execution.data import Data
 from remotetune.execution.definitions import Definitions, reduce_code
 from remotetune.execution.references import path_to
 from remotetune.execution.secrets import MASK
+from remotetune.execution.warning import warn
 
 
 def dump(
@@ -121,10 +121,9 @@ class _Unpickler(pickle.Unpickler):
         name = bytes(encoded_name).decode()
         secret = self._secrets().get(name, "")
         if _fingerprint(secret) != fingerprint:
-            warnings.warn(
+            warn(
                 f"The result held the value of {name}, which is never stored and is not set to "
                 f"that value here. It reads {MASK} instead.",
-                stacklevel=2,
             )
             secret = MASK
         return (secret if isinstance(pieces[0], str) else os.fsencode(secret)).join(pieces)

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import platformdirs
 
 from remotetune.errors import JobNotFoundError, RemoteTuneError, TargetError, suggestion
 from remotetune.execution.protocol import Message
+from remotetune.execution.warning import warn
 from remotetune.variables import user_variables
 
 
@@ -76,5 +76,5 @@ def load_all() -> list[Record]:
         try:
             found.append(load(path.stem))
         except RemoteTuneError as error:
-            warnings.warn(f"Passing over job {path.stem}. {error}", stacklevel=3)
+            warn(f"Passing over job {path.stem}. {error}")
     return sorted(found, key=lambda record: record.created)
