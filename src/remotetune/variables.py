@@ -1,12 +1,12 @@
 """The variables that a user has set, in the environment or in the nearest `.env`."""
 
-import codecs
 import io
 import os
 from pathlib import Path
 
 from dotenv import dotenv_values, find_dotenv
 
+from remotetune.encoding import decode
 from remotetune.errors import ConfigError
 
 
@@ -18,10 +18,7 @@ def user_variables() -> dict[str, str]:
 
 def _read(path: Path) -> dict[str, str]:
     try:
-        raw = path.read_bytes()
-        # PowerShell's `>` writes UTF-16.
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = decode(path.read_bytes())
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read {path}: {error}.\n  Save it as UTF-8.") from None
     values = dotenv_values(stream=io.StringIO(text, newline=None))

@@ -35,7 +35,7 @@ def add_commands(add: AddCommand) -> None:
 
 def take_settings(words: list[str]) -> list[tuple[str, str]]:
     """Remove the `--name value` pairs from `words`, and leave the rest to argparse."""
-    from remotetune.recipes.config import setting_fields
+    from remotetune.recipes.config import SHORTHANDS, setting_fields
 
     fields = setting_fields()
     pairs, rest, queue = [], [], words[::-1]
@@ -55,7 +55,7 @@ def take_settings(words: list[str]) -> list[tuple[str, str]]:
         ):
             value = "true"
         elif not equals:
-            if following is None and (name in fields or name in ("model", "data")):
+            if following is None and (name in fields or name in SHORTHANDS):
                 raise ConfigError(f"{word} needs a value.")
             value = "" if following is None else queue.pop()
         pairs.append((name, value))

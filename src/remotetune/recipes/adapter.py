@@ -50,7 +50,7 @@ class Adapter:
             generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
             a = generator.uniform(-1, 1, (lora.rank, inputs)) / math.sqrt(inputs)
             weights[name] = (a.astype(np.float32), np.zeros((outputs, lora.rank), np.float32))
-        return cls(lora.rank, lora.alpha or 2 * lora.rank, weights)
+        return cls(lora.rank, lora.resolved_alpha, weights)
 
     @classmethod
     def load(cls, name: str) -> Self:

@@ -20,6 +20,12 @@ Role = Literal[
 ]
 
 
+def written_out(name: str, value: object) -> object:
+    """A setting's value, with a shorthand replaced by the section that it stands for."""
+    is_shorthand = name in SHORTHANDS and isinstance(value, str | os.PathLike)
+    return {SHORTHANDS[name]: value} if is_shorthand else value
+
+
 def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -95,6 +101,10 @@ class LoraConfig(_Section):
         min_length=1,
         description="all-linear, or Hugging Face module names",
     )
+
+    @property
+    def resolved_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
 
 
 class TrainConfig(_Section):
@@ -183,9 +193,7 @@ class TuningConfig(Placement):
     sample_tokens: Count = Field(default=64, description="the longest answer to a sample")
 
     def __init__(self, /, **settings: Any) -> None:
-        for section, key in SHORTHANDS.items():
-            if isinstance(settings.get(section), str | os.PathLike):
-                settings[section] = {key: settings[section]}
+        settings = {name: written_out(name, value) for name, value in settings.items()}
         if isinstance(settings.get("samples"), str):
             settings["samples"] = [settings["samples"]]
         try:

@@ -105,7 +105,7 @@ class Run:
             identity |= {f"{section}.{key}": value for key, value in settings[section].items()}
         identity["model.name"] = self.model.repository.name
         identity["model.files"] = self.model.repository.fingerprint()
-        identity["lora.alpha"] = self.config.lora.alpha or 2 * self.config.lora.rank
+        identity["lora.alpha"] = self.config.lora.resolved_alpha
         for key, path in (("data.path", self.sources.data), ("data.eval", self.sources.eval)):
             if path:
                 with path.open("rb") as file:

@@ -13,7 +13,7 @@ import yaml
 
 from remotetune.errors import ConfigError
 from remotetune.recipes import example
-from remotetune.recipes.config import SHORTHANDS, TuningConfig, setting_fields
+from remotetune.recipes.config import TuningConfig, setting_fields, written_out
 from remotetune.variables import user_variables
 
 ConfigSource = TuningConfig | str | os.PathLike[str] | None
@@ -71,9 +71,7 @@ def _layer(values: Mapping[str, Any] | pydantic.BaseModel) -> Layer:
     for name, value in values.items():
         if isinstance(value, pydantic.BaseModel):
             value = value.model_dump(exclude_unset=True)
-        elif name in SHORTHANDS and isinstance(value, str | os.PathLike):
-            value = {SHORTHANDS[name]: value}
-        layer[str(name)] = value
+        layer[str(name)] = written_out(name, value)
     return layer
 
 

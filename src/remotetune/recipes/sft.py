@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from remotetune.recipes import engines, example
+from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.data.examples import tokenize_rows
 from remotetune.recipes.engines.base import Engine, EngineSetup, Sampling
 from remotetune.recipes.memory import explaining_memory_errors
@@ -48,9 +49,8 @@ def _train(run: Run, folder: OutputFolder) -> TuningResult:
     prompts = samples.choose_prompts(config, run.eval_rows or run.train_rows, codec)
     sampling = Sampling(config.sample_tokens, codec.end_tokens)
 
-    engine = _load_engine(run)
+    engine, adapter = _load_engine(run)
     layout = loop.Layout.choose(engine, config, [*training.kept, *held_out])
-    adapter = engine.adapter()
     resolved = {
         "engine": run.engine,
         "model.dtype": engine.dtype,
@@ -101,7 +101,8 @@ def _train(run: Run, folder: OutputFolder) -> TuningResult:
     return folder.result()
 
 
-def _load_engine(run: Run) -> Engine:
+def _load_engine(run: Run) -> tuple[Engine, Adapter]:
+    """The engine, and the adapter that it starts from."""
     config = run.config
     setup = EngineSetup(
         run.model,
@@ -112,11 +113,12 @@ def _load_engine(run: Run) -> Engine:
         gradient_checkpointing=config.train.gradient_checkpointing,
     )
     engine = engines.load(run.engine, setup)
+    adapter = engine.adapter()
     stored = engine.dtype if config.model.quantize == "none" else config.model.quantize
     notice(
         f"Loaded with {run.engine} on {engine.device.name}: {size(engine.weight_bytes())} of "
-        f"{stored} weights, and {engine.adapter().parameters:,} parameters to train."
+        f"{stored} weights, and {adapter.parameters:,} parameters to train."
     )
     if engine.device.count > 1:
         notice(f"This version trains on one device; the other {engine.device.count - 1} stay idle.")
-    return engine
+    return engine, adapter

@@ -1,6 +1,5 @@
 """Reads a file's records, each with its place for error messages."""
 
-import codecs
 import csv
 import io
 import json
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from remotetune.encoding import decode
 from remotetune.errors import DataError
 from remotetune.recipes.data.messages import holds_messages
 
@@ -41,8 +41,7 @@ def read_records(path: Path) -> list[Record]:
 def _text(path: Path) -> str:
     try:
         raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return raw.decode("utf-16" if wide else "utf-8-sig")
+        return decode(raw)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
