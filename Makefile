@@ -5,13 +5,18 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraint constraints.txt $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
 
-.PHONY: demo test lint install
+.PHONY: demo test test-clusters lint install
 
 demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# As root on Debian. Installs sshd, Slurm and Ray, and runs them in network namespaces.
+test-clusters: install
+	tests/clusters/install.sh $(VENV)/ray
+	$(BIN)/python -m tests.clusters.rig tests/clusters/suite.sh $(BIN)/pytest
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,9 +2,14 @@ import functools
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from remotetune import jobs
+from remotetune.execution.job import cancel_all
+from tests import programs
 
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -21,8 +26,33 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--clusters", action="store_true", help="also test on the rig's clusters")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "clusters" and not config.option.clusters else None
+
+
+@pytest.fixture
+def token(monkeypatch):
+    value = programs.SECRET_PREFIX + os.urandom(16).hex()
+    monkeypatch.setenv("HF_TOKEN", value)
+    return value
+
+
+@pytest.fixture
+def meeting(tmp_path, pytestconfig):
+    """A folder that a job can reach on any target, for signals to and from the test."""
+    if not pytestconfig.option.clusters:
+        return tmp_path
+    folder = Path(tempfile.mkdtemp(dir=Path(os.environ["CLUSTER_ROOT"], "meeting")))
+    folder.chmod(0o777)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path, tmp_path_factory, monkeypatch):
+def home(tmp_path, tmp_path_factory, monkeypatch, pytestconfig):
     """Each test has its own working folder and job records, and leaves no job running."""
     for name in list(os.environ):
         if name.startswith(("REMOTETUNE_", "KINETIC_")):
@@ -33,6 +63,8 @@ def home(tmp_path, tmp_path_factory, monkeypatch):
     yield folder
     for job in folder.glob("jobs/*"):
         (job / "cancel").touch()
+    if pytestconfig.option.clusters:
+        cancel_all(jobs())
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Runs small user programs in processes of their own."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -7,6 +8,9 @@ import time
 from pathlib import Path
 
 import psutil
+
+# Every secret of the tests starts with this, which is written so that no source file holds it.
+SECRET_PREFIX = "_".join(["hf", "mustnotleak"])
 
 
 def write(files, folder="."):
@@ -30,11 +34,40 @@ def eventually(condition, seconds=60):
     return value
 
 
+def command(*words, **options):
+    """Run `remotetune` as a user would."""
+    words = [sys.executable, "-m", "remotetune", *map(str, words)]
+    return subprocess.run(words, capture_output=True, text=True, **options)
+
+
+def files_holding(text, folder):
+    found = ["grep", "--recursive", "--files-with-matches", "--devices=skip", "--no-messages"]
+    done = subprocess.run([*found, "--fixed-strings", "-e", text, folder], capture_output=True)
+    return done.stdout.decode().splitlines()
+
+
+def processes_holding(text):
+    """By what `ps e` would show: the command line and the environment."""
+    listed = psutil.process_iter(["cmdline", "environ"])
+    return [process.info["cmdline"] for process in listed if text in str(process.info)]
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def supervisor_of(job):
+    """The test clusters' hosts share this machine's process ids."""
+    [found] = [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if re.search(rf"(supervisor|fleets.\w+) import .*{job.id}", str(process.info["cmdline"]))
+        and "python" in process.info["cmdline"][0]
+    ]
+    return found
 
 
 def pids_in(path):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from remotetune.execution.targets.hardware import find_chips
 
 from remotetune import accelerators, remote, run_tuning
-from remotetune.execution.targets.hardware import find_chips
 from tests import programs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_public_names_are_all_there():
-    assert [getattr(remotetune, name) is not None for name in remotetune.__all__] == [True] * 16
+    assert [getattr(remotetune, name) is not None for name in remotetune.__all__] == [True] * 17
     assert {"remote", "run_tuning", "Job", "attach", "jobs", "context", "Data", "recipes"} < set(
         dir(remotetune)
     )

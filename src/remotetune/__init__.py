@@ -1,6 +1,6 @@
 """Fine-tune language models with one call.
 
-The names in `__all__`, in `remotetune.recipes.__all__` and in `remotetune.errors` are public.
+The names in `__all__`, in the `__all__` of `recipes` and `targets`, and in `errors` are public.
 Every other module is private. Names load on first use, which keeps the import quick.
 """
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from remotetune.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from remotetune import errors, recipes
+    from remotetune import errors, recipes, targets
     from remotetune.errors import RemoteTuneError
     from remotetune.execution.data import Data
     from remotetune.execution.function import RemoteFunction, remote
@@ -38,6 +38,7 @@ __all__ = [
     "recipes",
     "remote",
     "run_tuning",
+    "targets",
 ]
 
 _HOMES = {

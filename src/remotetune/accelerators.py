@@ -9,13 +9,15 @@ from remotetune.errors import ConfigError, suggestion
 
 GIB = 2**30
 
+Kind = Literal["cpu", "gpu", "tpu"]
+
 
 @dataclass(frozen=True)
 class Accelerator:
     """One entry of the catalogue. `chips` counts all hosts; `memory_bytes` is per chip."""
 
     name: str
-    kind: Literal["cpu", "gpu", "tpu"]
+    kind: Kind
     family: str
     chips: int
     hosts: int

@@ -32,6 +32,14 @@ class TargetError(InputError, ValueError):
     """The target is unknown or lacks what the job needs."""
 
 
+class UnreachableError(TargetError):
+    """The target does not answer, or cannot be set up. Jobs that run there go on."""
+
+
+class DisconnectedError(UnreachableError):
+    """The target answered earlier, and does not now. A call that waits for a job reconnects."""
+
+
 class BundleError(InputError, ValueError):
     """The project is too large to ship."""
 
@@ -50,6 +58,10 @@ class JobNotFoundError(InputError, LookupError):
 
 class JobError(RemoteTuneError, RuntimeError):
     """A job ended without a value."""
+
+
+class InstallError(JobError, InputError):
+    """The job's packages cannot be installed. The message holds the resolver's own."""
 
 
 class WorkerLostError(JobError):

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from remotetune.errors import ConfigError, JobNotFoundError
-from remotetune.execution import waiting
+from remotetune.execution import targets, waiting
+from remotetune.execution.bundle import without_project
 from remotetune.execution.data import Data
 from remotetune.execution.host.context import context
 from remotetune.execution.job import Job, attach
-from remotetune.execution.launch import Launcher
+from remotetune.execution.launch import Launcher, builds_environment
 from remotetune.execution.options import Options
 from remotetune.execution.protocol import JobStatus
 from remotetune.recipes.config import Placement, TuningConfig
@@ -45,7 +46,7 @@ class _RunTuning:
         launch = _Launch(config, settings)
         if launch.finished:
             here = Options(target="local", accelerator="cpu")
-            return Launcher(launch.folder.result, here, with_project=False).start((), {})
+            return Launcher(launch.folder.result, here, project=without_project()).start((), {})
         return launch.job(show_bar=False)
 
 
@@ -56,16 +57,18 @@ class _Launch:
     def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
         config = resolve(source, settings)
         self._options = Options(**{name: getattr(config, name) for name in Placement.model_fields})
-        if (hosts := self._options.host_count()) > 1:
-            raise ConfigError(
-                f"The run asks for {hosts} hosts, and this version tunes on one.\n"
-                "  Choose an accelerator with one host, such as tpu-v5e-8 or h100."
-            )
+        _require_one_host(self._options.host_count() or 1)
+        self._target = targets.choose(self._options.target)
+        self._config = config
         accelerator = self._options.resolved_accelerator()
-        on_tpu = accelerator.kind == "tpu" if accelerator else None
         self.folder = OutputFolder(output_path(config))
-        self._run = Run.check(config, Sources.of(config), on_tpu=on_tpu)
+        self._run = self._check(on_tpu=accelerator.kind == "tpu" if accelerator else None)
         self.finished = self.folder.check(self._run.identity)
+
+    def _check(self, *, on_tpu: bool | None) -> Run:
+        here = not builds_environment(self._target, self._options)
+        on_tpu = on_tpu if here else bool(on_tpu)
+        return Run.check(self._config, Sources.of(self._config), on_tpu=on_tpu, installed=here)
 
     def job(self, *, show_bar: bool) -> Job[TuningResult]:
         """The job that is already at work for this output, or else a new one."""
@@ -99,14 +102,14 @@ class _Launch:
         if show_bar:
             width = str(shutil.get_terminal_size().columns)
             options = options.updated(env={WIDTH_VARIABLE: width, **options.env})
-        launcher = Launcher(tune, options, with_project=False)
-        # The worker has another working folder. A model's folder is read in place, not copied.
-        tokenizer = run.config.model.tokenizer
-        places = {
-            "name": run.model.repository.name,
-            "tokenizer": tokenizer and (local_folder(tokenizer) or tokenizer),
-        }
-        model = run.config.model.model_copy(update=places)
+        if builds_environment(self._target, options):
+            # Only the target knows what `auto` is, and which hosts a list of them means.
+            placement = self._target.place(options.resolved_accelerator(), options.host_count())
+            _require_one_host(placement.hosts)
+            if placement.kind == "tpu" and run.engine != "jax":
+                run = self._check(on_tpu=True)
+        launcher = Launcher(tune, options, project=without_project(), extras=[run.engine])
+        model = run.config.model.model_copy(update={"name": run.model.base.name})
         # Literal variables reach the worker by the target's channel, and not in the stored call.
         settled = {"engine": run.engine, "output": str(self.folder.path), "model": model, "env": {}}
         adapter = run.sources.adapter
@@ -115,16 +118,37 @@ class _Launch:
             "data": Data(run.sources.data),
             "held_out": run.sources.eval and Data(run.sources.eval),
             "adapter": Data(adapter) if adapter and local_folder(adapter) else adapter,
+            "model": self._folder(model.name),
+            "tokenizer": self._folder(model.tokenizer),
         }
         self.folder.set_aside_unfinished()
         return launcher.start((), arguments, deliver_to=self.folder.path)
 
+    def _folder(self, name: str | None) -> Data | Path | None:
+        """A folder of weights is read in place where it can be. A hub's name needs nothing."""
+        if not (folder := name and local_folder(name)):
+            return None
+        return Path(folder) if self._target.is_local else Data(folder)
+
+
+def _require_one_host(hosts: int) -> None:
+    if hosts > 1:
+        raise ConfigError(
+            f"The run asks for {hosts} hosts, and this version tunes on one.\n"
+            "  Name one host, and an accelerator that has one, such as tpu-v5e-8 or h100."
+        )
+
 
 def tune(
-    config: TuningConfig, data: Path, held_out: Path | None, adapter: Path | str | None
+    config: TuningConfig,
+    data: Path,
+    held_out: Path | None,
+    adapter: Path | str | None,
+    model: Path | None,
+    tokenizer: Path | None,
 ) -> TuningResult:
     """The job of `run_tuning`. Its result names the folder that the caller delivers to."""
     assert config.output
-    run = Run.check(config, Sources(data, held_out, str(adapter) if adapter else None))
-    result = run_sft(run, OutputFolder(context().output_dir))
+    sources = Sources(data, held_out, str(adapter) if adapter else None, model, tokenizer)
+    result = run_sft(Run.check(config, sources), OutputFolder(context().output_dir))
     return dataclasses.replace(result, output=Path(config.output))

@@ -1,8 +1,35 @@
+"""Makes each target the default in turn. A new target joins the contract here."""
+
+import os
+
 import pytest
 
+ON_ONE_HOST = {"local": "local", "simulate": "simulate"}
+ON_TWO_HOSTS = {"simulate": "simulate"}
+SCHEDULED = {"ray": "ray://{CLUSTER_RAY}", "slurm": "slurm://login"}
 
-@pytest.fixture(params=["local", "simulate"])
-def target(request, monkeypatch):
-    """Makes each target the default in turn. A new target joins the contract here."""
-    monkeypatch.setenv("REMOTETUNE_TARGET", request.param)
-    return request.param
+
+def pytest_generate_tests(metafunc):
+    for fixture, urls, over_ssh in (
+        ("target", ON_ONE_HOST, "ssh://box1"),
+        ("gang_target", ON_TWO_HOSTS, "ssh://box1,box2"),
+    ):
+        if fixture in metafunc.fixturenames:
+            if metafunc.config.option.clusters:
+                urls = {**urls, "ssh": over_ssh, **SCHEDULED}
+            # A cluster's tests run one after another, so that none waits for another's resources.
+            cases = [
+                pytest.param(url, id=name, marks=pytest.mark.xdist_group(name))
+                for name, url in urls.items()
+            ]
+            metafunc.parametrize(fixture, cases, indirect=True)
+
+
+def _as_default(request, monkeypatch):
+    url = request.param.format_map(os.environ)
+    monkeypatch.setenv("REMOTETUNE_TARGET", url)
+    return url
+
+
+target = pytest.fixture(_as_default, name="target")
+gang_target = pytest.fixture(_as_default, name="gang_target")

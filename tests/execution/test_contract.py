@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -42,7 +43,8 @@ def test_a_call_runs_in_another_process_and_returns_its_value(capsys):
 
     pid, value = divide(6, by=4)
     assert (pid != os.getpid(), value) == (True, 1.5)
-    assert tuple(capsys.readouterr()) == ("to stdout\n", "to stderr\n")
+    out, err = capsys.readouterr()
+    assert (out, re.sub("remotetune: waiting for .*\n", "", err)) == ("to stdout\n", "to stderr\n")
 
 
 def test_an_exception_arrives_as_itself_with_its_traceback_and_is_not_retried():
@@ -74,26 +76,26 @@ def test_an_exception_arrives_as_itself_with_its_traceback_and_is_not_retried():
     assert [line for line in job.logs() if line.startswith("attempt")] == ["attempt 0"]
 
 
-def test_output_can_be_followed_while_the_job_runs(tmp_path):
+def test_output_can_be_followed_while_the_job_runs(meeting):
     @remote
     def talk(gate):
         print("first")
         programs.eventually(gate.exists)
         os.write(1, b"10%\r100%\nlast, unfinished \xff")
 
-    job = talk.submit(tmp_path / "gate")
+    job = talk.submit(meeting / "gate")
     lines = job.logs(follow=True)
     assert (next(lines), job.status()) == ("first", "running")
     with pytest.raises(TimeoutError, match="still running"):
         job.result(timeout=0.05)
-    (tmp_path / "gate").touch()
+    (meeting / "gate").touch()
     assert list(lines) == ["100%", "last, unfinished \ufffd"]
     assert job.status() == "succeeded"
 
 
-def test_cancel_ends_the_job_and_all_that_it_started(tmp_path):
-    job = sleep_with_children.submit(tmp_path / "pids")
-    pids = programs.pids_in(tmp_path / "pids")
+def test_cancel_ends_the_job_and_all_that_it_started(meeting):
+    job = sleep_with_children.submit(meeting / "pids")
+    pids = programs.pids_in(meeting / "pids")
     attach(job.id).cancel()
     assert job.status() == "cancelled"
     assert not any(map(programs.is_running, pids))
@@ -135,26 +137,44 @@ def test_the_host_enforces_the_timeout_after_the_caller_is_killed():
         attach(done.stdout.strip()).result(timeout=60)
 
 
-def test_a_job_outlives_its_submitter(tmp_path):
-    code = (
-        "from remotetune import remote; from pathlib import Path; import time\n"
-        "def wait(gate):\n    while not gate.exists(): time.sleep(0.01)\n    return 42\n"
-        "print(remote(wait).submit(Path('gate').absolute()).id)"
-    )
-    job = attach(programs.python("-c", code))
-    assert not job.status().finished
-    Path("gate").touch()
-    assert job.result() == 42
+def test_a_job_outlives_its_killed_submitter_and_another_process_attaches(meeting):
+    script = """
+        import os, pathlib, sys, time
+        from remotetune import context, remote
+
+        @remote
+        def wait(gate):
+            print("before")
+            while not gate.exists():
+                time.sleep(0.01)
+            print("after")
+            (context().output_dir / "made").write_text("here")
+            return 42
+
+        print(wait.submit(pathlib.Path(sys.argv[1])).id, flush=True)
+        os.killpg(0, 9)
+    """
+    programs.write({"submit.py": script})
+    command = [sys.executable, "submit.py", meeting / "gate"]
+    done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+    assert done.returncode == -9, done.stderr
+    job = attach(done.stdout.strip())
+    assert next(job.logs(follow=True)) == "before"
+    assert job.status() == "running"
+    (meeting / "gate").touch()
+    assert (job.result(), list(job.logs())) == (42, ["before", "after"])
+    assert (job.download("got") / "made").read_text() == "here"
 
 
-def test_ctrl_c_during_a_call_ends_the_job_and_its_children(tmp_path):
+def test_ctrl_c_during_a_call_ends_the_job_and_its_children(meeting):
     code = (
         "import pathlib, signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})\n"
-        f"from {__name__} import sleep_with_children as f; f(pathlib.Path('pids').absolute())"
+        f"from {__name__} import sleep_with_children as f\n"
+        f"f(pathlib.Path({str(meeting)!r}, 'pids'))"
     )
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as caller:
-        pids = programs.pids_in(tmp_path / "pids")
+        pids = programs.pids_in(meeting / "pids")
         caller.send_signal(signal.SIGINT)
         assert b"KeyboardInterrupt" in caller.communicate()[1]
     assert not any(map(programs.is_running, pids))
@@ -188,44 +208,119 @@ def test_a_killed_worker_is_reported_once_the_retries_are_spent():
         remote(signal.raise_signal, retries=1)(signal.SIGKILL)
 
 
-def test_a_worker_does_not_outlive_its_supervisor(tmp_path):
-    job = sleep_with_children.submit(tmp_path / "pids")
-    worker, child, daemon = programs.pids_in(tmp_path / "pids")
-    psutil.Process(worker).parent().kill()
-    os.kill(daemon, signal.SIGKILL)
-    with pytest.raises(errors.WorkerLostError, match="supervisor was killed"):
+@pytest.mark.parametrize("victim", ["node", "supervisor"])
+def test_a_worker_does_not_outlive_what_looks_after_it(meeting, victim):
+    job = sleep_with_children.submit(meeting / "pids")
+    worker, child, daemon = programs.pids_in(meeting / "pids")
+    if victim == "node":
+        psutil.Process(worker).parent().kill()
+        os.kill(daemon, signal.SIGKILL)
+    else:
+        programs.supervisor_of(job).kill()
+    with pytest.raises(errors.WorkerLostError):
         job.result(timeout=60)
-    assert programs.eventually(
-        lambda: not programs.is_running(worker) and not programs.is_running(child)
-    )
+    assert programs.eventually(lambda: not any(map(programs.is_running, (worker, child, daemon))))
 
 
-def test_data_arrives_as_a_path_to_a_snapshot_stored_once(home):
+def test_a_secret_is_in_no_file_log_or_process_list(token, home, meeting):
+    @remote(capture_env_vars=["HF_TOKEN"])
+    def leak(marker):
+        secret = os.environ["HF_TOKEN"]
+        print(f"token {secret[:9]}", end="")
+        time.sleep(0.1)
+        print(secret[9:])
+        print(oct(context().output_dir.parent.stat().st_mode & 0o777))
+        marker.write_text(f"{os.getpid()}\n")
+        programs.eventually(lambda: not marker.exists())
+        raise PermissionError(f"rejected {secret}")
+
+    job = leak.submit(meeting / "pids")
+    programs.pids_in(meeting / "pids")
+    # A connection that this process opens has its environment, as any of the user's commands do.
+    assert [words for words in programs.processes_holding(token) if "ssh" not in words[0]] == []
+    assert programs.files_holding(token, home) == []
+    (meeting / "pids").unlink()
+    with pytest.raises(PermissionError, match=f"rejected {token}"):
+        job.result()
+    assert programs.files_holding(token, home) == []
+    assert {"token ***", "0o700", "PermissionError: rejected ***"} <= set(job.logs())
+    assert {path.stat().st_mode & 0o777 for path in home.iterdir()} == {0o700}
+
+
+def test_a_variable_that_is_not_captured_stays_behind(monkeypatch):
+    monkeypatch.setenv("FORGOTTEN", "here")
+    monkeypatch.setenv("CAPTURED", 'it\'s "$(echo a)"\n`b`;')
+    read = remote(lambda: [os.getenv(name) for name in ("FORGOTTEN", "CAPTURED", "LITERAL")])
+    seen = read.options(capture_env_vars=["CAPTURED"], env={"LITERAL": "$HOME é"})()
+    assert seen == [None, os.environ["CAPTURED"], "$HOME é"]
+
+
+def test_a_script_runs_unchanged_and_its_files_come_back(meeting):
+    script = """
+        import pathlib, sys, beside
+        if __name__ == "__main__":
+            print(sys.argv[1:], beside.VALUE)
+            pathlib.Path("made $(here).txt").write_text("weights")
+            sys.exit(int(sys.argv[-1]))
+    """
+    name, words = "my 'dir'/train $(x).py", ["--target", f"a b'\"$(touch {meeting}/ran)", ""]
+    programs.write({name: script, "my 'dir'/beside.py": "VALUE = 7"})
+    done = programs.command("run", name, *words, "0")
+    assert (done.returncode, done.stdout) == (0, f"{[*words, '0']} 7\n"), done.stderr
+    assert Path("outputs", jobs()[0].id, "made $(here).txt").read_text() == "weights"
+    assert not (meeting / "ran").exists()
+    failed = programs.command("run", name, "3")
+    assert (failed.returncode, "sys.exit(3)" in failed.stderr) == (1, True)
+
+
+def test_requirements_are_installed_for_the_job_alone():
+    def look():
+        import importlib.util
+
+        import six
+
+        return six.__version__, importlib.util.find_spec("pytest"), sys.version_info[:2]
+
+    assert remote(look, requirements=["six==1.16.0"])() == ("1.16.0", None, sys.version_info[:2])
+
+
+def test_a_failed_install_shows_the_resolvers_message():
+    with pytest.raises(errors.InstallError, match=r"(?s)No solution found.*six==0\.0\.1"):
+        remote(abs, requirements=["six==0.0.1"])(1)
+
+
+def test_data_arrives_as_a_path_to_a_snapshot_stored_once():
     @remote
     def read(inputs):
         file, folder = inputs["pair"]
-        return file, file.read_text(), sorted(path.name for path in folder.rglob("*"))
+        return (
+            (file.name, os.uname().nodename, file.stat().st_ino),
+            file.read_text(),
+            sorted(path.name for path in folder.rglob("*")),
+        )
 
     name = "it's $(a) b.txt"
     programs.write({name: "one", "set/inner/a": "", "set/.env.local": "A=b"})
     inputs = {"pair": [Data(name), Data("set")]}
     job, again = read.submit(inputs), read.submit(inputs)
     Path(name).write_text("two")
-    path, text, listed = job.result()
-    assert (path.name, text, listed) == (name, "one", ["a", "inner"])
-    assert again.result()[0] == path
+    (arrived, *stored), text, listed = job.result()
+    assert (arrived, text, listed) == (name, "one", ["a", "inner"])
+    # A scheduler may have chosen another host, and that has a copy of its own.
+    _, *stored_again = again.result()[0]
+    assert stored_again == stored or stored_again[0] != stored[0]
     assert read(inputs)[1] == "two"
-    assert len(list(home.rglob("it's*"))) == 2
 
 
-def test_map_keeps_the_input_order_and_its_limit(tmp_path):
+def test_map_keeps_the_input_order_and_its_limit(meeting):
     @remote
     def add(a, b):
-        Path(tmp_path, f"running-{a}").touch()
+        Path(meeting, f"running-{a}").touch()
         if a == 0:  # Ends after all the others.
-            programs.eventually(Path(tmp_path, "done-3").exists)
-        at_once = len(list(tmp_path.glob("running-*")))
-        Path(tmp_path, f"running-{a}").rename(tmp_path / f"done-{a}")
+            programs.eventually(Path(meeting, "done-3").exists)
+        programs.eventually(Path(meeting, "running-0").exists)
+        at_once = len(list(meeting.glob("running-*")))
+        Path(meeting, f"running-{a}").rename(meeting / f"done-{a}")
         return a + b, at_once
 
     sums, at_once = zip(*add.map(iter(range(4)), [10] * 4, max_parallel=2), strict=True)
@@ -244,11 +339,11 @@ def test_a_failure_in_map_cancels_the_rest_or_is_returned():
     assert [job.status() for job in jobs()[3:]] == ["cancelled", "failed"]
 
 
-def test_aio_runs_calls_together_and_cancels_with_its_task(tmp_path):
+def test_aio_runs_calls_together_and_cancels_with_its_task(meeting):
     async def main():
-        task = asyncio.create_task(sleep_with_children.aio(tmp_path / "pids"))
+        task = asyncio.create_task(sleep_with_children.aio(meeting / "pids"))
         value = await remote(abs).aio(-3)
-        pids = await asyncio.to_thread(programs.pids_in, tmp_path / "pids")
+        pids = await asyncio.to_thread(programs.pids_in, meeting / "pids")
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task

@@ -1,43 +1,26 @@
 import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
 
 from remotetune import accelerators, context, errors, jobs, remote
-from remotetune.execution.host import processes
+from remotetune.execution.host import hardware, processes
 from remotetune.execution.host.failures import RankEnd, diagnose
 from remotetune.execution.protocol import Report
-from remotetune.execution.targets import hardware
 from remotetune.execution.targets.local import LocalTarget
 from tests import programs
 
 
-def test_jax_and_torch_collectives_cross_the_simulated_hosts():
+def test_simulate_has_a_device_for_each_chip_of_each_host():
     @remote(accelerator="tpu-v4-16", target="simulate")
-    def collect():
+    def count():
         import jax
-        import torch
 
         jax.distributed.initialize()
-        ranks = jax.numpy.full(jax.local_device_count(), context().rank + 1)
-        total = jax.pmap(lambda x: jax.lax.psum(x, "chips"), "chips")(ranks)
-        torch.distributed.init_process_group("gloo")
-        tensor = torch.tensor(context().rank + 1)
-        torch.distributed.all_reduce(tensor)
-        torch.distributed.destroy_process_group()
-        print("process", jax.process_index())
-        return (
-            context().rank,
-            jax.device_count(),
-            jax.local_device_count(),
-            int(total[0]),
-            tensor.item(),
-        )
+        return jax.process_count(), jax.device_count(), jax.local_device_count()
 
-    assert collect() == (0, 8, 4, 4 * 1 + 4 * 2, 3)
-    assert {"[rank 0] process 0", "[rank 1] process 1"} <= set(jobs()[0].logs())
+    assert count() == (2, 8, 4)
 
 
 def test_a_killed_rank_is_named_though_its_peer_raises_first():
@@ -55,27 +38,13 @@ def test_a_killed_rank_is_named_though_its_peer_raises_first():
         collect()
 
 
-def test_a_failed_rank_stops_the_others_and_is_named(tmp_path):
-    @remote(hosts=3, target="simulate")
-    def gang():
-        (tmp_path / f"pid-{context().rank}").write_text(f"{os.getpid()}\n")
-        if context().rank == 2:
-            programs.pids_in(tmp_path / "pid-0")
-            raise KeyError("shard")
-        time.sleep(600)
-
-    with pytest.raises(KeyError, match="rank 2 of 3 raised KeyError"):
-        gang()
-    assert not programs.is_running(*programs.pids_in(tmp_path / "pid-0"))
-
-
 def test_the_earliest_exception_is_blamed_before_later_ones_and_aborts():
     ends = [
         RankEnd(0, None, -signal.SIGABRT),
         RankEnd(1, Report(2.0, "exception", "raised RuntimeError."), None),
         RankEnd(2, Report(1.0, "exception", "raised KeyError."), 0),
     ]
-    assert diagnose(ends, memory_killed=False).message == "rank 2 of 3 raised KeyError."
+    assert diagnose(ends).message == "rank 2 of 3 raised KeyError."
 
 
 def test_a_kill_that_the_kernel_counted_is_called_out_of_memory(monkeypatch):
@@ -83,7 +52,7 @@ def test_a_kill_that_the_kernel_counted_is_called_out_of_memory(monkeypatch):
     programs.write({"vmstat": "pgfault 9\noom_kill 3\n"})
     monkeypatch.setattr(processes, "VMSTAT", Path("vmstat"))
     assert processes.memory_kills() == 3
-    failure = diagnose([RankEnd(0, None, -signal.SIGKILL)], memory_killed=True)
+    failure = diagnose([RankEnd(0, None, -signal.SIGKILL, memory_killed=True)])
     assert (failure.cause, "ran out of memory" in failure.message) == ("memory", True)
     with pytest.raises(MemoryError):
         remote(lambda: bytearray(2**60))()

@@ -1,9 +1,7 @@
 import os
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,23 +11,13 @@ from remotetune.execution.secrets import Masker, looks_secret
 from tests import programs
 
 
-@pytest.fixture
-def token(monkeypatch):
-    value = f"hf_{os.urandom(16).hex()}"
-    monkeypatch.setenv("HF_TOKEN", value)
-    return value
-
-
-def files_holding(text, folder):
-    return [
-        path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()
-    ]
-
-
-def test_the_worker_sees_what_is_captured_and_machine_settings_and_no_more(monkeypatch, target):
+@pytest.mark.parametrize("where", ["local", "simulate"])
+def test_the_worker_sees_what_is_captured_and_machine_settings_and_no_more(monkeypatch, where):
     programs.write({".env": "RUN_A=file\nRUN_B='from file'\nOTHER=file", "deep/keep": ""})
     monkeypatch.chdir("deep")
-    read = remote(lambda: dict(os.environ), capture_env_vars=["RUN_*"], env={"LITERAL": "1"})
+    read = remote(
+        lambda: dict(os.environ), target=where, capture_env_vars=["RUN_*"], env={"LITERAL": "1"}
+    )
     for name in ("RUN_A", "FORGOTTEN", "HF_HOME", "HF_HUB_TOKEN"):
         monkeypatch.setenv(name, "shell")
     seen = read()
@@ -58,37 +46,12 @@ def test_a_missing_variable_is_a_warning():
     assert warned[0].filename == __file__
 
 
-def test_a_secret_is_in_no_file_log_or_process_list(token, home, tmp_path, target):
-    @remote(capture_env_vars=["HF_TOKEN"])
-    def leak(marker):
-        secret = os.environ["HF_TOKEN"]
-        print(f"token {secret[:9]}", end="")
-        time.sleep(0.1)
-        print(secret[9:])
-        marker.write_text(f"{os.getpid()} {os.getppid()}\n")
-        programs.eventually(lambda: not marker.exists())
-        raise PermissionError(f"rejected {secret}")
-
-    job = leak.submit(tmp_path / "pids")
-    for process in map(psutil.Process, programs.pids_in(tmp_path / "pids")):
-        assert token not in f"{process.cmdline()} {process.environ()}"
-    assert files_holding(token, home) == []
-    (tmp_path / "pids").unlink()
-    with pytest.raises(PermissionError, match="rejected hf_"):
-        job.result()
-    assert files_holding(token, home) == []
-    assert {"token ***", "PermissionError: rejected ***"} <= set(job.logs())
-    assert {path.stat().st_mode & 0o777 for path in (*home.iterdir(), *home.glob("jobs/*"))} == {
-        0o700
-    }
-
-
 def test_a_secret_in_a_call_or_its_value_arrives_without_being_stored(token, home, monkeypatch):
     header = f"Bearer {token}"
     with pytest.warns(UserWarning, match="holds the value of HF_TOKEN"):
         value = remote(lambda: (header, header.encode()), capture_env_vars=["HF_TOKEN"])()
     assert value == (header, header.encode())
-    assert files_holding(token, home) == []
+    assert programs.files_holding(token, home) == []
     monkeypatch.delenv("HF_TOKEN")
     with pytest.warns(UserWarning, match="never stored"):
         assert attach(jobs()[0].id).result()[0] == "Bearer ***"

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 import remotetune
-from remotetune.cli import accelerators, jobs, tune
+from remotetune.cli import accelerators, doctor, jobs, prune, run, tune
 from remotetune.errors import InputError, RemoteTuneError
 
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=remotetune.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (tune, jobs, accelerators):
+    for module in (tune, run, jobs, prune, doctor, accelerators):
         module.add_commands(commands.add_parser)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than a locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         settings = tune.take_settings(words) if words[:1] == ["tune"] else []
         arguments = parser.parse_args(words, argparse.Namespace(settings=settings))
-        arguments.run(arguments)
+        return int(arguments.run(arguments) or 0)
     except RemoteTuneError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -5,6 +5,7 @@ import sys
 
 import remotetune
 from remotetune.cli.printing import AddCommand, add_json_flag, print_json, print_table
+from remotetune.errors import TargetError
 
 
 def add_commands(add: AddCommand) -> None:
@@ -29,22 +30,36 @@ def add_commands(add: AddCommand) -> None:
         add_json_flag(parser)
 
 
-def _describe(job: "remotetune.Job[object]") -> dict[str, str]:
-    return {"id": job.id, "status": job.status(), "target": job.target, "function": job.function}
+def _describe(job: "remotetune.Job[object]", out_of_reach: set[str]) -> dict[str, str | None]:
+    """One target that does not answer is tried once, and hides no other's jobs."""
+    status, reason = "unknown", None
+    try:
+        if job.target not in out_of_reach or job._has_ended():
+            status = job.status()
+            reason = job.waiting_for() if status == "queued" else None
+    except TargetError as error:
+        out_of_reach.add(job.target)
+        print(error, file=sys.stderr)
+    named = {"id": job.id, "status": status, "target": job.target, "function": job.function}
+    return {**named, "waiting_for": reason}
 
 
 def _list(arguments: argparse.Namespace) -> None:
-    described = [_describe(job) for job in remotetune.jobs()]
+    out_of_reach: set[str] = set()
+    described = [_describe(job, out_of_reach) for job in remotetune.jobs()]
     if arguments.json:
         print_json(described)
-    else:
-        print_table(
-            [["ID", "STATUS", "TARGET", "FUNCTION"], *(list(job.values()) for job in described)]
-        )
+        return
+    waiting = "WAITING FOR" if any(job["waiting_for"] for job in described) else ""
+    rows = ([cell or "" for cell in job.values()] for job in described)
+    print_table([["ID", "STATUS", "TARGET", "FUNCTION", waiting], *rows])
 
 
 def _logs(arguments: argparse.Namespace) -> None:
-    for line in remotetune.attach(arguments.id).logs(follow=arguments.follow):
+    job = remotetune.attach(arguments.id)
+    if reason := job.waiting_for():
+        print(f"The job is waiting for {reason}.", file=sys.stderr)
+    for line in job.logs(follow=arguments.follow):
         print(line, flush=True)
 
 
@@ -52,7 +67,7 @@ def _cancel(arguments: argparse.Namespace) -> None:
     job = remotetune.attach(arguments.id)
     job.cancel()
     if arguments.json:
-        print_json(_describe(job))
+        print_json(_describe(job, set()))
     else:
         print(job.status())
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import sys
 from collections.abc import Callable, Sequence
 
 AddCommand = Callable[..., argparse.ArgumentParser]
@@ -14,6 +15,14 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=str))
+
+
+def print_detached(job_id: str, *, as_json: bool) -> None:
+    print(
+        f"Follow it with `remotetune logs -f {job_id}`, then `remotetune download {job_id}`.",
+        file=sys.stderr,
+    )
+    print(json.dumps({"id": job_id}) if as_json else job_id)
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

@@ -8,7 +8,15 @@ import sys
 from typing import Any, Literal, get_args, get_origin
 
 import remotetune
-from remotetune.cli.printing import AddCommand, add_json_flag, one_line, print_json, print_table
+from remotetune.cli.placement import names_a_file
+from remotetune.cli.printing import (
+    AddCommand,
+    add_json_flag,
+    one_line,
+    print_detached,
+    print_json,
+    print_table,
+)
 from remotetune.errors import ConfigError
 
 _OWN_FLAGS = ("--json", "--detach", "--help")
@@ -64,6 +72,9 @@ def take_settings(words: list[str]) -> list[tuple[str, str]]:
     for name in ("samples", "capture_env_vars", "lora.targets"):
         if len(values := [value for key, value in pairs if key == name]) > 1:
             pairs.append((name, json.dumps(values)))
+    needs = [value for key, value in pairs if key == "requirements"]
+    if len(needs) > 1 or (needs and not needs[0].startswith("[") and not names_a_file(needs[0])):
+        pairs.append(("requirements", json.dumps(needs)))
     return pairs
 
 
@@ -73,11 +84,7 @@ def _tune(arguments: argparse.Namespace) -> None:
     settings = from_text(arguments.settings)
     if arguments.detach:
         job = remotetune.run_tuning.submit(arguments.config, **settings)
-        print(
-            f"Follow it with `remotetune logs -f {job.id}`, then `remotetune download {job.id}`.",
-            file=sys.stderr,
-        )
-        print(json.dumps({"id": job.id}) if arguments.json else job.id)
+        print_detached(job.id, as_json=arguments.json)
         return
     with contextlib.redirect_stdout(sys.stderr):  # Whatever a library prints is not the result.
         result = remotetune.run_tuning(arguments.config, **settings)

@@ -48,10 +48,22 @@ def without_project() -> Bundle:
     return Bundle(None, {}, ".", [os.path.abspath(entry) for entry in sys.path])
 
 
+def root_here() -> Path:
+    """The project that the caller works in."""
+    return _root_above(Path.cwd())
+
+
+def files_of(root: Path) -> dict[str, Path]:
+    return _limited(root, _Filter(root))
+
+
 def project_of(function: Callable[..., object]) -> Bundle:
-    folder = _folder_of(function)
+    return project_around(_folder_of(function))
+
+
+def project_around(folder: Path) -> Bundle:
     root = _root_above(folder)
-    files = _limited(root, _Filter(root))
+    files = files_of(root)
     # Git may ignore a whole scratch or notebook folder; the modules beside the code still travel.
     if folder != root and not any(folder in path.parents for path in files.values()):
         files |= {path.relative_to(root).as_posix(): path for path in folder.glob("*.py")}
@@ -62,8 +74,9 @@ def project_of(function: Callable[..., object]) -> Bundle:
         return path.relative_to(root).as_posix() if inside else str(path)
 
     cwd = Path.cwd()
-    # The root comes last for editable installs, which use an import hook instead of the path.
-    sys_path = list(dict.fromkeys([*map(relocated, sys.path), "."]))
+    # These come last for a project that is installed, and so is not on the path as it is.
+    own = [".", "src"] if (root / "src").is_dir() else ["."]
+    sys_path = list(dict.fromkeys([*map(relocated, sys.path), *own]))
     return Bundle(
         root,
         files,

@@ -1,15 +1,17 @@
 """Sets of files, addressed by what they hold."""
 
 import hashlib
-import itertools
+import json
+import math
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 # Each file's name within the set, and where to read it.
 Files = Mapping[str, Path]
+# Each file's name, and its blob: the hash of what it holds, with an x if it is executable.
+Manifest = Mapping[str, str]
 
 # Stored files carry this modification time, so a later write to one shows.
 _STAMP = 946_684_800
@@ -37,57 +39,44 @@ def never_travels(path: Path) -> bool:
     return any(map(path.match, (".env", ".env.*", "*.env", ".envrc", ".netrc", ".git")))
 
 
-def digest(files: Files) -> str:
+def manifest(files: Files) -> dict[str, str]:
+    return {name: checksum(path) + "x" * _executable(path) for name, path in files.items()}
+
+
+def digest(listed: Manifest) -> str:
+    return hashlib.sha256(json.dumps(listed, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def checksum(path: Path, size: float = math.inf) -> str:
+    """The hash of a file's first `size` bytes."""
     total = hashlib.sha256()
-    for name, path in sorted(files.items()):
-        with path.open("rb") as file:
-            total.update(os.fsencode(name) + (b"\0x" if _executable(path) else b"\0-"))
-            total.update(hashlib.file_digest(file, "sha256").digest())
+    with path.open("rb") as file:
+        while block := file.read(int(min(2**20, size - file.tell()))):
+            total.update(block)
     return total.hexdigest()[:32]
 
 
-def store(files: Files, shelf: Path) -> Path:
-    """The folder on `shelf` that holds `files`, copied there unless it already exists."""
-    folder = _place(shelf, digest(files), files)
-    if folder.exists():
-        return folder
-    with tempfile.TemporaryDirectory(dir=shelf, prefix=".incoming-") as scratch:
-        incoming = Path(scratch, "new")
-        copy(files, incoming, writable=False)
-        # A file may have changed since it was hashed; the copy's own digest is always true.
-        folder = _place(shelf, digest(everything(incoming)), files)
-        try:
-            incoming.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # Otherwise another call stored the same content first.
-                raise
-    return folder
-
-
-def _place(shelf: Path, name: str, files: Files) -> Path:
-    """A folder that a job has written to is passed over, and not removed: the job may still run."""
-    folders = (shelf / f"{name}-{number}" for number in itertools.count())
-    return next(folder for folder in folders if not folder.exists() or _intact(folder, files))
-
-
-def copy(files: Files, folder: Path, *, writable: bool) -> None:
+def copy(files: Files, folder: Path) -> None:
+    """Make a writable copy, in which `untouched` tells what has been written to."""
     folder.mkdir(parents=True)
     for name, source in files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, path)
-        path.chmod((0o500 if _executable(source) else 0o400) | (0o200 if writable else 0))
-        os.utime(path, (_STAMP, _STAMP))
+        stamp(path, 0o700 if _executable(source) else 0o600)
+
+
+def stamp(path: Path, mode: int) -> None:
+    path.chmod(mode)
+    os.utime(path, (_STAMP, _STAMP))
 
 
 def untouched(path: Path) -> bool:
-    """Whether a file that `copy` wrote is as it left it."""
-    return path.lstat().st_mtime == _STAMP
-
-
-def _intact(folder: Path, files: Files) -> bool:
-    stored = everything(folder)
-    return stored.keys() == files.keys() and all(map(untouched, stored.values()))
+    """Whether a file is there, and is as it was when it was stamped."""
+    try:
+        return path.lstat().st_mtime == _STAMP
+    except FileNotFoundError:
+        return False
 
 
 def _executable(path: Path) -> bool:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+import uv
+
 from remotetune.execution.options import Options
 from remotetune.execution.protocol import Variables
 from remotetune.execution.secrets import looks_secret
@@ -17,16 +19,16 @@ _MACHINE = """
     PYTHONPYCACHEPREFIX PYTHONDONTWRITEBYTECODE
     HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY SSL_CERT_* *_CA_BUNDLE GRPC_DEFAULT_SSL_*
     HF_HOME HF_ENDPOINT HF_HUB_* HF_XET_* HF_*_CACHE HF_*_OFFLINE TORCH_HOME TRITON_CACHE_DIR
-    TORCHINDUCTOR_CACHE_DIR UV_CACHE_DIR PIP_CACHE_DIR REMOTETUNE_HOME
+    TORCHINDUCTOR_CACHE_DIR UV_* PIP_* REMOTETUNE_HOME
     CUDA_* NVIDIA_* NCCL_* HIP_* ROCM_* TPU_* LIBTPU_* PJRT_* JAX_* XLA_* PYTORCH_* NO_GCE_CHECK
     OMP_* MKL_* OPENBLAS_*
 """
 
 
-def machine_settings() -> dict[str, str]:
-    """The part of this environment that a worker on the same machine inherits."""
-    patterns = _MACHINE.split()
-    return {
+def machine_settings(also: str = "") -> dict[str, str]:
+    """The part of this environment that a job started from this machine inherits."""
+    patterns = f"{_MACHINE} {also}".split()
+    return _own_uv() | {
         name: value
         for name, value in os.environ.items()
         if any(fnmatchcase(name.upper(), pattern) for pattern in patterns)
@@ -35,10 +37,17 @@ def machine_settings() -> dict[str, str]:
     }
 
 
+def _own_uv() -> dict[str, str]:
+    try:
+        return {"REMOTETUNE_UV": uv.find_uv_bin()}
+    except FileNotFoundError:  # Only a job with requirements needs it, and may find it on the PATH.
+        return {"REMOTETUNE_UV": "uv"}
+
+
 def worker_variables(
-    options: Options, *, inherited: dict[str, str], imposed: dict[str, str]
+    options: Options, *, defaults: dict[str, str], imposed: dict[str, str]
 ) -> Variables:
-    """The user's variables, over what the target passes on and under what it insists on."""
+    """The user's variables, over the target's defaults and under what it insists on."""
     chosen = {**_capture(options.capture_env_vars), **options.env}
     # A literal variable is declared not to be secret, whatever its name.
     secret = {
@@ -46,7 +55,7 @@ def worker_variables(
         for name, value in chosen.items()
         if looks_secret("" if name in options.env else name, value)
     }
-    plain = {name: value for name, value in (inherited | chosen).items() if name not in secret}
+    plain = {name: value for name, value in (defaults | chosen).items() if name not in secret}
     return Variables(plain | imposed, secret)
 
 

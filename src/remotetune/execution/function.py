@@ -120,13 +120,15 @@ def remote(function: Any = None, /, **options: Unpack[OptionValues]) -> Any:
 
     Args:
         accelerator: A name from `remotetune accelerators`, or `auto` for what the target has.
-        target: `local` or `simulate`. The default is `REMOTETUNE_TARGET`, and then `local`.
+        target: `local`, `simulate`, `ssh://host`, `ray://host:port` or `slurm://login/partition`.
+            The default is `REMOTETUNE_TARGET`, and then `local`.
         hosts: How many hosts run the function together. The default is the accelerator's.
         capture_env_vars: Names or `PREFIX_*` patterns, read at each call from the environment
             and then from the nearest `.env`.
         env: Literal variables that are not secret.
+        requirements: Packages for the host, as a list or a file. The default is the project's.
         retries: New attempts after a lost worker. An exception is not retried.
-        timeout: Seconds for the whole job, enforced on the host.
+        timeout: Seconds for which the function may run, enforced on the host.
         spot: Ask for preemptible capacity, where the target has any.
     """
     checked = Options().updated(**options)

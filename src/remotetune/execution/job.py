@@ -1,25 +1,29 @@
 """`Job`: the caller's handle on a function that runs somewhere else."""
 
-import filecmp
 import functools
+import math
 import os
-import shutil
+import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from remotetune import errors
-from remotetune.execution import content, exceptions, pickling, protocol, records, targets
+from remotetune.execution import exceptions, pickling, protocol, records, targets
+from remotetune.execution.download import download
 from remotetune.execution.logs import LogReader
 from remotetune.execution.protocol import JobStatus, State
+from remotetune.execution.targets.base import Target
 from remotetune.variables import user_variables
 
 T = TypeVar("T", covariant=True)
+R = TypeVar("R")
 
-POLL_SECONDS = 0.02
+RECONNECT_SECONDS = 2
 
 _ERRORS: dict[protocol.Cause | None, type[errors.JobError]] = {
+    "install": errors.InstallError,
     "lost": errors.WorkerLostError,
     "memory": errors.WorkerMemoryError,
     "timeout": errors.JobTimeoutError,
@@ -33,10 +37,17 @@ class Job(Generic[T]):
     def __init__(self, record: records.Record, secrets: Mapping[str, str] | None = None) -> None:
         self._record = record
         self._secrets = secrets or {}
-        self._target = targets.named(record.target)
+
+    @functools.cached_property
+    def _target(self) -> Target:
+        return targets.named(self._record.target)
 
     def __repr__(self) -> str:
-        return f"<Job {self.id}: {self.function} on {self.target}, {self.status()}>"
+        try:
+            status: str = self.status()
+        except errors.TargetError:
+            status = "out of reach"
+        return f"<Job {self.id}: {self.function} on {self.target}, {status}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self._record,)  # Without the secrets.
@@ -57,25 +68,32 @@ class Job(Generic[T]):
     def status(self) -> JobStatus:
         return JobStatus(self._state().status)
 
+    def waiting_for(self) -> str | None:
+        """What a queued job waits for, such as Slurm's reason or the install of its packages."""
+        return waiting_for(self._state())
+
     def result(self, timeout: float | None = None) -> T:
         """Wait for the function's value, or raise its exception.
 
         After `timeout` seconds this raises `JobNotFinishedError`, and the job goes on.
         """
-        started = time.monotonic()
-        while not (status := self.status()).finished:
-            if timeout is not None and time.monotonic() - started >= timeout:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not (state := _patiently(self, self._state, deadline)).finished:
+            if time.monotonic() >= deadline:
+                why = f", waiting for {state.message}," * bool(waiting_for(state))
                 raise errors.JobNotFinishedError(
-                    f"Job {self.id} is still {status} after {timeout:g} s.\n"
+                    f"Job {self.id} is still {state.status}{why} after {timeout:g} s.\n"
                     "  Call result() again to keep waiting, or cancel() to end it."
                 )
-            time.sleep(POLL_SECONDS)
-        if status is not JobStatus.SUCCEEDED:
-            raise self._failure()
+            time.sleep(self._target.poll_seconds)
+        if state.status != JobStatus.SUCCEEDED:
+            raise self._failure(state, deadline)
         if self._record.deliver_to:
-            self.download(self._record.deliver_to)
+            _patiently(self, self.download, deadline)
         try:
-            return cast(T, self._load(protocol.VALUE))
+            return cast(T, self._load(protocol.VALUE, deadline))
+        except (errors.UnreachableError, errors.JobNotFoundError):
+            raise
         except Exception as error:
             raise errors.SerializationError(
                 f"Job {self.id} succeeded on Python {self._record.python}, but its value cannot "
@@ -88,11 +106,15 @@ class Job(Generic[T]):
         """The lines printed so far; with `follow`, all of them until the job ends."""
         reader = log_reader(self)
         while True:
-            final = not follow or self.status().finished
-            yield from (line for _, line in reader.lines(final=final))
-            if final:
-                return
-            time.sleep(POLL_SECONDS)
+            final = not follow or _patiently(self, self._state).finished
+            try:
+                yield from (line for _, line in reader.lines(final=final))
+                if final:
+                    return
+            except errors.DisconnectedError:
+                if not follow:
+                    raise
+            time.sleep(self._target.poll_seconds)
 
     def cancel(self) -> None:
         """End the job and every process that it started. A finished job stays as it is."""
@@ -106,43 +128,39 @@ class Job(Generic[T]):
         The default is a tuning job's own `output`, and otherwise `outputs/<id>`.
         """
         folder = Path(folder or self._record.deliver_to or Path("outputs", self.id)).expanduser()
-        files = content.everything(self._target.output(self._record.location))
-        new = {name: path for name, path in files.items() if not _same(path, folder / name)}
-        clashes = [name for name in new if _would_lose(new[name], folder / name)]
-        remedy = (
-            f"  The job's output is kept: `remotetune download {self.id} FOLDER` copies it "
-            "elsewhere."
-        )
-        if clashes and not overwrite:
-            raise errors.OutputError(
-                f"{folder} already holds a different {', '.join(clashes[:3])}.\n{remedy}\n"
-                "  To replace the files, pass overwrite=True or --overwrite."
-            )
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            # Oldest first, so that a file which marks the work as complete also arrives last.
-            for name in sorted(new, key=lambda name: new[name].stat().st_mtime_ns):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with new[name].open("rb") as source, protocol.replacing(folder / name) as copy:
-                    shutil.copyfileobj(source, copy)
-        except OSError as error:
-            raise errors.OutputError(f"Cannot write to {folder}: {error}\n{remedy}") from None
+        download(self._target, self._record, folder, overwrite=overwrite)
         return folder
 
+    def _has_ended(self) -> bool:
+        """As far as is known without asking the target."""
+        return records.load_ending(self.id) is not None
+
+    def _has_output(self) -> bool:
+        return bool(self._target.outputs(self._record.location))
+
     def _state(self) -> State:
-        return self._target.state(self._record.location)
+        if stored := records.load_ending(self.id):
+            return stored
+        state = self._target.state(self._record.location)
+        # A loss may only be our inference, which the job's own last word can still overrule.
+        if state.finished and state.cause != "lost" and not self._target.is_local:
+            records.save_ending(self.id, state)
+        return state
 
-    def _load(self, name: str) -> object:
-        with self._target.open(self._record.location, name) as file:
-            secrets = functools.cache(lambda: {**user_variables(), **self._secrets})
-            return pickling.load(file, secrets=secrets)
+    def _load(self, name: str, deadline: float) -> object:
+        secrets = functools.cache(lambda: {**user_variables(), **self._secrets})
 
-    def _failure(self) -> BaseException:
-        state = self._state()
+        def load() -> object:
+            with self._target.open(f"{self._record.location}/{name}") as file:
+                return pickling.load(file, secrets=secrets)
+
+        return _patiently(self, load, deadline)
+
+    def _failure(self, state: State, deadline: float) -> BaseException:
         if state.cause != "exception":
             return _ERRORS.get(state.cause, errors.JobError)(f"Job {self.id}: {state.message}")
         try:
-            error = self._load(protocol.EXCEPTION)
+            error = self._load(protocol.EXCEPTION, deadline)
         except Exception:
             error = None
         if not isinstance(error, Exception):
@@ -161,9 +179,13 @@ def jobs() -> list[Job[Any]]:
     return [Job(record) for record in records.load_all()]
 
 
+def waiting_for(state: State) -> str | None:
+    return state.message or None if state.status == JobStatus.QUEUED else None
+
+
 def log_reader(job: Job[Any], label: str = "") -> LogReader:
-    record = job._record
-    return LogReader(lambda: job._target.open(record.location, protocol.LOG), record.hosts, label)
+    path = f"{job._record.location}/{protocol.LOG}"
+    return LogReader(lambda: job._target.open(path), job._record.hosts, label)
 
 
 def cancel_all(running: list[Job[Any]]) -> None:
@@ -171,17 +193,26 @@ def cancel_all(running: list[Job[Any]]) -> None:
     for job in running:
         if not job.status().finished:
             job._target.stop(job._record.location)
-    while not all(job.status().finished for job in running):
-        time.sleep(POLL_SECONDS)
+    for job in running:
+        while not job.status().finished:
+            time.sleep(job._target.poll_seconds)
 
 
-def _would_lose(source: Path, copy: Path) -> bool:
-    """A copy that is only the start of the source, like a log fetched earlier, may be replaced."""
-    if not copy.is_file():
-        return copy.exists()
-    with source.open("rb") as new, copy.open("rb") as old:
-        return any(block != new.read(len(block)) for block in iter(lambda: old.read(2**20), b""))
+def say_out_of_reach(job: Job[Any], error: errors.UnreachableError) -> None:
+    reason = " ".join(str(error).split())
+    print(f"remotetune: {reason} Job {job.id} goes on. Reconnecting.", file=sys.stderr, flush=True)
 
 
-def _same(source: Path, copy: Path) -> bool:
-    return copy.is_file() and filecmp.cmp(source, copy, shallow=False)
+def _patiently(job: Job[Any], action: Callable[[], R], deadline: float = math.inf) -> R:
+    """A laptop may be off the network for hours, and its job none the worse."""
+    said = False
+    while True:
+        try:
+            return action()
+        except errors.DisconnectedError as error:
+            if time.monotonic() >= deadline:
+                raise
+            if not said:
+                say_out_of_reach(job, error)
+            said = True
+        time.sleep(RECONNECT_SECONDS)

@@ -2,16 +2,19 @@
 
 import inspect
 import os
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from remotetune.errors import ConfigError
-from remotetune.execution import bundle, environment, pickling, protocol, records, targets
+from remotetune.execution import bundle, environment, packages, pickling, protocol, records, targets
 from remotetune.execution.data import Data
 from remotetune.execution.job import Job
 from remotetune.execution.options import Options
+from remotetune.execution.requirements import Requirements
+from remotetune.execution.targets.base import Target
 from remotetune.execution.warning import warn
 
 T = TypeVar("T")
@@ -21,24 +24,37 @@ class Launcher(Generic[T]):
     """Starts calls of one function, all on the same snapshot of the project and variables."""
 
     def __init__(
-        self, function: Callable[..., T], options: Options, *, with_project: bool = True
+        self,
+        function: Callable[..., T],
+        options: Options,
+        *,
+        project: bundle.Bundle | None = None,
+        extras: Collection[str] = (),
+        name: str | None = None,
     ) -> None:
+        """`project` is by default the function's own. `extras` are remotetune's, for the host."""
         self._function = function
-        self._name = getattr(function, "__qualname__", type(function).__name__)
+        self._name = name or getattr(function, "__qualname__", type(function).__name__)
         if protocol.LOADING_VARIABLE in os.environ:
             raise ConfigError(
                 f"A module calls {self._name}() when it is imported, so each worker would start "
                 "another job.\n  Put the call under `if __name__ == '__main__':`, or in a function."
             )
         self._options = options
-        self._target = targets.choose(options.target)
-        self.placement = self._target.place(options.resolved_accelerator(), options.host_count())
+        self._target = target = targets.choose(options.target)
+        self._bundle = project or bundle.project_of(function)
+        self.placement = target.place(options.resolved_accelerator(), options.host_count())
         self._variables = environment.worker_variables(
-            options, inherited=self.placement.inherited, imposed=self.placement.imposed
+            options, defaults=self.placement.defaults, imposed=self.placement.imposed
         )
-        self._bundle = bundle.project_of(function) if with_project else bundle.without_project()
-        bundle.warn_of_secrets(self._bundle, self._variables.secret)
-        self._staged_bundle = self._target.stage(self._bundle.files) if with_project else None
+        secrets = self._variables.secret
+        bundle.warn_of_secrets(self._bundle, secrets)
+        self._packages = None
+        if builds_environment(target, options):
+            root = self._bundle.root or bundle.root_here()
+            needed = Requirements(options.requirements, root, target.stage)
+            self._packages = packages.choose(needed, extras, self.placement.kind, secrets)
+        self._staged_bundle = target.stage(self._bundle.files) if self._bundle.root else None
         self._staged_data: dict[Data, str] = {}
 
     def start(
@@ -46,27 +62,26 @@ class Launcher(Generic[T]):
     ) -> Job[T]:
         roots = {**self._named_arguments(args, kwargs), self._name: self._function}
         secrets = self._variables.secret
+        content = {self._staged_bundle, *(self._packages.content if self._packages else ())}
 
-        def write_call(file: IO[bytes]) -> None:
+        def stage(data: Data) -> str:
+            if data.is_url:
+                return data.source
+            if data not in self._staged_data:
+                self._staged_data[data] = self._target.stage(data.files())
+            content.add(self._staged_data[data])
+            return f"{self._staged_data[data]}/{data.path().name}"
+
+        with tempfile.TemporaryFile(dir=records.private_folder("records")) as file:
             call = (self._function, args, dict(kwargs))
-            for name in pickling.dump(call, file, roots=roots, secrets=secrets, stage=self._stage):
+            for name in pickling.dump(call, file, roots=roots, secrets=secrets, stage=stage):
                 warn(
                     f"An argument or global of {self._name} holds the value of {name}. It is left "
                     f"out of what is stored; better read os.environ[{name!r}] in the function.",
                 )
-
-        spec = protocol.Spec(
-            job_id=records.new_id(),
-            python=protocol.python_version(),
-            hosts=self._options.host_count(),
-            gang=self.placement.gang,
-            retries=self._options.retries,
-            timeout=self._options.timeout,
-            bundle=self._staged_bundle,
-            project=str(self._bundle.root) if self._bundle.root else None,
-            cwd=self._bundle.cwd,
-            sys_path=self._bundle.sys_path,
-        )
+            file.seek(0)
+            spec = self._spec(sorted(filter(None, content)))
+            location = self._target.start(spec, self.placement, file, self._variables)
         record = records.Record(
             id=spec.job_id,
             function=self._name,
@@ -75,7 +90,7 @@ class Launcher(Generic[T]):
             hosts=spec.hosts,
             python=spec.python,
             created=time.time(),
-            location=self._target.start(spec, write_call, self._variables),
+            location=location,
             deliver_to=str(deliver_to) if deliver_to else None,
         )
         try:
@@ -96,9 +111,24 @@ class Launcher(Generic[T]):
         except TypeError as error:
             raise TypeError(f"{self._name}(): {error}") from None
 
-    def _stage(self, data: Data) -> str:
-        if data.is_url:
-            return data.source
-        if data not in self._staged_data:
-            self._staged_data[data] = f"{self._target.stage(data.files())}/{data.path().name}"
-        return self._staged_data[data]
+    def _spec(self, content: list[str]) -> protocol.Spec:
+        return protocol.Spec(
+            job_id=records.new_id(),
+            python=protocol.python_version(),
+            hosts=self.placement.hosts,
+            gang=self.placement.gang or self.placement.hosts > 1,
+            retries=self._options.retries,
+            timeout=self._options.timeout,
+            bundle=self._staged_bundle,
+            project=str(self._bundle.root) if self._bundle.root else None,
+            cwd=self._bundle.cwd,
+            sys_path=self._bundle.sys_path,
+            content=content,
+            packages=self._packages,
+            claim=self.placement.claim,
+        )
+
+
+def builds_environment(target: Target, options: Options) -> bool:
+    """Otherwise the job uses this process's own interpreter and packages."""
+    return not target.is_local or options.requirements is not None

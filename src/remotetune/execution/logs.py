@@ -23,6 +23,11 @@ class Piece:
         return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
 
 
+def notice(message: str, stream: Stream = "stderr") -> bytes:
+    """A line of the log in remotetune's own voice."""
+    return Piece(None, stream, f"remotetune: {message}\n").encode()
+
+
 class LogReader:
     """Reads a growing log, each piece once."""
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ class OptionValues(TypedDict, total=False):
     hosts: int | None
     capture_env_vars: Sequence[str]
     env: Mapping[str, str]
+    requirements: Sequence[str] | str | os.PathLike[str] | None
     retries: int
     timeout: float | None
     spot: bool
@@ -31,6 +33,7 @@ class Options:
     hosts: int | None = None
     capture_env_vars: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    requirements: Sequence[str] | str | os.PathLike[str] | None = None
     retries: int = 0
     timeout: float | None = None
     # Targets without preemptible capacity pass over it, so that one decorator serves them all.
@@ -44,6 +47,10 @@ class Options:
         self._require("spot", isinstance(self.spot, bool), "True or False")
         seconds = isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf
         self._require("timeout", self.timeout is None or seconds, "a positive number of seconds")
+        needs = self.requirements
+        is_list = isinstance(needs, list | tuple) and all(isinstance(line, str) for line in needs)
+        is_file = isinstance(needs, str | os.PathLike)
+        self._require("requirements", needs is None or is_list or is_file, "a list or a file")
         self._check_variables()
         accelerator = self.resolved_accelerator()
         if (
@@ -70,8 +77,10 @@ class Options:
         """None stands for whatever the target has."""
         return None if self.accelerator == "auto" else accelerators.lookup(self.accelerator)
 
-    def host_count(self) -> int:
-        return self.hosts or (self.resolved_accelerator() or accelerators.CPU).hosts
+    def host_count(self) -> int | None:
+        """None leaves it to the target."""
+        accelerator = self.resolved_accelerator()
+        return accelerator.hosts if accelerator and accelerator.kind == "tpu" else self.hosts
 
     def _check_variables(self) -> None:
         # These messages never repeat what was given: a mistaken entry may be the secret itself.

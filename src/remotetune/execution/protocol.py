@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import enum
+import hashlib
 import json
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal, Self
+from typing import IO, Any, ClassVar, Literal, Self
 
+from remotetune.accelerators import Kind
 from remotetune.errors import RemoteTuneError
 
 FORMAT_VERSION = 1
@@ -24,6 +26,12 @@ VALUE = "value.pkl"
 EXCEPTION = "exception.pkl"
 CANCEL = "cancel"
 OUTPUT = "output"
+PROGRESS = "progress.json"
+DOWNLOADED = "downloaded.json"
+# The supervisor holds a lock on this file for as long as it lives, and writes its errors to it.
+SUPERVISOR_LOG = "supervisor.log"
+
+INSTALLING = "its packages to be installed"
 
 # Set while a worker imports the modules that a call needs.
 LOADING_VARIABLE = "REMOTETUNE_LOADING_CALL"
@@ -59,9 +67,45 @@ class Message:
             )
         return cls(**fields)
 
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls.from_json(path.read_bytes())
+
     def save(self, path: Path) -> None:
         with replacing(path) as file:
             file.write(self.to_json())
+
+
+@dataclass(frozen=True)
+class Packages:
+    """An environment to build, in the words of a requirements file."""
+
+    python: str
+    kind: Kind
+    lines: list[str]
+    constraints: list[str]
+    # Versions to take unless the lines rule them out.
+    preferred: dict[str, str]
+    # The staged folders that the lines refer to, as STAGED/digest.
+    content: list[str]
+    # Whether a package comes only from the first index that has it, as in uv, and not as in pip.
+    first_index: bool = False
+
+    STAGED: ClassVar[str] = "file:///remotetune-staged"
+
+    @property
+    def digest(self) -> str:
+        described = json.dumps(dataclasses.asdict(self), sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Chips that each rank takes for itself, on a host that has no scheduler."""
+
+    # None takes all that the host has.
+    family: str | None = None
+    count: int | None = None
 
 
 @dataclass(frozen=True)
@@ -75,32 +119,66 @@ class Spec(Message):
     gang: bool
     retries: int
     timeout: float | None
-    # Where the project's snapshot is staged on the host, and where the caller keeps the original.
+    # The digest of the project's snapshot, and where the caller keeps the original.
     bundle: str | None
     project: str | None
     # Relative paths are inside the project.
     cwd: str
     sys_path: list[str]
+    # The digests of all that is staged for the job.
+    content: list[str] = field(default_factory=list)
+    # None runs the job with the caller's own interpreter and packages.
+    packages: Packages | None = None
+    claim: Claim | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind in (("packages", Packages), ("claim", Claim)):
+            if isinstance(stored := getattr(self, name), dict):
+                object.__setattr__(self, name, kind(**stored))
 
 
 @dataclass(frozen=True)
 class Variables(Message):
-    """The worker's environment. It travels through pipes and is never stored."""
+    """The worker's environment. It is never stored."""
 
     plain: dict[str, str]
     secret: dict[str, str]
 
 
-Cause = Literal["exception", "error", "lost", "memory", "timeout", "cancelled"]
+@dataclass(frozen=True)
+class Briefing(Message):
+    """What a worker is told through its standard input."""
+
+    secret: dict[str, str]
+    # For each digest of the job's content, its folder on this host.
+    content: dict[str, str]
+    output: str
+    # Where the other ranks reach this host.
+    address: str
+
+
+Cause = Literal["exception", "error", "install", "lost", "memory", "timeout", "cancelled"]
 
 
 @dataclass(frozen=True)
 class State(Message):
-    """Where a job stands. `cause` and `message` say why it ended without a value."""
+    """Where a job stands. `message` says what it waits for, or why it ended without a value."""
 
     status: str
     cause: Cause | None = None
     message: str = ""
+
+    @property
+    def finished(self) -> bool:
+        return JobStatus(self.status).finished
+
+
+@dataclass(frozen=True)
+class Progress(Message):
+    """What a job has used up, for a supervisor that a scheduler starts anew."""
+
+    attempts: int = 0
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -137,15 +215,19 @@ def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def python_command(module: str, *arguments: object) -> list[str]:
+def package_root() -> Path:
+    """The folder from which this copy of remotetune was imported."""
+    return Path(__file__).parents[2]
+
+
+def python_command(module: str, *arguments: object, python: str = sys.executable) -> list[str]:
     """A command that calls `main` in one of our modules, from the copy that is running now."""
-    root = str(Path(__file__).parents[2])
     # -P keeps the working folder off the path, where a user's json.py would shadow the real one.
     code = (
         "import sys; sys.path.insert(0, sys.argv.pop(1)); import remotetune; del sys.path[0]; "
         f"from {module} import main; main()"
     )
-    return [sys.executable, "-P", "-u", "-c", code, root, *map(str, arguments)]
+    return [python, "-P", "-u", "-c", code, *map(str, (package_root(), *arguments))]
 
 
 @contextlib.contextmanager

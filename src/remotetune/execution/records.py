@@ -1,5 +1,6 @@
 """The caller's record of each job. It only points to the job, whose state lives on the host."""
 
+import contextlib
 import os
 import re
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 import platformdirs
 
 from remotetune.errors import JobNotFoundError, RemoteTuneError, TargetError, suggestion
-from remotetune.execution.protocol import Message
+from remotetune.execution.protocol import Message, State
 from remotetune.execution.warning import warn
 from remotetune.variables import user_variables
 
@@ -53,6 +54,23 @@ def new_id() -> str:
 
 def save(record: Record) -> None:
     record.save(private_folder("records") / f"{record.id}.json")
+
+
+def save_ending(job_id: str, state: State) -> None:
+    """A finished job's state, so that listing it needs no connection to its host."""
+    with contextlib.suppress(OSError, TargetError):
+        state.save(private_folder("records") / f"{job_id}.ended")
+
+
+def load_ending(job_id: str) -> State | None:
+    with contextlib.suppress(OSError, ValueError):
+        return State.load(home() / "records" / f"{job_id}.ended")
+    return None
+
+
+def remove(job_id: str) -> None:
+    for suffix in ("json", "ended"):
+        (home() / "records" / f"{job_id}.{suffix}").unlink(missing_ok=True)
 
 
 def load(job_id: str) -> Record:

@@ -1,23 +1,70 @@
 """Waits for jobs on the caller's behalf: shows their output, and ends them if the wait ends."""
 
 import itertools
+import math
+import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from remotetune.execution.job import POLL_SECONDS, Job, cancel_all, log_reader
-from remotetune.execution.logs import LogReader
+from remotetune.errors import DisconnectedError, UnreachableError
+from remotetune.execution.job import (
+    RECONNECT_SECONDS,
+    Job,
+    cancel_all,
+    log_reader,
+    say_out_of_reach,
+    waiting_for,
+)
+from remotetune.execution.warning import warn
 
 T = TypeVar("T")
 
 
+# A shorter wait is not worth a line.
+_QUIET_SECONDS = 2
+
+
+class _Follower:
+    """Shows a job's output, and what it waits for."""
+
+    def __init__(self, job: Job[Any], label: str = "") -> None:
+        self.job = job
+        self.poll_seconds = job._target.poll_seconds
+        self._label = label
+        self._reader = log_reader(job, label)
+        self._reason: str | None = None
+        self._tell_at = math.inf
+        self._next_try = 0.0
+
+    def show(self) -> bool:
+        """Echo what is new, and say whether that was the last."""
+        if time.monotonic() < self._next_try:
+            return False
+        try:
+            state = self.job._state()
+            self._reader.echo(final=state.finished)
+        except DisconnectedError as error:
+            if not self._next_try:
+                say_out_of_reach(self.job, error)
+            self._next_try = time.monotonic() + RECONNECT_SECONDS
+            return False
+        self._next_try = 0
+        if (reason := waiting_for(state)) != self._reason:
+            self._reason, self._tell_at = reason, time.monotonic() + _QUIET_SECONDS
+        if reason and time.monotonic() > self._tell_at:
+            self._tell_at = math.inf
+            print(f"{self._label}remotetune: waiting for {reason}.", file=sys.stderr, flush=True)
+        return state.finished
+
+
 def wait(job: Job[T]) -> T:
     try:
-        reader = log_reader(job)
-        while not _show(job, reader):
-            time.sleep(POLL_SECONDS)
+        follower = _Follower(job)
+        while not follower.show():
+            time.sleep(follower.poll_seconds)
     except BaseException:
-        job.cancel()
+        _end([job])
         raise
     return job.result()
 
@@ -29,11 +76,11 @@ async def wait_async(start: Callable[[], Job[T]]) -> T:
     try:
         # Shielded, so that a job which starts while the task is being cancelled is still ended.
         job = await asyncio.shield(starting)
-        reader = log_reader(job)
-        while not _show(job, reader):
-            await asyncio.sleep(POLL_SECONDS)
+        follower = _Follower(job)
+        while not await asyncio.to_thread(follower.show):
+            await asyncio.sleep(follower.poll_seconds)
     except BaseException:
-        await asyncio.to_thread((await starting).cancel)
+        await asyncio.to_thread(_end, [await starting])
         raise
     return await asyncio.to_thread(_result_for_future, job)
 
@@ -49,7 +96,7 @@ def wait_all(
     start: Callable[[Any], Job[T]], inputs: Iterable[Any], *, at_once: int, return_exceptions: bool
 ) -> list[Any]:
     pending = enumerate(inputs)
-    running: dict[int, tuple[Job[T], LogReader]] = {}
+    running: dict[int, _Follower] = {}
     results: dict[int, object] = {}
 
     def failed(index: int, error: Exception) -> None:
@@ -62,23 +109,26 @@ def wait_all(
         while (batch := list(itertools.islice(pending, at_once - len(running)))) or running:
             for index, item in batch:
                 try:
-                    job = start(item)
-                    running[index] = (job, log_reader(job, f"[{index}] "))
+                    running[index] = _Follower(start(item), f"[{index}] ")
                 except Exception as error:
                     failed(index, error)
-            for index in [index for index, pair in running.items() if _show(*pair)]:
+            for index in [index for index, follower in running.items() if follower.show()]:
                 try:
-                    results[index] = running.pop(index)[0].result()
+                    results[index] = running.pop(index).job.result()
                 except Exception as error:
                     failed(index, error)
-            time.sleep(POLL_SECONDS)
+            time.sleep(max((follower.poll_seconds for follower in running.values()), default=0))
     finally:
-        cancel_all([job for job, _ in running.values()])
+        _end([follower.job for follower in running.values()])
     return [results[index] for index in range(len(results))]
 
 
-def _show(job: Job[Any], reader: LogReader) -> bool:
-    """Echo new output, and say whether that was the last."""
-    finished = job.status().finished
-    reader.echo(final=finished)
-    return finished
+def _end(jobs: list[Job[Any]]) -> None:
+    """Cancel, without hiding the reason for that behind a lost connection."""
+    try:
+        cancel_all(jobs)
+    except UnreachableError:
+        for job in jobs:
+            warn(
+                f"Job {job.id} is out of reach, and goes on. `remotetune cancel` can end it later."
+            )

@@ -155,14 +155,21 @@ class Placement(_Section):
     """The options of `@remote`. `run_tuning` uses them; recipes run where they are called."""
 
     accelerator: str = Field(default="auto", description="a name from `remotetune accelerators`")
-    target: str | None = Field(default=None, description="local or simulate")
+    target: str | None = Field(
+        default=None, description="local, simulate, or an ssh://, ray:// or slurm:// URL"
+    )
     hosts: Count | None = Field(default=None, description="hosts that run the job together")
     capture_env_vars: Names = Field(default=(), description="names or PREFIX_* patterns to pass on")
     env: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(
         default={}, description="literal variables, as in env.NAME"
     )
-    retries: int = Field(default=0, ge=0, description="new attempts after a lost worker")
-    timeout: float | None = Field(default=None, gt=0, description="seconds for the whole job")
+    requirements: Annotated[tuple[str, ...] | str | None, BeforeValidator(_path_as_text)] = Field(
+        default=None, description="packages beside the engine's: a list or a file"
+    )
+    retries: int = Field(default=0, ge=0, description="new attempts after a lost host")
+    timeout: float | None = Field(
+        default=None, gt=0, description="seconds for which the job may run"
+    )
     spot: bool = Field(default=False, description="ask for preemptible capacity")
 
 

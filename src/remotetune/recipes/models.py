@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from remotetune.errors import ModelError
@@ -22,19 +23,32 @@ class Model:
     config: dict[str, Any]
     # Where the tokenizer is.
     vocabulary: Repository
+    # The model as the user knows it, which `repository` may be a copy of.
+    base: Repository
 
     @classmethod
-    def open(cls, settings: ModelConfig, adapter: str | None = None) -> Self:
+    def open(
+        cls,
+        settings: ModelConfig,
+        adapter: str | None = None,
+        *,
+        folder: Path | None = None,
+        tokenizer: Path | None = None,
+    ) -> Self:
+        """`folder` and `tokenizer` stand in for the folders that `settings` name."""
         repository = vocabulary = Repository.open(
-            settings.name, settings.revision, holding="config.json"
+            str(folder or settings.name), settings.revision, holding="config.json"
         )
         if settings.tokenizer:
-            vocabulary = Repository.open(settings.tokenizer, None, holding=_TOKENIZER_FILE)
+            vocabulary = Repository.open(
+                str(tokenizer or settings.tokenizer), None, holding=_TOKENIZER_FILE
+            )
         elif adapter:
             # An adapter's own tokenizer has the template that it was trained with.
             tuned = Repository.open(adapter, None, holding=CONFIG_FILE)
             vocabulary = tuned if tuned.file(_TOKENIZER_FILE) else repository
-        return cls(settings, repository, repository.json("config.json"), vocabulary)
+        base = Repository(settings.name, None) if folder else repository
+        return cls(settings, repository, repository.json("config.json"), vocabulary, base)
 
     @property
     def type(self) -> str:

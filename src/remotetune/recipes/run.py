@@ -33,6 +33,9 @@ class Sources:
     eval: Path | None
     # A folder or a hub name.
     adapter: str | None
+    # Copies of the folders that the settings name, on a host that does not have those.
+    model: Path | None = None
+    tokenizer: Path | None = None
 
     @classmethod
     def of(cls, config: TuningConfig) -> Self:
@@ -59,7 +62,15 @@ class Run:
     unused_columns: list[str]
 
     @classmethod
-    def check(cls, config: TuningConfig, sources: Sources, *, on_tpu: bool | None = None) -> Self:
+    def check(
+        cls,
+        config: TuningConfig,
+        sources: Sources,
+        *,
+        on_tpu: bool | None = None,
+        installed: bool = True,
+    ) -> Self:
+        """Without `installed`, the engine may be missing here, since the run is for a host."""
         table = load_table(sources.data, config.data)
         rows = table.rows
         if sources.eval:
@@ -70,9 +81,11 @@ class Run:
             eval_rows = [rows[index] for index in held_out]
         excluded = set(held_out)
         train_rows = [row for index, row in enumerate(rows) if index not in excluded]
-        engine = engines.choose(config.engine, on_tpu=on_tpu)
-        model = Model.open(config.model, sources.adapter)
-        engines.check_supports(engine, model)
+        engine = engines.choose(config.engine, on_tpu=on_tpu, installed=installed)
+        model = Model.open(
+            config.model, sources.adapter, folder=sources.model, tokenizer=sources.tokenizer
+        )
+        engines.check_supports(engine, model, installed=installed)
         if config.train.learning_rate is None:
             rate = {"learning_rate": default_learning_rate(model.width)}
             config = config.model_copy(update={"train": config.train.model_copy(update=rate)})
@@ -103,7 +116,7 @@ class Run:
         identity = {"task": self.config.task, "seed": self.config.seed}
         for section in ("model", "data", "lora", "train"):
             identity |= {f"{section}.{key}": value for key, value in settings[section].items()}
-        identity["model.name"] = self.model.repository.name
+        identity["model.name"] = self.model.base.name
         identity["model.files"] = self.model.repository.fingerprint()
         identity["lora.alpha"] = self.config.lora.resolved_alpha
         for key, path in (("data.path", self.sources.data), ("data.eval", self.sources.eval)):

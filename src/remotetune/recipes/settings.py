@@ -132,6 +132,10 @@ def _from_file(source: str | os.PathLike[str] | None) -> Layer:
         value = layer[section].get(key) if isinstance(layer.get(section), dict) else None
         if isinstance(value, str) and value and os.path.exists(path.parent / value):
             layer[section][key] = str(path.parent / value)
+    if isinstance(listed := layer.get("requirements"), str) and os.path.isfile(
+        path.parent / listed
+    ):
+        layer["requirements"] = str(path.parent / listed)
     return layer
 
 

@@ -75,7 +75,7 @@ def _train(run: Run, folder: OutputFolder) -> TuningResult:
     # Saved before anything else can fail.
     saved = folder.path / output.ADAPTER
     engine.adapter().save(
-        saved, base=run.model.repository, dropout=config.lora.dropout, shapes=engine.shapes
+        saved, base=run.model.base, dropout=config.lora.dropout, shapes=engine.shapes
     )
     codec.tokenizer.save_pretrained(saved)
     after = samples.answers(engine, codec, prompts, sampling)

@@ -5,35 +5,67 @@ import functools
 import inspect
 import os
 import socket
-import sys
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 
 
-def rank_variables(hosts: int, *, gang: bool) -> list[dict[str, str]]:
-    """The variables of each rank of a gang on this machine, on ports that are free now."""
+@dataclass(frozen=True)
+class MeetingPoint:
+    """Where rank 0 waits for the others."""
+
+    address: str
+    torch_port: int
+    jax_port: int
+
+
+def meeting_point(host: str) -> MeetingPoint:
+    """Ports that are free now on this machine, which the other ranks know as `host`."""
+    family, address = _resolve(host)
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(2)]
+        sockets = [stack.enter_context(socket.socket(family)) for _ in range(2)]
         for unused in sockets:
-            unused.bind((_LOOPBACK, 0))
-        torch_port, jax_port = (unused.getsockname()[1] for unused in sockets)
+            unused.bind((address, 0))
+        return MeetingPoint(address, *(unused.getsockname()[1] for unused in sockets))
+
+
+def rank_variables(meeting: MeetingPoint, rank: int, hosts: int, *, gang: bool) -> dict[str, str]:
+    host = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
     for_jax = {
-        "JAX_COORDINATOR_ADDRESS": f"{_LOOPBACK}:{jax_port}",
-        "JAX_COORDINATOR_BIND_ADDRESS": f"{_LOOPBACK}:{jax_port}",
+        "JAX_COORDINATOR_ADDRESS": f"{host}:{meeting.jax_port}",
+        "JAX_COORDINATOR_BIND_ADDRESS": f"{host}:{meeting.jax_port}",
         # JAX's service takes SIGTERM for itself, and `context().stopping` would never be set.
         "JAX_ENABLE_PREEMPTION_SERVICE": "0",
+        # gRPC would ask a web proxy for the coordinator.
+        "no_grpc_proxy": ",".join(filter(None, [meeting.address, os.getenv("no_proxy")])),
     }
     for_torch = {
-        "MASTER_ADDR": _LOOPBACK,
-        "MASTER_PORT": str(torch_port),
+        "MASTER_ADDR": meeting.address,
+        "MASTER_PORT": str(meeting.torch_port),
         "WORLD_SIZE": str(hosts),
+        "RANK": str(rank),
         "LOCAL_RANK": "0",
         "LOCAL_WORLD_SIZE": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    return [for_jax | for_torch | {"RANK": str(rank)} if gang else for_jax for rank in range(hosts)]
+    return for_jax | for_torch if gang else for_jax
+
+
+def prepare_gloo(host: str) -> None:
+    """Gloo goes by the host's name, which many systems resolve to a loopback address."""
+    import psutil
+
+    _, address = _resolve(host)
+    for interface, assigned in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in assigned):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, str(address[0])
 
 
 def prepare_jax(rank: int, hosts: int) -> None:

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from remotetune.execution.protocol import Cause, Report
+from remotetune.execution.protocol import Cause, JobStatus, Report, State
 
 _RETRY = "\n  To start again by itself after such a loss, give the job more retries."
 
@@ -16,10 +16,20 @@ class RankEnd:
     rank: int
     report: Report | None
     status: int | None
+    # Whether the kernel has just killed some process on its host for lack of memory.
+    memory_killed: bool = False
+    # The last words from its host, if contact with that is lost.
+    dropped: str | None = None
+
+    @property
+    def gone(self) -> bool:
+        return self.status is not None or self.dropped is not None
 
     @property
     def failed(self) -> bool:
-        return self.report.cause is not None if self.report else self.status is not None
+        if self.dropped is not None:  # Even after a report: its result and output went with it.
+            return True
+        return self.report.cause is not None if self.report else self.gone
 
 
 @dataclass(frozen=True)
@@ -27,35 +37,62 @@ class Failure:
     cause: Cause
     message: str
     rank: int = 0
+    # For a loss that no further attempt can make good.
+    final: bool = False
+
+    @property
+    def may_retry(self) -> bool:
+        return self.cause == "lost" and not self.final
+
+    def as_state(self, prefix: str = "", suffix: str = "") -> State:
+        status = JobStatus.CANCELLED if self.cause == "cancelled" else JobStatus.FAILED
+        return State(status, self.cause, prefix + self.message + suffix)
 
 
-def diagnose(ends: Sequence[RankEnd], *, memory_killed: bool) -> Failure:
-    """`memory_killed` says whether the kernel has just killed some process for memory."""
+CANCELLED = Failure("cancelled", "it was cancelled.")
+
+
+class Halt(Exception):
+    """Ends an attempt before its workers have started."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def lost(what: str) -> Failure:
+    return Failure("lost", what + _RETRY)
+
+
+def diagnose(ends: Sequence[RankEnd]) -> Failure:
     first = min((end for end in ends if end.failed), key=_blame)
     who = f"rank {first.rank} of {len(ends)}" if len(ends) > 1 else "the worker"
+    if first.dropped is not None:
+        return lost(f"the host of {who} was lost: {' '.join(first.dropped.split())[-300:]}")
     if first.report:
         assert first.report.cause
         advice = _RETRY if first.report.cause == "lost" else ""
         return Failure(first.report.cause, f"{who} {first.report.message}{advice}", first.rank)
     assert first.status is not None
-    if first.status == -signal.SIGKILL and memory_killed:
+    if first.status == -signal.SIGKILL and first.memory_killed:
         return Failure(
             "memory",
             f"{who} ran out of memory, and the operating system killed it.\n"
             "  Hold less in memory (a smaller batch or model), or use a host with more.",
         )
     if first.status >= 0:
-        return Failure("lost", f"{who} exited with status {first.status} and no result.{_RETRY}")
+        return lost(f"{who} exited with status {first.status} and no result.")
     name = next((s.name for s in signal.Signals if s == -first.status), f"signal {-first.status}")
     hint = {
         "SIGKILL": " Someone ended it, or a watchdog did because it ran out of memory.",
         "SIGSEGV": " Native code crashed; the job's log shows where.",
     }.get(name, "")
-    return Failure("lost", f"{who} was killed by {name}.{hint}{_RETRY}")
+    return lost(f"{who} was killed by {name}.{hint}")
 
 
 def _blame(end: RankEnd) -> tuple[int, float]:
     """When one rank goes, its peers' collectives raise or abort. Sort the cause before them."""
+    if end.dropped is not None:
+        return -1, 0
     if end.report:
         return 1, end.report.time
     return (2 if end.status == -signal.SIGABRT else 0), 0

@@ -1,148 +1,160 @@
-"""Sees one job through on the host: attempts, the time limit, cancellation and the final state.
+"""Sees one job through: attempts, the time limit, cancellation and the final state.
 
 It runs apart from the caller, so none of this depends on the caller staying alive.
 """
 
-import contextlib
 import math
 import os
-import shutil
+import pickle
 import signal
 import sys
 import time
 from pathlib import Path
 from typing import IO
 
-from remotetune.execution import content, protocol
-from remotetune.execution.host import distributed
-from remotetune.execution.host.failures import Failure, RankEnd, diagnose
-from remotetune.execution.host.processes import Workers, memory_kills
-from remotetune.execution.logs import Piece, Stream
-from remotetune.execution.protocol import AttemptFolder, JobStatus, Report, Spec, State, Variables
-
-GRACE_SECONDS = 10
-# How long a worker may take to exit after its function has ended.
-_EXIT_SECONDS = 60
-# A killed rank's peers can notice its death before we do.
-_SETTLE_SECONDS = 0.25
+from remotetune.errors import InstallError, RemoteTuneError
+from remotetune.execution import protocol, wire
+from remotetune.execution.host import descendants, failures, sealing
+from remotetune.execution.host.attempt import Attempt
+from remotetune.execution.host.failures import Failure, Halt
+from remotetune.execution.host.fleets.base import Fleet
+from remotetune.execution.host.fleets.peers import PeerFleet
+from remotetune.execution.host.node import GRACE_SECONDS
+from remotetune.execution.logs import notice
+from remotetune.execution.protocol import AttemptFolder, JobStatus, Progress, Spec, State, Variables
 
 
 def main() -> None:
-    folder = Path(sys.argv[1])
-    variables = Variables.from_json(sys.stdin.buffer.read())
+    """For a supervisor that the host's agent starts."""
+    variables, connections = pickle.load(sys.stdin.buffer)
+    supervise(Path(sys.argv[1]), variables, PeerFleet(connections) if connections else Fleet())
+
+
+def supervise(folder: Path, variables: Variables, fleet: Fleet) -> None:
+    """Exits with the status that a scheduler should show."""
+    descendants.adopt_orphans()
     with (folder / protocol.LOG).open("ab", buffering=0) as log:
-        _Supervisor(folder, variables, log).run().save(folder / protocol.STATE)
+        state = _Supervisor(folder, variables, fleet, log).run()
+    if state.finished:
+        (folder / sealing.PAD).unlink(missing_ok=True)
+        fleet.close()
+        descendants.end(GRACE_SECONDS)  # What a killed node has left.
+        state.save(folder / protocol.STATE)
+        fleet.withdraw()
+    sys.exit(state.status != JobStatus.SUCCEEDED)
+
+
+def conclude(failure: Failure, log: IO[bytes], prefix: str = "") -> State:
+    log.write(notice(failure.message.rstrip(), "verdict"))
+    return failure.as_state(prefix)
 
 
 class _Supervisor:
-    def __init__(self, folder: Path, variables: Variables, log: IO[bytes]) -> None:
+    def __init__(self, folder: Path, variables: Variables, fleet: Fleet, log: IO[bytes]) -> None:
         self._folder = folder
         self._variables = variables
+        self._fleet = fleet
         self._log = log
-        self._spec = Spec.from_json((folder / protocol.SPEC).read_bytes())
-        self._deadline = time.monotonic() + (self._spec.timeout or math.inf)
-        self._files = content.everything(Path(self._spec.bundle)) if self._spec.bundle else {}
-        self._shutting_down = False
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_shutting_down", True))
+        self._spec = Spec.load(folder / protocol.SPEC)
+        stored = folder / protocol.PROGRESS
+        self._progress = Progress.load(stored) if stored.exists() else Progress()
+        self._state: State | None = None
+        self._deadline = math.inf
+        self._signals: set[int] = set()
+        # SIGUSR1 is a cancel that does not wait for a network file system to show the file.
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda received, _: self._signals.add(received))
 
     def run(self) -> State:
-        State(JobStatus.RUNNING).save(self._folder / protocol.STATE)
         attempts = self._spec.retries + 1
-        for number in range(attempts):
-            attempt = AttemptFolder(self._folder, number)
-            failure = self._interruption() or self._attempt(attempt)
-            with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
-                self._tidy(attempt)
-            if failure is None:
-                attempt.result(0).rename(self._folder / protocol.VALUE)
+        # This stands if a scheduler has started us anew with no attempt left.
+        failure: Failure | None = failures.lost("its host was lost, and the job was requeued.")
+        while self._progress.attempts < attempts:
+            if not (failure := self._attempt()):
                 return State(JobStatus.SUCCEEDED)
-            if failure.cause != "lost" or self._shutting_down or number + 1 == attempts:
+            # An eviction can look like anything: a rank's peers raise when it is stopped.
+            eviction = self._fleet.eviction() if failure.cause != "cancelled" else None
+            failure = eviction or failure
+            shutting_down = signal.SIGTERM in self._signals and not eviction
+            if not failure.may_retry or shutting_down or self._progress.attempts == attempts:
                 break
             reason = failure.message.partition("\n")[0]
-            self._say(f"{reason} Starting attempt {number + 2} of {attempts}.")
+            following = f"attempt {self._progress.attempts + 1} of {attempts}"
+            self._log.write(notice(f"{reason} Starting {following}."))
+            if eviction:
+                self._publish(State(JobStatus.QUEUED))
+                if self._fleet.requeue():
+                    return State(JobStatus.QUEUED)
+                break
         assert failure
-        self._say(failure.message.rstrip(), "verdict")
-        if failure.cause == "exception":
-            attempt.result(failure.rank).rename(self._folder / protocol.EXCEPTION)
-        status = JobStatus.CANCELLED if failure.cause == "cancelled" else JobStatus.FAILED
-        prefix = f"on attempt {number + 1} of {attempts}, " if number else ""
-        return State(status, failure.cause, prefix + failure.message)
+        used = self._progress.attempts
+        return conclude(failure, self._log, f"on attempt {used} of {attempts}, " * (used > 1))
 
-    def _attempt(self, attempt: AttemptFolder) -> Failure | None:
-        workers = Workers(self._log)
-        ranks = distributed.rank_variables(self._spec.hosts, gang=self._spec.gang)
-        for rank, settings in enumerate(ranks):
-            content.copy(self._files, attempt.work(rank), writable=True)
-            variables = Variables(self._variables.plain | settings, self._variables.secret)
-            workers.start(attempt, variables)
-        failure = self._watch(attempt, workers)
-        # A lone worker that has reported is on its way out, and may be flushing a tracker.
-        if failure and (self._spec.hosts > 1 or not attempt.report(0).exists()):
-            workers.terminate()
-            workers.wait(GRACE_SECONDS)
-        elif not workers.wait(_EXIT_SECONDS, unless=self._interruption):
-            self._say("the function has ended, and a thread or process of its own is cut short.")
-        workers.finish(GRACE_SECONDS)
-        return failure
+    def _attempt(self) -> Failure | None:
+        attempt = Attempt(
+            AttemptFolder(self._folder, self._progress.attempts), self._spec, self._log
+        )
+        self._spend(attempts=1)
+        try:
+            self._wait("")
+            members = self._fleet.gather(self._folder.parents[1], self._spec, self._wait)
+            attempt.prepare(members, self._variables, self._wait)
+            failure = self._run(attempt)
+            if not (
+                failure and failure.may_retry and self._progress.attempts <= self._spec.retries
+            ):
+                attempt.leave()
+            return failure
+        except Halt as halt:
+            attempt.leave()
+            return halt.failure
+        except wire.Dropped as error:
+            return failures.lost(f"a host was lost, or could not be set up.\n{error}")
+        except InstallError as error:
+            attempt.leave()
+            return Failure("install", str(error))
+        except (RemoteTuneError, OSError) as error:
+            return Failure("error", f"a host could not run it: {error}")
+        finally:
+            self._fleet.release()
 
-    def _watch(self, attempt: AttemptFolder, workers: Workers) -> Failure | None:
-        kills, counted_at = [memory_kills()] * 3, time.monotonic()
-        while not (interruption := self._interruption()):
-            workers.pump(0.02)
-            ends = _ends(attempt, workers)
-            if any(end.failed for end in ends):
-                if self._spec.hosts > 1:
-                    time.sleep(_SETTLE_SECONDS)
-                return diagnose(_ends(attempt, workers), memory_killed=memory_kills() > kills[0])
-            if all(end.report for end in ends):
-                return None
-            # Only a kill in the last seconds can explain ours; freeing a large process takes a few.
-            if time.monotonic() > counted_at + 10:
-                kills, counted_at = [*kills[1:], memory_kills()], time.monotonic()
-        return interruption
+    def _run(self, attempt: Attempt) -> Failure | None:
+        """The time limit counts only this part, and not the queue or the install."""
+        self._wait("")
+        self._publish(State(JobStatus.RUNNING))
+        started = time.monotonic()
+        self._deadline = started + (self._spec.timeout or math.inf) - self._progress.seconds
+        try:
+            return attempt.run(self._interruption)
+        finally:
+            self._deadline = math.inf
+            self._spend(seconds=time.monotonic() - started)
+
+    def _wait(self, reason: str) -> None:
+        if failure := self._interruption():
+            raise Halt(failure)
+        if reason:
+            self._publish(State(JobStatus.QUEUED, message=reason))
 
     def _interruption(self) -> Failure | None:
-        if (self._folder / protocol.CANCEL).exists():
-            return Failure("cancelled", "it was cancelled.")
+        if signal.SIGUSR1 in self._signals or os.path.exists(self._folder / protocol.CANCEL):
+            return failures.CANCELLED
         if time.monotonic() > self._deadline:
             return Failure(
                 "timeout",
                 f"it ran past its timeout of {self._spec.timeout:g} s and was stopped.\n"
                 "  Raise timeout, or leave it out.",
             )
-        if self._shutting_down:
+        if signal.SIGTERM in self._signals:
             return Failure("lost", "its supervisor received SIGTERM, as at a shutdown.")
         return None
 
-    def _tidy(self, attempt: AttemptFolder) -> None:
-        """Remove the copies of the project and of fetched data, but nothing the function wrote."""
-        for fetched in attempt.path.glob("data-*"):
-            shutil.rmtree(fetched, ignore_errors=True)
-        for rank in range(self._spec.hosts):
-            work = attempt.work(rank)
-            for folder, _, names in os.walk(work, topdown=False):
-                for path in (Path(folder, name) for name in names):
-                    ours = path.relative_to(work).as_posix() in self._files
-                    if path.suffix == ".pyc" or (ours and content.untouched(path)):
-                        path.unlink()
-                if not os.listdir(folder):
-                    os.rmdir(folder)
-            if work.exists():
-                self._say(
-                    f"files that the job wrote in its working folder are kept in {work}. "
-                    "Write to context().output_dir to get them with download()."
-                )
+    def _publish(self, state: State) -> None:
+        if state != self._state:
+            self._state = state
+            state.save(self._folder / protocol.STATE)
 
-    def _say(self, message: str, stream: Stream = "stderr") -> None:
-        self._log.write(Piece(None, stream, f"remotetune: {message}\n").encode())
-
-
-def _ends(attempt: AttemptFolder, workers: Workers) -> list[RankEnd]:
-    ends = []
-    for rank, process in enumerate(workers.processes):
-        # In this order: a worker that has exited has written its report, if it ever will.
-        status, path = process.poll(), attempt.report(rank)
-        ends.append(
-            RankEnd(rank, Report.from_json(path.read_bytes()) if path.exists() else None, status)
-        )
-    return ends
+    def _spend(self, attempts: int = 0, seconds: float = 0) -> None:
+        used = self._progress
+        self._progress = Progress(used.attempts + attempts, used.seconds + seconds)
+        self._progress.save(self._folder / protocol.PROGRESS)

@@ -15,7 +15,7 @@ from typing import Any
 from remotetune.errors import TargetError
 from remotetune.execution import data, exceptions, pickling, protocol
 from remotetune.execution.host import context, distributed
-from remotetune.execution.protocol import AttemptFolder, Report, Spec, Variables
+from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec
 from remotetune.execution.secrets import Masker
 
 
@@ -23,14 +23,15 @@ def main() -> None:
     folder = AttemptFolder(Path(sys.argv[1]), int(sys.argv[2]))
     rank = int(sys.argv[3])
     del sys.argv[1:]
-    spec = Spec.from_json((folder.job / protocol.SPEC).read_bytes())
+    spec = Spec.load(folder.job / protocol.SPEC)
+    briefing = Briefing.from_json(sys.stdin.buffer.readline())
+    secrets = briefing.secret
     # Set only now, secrets do not show in the process list's view of the environment.
-    secrets = Variables.from_json(sys.stdin.buffer.readline()).secret
     os.environ.update(secrets)
-    _die_with_supervisor()
+    _die_with_node()
 
     stop = context.StopSignal()
-    output = folder.job / protocol.OUTPUT
+    output = Path(briefing.output)
     context.enter(context.Context(spec.job_id, rank, spec.hosts, folder.number, output, stop))
     # Recipes know nothing of jobs; this tells them where output is kept by default.
     os.environ["REMOTETUNE_JOB_OUTPUT"] = str(output)
@@ -38,11 +39,13 @@ def main() -> None:
     # A process pool ends its children with SIGTERM.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     distributed.prepare_jax(rank, spec.hosts)
+    if spec.gang:
+        distributed.prepare_gloo(briefing.address)
     _enter_project(spec, folder.work(rank))
 
     pid = os.getpid()
     try:
-        value = _run(spec, folder, rank, secrets)
+        value = _run(spec, folder, rank, briefing)
         if rank == 0 and os.getpid() == pid:
             with protocol.replacing(folder.result(rank)) as file:
                 pickling.dump(value, file, roots={"result": value}, secrets=secrets)
@@ -50,7 +53,7 @@ def main() -> None:
     except BaseException as error:
         if os.getpid() != pid:
             raise  # This is a child that the function forked, on its way out.
-        report = _failure(error, stopping=stop.event.is_set(), secrets=secrets)
+        report = _failure(error, stopping=stop.event.is_set(), secrets=secrets, spec=spec)
         if report.cause == "exception":
             raw = exceptions.pickled(
                 error, secrets=secrets, work=folder.work(rank), project=spec.project
@@ -62,7 +65,7 @@ def main() -> None:
         report.save(folder.report(rank))
 
 
-def _run(spec: Spec, folder: AttemptFolder, rank: int, secrets: dict[str, str]) -> Any:
+def _run(spec: Spec, folder: AttemptFolder, rank: int, briefing: Briefing) -> Any:
     if spec.python != protocol.python_version():
         raise TargetError(
             f"The function was sent from Python {spec.python}, and the host runs Python "
@@ -72,12 +75,14 @@ def _run(spec: Spec, folder: AttemptFolder, rank: int, secrets: dict[str, str]) 
 
     def locate(location: str) -> Path:
         if "://" in location:
-            return data.download(location, Path(tempfile.mkdtemp(dir=folder.path, prefix="data-")))
-        return Path(location)
+            scratch = tempfile.mkdtemp(dir=folder.path, prefix=f"data-{rank}-")
+            return data.download(location, Path(scratch))
+        digest, _, name = location.partition("/")
+        return Path(briefing.content[digest], name)
 
     os.environ[protocol.LOADING_VARIABLE] = "1"
     with (folder.job / protocol.CALL).open("rb") as file:
-        call, definitions = pickling.load_call(file, secrets=secrets, locate=locate)
+        call, definitions = pickling.load_call(file, secrets=briefing.secret, locate=locate)
     del os.environ[protocol.LOADING_VARIABLE]
     definitions.settle(spec.project, folder.work(rank))
     function, args, kwargs = call
@@ -89,7 +94,9 @@ def _run(spec: Spec, folder: AttemptFolder, rank: int, secrets: dict[str, str]) 
     return value
 
 
-def _failure(error: BaseException, *, stopping: bool, secrets: dict[str, str]) -> Report:
+def _failure(
+    error: BaseException, *, stopping: bool, secrets: dict[str, str], spec: Spec
+) -> Report:
     now = time.time()
     mask = Masker(secrets.values()).mask
     if isinstance(error, SystemExit):
@@ -101,6 +108,12 @@ def _failure(error: BaseException, *, stopping: bool, secrets: dict[str, str]) -
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
     error.with_traceback(frames)
+    if isinstance(error, ModuleNotFoundError) and spec.packages:
+        exceptions.add_note(
+            error,
+            "The host has the packages that requirements= names, or else those of the project's "
+            "pyproject.toml or requirements.txt. Add this one there.",
+        )
     if isinstance(error, ModuleNotFoundError | FileNotFoundError):
         exceptions.add_note(
             error,
@@ -115,10 +128,12 @@ def _enter_project(spec: Spec, work: Path) -> None:
     cwd = work / spec.cwd
     cwd.mkdir(parents=True, exist_ok=True)
     os.chdir(cwd)
-    # Joining leaves an absolute entry as it is.
-    sys.path[:] = [str(work / entry) for entry in spec.sys_path]
-    # The function's own subprocesses import from the snapshot too.
     inside = [str(work / entry) for entry in spec.sys_path if not os.path.isabs(entry)]
+    if spec.packages:
+        sys.path[:0] = inside
+    else:  # Joining leaves an absolute entry, where the caller's packages are, as it is.
+        sys.path[:] = [str(work / entry) for entry in spec.sys_path]
+    # The function's own subprocesses import from the snapshot too.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*inside, os.getenv("PYTHONPATH")]))
 
 
@@ -130,8 +145,8 @@ def _on_sigterm(stop: context.StopSignal) -> None:
     threading.Thread(target=stop.event.set).start()
 
 
-def _die_with_supervisor() -> None:
-    """Standard input closes when the supervisor dies, and then nothing would end this worker."""
+def _die_with_node() -> None:
+    """Standard input closes when the node dies, and then nothing would end this worker."""
     lifeline = os.dup(0)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)

@@ -1,14 +1,17 @@
 """Where jobs run."""
 
+import importlib
 from collections.abc import Callable
+from importlib import metadata
 
 from remotetune.errors import TargetError, suggestion
 from remotetune.execution.targets.base import Target
-from remotetune.execution.targets.local import LocalTarget
-from remotetune.execution.targets.simulate import SimulateTarget
 from remotetune.variables import user_variables
 
-_TARGETS: dict[str, Callable[[], Target]] = {"local": LocalTarget, "simulate": SimulateTarget}
+ENTRY_POINTS = "remotetune.targets"
+
+_PLAIN = {"local": "LocalTarget", "simulate": "SimulateTarget"}
+_SCHEMES = {"ssh": "SshTarget", "ray": "RayTarget", "slurm": "SlurmTarget"}
 
 
 def choose(name: str | None) -> Target:
@@ -24,9 +27,30 @@ def choose(name: str | None) -> Target:
 
 
 def named(name: str) -> Target:
-    if name not in _TARGETS:
+    """The target that `target=name` means."""
+    scheme, is_url, _ = name.partition("://")
+    if kind := (_SCHEMES if is_url else _PLAIN).get(scheme):
+        make = getattr(importlib.import_module(f"{__name__}.{scheme}"), kind)
+        built_in: Target = make(name) if is_url else make()
+        return built_in
+    added = metadata.entry_points(group=ENTRY_POINTS)
+    if scheme in added.names:
+        return _added(added[scheme], name)
+    known = [*_PLAIN, *(f"{scheme}://" for scheme in (*_SCHEMES, *sorted(added.names)))]
+    hint = suggestion(scheme + is_url, known)
+    if not is_url and not hint:
+        hint = f" For a machine of that name, write 'ssh://{name}'."
+    raise TargetError(
+        f"There is no target {scheme + is_url!r}.{hint}\n  Choose from: {', '.join(known)}"
+    )
+
+
+def _added(entry: metadata.EntryPoint, name: str) -> Target:
+    try:
+        make: Callable[[str], Target] = entry.load()
+    except Exception as error:
         raise TargetError(
-            f"There is no target {name!r} in this version.{suggestion(name, _TARGETS)}\n"
-            f"  Choose from: {', '.join(_TARGETS)}"
-        )
-    return _TARGETS[name]()
+            f"The target {entry.name} comes from {entry.value}, which cannot be loaded: {error!r}\n"
+            "  Reinstall the package that adds it."
+        ) from error
+    return make(name)

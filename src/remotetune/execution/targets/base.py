@@ -1,49 +1,74 @@
 """What every target offers. Pickling, logs, retries and time-outs are written above this."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import IO, Any, Protocol
 
-from remotetune.accelerators import Accelerator
+from remotetune.accelerators import Accelerator, Kind
 from remotetune.execution.content import Files
-from remotetune.execution.protocol import Spec, State, Variables
+from remotetune.execution.host.agent import Agent
+from remotetune.execution.host.disk import Entry
+from remotetune.execution.protocol import Claim, Spec, State, Variables
+
+CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
 @dataclass(frozen=True)
 class Placement:
     """How a target provides an accelerator."""
 
-    # Variables that the user's own may override, and variables that they may not.
-    inherited: dict[str, str]
-    imposed: dict[str, str]
-    # How many such jobs fit side by side.
+    # Which builds of JAX and torch the job needs.
+    kind: Kind
+    hosts: int
+    # How many such jobs `map` starts side by side.
     jobs_at_once: int
-    # Scripts take RANK as an order to start a process group, so a plain subprocess has none.
+    # Variables that the user's own may override, and variables that they may not.
+    defaults: dict[str, str] = field(default_factory=dict)
+    imposed: dict[str, str] = field(default_factory=dict)
+    # Scripts take RANK as an order to start a process group, so one host has none unless asked.
     gang: bool = False
+    claim: Claim | None = None
+    # What the target will ask its scheduler for.
+    request: Any = None
 
 
 class Target(Protocol):
-    name: str
+    """Somewhere that jobs run. Creating one contacts nothing."""
 
-    def place(self, accelerator: Accelerator | None, hosts: int) -> Placement:
+    name: str
+    # Whether jobs see this machine's files and packages.
+    is_local: bool
+    poll_seconds: float
+
+    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
         """Raise `TargetError` unless the target has this. None asks for whatever it has."""
 
     def stage(self, files: Files) -> str:
-        """Put files on the host, once per content, and return their folder there."""
+        """Put files on the target, once per content, and return their digest."""
 
-    def start(
-        self, spec: Spec, write_call: Callable[[IO[bytes]], None], variables: Variables
-    ) -> str:
+    def start(self, spec: Spec, placement: Placement, call: IO[bytes], variables: Variables) -> str:
         """Start the job, and return the `location` that the other methods take."""
 
     def state(self, location: str) -> State: ...
 
+    def exists(self, location: str) -> bool:
+        """False once the job has been pruned."""
+
     def stop(self, location: str) -> None:
         """Ask the job to end, without waiting for it."""
 
-    def open(self, location: str, name: str) -> IO[bytes]:
-        """Read a file of the job's folder."""
+    def open(self, path: str) -> IO[bytes]:
+        """Read a file below a job's location."""
 
-    def output(self, location: str) -> Path:
-        """A folder on this machine with the job's output."""
+    def checksum(self, path: str, size: int) -> str:
+        """The hash of such a file's first `size` bytes."""
+
+    def outputs(self, location: str) -> Mapping[str, Entry]: ...
+
+    def mark_downloaded(self, location: str, files: Mapping[str, Entry]) -> None: ...
+
+    def hosts(self) -> Mapping[str, Agent]:
+        """The machines that hold files of ours, to check or to prune."""
+
+    def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
+        """For `doctor`, beyond what it asks of every host: each returns a finding, or raises."""

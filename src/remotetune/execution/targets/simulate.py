@@ -4,9 +4,8 @@ import os
 
 from remotetune.accelerators import CPU, Accelerator
 from remotetune.errors import TargetError
-from remotetune.execution.environment import machine_settings
-from remotetune.execution.targets.base import Placement
-from remotetune.execution.targets.local import CPU_ONLY, LocalTarget
+from remotetune.execution.targets.base import CPU_ONLY, Placement
+from remotetune.execution.targets.local import LocalTarget
 
 # Each host is a process that may load a framework of several hundred megabytes.
 MOST_HOSTS = 32
@@ -15,13 +14,14 @@ MOST_HOSTS = 32
 class SimulateTarget(LocalTarget):
     name = "simulate"
 
-    def place(self, accelerator: Accelerator | None, hosts: int) -> Placement:
+    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
+        hosts = hosts or 1
         if hosts > MOST_HOSTS:
             raise TargetError(
                 f"The job asks for {hosts} hosts, and simulate starts at most {MOST_HOSTS}.\n"
                 "  Rehearse on a smaller slice of the same kind."
             )
         share = max(1, (os.cpu_count() or 1) // hosts)
-        threads = {"OMP_NUM_THREADS": str(share)} if hosts > 1 else {}
+        threads = {"OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS", str(share))} if hosts > 1 else {}
         devices = {"JAX_NUM_CPU_DEVICES": str((accelerator or CPU).chips_per_host)}
-        return Placement(threads | machine_settings(), CPU_ONLY | devices, share, gang=True)
+        return Placement("cpu", hosts, share, threads, CPU_ONLY | devices, gang=True)

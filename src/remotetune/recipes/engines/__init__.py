@@ -15,19 +15,19 @@ _MODULES: dict[EngineName, tuple[str, ...]] = {
 }
 
 
-def choose(asked: str, *, on_tpu: bool | None = None) -> EngineName:
-    """An engine that is installed. With `on_tpu` unknown, this machine decides."""
+def choose(asked: str, *, on_tpu: bool | None = None, installed: bool = True) -> EngineName:
+    """With `installed`, one that this Python has. With `on_tpu` unknown, this machine decides."""
     if on_tpu is None:
         on_tpu = bool(find_spec("libtpu")) and os.environ.get("JAX_PLATFORMS") != "cpu"
     wanted = "jax" if asked == "auto" and on_tpu else asked
     candidates = [name for name in _MODULES if wanted in (name, "auto")]
     for name in candidates:
-        if all(map(find_spec, _MODULES[name])):
+        if not installed or all(map(find_spec, _MODULES[name])):
             return name
     raise _missing(candidates[0], f"The {candidates[0]} engine")
 
 
-def check_supports(name: EngineName, model: Model) -> None:
+def check_supports(name: EngineName, model: Model, *, installed: bool = True) -> None:
     """Refuse what config.json alone shows that the engine cannot run."""
     if name == "jax":
         check_model_type(model)
@@ -36,7 +36,7 @@ def check_supports(name: EngineName, model: Model) -> None:
             f"{model.settings.name} is an encoder-decoder ({model.type}).\n"
             "  Use a causal language model."
         )
-    elif model.settings.quantize != "none" and not find_spec("bitsandbytes"):
+    elif installed and model.settings.quantize != "none" and not find_spec("bitsandbytes"):
         raise _missing(name, f"bitsandbytes, which {model.settings.quantize} needs,")
 
 

@@ -20,8 +20,8 @@ _PACKAGES = {
 
 def stored_config(run: Run, resolved: dict[str, Any]) -> dict[str, Any]:
     """`resolved` holds, by dotted name, what the run made of settings that were left open."""
-    # A literal variable is not meant to be secret, but this file is meant to be shared.
-    settings = run.config.model_dump(mode="json", exclude={"env"})
+    # This file is meant to be shared, and a variable or an index's URL may be private.
+    settings = run.config.model_dump(mode="json", exclude={"env", "requirements"})
     for name, value in resolved.items():
         section, _, key = name.rpartition(".")
         (settings[section] if section else settings)[key] = value
@@ -39,7 +39,7 @@ def stored_config(run: Run, resolved: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_card(run: Run, summary: dict[str, Any]) -> str:
-    base = run.model.repository.name
+    base = run.model.base.name
     header: dict[str, Any] = {
         "library_name": "peft",
         "pipeline_tag": "text-generation",

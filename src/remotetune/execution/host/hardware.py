@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from remotetune.accelerators import Accelerator
+from remotetune.accelerators import Kind
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -25,14 +25,19 @@ _TPU_FAMILIES = {
 class Chip:
     id: str
     name: str
+    kind: Kind
     families: tuple[str, ...]
-
-    def satisfies(self, accelerator: Accelerator) -> bool:
-        return accelerator.family in self.families
 
 
 def find_chips() -> list[Chip]:
     return _gpus() + _tpus()
+
+
+def gpu_families(name: str) -> tuple[str, ...]:
+    """The catalogue's names that a GPU may go by: "A100-SXM4-80GB" is a100 and a100-80gb."""
+    words = re.split(r"[ _-]", name.lower())
+    large = {"80gb", "80g"} & set(words)
+    return (*words, *(f"{word}-80gb" for word in words if large))
 
 
 def _gpus() -> list[Chip]:
@@ -48,10 +53,7 @@ def _gpus() -> list[Chip]:
         if allowed is None or any(
             part == index or (part.startswith("GPU-") and uuid.startswith(part)) for part in allowed
         ):
-            # "NVIDIA A100-SXM4-80GB" serves as both a100 and a100-80gb.
-            words = re.split(r"[ -]", name.lower())
-            large = [f"{word}-80gb" for word in words if "80gb" in words]
-            chips.append(Chip(uuid, name, (*words, *large)))
+            chips.append(Chip(uuid, name, "gpu", gpu_families(name)))
     return chips
 
 
@@ -61,5 +63,6 @@ def _tpus() -> list[Chip]:
         if vendor.read_text().strip() == _GOOGLE:
             families = _TPU_FAMILIES.get(vendor.with_name("device").read_text().strip())
             if families:
-                chips.append(Chip(vendor.parent.name, f"TPU {'/'.join(families)}", families))
+                name = f"TPU {'/'.join(families)}"
+                chips.append(Chip(vendor.parent.name, name, "tpu", families))
     return chips

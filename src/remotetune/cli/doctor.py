@@ -1,0 +1,31 @@
+"""`remotetune doctor`."""
+
+import argparse
+import dataclasses
+
+from remotetune.cli import placement
+from remotetune.cli.printing import AddCommand, add_json_flag, print_json
+
+
+def add_commands(add: AddCommand) -> None:
+    parser = add("doctor", help="check a target, and say how to mend what is missing")
+    parser.add_argument("named", nargs="?", metavar="TARGET", help="the same as --target")
+    placement.add_flags(parser, for_a_job=False)
+    add_json_flag(parser)
+    parser.set_defaults(run=_doctor)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from remotetune.execution.doctor import examine
+
+    vars(arguments).setdefault("target", arguments.named)
+    findings = []
+    for finding in examine(placement.options(arguments)):
+        findings.append(finding)
+        if not arguments.json:
+            detail = finding.detail.replace("\n", "\n      ")
+            print(f"{'ok    ' if finding.ok else 'FAILED'}  {finding.check}: {detail}", flush=True)
+    ok = all(finding.ok for finding in findings)
+    if arguments.json:
+        print_json({"ok": ok, "checks": [dataclasses.asdict(finding) for finding in findings]})
+    return 0 if ok else 1

@@ -1,0 +1,74 @@
+"""`remotetune prune`."""
+
+import argparse
+import dataclasses
+import math
+import sys
+from typing import TYPE_CHECKING
+
+from remotetune.cli.printing import AddCommand, add_json_flag, one_line, print_json
+from remotetune.errors import ConfigError, TargetError
+
+if TYPE_CHECKING:
+    from remotetune.execution.host.cleanup import Pruned
+
+
+def add_commands(add: AddCommand) -> None:
+    parser = add("prune", help="remove old jobs, environments and uploads")
+    parser.add_argument("--target", help="by default every target that a known job ran on")
+    parser.add_argument(
+        "--older-than", type=float, default=7, metavar="DAYS", help="unused for this long [7]"
+    )
+    parser.add_argument("--force", action="store_true", help="also output that was not downloaded")
+    parser.add_argument("--dry-run", action="store_true", help="only say what would go")
+    parser.add_argument(
+        "--forget", action="store_true", help="drop only the records of a --target that is gone"
+    )
+    add_json_flag(parser)
+    parser.set_defaults(run=_prune)
+
+
+def _prune(arguments: argparse.Namespace) -> int:
+    from remotetune.execution import prune
+
+    if not 0 <= arguments.older_than < math.inf:
+        raise ConfigError(f"--older-than must be 0 or more days, not {arguments.older_than:g}.")
+    seconds, dry_run = arguments.older_than * 24 * 3600, arguments.dry_run
+    if arguments.forget:
+        if not arguments.target:
+            raise ConfigError("--forget needs --target.\n  `remotetune jobs` shows the targets.")
+        ids = prune.forget(arguments.target, seconds, dry_run=dry_run)
+        said = f"{'Would forget' if dry_run else 'Forgot'} {len(ids)} job(s)."
+        print_json({"forgotten": ids}) if arguments.json else print(said)
+        return 0
+    results, status = [], 0
+    for name in [arguments.target] if arguments.target else prune.known_targets():
+        try:
+            for pruned in prune.prune(name, seconds, force=arguments.force, dry_run=dry_run):
+                results.append({"target": name, **dataclasses.asdict(pruned)})
+                if not arguments.json:
+                    _show(pruned, dry_run)
+        except TargetError as error:
+            if arguments.target:
+                raise
+            print(f"{error}\n  If {name} is gone, add --target and --forget.", file=sys.stderr)
+            status = 1
+    if arguments.json:
+        print_json(results)
+    return status
+
+
+def _show(pruned: "Pruned", dry_run: bool) -> None:
+    removed = "would remove" if dry_run else "removed"
+    print(
+        f"{pruned.host}: {removed} {len(pruned.jobs)} job(s) and {pruned.environments} "
+        f"environment(s), {pruned.freed_bytes / 2**20:,.1f} MiB with their uploads."
+    )
+    for verb, jobs in ((removed, pruned.discarded), ("kept", pruned.kept)):
+        for job_id, names in jobs.items():
+            listed = one_line(", ".join(names[:3])) + f" and {len(names) - 3} more" * (
+                len(names) > 3
+            )
+            print(f"  {verb} {job_id}, whose output was not downloaded: {listed}")
+    if pruned.kept:
+        print("  Fetch it with `remotetune download ID`, or remove it with --force.")

@@ -1,0 +1,45 @@
+"""Turns a shell on a host without remotetune into one of our services."""
+
+import functools
+import io
+import shlex
+import sys
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+from remotetune.execution import content, protocol, wire
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def start(shell: wire.Channel, service: str, *, home: str = "", python: str = "") -> None:
+    """Afterwards `shell` speaks to the module `service`. No word goes on a command line."""
+    name, archive = _runtime()
+    settings = {
+        "home": home,
+        "python": python or protocol.python_version(),
+        "loader": (_PACKAGE / "execution/host/loader.py").read_text(),
+        "runtime": name,
+        "service": service,
+    }
+    assignments = "".join(f"{key}={shlex.quote(value)}\n" for key, value in settings.items())
+    # The braces make the shell read the whole script before any command can read its input.
+    script = f"{{\n{assignments}{(_PACKAGE / 'execution/bootstrap.sh').read_text()}}}\n"
+    if shell.exchange(script.encode()) == b"send":
+        shell.exchange(wire.frame(archive))
+
+
+@functools.cache
+def _runtime() -> tuple[str, bytes]:
+    """This copy of remotetune: its digest, and its files as a zip."""
+    files = dict(content.walk(_PACKAGE, lambda path, is_folder: path.name == "__pycache__"))
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as zipped:
+        for name, path in files.items():
+            zipped.writestr(f"remotetune/{name}", path.read_bytes())
+        # With its metadata, the copy can in turn say what it requires, and launch jobs itself.
+        places = [str(_PACKAGE.parent), *sys.path]
+        if found := next(iter(metadata.distributions(name="remotetune", path=places)), None):
+            zipped.writestr("remotetune.dist-info/METADATA", found.read_text("METADATA") or "")
+    return content.digest(content.manifest(files)), archive.getvalue()

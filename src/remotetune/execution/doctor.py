@@ -1,0 +1,93 @@
+"""Tries what a job would need of a target, step by step, without starting one."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from remotetune.accelerators import GIB
+from remotetune.errors import RemoteTuneError, TargetError
+from remotetune.execution import bundle, environment, packages, targets
+from remotetune.execution.host.agent import Agent
+from remotetune.execution.launch import builds_environment
+from remotetune.execution.options import Options
+from remotetune.execution.requirements import Requirements
+from remotetune.execution.targets.base import Placement
+from remotetune.execution.transfer import stage
+from remotetune.variables import user_variables
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    # What was found, or what is wrong and how to mend it.
+    detail: str
+
+
+def examine(options: Options) -> Iterator[Finding]:
+    target = targets.choose(options.target)
+    hosts: dict[str, Agent] = {}
+
+    def find_hosts() -> str:
+        hosts.update(target.hosts())
+        return target.name
+
+    yield (found := _try("target", find_hosts))
+    reached = found.ok
+    for name, agent in hosts.items():
+        yield (found := _try(name, functools.partial(_describe, agent)))
+        reached = reached and found.ok
+    if not reached:  # The rest would only fail for the same reason.
+        return
+    yield from (_try(name, check) for name, check in target.checks())
+    placed: list[Placement] = []
+
+    def place() -> str:
+        placed.append(target.place(options.resolved_accelerator(), options.host_count()))
+        return (
+            f"{options.accelerator} gives a {placed[0].kind.upper()} on {placed[0].hosts} host(s)"
+        )
+
+    yield _try("accelerator", place)
+    if options.capture_env_vars:
+        yield _try("variables", functools.partial(_captured, options))
+    if builds_environment(target, options):
+        placement = placed[0] if placed else Placement("cpu", 1, 1)
+        for name, agent in hosts.items():
+            yield _try(f"{name}: packages", functools.partial(_resolve, agent, options, placement))
+
+
+def _try(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, True, check())
+    except (RemoteTuneError, OSError) as error:
+        return Finding(name, False, str(error))
+
+
+def _describe(agent: Agent) -> str:
+    facts = agent.facts()
+    free = f"{facts.free_bytes / GIB:,.1f} GiB free in {facts.home}"
+    if facts.free_bytes < GIB:
+        raise TargetError(
+            f"There is only {free}.\n"
+            "  Run `remotetune prune`, or name another folder with ?home=FOLDER in the target."
+        )
+    agent.try_lock()
+    chips = ", ".join(chip.name for chip in facts.chips) or "no accelerator"
+    return f"{facts.host}: Python {facts.python}, {facts.cores} cores, {chips}, {free}"
+
+
+def _captured(options: Options) -> str:
+    names = [name for name in options.capture_env_vars if not name.endswith("*")]
+    if unset := [name for name in names if name not in user_variables()]:
+        raise TargetError(f"Not set: {', '.join(unset)}.\n  Export it, or put it in .env.")
+    return "set"
+
+
+def _resolve(agent: Agent, options: Options, placement: Placement) -> str:
+    needed = Requirements(
+        options.requirements, bundle.root_here(), functools.partial(stage, host=agent)
+    )
+    variables = environment.worker_variables(options, defaults={}, imposed={})
+    agent.rehearse(packages.choose(needed, (), placement.kind, variables.secret), variables)
+    return f"uv resolves remotetune's own and {len(needed.lines)} more"

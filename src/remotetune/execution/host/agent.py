@@ -1,0 +1,226 @@
+"""The caller's hands on a host: starts jobs, and says how they stand.
+
+It lives as long as the caller's connection, and no job depends on it. After a dropped connection
+any call may come a second time.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+import platform
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from remotetune.errors import JobNotFoundError, TargetError
+from remotetune.execution import protocol, wire
+from remotetune.execution.host import failures, locks, outputs, sealing, slurm
+from remotetune.execution.host.cleanup import Cleanup, Pruned
+from remotetune.execution.host.disk import Disk, Entry
+from remotetune.execution.host.failures import Failure
+from remotetune.execution.host.fleets import peers
+from remotetune.execution.host.hardware import Chip, find_chips
+from remotetune.execution.host.installer import Installer
+from remotetune.execution.protocol import JobStatus, Packages, Spec, State, Variables
+
+# Our own conclusion about a job that left no final state. One that appears later overrules it.
+_ENDING = "ending.json"
+
+
+@dataclass(frozen=True)
+class Facts:
+    host: str
+    home: str
+    python: str
+    cores: int
+    free_bytes: int
+    chips: list[Chip]
+
+
+def main() -> None:
+    wire.serve_streams(Agent(Path(sys.argv[1]), os.environ), sys.stdin.buffer, sys.stdout.buffer)
+
+
+class Agent(Disk):
+    def __init__(self, home: Path, environ: Mapping[str, str]) -> None:
+        super().__init__(home)
+        self._environ = environ
+        self._queue = slurm.Queue()
+        self._listeners: dict[str, peers.Listener] = {}
+
+    def facts(self) -> Facts:
+        free = shutil.disk_usage(self._home).free
+        python, cores = protocol.python_version(), os.cpu_count() or 1
+        return Facts(platform.node(), str(self._home), python, cores, free, find_chips())
+
+    def try_lock(self) -> None:
+        try:
+            with locks.holding(self._home / ".trial.lock"):
+                pass
+        except OSError as error:
+            raise TargetError(
+                f"Files in {self._home} cannot be locked: {error.strerror}.\n"
+                "  Name a folder on another file system with ?home=FOLDER in the target."
+            ) from None
+
+    def create(self, spec: Spec) -> str:
+        """Make the job's folder, and return its `location`."""
+        folder = locks.private(locks.private(self._home / "jobs") / spec.job_id)
+        (folder / protocol.OUTPUT).mkdir(exist_ok=True)
+        (folder / protocol.LOG).touch()
+        spec.save(folder / protocol.SPEC)
+        return str(folder)
+
+    def listen(self, location: str) -> list[tuple[str, int]]:
+        """Let the job's other hosts `join`, until `launch`."""
+        self._listeners[location] = peers.Listener()
+        return self._listeners[location].addresses
+
+    def stop_listening(self, location: str) -> None:
+        if listener := self._listeners.pop(location, None):
+            listener.close()
+
+    def join(
+        self, addresses: list[tuple[str, int]], key: bytes, variables: Variables | None
+    ) -> None:
+        """Start a node for a job on another host. With no variables, only try the connection."""
+        with peers.connect(addresses, key) as connection:
+            if variables:
+                link = connection.fileno()
+                command = protocol.python_command(peers.__name__, self._home)
+                self._detach(command, (link, key, variables), subprocess.DEVNULL, [link])
+
+    def launch(self, location: str, variables: Variables, keys: Sequence[bytes] = ()) -> None:
+        """Start the supervisor, with a key for each other host."""
+        if os.path.exists(Path(location, protocol.STATE)):
+            return
+        if keys and location not in self._listeners:
+            raise TargetError("The connection dropped while the hosts were joining.\n  Call again.")
+        with contextlib.ExitStack() as stack:
+            joined = self._listeners.pop(location).accept(keys) if keys else []
+            links = [stack.enter_context(connection).fileno() for connection in joined]
+            message = (variables, list(zip(links, keys, strict=True)))
+            self._start(Path(location), "supervisor", message, links)
+
+    def submit(self, location: str, variables: Variables, options: list[str]) -> None:
+        """Have the job queued on Slurm."""
+        if not os.path.exists(Path(location, protocol.STATE)):
+            Path(location, slurm.OPTIONS).write_text(json.dumps(options))
+            self._start(Path(location), "submitter", variables)
+
+    def entrypoint(self, location: str, pad: bytes, request: str) -> list[str]:
+        """The command with which Ray starts the supervisor."""
+        Path(location, sealing.PAD).write_bytes(pad)
+        State(JobStatus.QUEUED).save(Path(location, protocol.STATE))
+        arguments = (location, self._environ["REMOTETUNE_RAY_PYTHON"], request)
+        return protocol.python_command("remotetune.execution.host.fleets.ray", *arguments)
+
+    def state(self, location: str) -> State:
+        folder = Path(location)
+        if not folder.is_dir():
+            return State(JobStatus.FAILED, "error", f"its folder, {folder}, has been removed.")
+        stored, errors = State.load(folder / protocol.STATE), folder / protocol.SUPERVISOR_LOG
+        if stored.finished or locks.is_held(errors):
+            return stored
+        if (folder / _ENDING).exists():
+            return State.load(folder / _ENDING)
+        if (folder / slurm.NUMBER).exists():
+            if isinstance(answer := self._queue.state(folder, stored), State):
+                return answer
+            failure = slurm.ending(answer, began=(folder / protocol.PROGRESS).exists())
+        elif errors.exists():
+            killed = "its supervisor was killed, or the machine restarted. Submit it again."
+            failure = Failure("lost", killed)
+        else:  # Ray has yet to start it.
+            return stored
+        return self.give_up(location, failure)
+
+    def exists(self, location: str) -> bool:
+        return os.path.isdir(location)
+
+    def give_up(self, location: str, failure: Failure) -> State:
+        """Conclude a job that nothing runs any more."""
+        folder = Path(location)
+        # Listing the folder makes a network file system look again: it may have ended meanwhile.
+        names = os.listdir(folder)
+        if (stored := State.load(folder / protocol.STATE)).finished:
+            return stored
+        if protocol.CANCEL in names:
+            failure = failures.CANCELLED
+        errors = folder / protocol.SUPERVISOR_LOG
+        said = errors.read_text(errors="replace")[-2000:] if errors.exists() else ""
+        state = failure.as_state(suffix=f"\n{said}".rstrip())
+        with contextlib.suppress(OSError):  # A full disk may be what ended it.
+            (folder / sealing.PAD).unlink(missing_ok=True)
+            state.save(folder / _ENDING)
+        return state
+
+    def stop(self, location: str) -> None:
+        Path(location, protocol.CANCEL).touch()
+        if os.path.exists(Path(location, slurm.NUMBER)):
+            with contextlib.suppress(TargetError):  # It may just have ended.
+                slurm.cancel(Path(location))
+
+    def discard(self, location: str) -> None:
+        """Take back a job whose submission broke off."""
+        self.stop_listening(location)
+        if os.path.exists(Path(location, protocol.STATE)):
+            self.stop(location)
+        else:
+            shutil.rmtree(location, ignore_errors=True)
+
+    def read(self, path: str, offset: int, size: int) -> bytes:
+        _existing(os.path.dirname(path))
+        return super().read(path, offset, size)
+
+    def outputs(self, location: str) -> dict[str, Entry]:
+        return outputs.merged(_existing(location))
+
+    def mark_downloaded(self, location: str, files: Mapping[str, Entry]) -> None:
+        outputs.mark_downloaded(_existing(location), files)
+
+    def prune(self, seconds: float, *, force: bool, dry_run: bool) -> Pruned:
+        cleanup = Cleanup(self._home, platform.node(), seconds=seconds, dry_run=dry_run)
+        return cleanup.run(self.state, force=force)
+
+    def rehearse(self, packages: Packages, variables: Variables) -> None:
+        Installer(self._home, packages, variables, self._environ).rehearse()
+
+    def ask_slurm(self, *command: str, script: str = "") -> str:
+        return slurm.run(*command, script=script)
+
+    def _start(self, folder: Path, module: str, message: object, links: Sequence[int] = ()) -> None:
+        command = protocol.python_command(f"remotetune.execution.host.{module}", folder)
+        # The child inherits the lock, so there is no moment at which the job looks dead.
+        with locks.holding(folder / protocol.SUPERVISOR_LOG) as errors:
+            State(JobStatus.QUEUED).save(folder / protocol.STATE)
+            self._detach(command, message, errors.fileno(), links)
+
+    def _detach(
+        self, command: list[str], message: object, errors: int, links: Sequence[int]
+    ) -> None:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=errors,
+            stderr=errors,
+            cwd=self._home,
+            env=self._environ,
+            pass_fds=links,
+            start_new_session=True,
+        )
+        assert process.stdin
+        with process.stdin:
+            pickle.dump(message, process.stdin)
+        threading.Thread(target=process.wait, daemon=True).start()  # Leaves no zombie.
+
+
+def _existing(location: str) -> Path:
+    if not os.path.isdir(location):
+        raise JobNotFoundError(f"The job's folder, {location}, has been removed.")
+    return Path(location)

@@ -1,0 +1,206 @@
+"""One try at a job: gets each host ready, runs the workers, and collects what they leave."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from remotetune.execution import content, protocol, transfer, wire
+from remotetune.execution.host.disk import Disk
+from remotetune.execution.host.failures import Failure, RankEnd, diagnose
+from remotetune.execution.host.fleets.base import Member, Wait
+from remotetune.execution.host.node import GRACE_SECONDS, Node, Seat
+from remotetune.execution.host.shelf import Shelf
+from remotetune.execution.logs import notice
+from remotetune.execution.protocol import AttemptFolder, Spec, Variables
+
+# How often a host's output is copied to the job's folder, where it outlasts that host.
+MIRROR_SECONDS = 5
+# How long a worker may take to exit after its function has ended.
+_EXIT_SECONDS = 60
+# A killed rank's peers can notice its death before we do.
+_SETTLE_SECONDS = 0.25
+_POLL_SECONDS = 0.02
+
+Interruption = Callable[[], Failure | None]
+
+
+@dataclass(frozen=True)
+class _Rank:
+    node: Node
+    address: str
+    seat: Seat
+    # The name of its output folder, both in its seat and in the job's folder.
+    output: str
+
+
+class Attempt:
+    def __init__(self, folder: AttemptFolder, spec: Spec, log: IO[bytes]) -> None:
+        self._folder = folder
+        self._spec = spec
+        self._log = log
+        self._home = folder.job.parents[1]
+        self._disk = Disk(self._home)
+        self._ranks: list[_Rank] = []
+        self._ends = [RankEnd(rank, None, None) for rank in range(spec.hosts)]
+
+    def prepare(self, members: Sequence[Member], variables: Variables, wait: Wait) -> None:
+        self._seat(members, variables)
+        for rank in self._ranks:
+            if not rank.seat.shared:
+                self._equip(rank, lambda: wait("its files to reach every host"))
+        while not all([rank.node.install() for rank in self._ranks]):  # noqa: C419
+            wait(protocol.INSTALLING)
+        # All jobs take hosts in one order, so that no two hold what the other waits for.
+        for rank in sorted(self._ranks, key=lambda rank: (rank.seat.host, rank.address)):
+            while not rank.node.claim():
+                wait(f"another job to free the accelerator of {rank.seat.host}")
+                time.sleep(0.1)
+
+    def run(self, interruption: Interruption) -> Failure | None:
+        """Afterwards no worker runs, and the value or exception is in the job's folder."""
+        meeting = self._ranks[0].node.meeting_point(self._ranks[0].address)
+        try:
+            for rank in self._ranks:
+                output = f"{rank.seat.folder}/{rank.output}"
+                rank.node.start(self._folder.number, meeting, rank.address, output)
+            with self._mirroring():
+                failure = self._watch(interruption)
+                self._wind_down(failure, interruption)
+        finally:
+            for number, rank in self._reachable():
+                with self._minding(number):
+                    self._log.write(rank.node.finish())
+        for number, rank in self._reachable():
+            with self._minding(number):
+                self._collect(number, rank, failure)
+        # Without its host, a rank's result is as good as never made.
+        lacking = self._ends if failure is None else [self._ends[failure.rank]]
+        if (not failure or failure.cause == "exception") and any(end.dropped for end in lacking):
+            return diagnose(self._ends)
+        return failure
+
+    def leave(self) -> None:
+        """No attempt follows, so the hosts need not keep their copies."""
+        for number, rank in self._reachable():
+            with self._minding(number):
+                rank.node.leave()
+
+    def _seat(self, members: Sequence[Member], variables: Variables) -> None:
+        mark = self._folder.job / f".mark-{os.urandom(8).hex()}"
+        mark.touch()
+        try:
+            seats = [
+                member.node.enter(
+                    self._spec, number, mark.name, None if member.has_variables else variables
+                )
+                for number, member in enumerate(members)
+            ]
+        finally:
+            mark.unlink()
+        together = all(seat.shared for seat in seats)
+        for number, (member, seat) in enumerate(zip(members, seats, strict=True)):
+            output = protocol.OUTPUT + ("" if together or number == 0 else f"-{number}")
+            self._ranks.append(_Rank(member.node, member.address, seat, output))
+
+    def _equip(self, rank: _Rank, pause: transfer.Pause) -> None:
+        """Give a host the job's files, and the output of the attempts before."""
+        for digest in self._spec.content:
+            if not rank.node.holds(digest) and (folder := Shelf(self._home).folder(digest)):
+                transfer.stage(content.everything(folder), rank.node, pause)
+        job, seat = self._folder.job, rank.seat.folder
+        with (job / protocol.CALL).open("rb") as call:
+            transfer.put(call, rank.node, f"{seat}/{protocol.CALL}", pause=pause)
+        transfer.mirror(
+            self._disk, f"{job}/{rank.output}", rank.node, f"{seat}/{rank.output}", pause
+        )
+
+    def _watch(self, interruption: Interruption) -> Failure | None:
+        while not (failure := interruption()):
+            self._poll()
+            if any(end.failed for end in self._ends):
+                if self._spec.hosts > 1:
+                    time.sleep(_SETTLE_SECONDS)
+                    self._poll()
+                return diagnose(self._ends)
+            if all(end.report for end in self._ends):
+                return None
+        return failure
+
+    def _wind_down(self, failure: Failure | None, interruption: Interruption) -> None:
+        # A lone worker that has reported is on its way out, and may be flushing a tracker.
+        if failure and (self._spec.hosts > 1 or not self._ends[0].report):
+            for number, rank in self._reachable():
+                with self._minding(number):
+                    rank.node.terminate()
+            self._all_exit(GRACE_SECONDS, unless=lambda: None)
+        elif not self._all_exit(_EXIT_SECONDS, unless=interruption):
+            self._log.write(
+                notice("the function has ended, and a thread or process of its own is cut short.")
+            )
+
+    def _all_exit(self, seconds: float, unless: Interruption) -> bool:
+        deadline = time.monotonic() + seconds
+        while not all(end.gone for end in self._ends):
+            if time.monotonic() > deadline or unless():
+                return False
+            self._poll()
+        return True
+
+    def _poll(self) -> None:
+        for number, rank in self._reachable():
+            with self._minding(number):
+                output, self._ends[number] = rank.node.poll(_POLL_SECONDS / self._spec.hosts)
+                self._log.write(output)
+
+    @contextlib.contextmanager
+    def _mirroring(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def repeat() -> None:
+            while not done.wait(MIRROR_SECONDS):
+                for _, rank in self._reachable():
+                    # The copy at the end is the one that must not fail.
+                    with contextlib.suppress(wire.Dropped, OSError):
+                        self._mirror(rank)
+
+        thread = threading.Thread(target=repeat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _mirror(self, rank: _Rank) -> None:
+        if not rank.seat.shared:
+            theirs, ours = (f"{top}/{rank.output}" for top in (rank.seat.folder, self._folder.job))
+            transfer.mirror(rank.node, theirs, self._disk, ours)
+
+    def _collect(self, number: int, rank: _Rank, failure: Failure | None) -> None:
+        self._mirror(rank)
+        raised = failure and failure.cause == "exception" and failure.rank == number
+        if raised or (failure is None and number == 0):
+            result = AttemptFolder(Path(rank.seat.folder), self._folder.number).result(number)
+            kept = self._folder.job / (protocol.EXCEPTION if raised else protocol.VALUE)
+            if rank.seat.shared:
+                result.rename(kept)
+            else:
+                with transfer.reader(rank.node, str(result)) as file:
+                    transfer.put(file, self._disk, str(kept))
+
+    def _reachable(self) -> list[tuple[int, _Rank]]:
+        return [pair for pair in enumerate(self._ranks) if not self._ends[pair[0]].dropped]
+
+    @contextlib.contextmanager
+    def _minding(self, number: int) -> Iterator[None]:
+        """Note the loss of a rank's host, and go on with the others."""
+        try:
+            yield
+        except wire.Dropped as error:
+            self._ends[number] = dataclasses.replace(self._ends[number], dropped=str(error))

@@ -1,0 +1,118 @@
+"""Removes a host's old jobs, and the environments and files that no remaining job names."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from remotetune.errors import RemoteTuneError
+from remotetune.execution import protocol
+from remotetune.execution.host import installer, locks, outputs
+from remotetune.execution.host.shelf import Shelf
+from remotetune.execution.protocol import Spec, State
+
+# A folder with no state is an upload, which a slow connection may keep going for this long.
+_UPLOAD_SECONDS = 24 * 3600
+
+
+@dataclass
+class Pruned:
+    host: str
+    jobs: list[str] = field(default_factory=list)
+    environments: int = 0
+    freed_bytes: int = 0
+    # By job, the output that was never downloaded: kept, or removed on request.
+    kept: dict[str, list[str]] = field(default_factory=dict)
+    discarded: dict[str, list[str]] = field(default_factory=dict)
+
+
+class Cleanup:
+    def __init__(self, home: Path, host: str, *, seconds: float, dry_run: bool) -> None:
+        self._home = home
+        self._before = time.time() - seconds
+        self._dry_run = dry_run
+        self._counted: set[int] = set()
+        self._result = Pruned(host)
+
+    def run(self, state: Callable[[str], State], *, force: bool) -> Pruned:
+        remaining = []
+        for folder in sorted([*self._home.glob("jobs/*"), *self._home.glob("ranks/*")]):
+            if not self._remove_job(folder, state, force):
+                remaining.append(folder)
+        # Only a job that has yet to end still needs its environment and its files.
+        active = [folder for folder in remaining if not _has_ended(folder, state)]
+        specs = [Spec.load(path) for top in active if (path := top / protocol.SPEC).exists()]
+        self._remove_environments({spec.packages.digest for spec in specs if spec.packages})
+        self._remove_content({digest for spec in specs for digest in spec.content})
+        # A job does not record which copy of remotetune it runs, and they are small.
+        if not active:
+            copies = self._home.glob("runtime/*")
+            self._remove(path for path in copies if self._is_old(path, at_least=_UPLOAD_SECONDS))
+        return self._result
+
+    def _remove_job(self, folder: Path, state: Callable[[str], State], force: bool) -> bool:
+        stored = folder / protocol.STATE
+        if not _has_ended(folder, state) or not self._is_old(stored if stored.exists() else folder):
+            return False
+        if unsaved := outputs.never_downloaded(folder):
+            (self._result.discarded if force else self._result.kept)[folder.name] = unsaved
+            if not force:
+                return False
+        self._result.jobs.append(folder.name)
+        self._remove([folder])
+        return True
+
+    def _remove_environments(self, needed: set[str]) -> None:
+        for folder in filter(Path.is_dir, self._home.glob("environments/*")):
+            lock = locks.holding(folder.with_suffix(".lock"), wait=False)
+            with contextlib.suppress(BlockingIOError), lock:
+                ready = folder / installer.READY
+                if folder.name.partition("-")[0] in needed:
+                    continue
+                if not ready.exists() or self._is_old(ready):
+                    self._result.environments += 1
+                    # The mark goes first, so that half an environment is never taken for one.
+                    self._remove([ready, folder] if ready.exists() else [folder])
+
+    def _remove_content(self, needed: set[str]) -> None:
+        shelf = Shelf(self._home)
+        manifests = {path.stem: path for path in shelf.path.glob("*.json")}
+        kept = {
+            name for name, path in manifests.items() if name in needed or not self._is_old(path)
+        }
+        blobs = {blob for digest in kept for blob in shelf.manifest(digest).values()}
+        # A blob's own time is its stamp. Its change time is when it last arrived or was linked.
+        loose = [
+            path
+            for path in shelf.blobs.glob("[!.]*")
+            if path.name not in blobs and path.stat().st_ctime <= self._before
+        ]
+        sets = (path for path in shelf.path.glob("[!.]*") if path != shelf.blobs)
+        self._remove([*(path for path in sets if path.stem.partition("-")[0] not in kept), *loose])
+
+    def _is_old(self, path: Path, at_least: float = 0) -> bool:
+        return path.stat().st_mtime <= min(self._before, time.time() - at_least)
+
+    def _remove(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            below = (Path(top, name) for top, _, names in os.walk(path) for name in names)
+            for stat in (file.lstat() for file in (path, *below)):
+                if stat.st_ino not in self._counted:
+                    self._counted.add(stat.st_ino)
+                    self._result.freed_bytes += stat.st_size
+            if not self._dry_run:
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+
+
+def _has_ended(folder: Path, state: Callable[[str], State]) -> bool:
+    if folder.parent.name == "ranks":
+        return not locks.is_held(folder / protocol.SUPERVISOR_LOG)
+    if not (folder / protocol.STATE).exists():
+        return folder.stat().st_mtime < time.time() - _UPLOAD_SECONDS
+    try:
+        return state(str(folder)).finished
+    except (RemoteTuneError, ValueError):  # Damaged, or of a later format: not ours to judge.
+        return False

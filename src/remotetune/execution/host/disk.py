@@ -1,0 +1,80 @@
+"""What a host lets another process do with its files. Any call may be repeated after a drop."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from remotetune.execution import content
+from remotetune.execution.host.shelf import Part, Shelf
+
+_PARTIAL = ".remotetune-partial"
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    size: int
+    modified: int
+
+
+class Disk:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._shelf = Shelf(home)
+
+    def listing(self, folder: str) -> dict[str, Entry]:
+        """The files below `folder`, oldest first: one that marks work as complete comes last."""
+        entries = []
+        for name, path in content.everything(Path(folder)).items():
+            with contextlib.suppress(FileNotFoundError):  # A running job removed it.
+                if not name.endswith(_PARTIAL):
+                    stat = path.stat()
+                    entries.append((name, Entry(str(path), stat.st_size, stat.st_mtime_ns)))
+        return dict(sorted(entries, key=lambda pair: pair[1].modified))
+
+    def read(self, path: str, offset: int, size: int) -> bytes:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def checksum(self, path: str, size: int) -> str:
+        return content.checksum(Path(path), size)
+
+    def write(self, path: str, offset: int, data: bytes) -> None:
+        """Write beside `path`, until `commit`."""
+        partial = _beside(path)
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(data)
+
+    def commit(self, path: str, modified: int | None = None) -> None:
+        if (partial := _beside(path)).exists():
+            if modified is not None:
+                os.utime(partial, ns=(modified, modified))
+            partial.replace(path)
+
+    def remove(self, path: str, *, within: str) -> None:
+        """Remove a file, and the folders below `within` that this leaves empty."""
+        Path(path).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            for folder in Path(path).relative_to(within).parents[:-1]:
+                (within / folder).rmdir()
+
+    def holds(self, digest: str) -> bool:
+        return self._shelf.folder(digest) is not None
+
+    def wanted(self, listed: content.Manifest) -> dict[str, int]:
+        return self._shelf.wanted(listed)
+
+    def receive(self, parts: list[Part]) -> None:
+        self._shelf.receive(parts)
+
+    def keep(self, listed: content.Manifest) -> bool:
+        return self._shelf.keep(listed)
+
+
+def _beside(path: str) -> Path:
+    # Named by a hash, since the file's own name may already be as long as a name can be.
+    return Path(path).with_name(f".{content.digest({path: ''})}{_PARTIAL}")

@@ -1,0 +1,1 @@
+"""How a supervisor gets a node on each of its job's hosts."""

@@ -1,0 +1,59 @@
+"""A fleet whose nodes all run on the supervisor's machine, and the base of the others."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from remotetune.execution import protocol, wire
+from remotetune.execution.host.distributed import LOOPBACK
+from remotetune.execution.host.failures import Failure
+from remotetune.execution.host.node import GRACE_SECONDS, Node
+from remotetune.execution.protocol import Spec
+
+NODE = "remotetune.execution.host.node"
+
+# Says what the job waits for, and raises `Halt` if it is to wait no more.
+Wait = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Member:
+    node: Node
+    # Where the other hosts reach it.
+    address: str
+    # True for a node that got the variables from the caller, since its link is not encrypted.
+    has_variables: bool = False
+
+
+class Fleet:
+    _pipes: Sequence[wire.Pipes] = ()
+
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+        """A node for each rank of one attempt."""
+        return [Member(self._start_node(home), LOOPBACK) for _ in range(spec.hosts)]
+
+    def release(self) -> None:
+        """The attempt is over."""
+        for pipes in self._pipes:
+            pipes.close(patience=2 * GRACE_SECONDS)
+        self._pipes = ()
+
+    def eviction(self) -> Failure | None:
+        """Why a scheduler is taking the hosts away, the supervisor's too, if it is."""
+        return None
+
+    def requeue(self) -> bool:
+        """After an eviction, ask to be started anew."""
+        return False
+
+    def close(self) -> None:
+        """No attempt follows."""
+
+    def withdraw(self) -> None:
+        """The final state is stored, so a scheduler should not start the job again."""
+
+    def _start_node(self, home: Path, launcher: Sequence[str] = ()) -> Node:
+        pipes = wire.Pipes([*launcher, *protocol.python_command(NODE, home)])
+        self._pipes = [*self._pipes, pipes]
+        node: Node = wire.proxy(wire.over(pipes))
+        return node

@@ -1,0 +1,173 @@
+"""A gang of machines that have no scheduler, and need no keys for each other.
+
+While a job is being submitted, the first host listens on a port and the others connect. The
+connections then pass to the supervisor and the nodes, so the gang holds when the caller has gone.
+Each has a key that both ends got from the caller. Messages are signed with it, and not encrypted.
+"""
+
+import contextlib
+import hmac
+import ipaddress
+import itertools
+import os
+import pickle
+import platform
+import selectors
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from remotetune.errors import TargetError
+from remotetune.execution import wire
+from remotetune.execution.host import node
+from remotetune.execution.host.distributed import LOOPBACK
+from remotetune.execution.host.failures import Failure, Halt
+from remotetune.execution.host.fleets.base import Fleet, Member, Wait
+from remotetune.execution.protocol import Spec
+
+_CONNECT_SECONDS = 10
+_SIGNATURE_BYTES = 32
+
+
+class Listener:
+    """The first host's port, on the addresses by which the others may know it."""
+
+    def __init__(self) -> None:
+        names = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+        with contextlib.suppress(OSError):
+            names += [str(entry[4][0]) for entry in socket.getaddrinfo(platform.node(), None)]
+        names.sort(key=lambda name: ipaddress.ip_address(name).is_loopback)
+        self._sockets = []
+        for name in dict.fromkeys(names or [LOOPBACK]):
+            with contextlib.suppress(OSError):
+                family = socket.AF_INET6 if ":" in name else socket.AF_INET
+                self._sockets.append(socket.create_server((name, 0), family=family, backlog=1024))
+        self.addresses: list[tuple[str, int]] = [s.getsockname()[:2] for s in self._sockets]
+
+    def accept(self, keys: Sequence[bytes]) -> list[socket.socket]:
+        """The connection for each key. Any other is dropped, and the port is closed."""
+        expected = {_greeting(key): index for index, key in enumerate(keys)}
+        joined: dict[int, socket.socket] = {}
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        with selectors.DefaultSelector() as selector:
+            for listening in self._sockets:
+                selector.register(listening, selectors.EVENT_READ, listening)
+            while expected and time.monotonic() < deadline:
+                for ready in (key.data for key, _ in selector.select(0.1)):
+                    with contextlib.suppress(OSError):
+                        if ready in self._sockets:
+                            accepted = ready.accept()[0]
+                            selector.register(accepted, selectors.EVENT_READ, accepted)
+                            continue
+                        selector.unregister(ready)
+                        if (index := expected.pop(ready.recv(_SIGNATURE_BYTES), None)) is not None:
+                            joined[index] = ready
+        self.close()
+        if expected:
+            raise TargetError(f"{len(expected)} of the job's hosts did not join it.\n  Call again.")
+        return [joined[index] for index in range(len(keys))]
+
+    def close(self) -> None:
+        for listening in self._sockets:
+            listening.close()
+
+
+def connect(addresses: Sequence[tuple[str, int]], key: bytes) -> socket.socket:
+    problems = []
+    for address in addresses:
+        try:
+            connection = socket.create_connection(address, _CONNECT_SECONDS)
+            connection.settimeout(None)
+            connection.sendall(_greeting(key))
+            return connection
+        except OSError as error:
+            problems.append(f"{address[0]} port {address[1]}: {error.strerror or error}")
+    raise TargetError(
+        f"{platform.node()} cannot connect to the first host ({'; '.join(problems)}).\n"
+        "  The hosts of a job have to reach each other on any TCP port, as JAX and torch need "
+        "too. Open the firewall between them."
+    )
+
+
+def _greeting(key: bytes) -> bytes:
+    return hmac.digest(key, b"greeting", "sha256")
+
+
+class _Link:
+    """One end of a connection. A message that is forged, repeated or out of turn breaks it."""
+
+    def __init__(self, descriptor: int, key: bytes) -> None:
+        connection = socket.socket(fileno=descriptor)
+        connection.set_inheritable(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A host that vanishes is given up after a minute.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in (("KEEPIDLE", 10), ("KEEPINTVL", 5), ("USER_TIMEOUT", 60_000)):
+            if option := getattr(socket, f"TCP_{name}", None):
+                connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        self.socket = connection
+        self._incoming = connection.makefile("rb")
+        self._key = key
+        self._turns = itertools.count()
+
+    def send(self, message: bytes) -> None:
+        self.socket.sendall(wire.frame(self._signature(message) + message))
+
+    def receive(self) -> bytes:
+        signed = wire.read_frame(self._incoming)
+        signature, message = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, self._signature(message)):
+            raise ConnectionError("a message was not signed with the job's key")
+        return message
+
+    def _signature(self, message: bytes) -> bytes:
+        return hmac.digest(self._key, next(self._turns).to_bytes(8) + message, "sha256")
+
+
+class PeerFleet(Fleet):
+    """Rank 0 beside the supervisor, and the others over their connections, for all attempts."""
+
+    def __init__(self, connections: Sequence[tuple[int, bytes]]) -> None:
+        self._links = [_Link(*connection) for connection in connections]
+        self._members: list[Member] = []
+        self._broken = False
+
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+        if self._broken:
+            message = "contact with one of its hosts is lost, and only the caller can log in there."
+            raise Halt(Failure("lost", f"{message}\n  Submit it again.", final=True))
+        if not self._members:
+            own = Member(self._start_node(home), self._links[0].socket.getsockname()[0])
+            self._members = [own, *map(self._member, self._links)]
+        return self._members
+
+    def release(self) -> None:
+        """Nodes keep their chips between attempts."""
+
+    def close(self) -> None:
+        for link in self._links:
+            with contextlib.suppress(OSError):
+                link.socket.shutdown(socket.SHUT_RDWR)
+        super().release()
+
+    def _member(self, link: _Link) -> Member:
+        def ask(request: bytes) -> bytes:
+            try:
+                link.send(request)
+                return link.receive()
+            except (OSError, EOFError) as error:
+                self._broken = True
+                raise wire.Dropped(str(error) or "it closed the connection") from None
+
+        address = link.socket.getpeername()[0]
+        return Member(wire.proxy(wire.one_at_a_time(ask)), address, has_variables=True)
+
+
+def main() -> None:
+    """A node on one of the other hosts."""
+    descriptor, key, variables = pickle.load(sys.stdin.buffer)
+    link, peer = _Link(descriptor, key), node.Node(Path(sys.argv[1]), variables)
+    with node.in_charge(peer):
+        wire.serve(peer, link.receive, link.send)

@@ -1,0 +1,87 @@
+"""The Ray job: a supervisor on the head, with a node in each bundle of a placement group."""
+
+import contextlib
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from remotetune.execution import bootstrap, protocol, wire
+from remotetune.execution.host import locks, sealing
+from remotetune.execution.host.distributed import LOOPBACK
+from remotetune.execution.host.fleets.base import NODE, Fleet, Member, Wait
+from remotetune.execution.host.supervisor import supervise
+from remotetune.execution.protocol import Spec
+
+BRIDGE = Path(__file__).parents[1] / "ray_bridge.py"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What each host of a job needs from Ray."""
+
+    bundle: dict[str, float]
+    # The resource that only the first host of a TPU slice has.
+    slice_head: str | None
+    # Where the nodes keep their files, if not in the default place.
+    home: str
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def main() -> None:
+    folder, ray_python, request = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
+    variables = sealing.join(folder)
+    (folder / sealing.PAD).unlink()
+    # Locked before it is in place, so that there is no moment at which the job looks dead.
+    with locks.holding(folder / f".{protocol.SUPERVISOR_LOG}") as lock:
+        os.rename(lock.name, folder / protocol.SUPERVISOR_LOG)
+        supervise(folder, variables, RayFleet(ray_python, Request(**request)))
+
+
+class BridgedShell:
+    """A channel to a shell that the bridge holds."""
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    def exchange(self, data: bytes) -> bytes:
+        try:
+            return bytes(self._call("exchange", data))
+        except ConnectionError as error:
+            raise wire.Dropped(str(error)) from None
+
+
+class RayFleet(Fleet):
+    def __init__(self, python: str, request: Request) -> None:
+        self._request = request
+        self._bridge = wire.Pipes([python, str(BRIDGE), "gang"])
+        self._gang = wire.proxy(wire.over(self._bridge))
+
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+        bundle = self._request.bundle
+        needs = ", ".join(
+            f"{name}={count:g}" if count >= 1 else name for name, count in bundle.items()
+        )
+        try:
+            while not self._gang.place(bundle, spec.hosts, self._request.slice_head):
+                wait(f"Ray to find {spec.hosts} node(s) with {needs}")
+            return [self._member(rank, spec) for rank in range(spec.hosts)]
+        except ConnectionError as error:
+            raise wire.Dropped(str(error)) from None
+
+    def release(self) -> None:
+        with contextlib.suppress(wire.Dropped, ConnectionError):
+            self._gang.release()
+
+    def close(self) -> None:
+        self._bridge.close()
+
+    def _member(self, rank: int, spec: Spec) -> Member:
+        shell = BridgedShell(lambda *words: self._gang.call(rank, *words))
+        bootstrap.start(shell, NODE, home=self._request.home, python=spec.python)
+        address = self._gang.call(rank, "address") if spec.hosts > 1 else LOOPBACK
+        return Member(wire.proxy(wire.over(shell)), address)

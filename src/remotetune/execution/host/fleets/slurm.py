@@ -1,0 +1,79 @@
+"""The batch job on Slurm: a supervisor, which starts a node on each host with srun."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from remotetune.errors import TargetError
+from remotetune.execution import protocol
+from remotetune.execution.host import failures, sealing, slurm
+from remotetune.execution.host.distributed import LOOPBACK
+from remotetune.execution.host.failures import Failure
+from remotetune.execution.host.fleets.base import Fleet, Member, Wait
+from remotetune.execution.host.supervisor import supervise
+from remotetune.execution.protocol import Spec, State
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    # An administrator may requeue a job that has ended.
+    if not State.load(folder / protocol.STATE).finished:
+        supervise(folder, sealing.join(folder), SlurmFleet())
+
+
+class SlurmFleet(Fleet):
+    def __init__(self) -> None:
+        self._job = os.environ["SLURM_JOB_ID"]
+        self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+        names = slurm.run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+        srun = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--export=ALL", "--mpi=none"]
+        if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Some versions do not hand it down.
+            srun.append(f"--cpus-per-task={cpus}")
+        return [
+            Member(
+                self._start_node(home, [*srun, f"--nodelist={name}"]),
+                slurm.fields("node", name).get("NodeAddr", name) if spec.hosts > 1 else LOOPBACK,
+            )
+            for name in names[: spec.hosts]
+        ]
+
+    def eviction(self) -> Failure | None:
+        if not (job := self._shown()):
+            return None
+        if self._is_requeued(job):
+            return failures.lost("Slurm requeued it, as at a preemption or a node's failure.")
+        if job.get("PreemptTime", "None") != "None":
+            return failures.lost("Slurm preempted it.")
+        if job.get("JobState") == "RUNNING":
+            return None
+        # While the job is COMPLETING, only the reason tells its endings apart.
+        return {
+            "TimeLimit": slurm.TIME_LIMIT,
+            "NodeDown": failures.lost("one of its nodes failed."),
+        }.get(job.get("Reason", ""), slurm.SCANCELLED)
+
+    def requeue(self) -> bool:
+        """A partition that cancels what it preempts does not requeue by itself."""
+        try:
+            if not self._is_requeued(self._shown()):
+                slurm.run("scontrol", "requeue", self._job)
+        except TargetError:
+            return False
+        return True
+
+    def withdraw(self) -> None:
+        if self._is_requeued(self._shown()):
+            with contextlib.suppress(TargetError):
+                slurm.run("scancel", self._job)
+
+    def _shown(self) -> dict[str, str]:
+        try:
+            return slurm.fields("job", self._job)
+        except TargetError:
+            return {}
+
+    def _is_requeued(self, job: dict[str, str]) -> bool:
+        return int(job.get("Restarts", 0)) > self._restarts

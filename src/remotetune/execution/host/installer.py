@@ -1,0 +1,179 @@
+"""Builds a job's environment with uv, once for each set of packages."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from concurrent import futures
+from pathlib import Path
+
+from remotetune.errors import InstallError
+from remotetune.execution import content, protocol
+from remotetune.execution.host import indexes, locks
+from remotetune.execution.host.shelf import Shelf
+from remotetune.execution.protocol import Packages, Variables
+from remotetune.execution.secrets import Masker
+
+# Written last. Its time says when the environment was last used.
+READY = "ready"
+
+_OWN_INDEX = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
+
+
+class Installer:
+    def __init__(
+        self, home: Path, packages: Packages, variables: Variables, environ: Mapping[str, str]
+    ) -> None:
+        self._home = home
+        self._packages = packages
+        self._masker = Masker(variables.secret.values())
+        self._inherited_files: tuple[int, ...] = ()
+        self._outcome: futures.Future[Path] | None = None
+        # Hosts of two architectures may share a home.
+        self.folder = home / "environments" / f"{packages.digest}-{platform.machine()}"
+        text = "\n".join(packages.lines)
+        needed = {
+            name: value
+            for name, value in variables.secret.items()
+            if name.startswith(("UV_", "PIP_")) or f"${{{name}}}" in text
+        }
+        environ = {**environ, **variables.plain, **needed}
+        self._pip = indexes.pip_settings(environ)
+        self._names_index = bool(re.search(r"^(-i|--index-url|--no-index)", text, re.MULTILINE))
+        if self._names_index:
+            self._pip.pop("index-url", None)
+        # Lists and settings that were written for pip count on its looking in every index.
+        for_pip = "extra-index-url" in self._pip or "--extra-index-url" in text
+        strategy = {"UV_INDEX_STRATEGY": "unsafe-best-match"}
+        like_pip = strategy if for_pip and not packages.first_index else {}
+        self._environ = like_pip | indexes.uv_variables(self._pip) | environ | {"NO_COLOR": "1"}
+
+    @property
+    def _is_ready(self) -> bool:
+        # The interpreter is a link, which an upgrade of the host can break.
+        return (self.folder / READY).exists() and (self.folder / "bin/python").exists()
+
+    def wait(self, seconds: float) -> bool:
+        """Start on the environment, and say whether it is ready within `seconds`."""
+        if not self._outcome:
+            self._outcome = futures.Future()
+            threading.Thread(target=self._run, args=[self._outcome], daemon=True).start()
+        return bool(futures.wait([self._outcome], seconds).done and self._outcome.result())
+
+    def _run(self, outcome: "futures.Future[Path]") -> None:
+        try:
+            outcome.set_result(self._ensure())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    def _ensure(self) -> Path:
+        """Of jobs that race, one builds the environment and the others wait."""
+        locks.private(self.folder.parent)
+        with locks.holding(self.folder.with_suffix(".lock")) as lock:
+            if not self._is_ready:
+                # If we are killed and uv is not, the next builder waits for uv.
+                self._inherited_files = (lock.fileno(),)
+                shutil.rmtree(self.folder, ignore_errors=True)
+                try:
+                    self._build(self.folder)
+                except InstallError:
+                    shutil.rmtree(self.folder, ignore_errors=True)
+                    raise
+            (self.folder / READY).touch()
+        return self.folder
+
+    def rehearse(self) -> None:
+        """Raise what `wait` would, as far as that shows without installing."""
+        with tempfile.TemporaryDirectory() as scratch:
+            self._build(Path(scratch, "environment"), "--dry-run")
+
+    def _build(self, folder: Path, *flags: str) -> None:
+        wanted, own = self._packages.python, protocol.python_version()
+        python = sys.executable if wanted == own else wanted
+        if said := self._uv("venv", "--no-project", "--python", python, folder):
+            raise InstallError(
+                f"the caller runs Python {wanted}, {platform.node()} has {own}, and uv made no "
+                f"environment with {wanted}:\n{said}\n  Install Python {wanted} on the host."
+            )
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            self._install(folder, Path(scratch), self._packages.lines, flags)
+            if build := self._jax_build(folder):
+                options = [line for line in self._packages.lines if line.startswith("-")]
+                self._install(folder, Path(scratch), [*options, build], flags)
+
+    def _install(
+        self, folder: Path, scratch: Path, lines: list[str], flags: tuple[str, ...]
+    ) -> None:
+        for digest in self._packages.content:
+            staged = Shelf(self._home).folder(digest)
+            if staged and not (scratch / digest).exists():  # A build writes beside its source.
+                content.copy(content.everything(staged), scratch / digest)
+        requirements, constraints = scratch / "requirements.txt", scratch / "constraints.txt"
+        requirements.write_text(
+            "\n".join(lines).replace(Packages.STAGED, scratch.as_uri()), "utf-8"
+        )
+        command = ["pip", "install", "--python", folder, *flags]
+        command += ["--requirements", requirements.name, "--constraints", constraints.name]
+        if self._pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+            command.append("--no-index")
+        for backend in self._torch_backends():
+            preferred = dict(self._packages.preferred)
+            while True:
+                pins = (f"{name}=={version}" for name, version in preferred.items())
+                constraints.write_text("\n".join([*self._packages.constraints, *pins]), "utf-8")
+                if not (said := self._uv(*command, *backend, cwd=scratch)):
+                    return
+                if not (blamed := _in_the_way(preferred, said)):
+                    break
+                preferred = {name: preferred[name] for name in preferred.keys() - blamed}
+        raise InstallError(
+            f"its packages cannot be installed on {platform.node()}. uv says:\n{said}\n"
+            "  Change the project's requirements or pass requirements=. `remotetune doctor` "
+            "checks the host's access to packages."
+        )
+
+    def _torch_backends(self) -> list[list[str]]:
+        """PyTorch's own index has a build for each driver, and a small one for no GPU at all."""
+        chosen = self._names_index or any(name in self._environ for name in _OWN_INDEX)
+        on_gpu = self._packages.kind == "gpu"
+        # A login node has no driver to go by. The usual index has a CUDA build.
+        if chosen or sys.platform != "linux" or (on_gpu and not shutil.which("nvidia-smi")):
+            return [[]]
+        return [["--torch-backend", "auto" if on_gpu else "cpu"], []]
+
+    def _jax_build(self, folder: Path) -> str | None:
+        """JAX reaches an accelerator through an extra, also when only another package names it."""
+        installed = dict(
+            path.stem.lower().split("-", 1) for path in folder.glob("lib/*/*/*-*.dist-info")
+        )
+        has_plugin = any(re.match(r"libtpu|jax_(cuda|rocm)", name) for name in installed)
+        if "jax" not in installed or has_plugin or self._packages.kind == "cpu":
+            return None
+        # The two CUDA generations' packages overwrite each other's files, so follow torch's.
+        cuda = "cuda13" if "nvidia_cudnn_cu13" in installed else "cuda12"
+        return f"jax[{'tpu' if self._packages.kind == 'tpu' else cuda}]=={installed['jax']}"
+
+    def _uv(self, *arguments: object, cwd: Path | None = None) -> str:
+        """What uv said if it failed, and otherwise nothing."""
+        done = subprocess.run(
+            [self._environ["REMOTETUNE_UV"], "--quiet", *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=cwd or os.sep,
+            env=self._environ,
+            pass_fds=self._inherited_files,
+        )
+        said = self._masker.mask(done.stdout.decode(errors="replace")).rstrip()[-6000:]
+        return (said or f"exit status {done.returncode}") if done.returncode else ""
+
+
+def _in_the_way(preferred: Mapping[str, str], said: str) -> set[str]:
+    """The preferred versions that the resolver names in explaining why it found no solution."""
+    pinned = re.findall(r"([\w.-]+)(?:\[\S*\]|\{[^}]*\})?==", said) if "No solution" in said else []
+    return preferred.keys() & set(pinned)

@@ -1,0 +1,183 @@
+"""Looks after one rank on its host, as the supervisor directs: packages, chips and the worker.
+
+When its link to the supervisor closes, it ends everything that it has started.
+"""
+
+import contextlib
+import os
+import platform
+import shutil
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from remotetune.errors import TargetError
+from remotetune.execution import content, protocol, wire
+from remotetune.execution.host import descendants, distributed, locks
+from remotetune.execution.host.claims import Claims
+from remotetune.execution.host.disk import Disk
+from remotetune.execution.host.failures import RankEnd
+from remotetune.execution.host.installer import Installer
+from remotetune.execution.host.processes import WorkerProcess
+from remotetune.execution.logs import notice
+from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec, Variables
+
+GRACE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a rank works. If `shared`, that is the job's own folder, and nothing is copied."""
+
+    host: str
+    folder: str
+    shared: bool
+
+
+def main() -> None:
+    node = Node(Path(sys.argv[1]))
+    with in_charge(node):
+        wire.serve_streams(node, sys.stdin.buffer, sys.stdout.buffer)
+
+
+@contextlib.contextmanager
+def in_charge(node: "Node") -> Iterator[None]:
+    descendants.adopt_orphans()
+    # A scheduler's or a shutdown's signal is meant for the function.
+    signal.signal(signal.SIGTERM, lambda *_: node.terminate())
+    try:
+        yield
+    finally:
+        descendants.end(GRACE_SECONDS)
+
+
+class Node(Disk):
+    def __init__(self, home: Path, variables: Variables | None = None) -> None:
+        super().__init__(home)
+        self._variables = variables or Variables({}, {})
+        self._holding = contextlib.ExitStack()
+        self._installer: Installer | None = None
+        self._claims: Claims | None = None
+        self._worker: WorkerProcess | None = None
+
+    def enter(self, spec: Spec, rank: int, mark: str, variables: Variables | None) -> Seat:
+        """`mark` names a file that the supervisor has just made in the job's folder."""
+        self._spec, self._rank = spec, rank
+        self._variables = variables or self._variables
+        self._folder = self._home / "jobs" / spec.job_id
+        shared = os.path.exists(self._folder / mark)
+        if not shared:
+            self._folder = locks.private(
+                locks.private(self._home / "ranks") / f"{spec.job_id}-{rank}"
+            )
+            self._holding.close()
+            self._holding.enter_context(locks.holding(self._folder / protocol.SUPERVISOR_LOG))
+            spec.save(self._folder / protocol.SPEC)
+        return Seat(platform.node(), str(self._folder), shared)
+
+    def install(self) -> bool:
+        """Start on the environment, and say whether it is ready."""
+        if not self._spec.packages:
+            return True
+        self._installer = self._installer or Installer(
+            self._home, self._spec.packages, self._variables, os.environ
+        )
+        return self._installer.wait(0.05)
+
+    def claim(self) -> bool:
+        """Try to take the rank's chips."""
+        if not self._spec.claim:
+            return True
+        self._claims = self._claims or Claims(self._spec.claim)
+        return self._claims.take()
+
+    def meeting_point(self, address: str) -> distributed.MeetingPoint:
+        return distributed.meeting_point(address)
+
+    def start(
+        self, number: int, meeting: distributed.MeetingPoint, address: str, output: str
+    ) -> None:
+        spec, rank = self._spec, self._rank
+        self._attempt = AttemptFolder(self._folder, number)
+        places = {digest: self._staged(digest) for digest in spec.content}
+        self._project = content.everything(places[spec.bundle]) if spec.bundle else {}
+        content.copy(self._project, self._attempt.work(rank))
+        python, environ = self._interpreter()
+        environ |= distributed.rank_variables(meeting, rank, spec.hosts, gang=spec.gang)
+        environ |= self._claims.variables() if self._claims else {}
+        command = protocol.python_command(
+            "remotetune.execution.host.worker", self._folder, number, rank, python=python
+        )
+        content_folders = {digest: str(path) for digest, path in places.items()}
+        briefing = Briefing(self._variables.secret, content_folders, output, address)
+        self._worker = WorkerProcess(command, rank, environ, briefing)
+
+    def poll(self, seconds: float) -> tuple[bytes, RankEnd]:
+        """New lines of the log, and how the worker stands."""
+        assert self._worker
+        output = self._worker.output(seconds)
+        # In this order: a worker that has exited has written its report, if it ever will.
+        status, path = self._worker.status(), self._attempt.report(self._rank)
+        report = Report.load(path) if path.exists() else None
+        return output, RankEnd(self._rank, report, status, self._worker.memory_killed())
+
+    def terminate(self) -> None:
+        if self._worker:
+            self._worker.terminate()
+
+    def finish(self) -> bytes:
+        """End the attempt's processes, and return the last lines of its log."""
+        if not (worker := self._worker):
+            return b""
+        self._worker = None
+        output = worker.finish(GRACE_SECONDS)
+        with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
+            self._tidy()
+        if (work := self._attempt.work(self._rank)).exists():
+            output += notice(
+                f"files that the job wrote in its working folder are kept in {work}"
+                f"{f' on {platform.node()}' * bool(self._spec.packages)}. "
+                "Write to context().output_dir to get them with download()."
+            )
+        return output
+
+    def leave(self) -> None:
+        """Remove a folder of our own, whose result and output the supervisor has."""
+        if self._folder.parent.name == "ranks" and not any(self._folder.glob("attempt-*/work-*")):
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _staged(self, digest: str) -> Path:
+        if folder := self._shelf.folder(digest):
+            return folder
+        raise TargetError(
+            "a file that was sent for it has since been overwritten by a job, or pruned.\n"
+            "  Submit it again, and copy a Data file before writing to it."
+        )
+
+    def _interpreter(self) -> tuple[str, dict[str, str]]:
+        """The worker's Python, and its variables."""
+        if not self._installer:
+            return sys.executable, {**os.environ, **self._variables.plain}
+        folder = self._installer.folder
+        environ = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+        # The function's subprocesses find a shipped remotetune, and none of the host's packages.
+        root = protocol.package_root()
+        environ["PYTHONPATH"] = str(root) if root.parent.name == "runtime" else ""
+        environ |= self._variables.plain
+        environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{environ.get('PATH', os.defpath)}"
+        return str(folder / "bin/python"), environ | {"VIRTUAL_ENV": str(folder)}
+
+    def _tidy(self) -> None:
+        """Remove the copies of the project and of fetched data, but nothing the function wrote."""
+        for fetched in self._attempt.path.glob(f"data-{self._rank}-*"):
+            shutil.rmtree(fetched, ignore_errors=True)
+        work = self._attempt.work(self._rank)
+        for folder, _, names in os.walk(work, topdown=False):
+            for path in (Path(folder, name) for name in names):
+                ours = path.relative_to(work).as_posix() in self._project
+                if path.suffix == ".pyc" or (ours and content.untouched(path)):
+                    path.unlink()
+            if not os.listdir(folder):
+                os.rmdir(folder)

@@ -1,0 +1,47 @@
+"""A job's output as one folder, and whether the user has fetched it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from remotetune.execution import content, protocol
+from remotetune.execution.host.disk import Disk, Entry
+
+
+def merged(folder: Path) -> dict[str, Entry]:
+    """Hosts that share no disk each have an output. A name that two use goes under rank-N/."""
+    disk = Disk(folder.parents[1])
+    files = disk.listing(str(folder / protocol.OUTPUT))
+    ranks = (int(path.name.rpartition("-")[2]) for path in folder.glob(f"{protocol.OUTPUT}-*"))
+    for rank in sorted(ranks):
+        folders = {parent.as_posix() for name in files for parent in Path(name).parents}
+        for name, entry in disk.listing(str(folder / f"{protocol.OUTPUT}-{rank}")).items():
+            if name in files and _same(files[name], entry):
+                continue
+            blocked = name in folders or any(str(part) in files for part in Path(name).parents)
+            files[f"rank-{rank}/{name}" if name in files or blocked else name] = entry
+    return dict(sorted(files.items(), key=lambda pair: pair[1].modified))
+
+
+def mark_downloaded(folder: Path, files: Mapping[str, Entry]) -> None:
+    with protocol.replacing(folder / protocol.DOWNLOADED) as file:
+        file.write(json.dumps({name: _version(entry) for name, entry in files.items()}).encode())
+
+
+def never_downloaded(folder: Path) -> list[str]:
+    """The files that would be lost with the folder: also those left in a working folder."""
+    mark = folder / protocol.DOWNLOADED
+    fetched = json.loads(mark.read_bytes()) if mark.exists() else {}
+    names = [name for name, entry in merged(folder).items() if fetched.get(name) != _version(entry)]
+    works = folder.glob("attempt-*/work-*")
+    left = (path for work in works for path in content.everything(work).values())
+    return [*names, *(str(path.relative_to(folder)) for path in left)]
+
+
+def _version(entry: Entry) -> list[int]:
+    return [entry.size, entry.modified]
+
+
+def _same(one: Entry, other: Entry) -> bool:
+    checksums = (content.checksum(Path(entry.path)) for entry in (one, other))
+    return one.size == other.size and len(set(checksums)) == 1

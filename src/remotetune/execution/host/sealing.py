@@ -1,0 +1,30 @@
+"""Carries a job's variables past a scheduler that stores and shows what it is given.
+
+They are split into two strings of random bytes. One goes in the job's submit environment, and the
+other in its private folder. Neither says anything alone, and the second is removed after use.
+"""
+
+import base64
+import os
+from pathlib import Path
+
+from remotetune.execution.protocol import Variables
+
+VARIABLE = "REMOTETUNE_SEALED"
+PAD = "pad"
+
+
+def split(variables: Variables) -> tuple[bytes, str]:
+    """The pad, and the value for `VARIABLE`."""
+    raw = variables.to_json()
+    pad = os.urandom(len(raw))
+    return pad, base64.b64encode(_xor(raw, pad)).decode()
+
+
+def join(folder: Path) -> Variables:
+    sealed = base64.b64decode(os.environ.pop(VARIABLE))
+    return Variables.from_json(_xor(sealed, (folder / PAD).read_bytes()))
+
+
+def _xor(one: bytes, other: bytes) -> bytes:
+    return bytes(a ^ b for a, b in zip(one, other, strict=True))

@@ -1,0 +1,108 @@
+"""A host's store of projects and `Data`. Each file is kept once, however many sets hold it."""
+
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from remotetune.execution import content, protocol
+from remotetune.execution.host import locks
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some bytes of a blob, on their way to a shelf."""
+
+    blob: str
+    offset: int
+    data: bytes
+    is_last: bool
+
+
+class Shelf:
+    """`blobs/` holds the files. A set is DIGEST.json, and a folder DIGEST-N of links to them."""
+
+    def __init__(self, home: Path) -> None:
+        self.path = home / "content"
+        self.blobs = self.path / "blobs"
+
+    def wanted(self, listed: content.Manifest) -> dict[str, int]:
+        """The blobs that are missing, each with the size that an earlier upload reached."""
+        missing = (blob for blob in listed.values() if not content.untouched(self.blobs / blob))
+        partial = {blob: self._partial(blob) for blob in missing}
+        return {blob: path.stat().st_size if path.exists() else 0 for blob, path in partial.items()}
+
+    def receive(self, parts: Iterable[Part]) -> None:
+        locks.private(self.path)
+        with locks.holding(locks.private(self.blobs) / ".lock"):
+            for part in parts:
+                if not content.untouched(self.blobs / part.blob):
+                    self._receive(part)
+
+    def keep(self, listed: content.Manifest) -> bool:
+        """Record a set, and say whether all its files are here."""
+        digest = content.digest(listed)
+        with protocol.replacing(locks.private(self.path) / f"{digest}.json") as file:
+            file.write(json.dumps(listed).encode())
+        return self.folder(digest) is not None
+
+    def manifest(self, digest: str) -> dict[str, str]:
+        return dict(json.loads((self.path / f"{digest}.json").read_bytes()))
+
+    def folder(self, digest: str) -> Path | None:
+        """The folder of a set, as it was sent. None if it has to be sent again."""
+        try:
+            listed = self.manifest(digest)
+            os.utime(self.path / f"{digest}.json")  # Tells `prune` that it is in use.
+        except FileNotFoundError:
+            return None
+        # A folder that a job has written to is passed over, and not removed: the job may still run.
+        folders = (self.path / f"{digest}-{number}" for number in itertools.count())
+        folder = next(path for path in folders if not path.exists() or _intact(path, listed))
+        if not folder.exists():
+            if self.wanted(listed):
+                return None
+            self._assemble(folder, listed)
+        return folder
+
+    def _receive(self, part: Part) -> None:
+        partial = self._partial(part.blob)
+        partial.touch()
+        with partial.open("r+b") as file:
+            file.seek(part.offset)
+            file.write(part.data)
+            if not part.is_last:
+                return
+            file.truncate()
+        if content.checksum(partial) != part.blob.removesuffix("x"):
+            partial.unlink()  # The file changed after it was hashed. `keep` will say so.
+            return
+        content.stamp(partial, 0o500 if part.blob.endswith("x") else 0o400)
+        partial.replace(self.blobs / part.blob)
+
+    def _assemble(self, folder: Path, listed: content.Manifest) -> None:
+        with tempfile.TemporaryDirectory(dir=self.path, prefix=".incoming-") as scratch:
+            incoming = locks.private(Path(scratch, "new"))
+            for name, blob in listed.items():
+                (incoming / name).parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link(self.blobs / blob, incoming / name)
+                except OSError:  # Not every file system has hard links.
+                    shutil.copy2(self.blobs / blob, incoming / name)
+            try:
+                incoming.rename(folder)
+            except OSError:
+                if not folder.is_dir():  # Otherwise another call was first.
+                    raise
+
+    def _partial(self, blob: str) -> Path:
+        return self.blobs / f"{blob}.partial"
+
+
+def _intact(folder: Path, listed: content.Manifest) -> bool:
+    stored = content.everything(folder)
+    return stored.keys() == listed.keys() and all(map(content.untouched, stored.values()))

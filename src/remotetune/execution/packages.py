@@ -1,0 +1,71 @@
+"""Decides a job's environment: the user's requirements, remotetune's own, and their versions."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from remotetune.accelerators import Kind
+from remotetune.errors import ConfigError, suggestion
+from remotetune.execution import protocol
+from remotetune.execution.protocol import Packages
+from remotetune.execution.requirements import Requirements
+
+_TESTED = Path(__file__).parents[1] / "constraints.txt"
+# Their objects are in every call, or in many, and do not load in just any other version.
+_PICKLED = ("cloudpickle", "numpy", "pydantic", "tblib")
+
+
+def choose(
+    users: Requirements, extras: Collection[str], kind: Kind, secrets: Mapping[str, str]
+) -> Packages:
+    core, ours = _own_requirements(()), _own_requirements({*users.own_extras, *extras})
+    lines = [*users.lines, *map(str, ours)]
+    for name, value in secrets.items():  # uv reads such a variable on the host.
+        lines = [line.replace(value, f"${{{name}}}") for line in lines]
+    # Options keep their order, which ranks the indexes. That of the packages means nothing.
+    lines = sorted(dict.fromkeys(lines), key=lambda line: "" if line.startswith("-") else line)
+    preferred = _preferred([*users.named, *ours], [*users.named, *(set(ours) - set(core))])
+    python, content = protocol.python_version(), sorted(set(users.content))
+    return Packages(python, kind, lines, users.constraints, preferred, content, users.first_index)
+
+
+def _own_requirements(extras: Collection[str]) -> list[Requirement]:
+    try:
+        described = metadata.metadata("remotetune")
+    except metadata.PackageNotFoundError:
+        raise ConfigError(
+            "remotetune is imported from a folder, so it cannot tell a host what it needs.\n"
+            "  Install it. In a clone of the project: pip install ."
+        ) from None
+    known = described.get_all("Provides-Extra") or []
+    for extra in set(extras) - set(known):
+        raise ConfigError(
+            f"remotetune has no extra {extra!r}.{suggestion(extra, known)}\n"
+            f"  Choose from: {', '.join(known)}"
+        )
+    chosen = []
+    for needed in map(Requirement, described.get_all("Requires-Dist") or []):
+        marker, needed.marker = needed.marker, None
+        if not marker or any(marker.evaluate({"extra": extra}) for extra in extras):
+            chosen.append(needed)
+    return chosen
+
+
+def _preferred(required: list[Requirement], used: list[Requirement]) -> dict[str, str]:
+    """The versions that we test with, and for what the job uses directly, those installed here."""
+    pins = (line.split("==") for line in _TESTED.read_text().splitlines() if "==" in line)
+    versions = dict(pins)
+    names = {*_PICKLED, *(canonicalize_name(needed.name) for needed in used)}
+    for name in names | ({"jaxlib"} if "jax" in names else set()):
+        with contextlib.suppress(metadata.PackageNotFoundError, ValueError):
+            versions[name] = Version(metadata.version(name)).public
+    for needed in required:
+        name = canonicalize_name(needed.name)
+        if name in versions and (needed.url or versions[name] not in needed.specifier):
+            del versions[name]
+    return versions

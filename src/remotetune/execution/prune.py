@@ -1,0 +1,42 @@
+"""Prunes the targets that jobs have run on, and forgets the jobs that are gone."""
+
+import time
+from collections.abc import Iterator
+
+from remotetune.execution import records, targets
+from remotetune.execution.host.cleanup import Pruned
+
+
+def known_targets() -> list[str]:
+    names = ["local", *(record.target for record in records.load_all())]
+    # `simulate` keeps its files with those of `local`.
+    return [name for name in dict.fromkeys(names) if name != "simulate"]
+
+
+def prune(name: str, seconds: float, *, force: bool, dry_run: bool) -> Iterator[Pruned]:
+    """What was removed on each of the target's hosts."""
+    target = targets.named(name)
+    for host, agent in target.hosts().items():
+        pruned = agent.prune(seconds, force=force, dry_run=dry_run)
+        pruned.host = host
+        for job_id in [] if dry_run else pruned.jobs:
+            records.remove(job_id)
+        yield pruned
+    if not dry_run:
+        # Another machine of the user's may have pruned the host first.
+        for record in _old_records(name, seconds):
+            if not target.exists(record.location):
+                records.remove(record.id)
+
+
+def forget(name: str, seconds: float, *, dry_run: bool) -> list[str]:
+    """Drop the records of a target that no longer exists, and return their ids."""
+    ids = [record.id for record in _old_records(name, seconds)]
+    for job_id in [] if dry_run else ids:
+        records.remove(job_id)
+    return ids
+
+
+def _old_records(name: str, seconds: float) -> list[records.Record]:
+    before = time.time() - seconds
+    return [each for each in records.load_all() if each.target == name and each.created <= before]

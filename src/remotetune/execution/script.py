@@ -1,0 +1,61 @@
+"""Runs an unchanged Python script as a job."""
+
+import dataclasses
+import os
+import runpy
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from remotetune.errors import ConfigError
+from remotetune.execution import bundle, content
+from remotetune.execution.host.context import context
+from remotetune.execution.job import Job
+from remotetune.execution.launch import Launcher
+from remotetune.execution.options import Options
+
+
+def submit(script: str, arguments: Sequence[str], options: Options) -> Job[None]:
+    path = Path(script).expanduser().resolve()
+    if not path.is_file():
+        raise ConfigError(f"There is no script {script}.\n  Check the path.")
+    try:
+        compile(path.read_bytes(), script, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, OSError) as error:
+        raise ConfigError(f"{script} cannot be run as Python: {error}.") from None
+    project = bundle.project_around(path.parent)
+    assert project.root
+    name = path.relative_to(project.root).as_posix()
+    project = dataclasses.replace(project, files={**project.files, name: path})
+    launcher = Launcher(run_script, options, project=project, name=name)
+    return launcher.start((name, project.cwd, list(arguments)), {})
+
+
+def run_script(name: str, cwd: str, arguments: list[str]) -> None:
+    """`name` and `cwd` are relative to the project."""
+    root = Path.cwd().joinpath(*[os.pardir] * len(Path(cwd).parts)).resolve()
+    script, pid = root / name, os.getpid()
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.parent))
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as ended:
+        # A script that saves at SIGTERM and then exits has not finished, and may be retried.
+        if ended.code not in (None, 0) or context()._stop.event.is_set():
+            raise
+    finally:
+        if os.getpid() == pid:
+            _keep_written(root, root / cwd)
+
+
+def _keep_written(root: Path, cwd: Path) -> None:
+    """A script knows nothing of `output_dir`, so what it wrote in the project is moved there."""
+    here = context()
+    for path in content.everything(root).values():
+        if path.suffix == ".pyc" or content.untouched(path) or path.resolve() != path:
+            continue
+        name = path.relative_to(cwd if path.is_relative_to(cwd) else root)
+        kept = here.output_dir / (f"rank-{here.rank}" if here.rank else "") / name
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, kept)

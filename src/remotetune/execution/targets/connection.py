@@ -1,0 +1,86 @@
+"""One connection to each host's agent for the whole process, made anew when it drops."""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Protocol
+
+from remotetune.errors import DisconnectedError, UnreachableError
+from remotetune.execution import bootstrap, wire
+from remotetune.execution.host import agent
+
+# The pauses before each try at a host that answered a moment ago.
+_PAUSES = (0, 0, 1, 3)
+
+
+class Shell(wire.Channel, Protocol):
+    def close(self) -> None: ...
+
+
+class Connection:
+    def __init__(
+        self, name: str, open_shell: Callable[[], Shell], home: str, advice: Callable[[str], str]
+    ) -> None:
+        """`advice` turns the reason for a failure into what the user can do."""
+        self._name = name
+        self._open_shell = open_shell
+        self._home = home
+        self._advice = advice
+        self._lock = threading.RLock()
+        self._shell: Shell | None = None
+        self._has_answered = False
+        self.agent: agent.Agent = wire.proxy(self._ask)
+
+    def use(self, action: Callable[[Shell], bytes]) -> bytes:
+        """Run `action`, which has to be safe to repeat, on a shell where the agent runs."""
+        with self._lock:
+            for pause in _PAUSES if self._shell else _PAUSES[:1]:
+                time.sleep(pause)
+                try:
+                    if not self._shell:
+                        self._shell = self._open_shell()
+                        bootstrap.start(self._shell, agent.__name__, home=self._home)
+                        self._has_answered = True
+                    return action(self._shell)
+                except wire.Dropped as error:
+                    said = str(error)
+                    self.close()
+                except BaseException:  # After Ctrl-C, half a message may be on its way.
+                    self.close()
+                    raise
+        indented = said.replace("\n", "\n  ")
+        kind = DisconnectedError if self._has_answered else UnreachableError
+        raise kind(f"Cannot use {self._name}:\n  {indented}\n  {self._advice(said)}".rstrip())
+
+    def close(self) -> None:
+        shell, self._shell = self._shell, None
+        if shell:
+            shell.close()
+
+    def _ask(self, request: bytes) -> bytes:
+        return self.use(lambda shell: shell.exchange(wire.frame(request)))
+
+
+_connections: dict[Hashable, Connection] = {}
+# A forked child must not speak on its parent's connections, nor close them.
+_inherited: list[Connection] = []
+
+
+def shared(key: Hashable, make: Callable[[], Connection]) -> Connection:
+    return _connections.get(key) or _connections.setdefault(key, make())
+
+
+@atexit.register
+def close_all() -> None:
+    for connection in list(_connections.values()):
+        connection.close()
+
+
+def _after_fork() -> None:
+    _inherited.extend(_connections.values())
+    _connections.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

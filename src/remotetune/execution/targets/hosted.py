@@ -1,0 +1,103 @@
+"""What the targets share: each keeps its jobs in folders on a host, reached through an agent."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO
+
+from remotetune.accelerators import Accelerator
+from remotetune.errors import TargetError
+from remotetune.execution import content, protocol, transfer
+from remotetune.execution.host.agent import Agent
+from remotetune.execution.host.disk import Entry
+from remotetune.execution.host.hardware import Chip
+from remotetune.execution.protocol import Spec, State, Variables
+from remotetune.execution.targets.base import Placement
+
+REHEARSE = "  To rehearse it on this machine's CPU, pass target='simulate'."
+# A scheduler queues what does not fit, so this only bounds what `map` has to follow.
+QUEUED_AT_ONCE = 16
+
+
+class HostedTarget:
+    name: str
+    is_local = False
+    poll_seconds = 0.1
+
+    @property
+    def _lead(self) -> Agent:
+        """The agent of the host that holds the jobs' folders."""
+        raise NotImplementedError
+
+    def stage(self, files: content.Files) -> str:
+        with self._writing():
+            return transfer.stage(files, self._lead)
+
+    def start(self, spec: Spec, placement: Placement, call: IO[bytes], variables: Variables) -> str:
+        with self._writing():
+            location = self._lead.create(spec)
+            try:
+                transfer.put(call, self._lead, f"{location}/{protocol.CALL}")
+                self._launch(location, spec, placement, variables)
+            except BaseException:
+                with contextlib.suppress(TargetError, OSError):
+                    self._lead.discard(location)
+                raise
+        return location
+
+    def state(self, location: str) -> State:
+        return self._lead.state(location)
+
+    def exists(self, location: str) -> bool:
+        return self._lead.exists(location)
+
+    def stop(self, location: str) -> None:
+        self._lead.stop(location)
+
+    def open(self, path: str) -> IO[bytes]:
+        return transfer.reader(self._lead, path)
+
+    def checksum(self, path: str, size: int) -> str:
+        return self._lead.checksum(path, size)
+
+    def outputs(self, location: str) -> Mapping[str, Entry]:
+        return self._lead.outputs(location)
+
+    def mark_downloaded(self, location: str, files: Mapping[str, Entry]) -> None:
+        with contextlib.suppress(OSError):  # Without the mark, `prune` only keeps more.
+            self._lead.mark_downloaded(location, files)
+
+    def hosts(self) -> Mapping[str, Agent]:
+        return {self.name: self._lead}
+
+    def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
+        return iter(())
+
+    def _launch(
+        self, location: str, spec: Spec, placement: Placement, variables: Variables
+    ) -> None:
+        self._lead.launch(location, variables)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            elsewhere = "REMOTETUNE_HOME" if self.is_local else "?home=FOLDER in the target"
+            raise TargetError(
+                f"The job's files cannot be put on {self.name}: {error}\n"
+                f"  If its disk is full, run `remotetune prune` or name another with {elsewhere}."
+            ) from None
+
+
+def matching_chips(chips: list[Chip], accelerator: Accelerator, host: str) -> list[Chip]:
+    """Those of a host's chips that are of this kind, if they are enough."""
+    matching = [chip for chip in chips if accelerator.family in chip.families]
+    if len(matching) < accelerator.chips_per_host:
+        raise lacking(accelerator, host, ", ".join(chip.name for chip in chips))
+    return matching
+
+
+def lacking(accelerator: Accelerator, where: str, has: str, *more: str) -> TargetError:
+    found = f"The job asks for {accelerator.name}, and {where} has {has or 'no accelerator'}."
+    use = "  To use what is there, pass accelerator='auto' or accelerator='cpu'."
+    return TargetError("\n".join([found, *more, use, REHEARSE]))

@@ -1,0 +1,186 @@
+"""The `ray://` target, through the Jobs API."""
+
+import collections
+import contextlib
+import os
+import re
+import shlex
+import time
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+from remotetune.accelerators import Accelerator
+from remotetune.errors import DisconnectedError, TargetError
+from remotetune.execution import wire
+from remotetune.execution.host import sealing
+from remotetune.execution.host.agent import Agent
+from remotetune.execution.host.failures import Failure
+from remotetune.execution.host.fleets.ray import Request
+from remotetune.execution.host.hardware import gpu_families
+from remotetune.execution.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.targets import connection
+from remotetune.execution.targets.address import Address, malformed
+from remotetune.execution.targets.base import CPU_ONLY, Placement
+from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
+from remotetune.execution.targets.ray_api import ENDED, HEAD, Mailbox, RayApi
+
+_FORM = "ray://host:port[?cpus=N&tls=1&home=FOLDER]"
+_TYPE = "accelerator_type:"
+# Ray's own way to ask for a type of node without using the node up.
+_A_TRACE = 0.001
+_RAY_TPU_NAMES = {"v5e": "v5litepod", "7x": "v7x"}
+
+# A live node's address, or None for nodes that the autoscaler can add; how many; their resources.
+Group = tuple[str | None, int, dict[str, float]]
+
+
+class RayTarget(HostedTarget):
+    poll_seconds = 0.25
+
+    def __init__(self, url: str) -> None:
+        address = Address.parse(url, form=_FORM, options=["cpus", "tls", "home"])
+        machine = re.fullmatch(r"([\w.-]+|\[[\w:.]+\])(:\d{1,5})?", address.machines)
+        cpus = address.options.get("cpus", "1")
+        if not machine or not cpus.isdecimal():
+            raise malformed(url, _FORM)
+        tls = address.options.get("tls", "0").lower() not in ("0", "false", "no")
+        port = machine[2] or ("" if tls else ":8265")
+        self.name = url
+        self._api = RayApi(f"http{'s' * tls}://{machine[1]}{port}/{address.path}".rstrip("/"))
+        self._cpus = int(cpus)
+        self._home = address.options.get("home", "")
+        self._asked_ray = time.monotonic()
+
+    @property
+    def _lead(self) -> Agent:
+        return self._connection(HEAD).agent
+
+    def hosts(self) -> Mapping[str, Agent]:
+        workers = [
+            node for node, _, resources in self._capacity() if node and HEAD not in resources
+        ]
+        return {"head": self._lead} | {
+            node: self._connection(f"node:{node}").agent for node in workers
+        }
+
+    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
+        hosts, groups, able = hosts or 1, self._capacity(), 0
+        base = {"CPU": float(self._cpus)}
+        for wanted in _choices(accelerator, groups):
+            if (able := _nodes_with(base | wanted, groups)) >= hosts:
+                break
+        else:
+            has = _describe(groups)
+            if accelerator and accelerator.kind != "cpu":
+                raise lacking(
+                    accelerator, "the Ray cluster", has, f"  It needs {hosts} such node(s)."
+                )
+            raise TargetError(
+                f"The job asks for {hosts} node(s) with {self._cpus} CPU(s) each, and the Ray "
+                f"cluster has {able}.\n  Ask for fewer, or add nodes."
+            )
+        request = Request(base | wanted, _slice_head(accelerator), self._home)
+        if not wanted:
+            return Placement("cpu", hosts, QUEUED_AT_ONCE, imposed=CPU_ONLY, request=request)
+        return Placement(
+            "gpu" if "GPU" in wanted else "tpu", hosts, QUEUED_AT_ONCE, request=request
+        )
+
+    def state(self, location: str) -> State:
+        state = super().state(location)
+        # Until its supervisor runs, only Ray knows whether it ever will.
+        unstarted = state == State(JobStatus.QUEUED)
+        if unstarted and not 0 < time.monotonic() - self._asked_ray < 2:
+            with self._reaching():
+                job = self._api.job(_job_name(location))
+            self._asked_ray = time.monotonic()
+            if job.get("status", "FAILED") in ENDED:
+                said = job.get("message") or "Ray no longer knows it."
+                return self._lead.give_up(location, Failure("lost", f"Ray did not run it: {said}"))
+        return state
+
+    def _launch(
+        self, location: str, spec: Spec, placement: Placement, variables: Variables
+    ) -> None:
+        pad, sealed = sealing.split(variables)
+        command = self._lead.entrypoint(location, pad, placement.request.to_json())
+        runtime_env = {"env_vars": {sealing.VARIABLE: sealed}}
+        with self._reaching():
+            self._api.submit(_job_name(location), f"exec {shlex.join(command)}", HEAD, runtime_env)
+
+    def _capacity(self) -> list[Group]:
+        def ask(request: bytes) -> bytes:
+            return self._connection(HEAD).use(lambda shell: cast(Mailbox, shell).ask(request))
+
+        return list(wire.proxy(ask).capacity())
+
+    def _connection(self, node: str) -> connection.Connection:
+        def make() -> connection.Connection:
+            return connection.Connection(
+                self.name, lambda: Mailbox(self._api, node), self._home, _advice
+            )
+
+        return connection.shared((self._api.url, node, self._home), make)
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except wire.Dropped as error:
+            message = f"Cannot use {self.name}: {error}\n  {_advice(str(error))}"
+            raise DisconnectedError(message) from None
+
+
+def _job_name(location: str) -> str:
+    return f"remotetune-{os.path.basename(location)}"
+
+
+def _choices(accelerator: Accelerator | None, groups: list[Group]) -> list[dict[str, float]]:
+    """The resources beside the CPU that would do for one host, best first."""
+    if accelerator is None:
+        tpus = sorted({resources.get("TPU", 0) for *_, resources in groups} - {0})
+        return [{"GPU": 1}, *({"TPU": chips} for chips in tpus), {}]
+    if accelerator.kind == "cpu":
+        return [{}]
+    family = _RAY_TPU_NAMES.get(accelerator.family, accelerator.family)
+    types = {name for *_, resources in groups for name in resources if name.startswith(_TYPE)}
+    types.add(f"{_TYPE}{'TPU-' * (accelerator.kind == 'tpu')}{family.upper()}")
+    return [
+        {accelerator.kind.upper(): accelerator.chips_per_host, name: _A_TRACE}
+        for name in sorted(types)
+        if family in gpu_families(name.removeprefix(_TYPE))
+    ]
+
+
+def _nodes_with(bundle: Mapping[str, float], groups: list[Group]) -> int:
+    able = 0
+    for node, count, resources in groups:
+        # An autoscaler's group may leave the type to be detected when its node starts.
+        untyped = node is None and not any(name.startswith(_TYPE) for name in resources)
+        needs = {name: n for name, n in bundle.items() if not (untyped and name.startswith(_TYPE))}
+        if all(resources.get(name, 0) >= number for name, number in needs.items()):
+            able += count
+    return able
+
+
+def _slice_head(accelerator: Accelerator | None) -> str | None:
+    if not accelerator or accelerator.hosts == 1:
+        return None
+    family = _RAY_TPU_NAMES.get(accelerator.family, accelerator.family)
+    return f"TPU-{family}-{accelerator.name.rpartition('-')[2]}-head"
+
+
+def _describe(groups: list[Group]) -> str:
+    kinds = collections.Counter[str]()
+    for _, count, resources in groups:
+        chips = [f"{name}={resources[name]:g}" for name in ("GPU", "TPU") if resources.get(name)]
+        types = sorted(name.removeprefix(_TYPE) for name in resources if name.startswith(_TYPE))
+        if chips:
+            kinds[" ".join([*chips, *types])] += count
+    return "; ".join(f"{count} node(s) with {kind}" for kind, count in kinds.items())
+
+
+def _advice(said: str) -> str:
+    if said.startswith(("HTTP 401", "HTTP 403")):
+        return "Put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token."
+    return "The address is the dashboard's, usually on port 8265, and not Ray Client's on 10001."

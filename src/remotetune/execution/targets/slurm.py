@@ -1,0 +1,186 @@
+"""The `slurm://` target: sbatch on a login node, which is this machine or is reached by SSH."""
+
+import collections
+import dataclasses
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from remotetune.accelerators import Accelerator, catalogue
+from remotetune.errors import TargetError, UnreachableError, suggestion
+from remotetune.execution import records
+from remotetune.execution.environment import machine_settings
+from remotetune.execution.host.agent import Agent
+from remotetune.execution.host.hardware import gpu_families
+from remotetune.execution.protocol import Spec, Variables
+from remotetune.execution.targets.address import Address, malformed
+from remotetune.execution.targets.base import CPU_ONLY, Placement
+from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
+from remotetune.execution.targets.shell import shell_agent
+from remotetune.execution.targets.ssh import ssh_advice, ssh_command
+from remotetune.execution.warning import warn
+
+_FORM = "slurm://[user@login][/partition][?account=NAME&qos=NAME&time=HH:MM:SS]"
+# The options of sbatch that a job's shape and its supervisor depend on.
+_OURS = {
+    *("nodes", "ntasks", "ntasks-per-node", "array", "partition", "clusters", "job-name"),
+    *("chdir", "output", "error", "input", "open-mode", "export", "export-file", "get-user-env"),
+    *("requeue", "no-requeue", "wrap", "wait", "parsable", "test-only"),
+}
+_LOGIN_SETTINGS = "SLURM_CONF* SLURM_JWT SBATCH_* MODULE* LMOD_*"
+# Beyond the function's timeout, for its start and its grace period.
+_SPARE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class _Nodes:
+    """Like nodes of one partition."""
+
+    partition: str
+    is_default: bool
+    count: int
+    # By GRES type, which is empty where the cluster gives none.
+    gpus: dict[str, int]
+    features: list[str]
+
+
+class SlurmTarget(HostedTarget):
+    poll_seconds = 0.2
+
+    def __init__(self, url: str) -> None:
+        address = Address.parse(url, form=_FORM)
+        self.name = url
+        self._login = address.machines
+        self._ssh = ssh_command(self._login, url, _FORM) if self._login else None
+        self._partition = address.path
+        self._options = {name.replace("_", "-"): value for name, value in address.options.items()}
+        self._home = self._options.pop("home", "")
+        for name in self._options:
+            if not re.fullmatch(r"[a-z][a-z-]*", name):
+                raise malformed(url, _FORM)
+            if name in _OURS:
+                raise TargetError(
+                    f"{url} sets {name}, which remotetune sets itself.\n"
+                    f"  Give the number of nodes as hosts=, and write the target as {_FORM}"
+                )
+
+    @property
+    def _lead(self) -> Agent:
+        if self._ssh:
+            return shell_agent(self._login, self._ssh, self._home, ssh_advice)
+        # sbatch hands its environment to the job, which is to see only what was captured.
+        env = machine_settings(_LOGIN_SETTINGS) | {"REMOTETUNE_PYTHON": sys.executable}
+        home = self._home or str(records.home())
+        return shell_agent("this login node", ["sh"], home, lambda said: "", env)
+
+    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
+        hosts = hosts or 1
+        everywhere = self._nodes()
+        where, nodes = self._chosen(everywhere)
+        if hosts > (total := sum(group.count for group in nodes)):
+            raise TargetError(
+                f"The job asks for {hosts} hosts, and {where} has {total}.\n  Pass fewer hosts."
+            )
+        if accelerator and accelerator.kind == "cpu":
+            gpus: dict[str, str] | None = {}
+        elif any(name.startswith(("gres", "gpus")) for name in self._options):
+            gpus = {"gres": self._options.get("gres", "")}
+        elif accelerator is None:  # Without a GPU on every node, asking for one could mean a wait.
+            gpus = {"gres": "gpu:1"} if all(group.gpus for group in nodes) else {}
+        elif (gpus := _gpu_options(accelerator, hosts, nodes)) is None:
+            has = {f"{kind or 'gpu'}:{n}" for group in nodes for kind, n in group.gpus.items()}
+            elsewhere = {
+                f"  The partition {group.partition} has it: add /{group.partition} to the target."
+                for group in everywhere
+                if group not in nodes and _gpu_options(accelerator, hosts, [group])
+            }
+            raise lacking(accelerator, where, ", ".join(sorted(has)), *sorted(elsewhere))
+        elif "constraint" not in gpus and gpus["gres"].count(":") == 1:
+            warn(f"Slurm does not say which GPUs {where} has, so the job takes any.")
+        shape = {"nodes": str(hosts), "ntasks-per-node": "1", "partition": self._partition}
+        ours = {name: value for name, value in (shape | (gpus or {})).items() if value}
+        placement = Placement("gpu" if gpus else "cpu", hosts, QUEUED_AT_ONCE, request=ours)
+        self._sbatch_options(placement, timeout=None)
+        return placement if gpus else dataclasses.replace(placement, imposed=CPU_ONLY)
+
+    def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
+        yield "Slurm", lambda: self._lead.ask_slurm("scontrol", "ping").strip()
+
+    def _launch(
+        self, location: str, spec: Spec, placement: Placement, variables: Variables
+    ) -> None:
+        self._lead.submit(location, variables, self._sbatch_options(placement, spec.timeout))
+
+    def _sbatch_options(self, placement: Placement, timeout: float | None) -> list[str]:
+        """Slurm is asked now whether it would take them, and not after the install."""
+        limit = {"time": str(math.ceil((timeout + _SPARE_SECONDS) / 60))} if timeout else {}
+        chosen = placement.request | limit | self._options
+        options = [f"--{name}={value}" if value else f"--{name}" for name, value in chosen.items()]
+        try:
+            self._lead.ask_slurm("sbatch", "--test-only", *options, script="#!/bin/sh\n")
+        except UnreachableError:
+            raise
+        except TargetError as error:
+            # Slurm queues a job for a partition or nodes that are down for now.
+            if not re.search(r"not available \(|Immediate execution impossible", str(error)):
+                raise TargetError(
+                    f"sbatch {' '.join(options)} is refused. {error}\n"
+                    f"  Options go in the target: {_FORM}"
+                ) from None
+        return options
+
+    def _nodes(self) -> list[_Nodes]:
+        listing = self._lead.ask_slurm("sinfo", "--noheader", "--all", "--format=%P|%D|%G|%f")
+        groups = []
+        for partition, count, gres, features in (row.split("|") for row in listing.splitlines()):
+            gpus = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)", gres)
+            groups.append(
+                _Nodes(
+                    partition.rstrip("*"),
+                    partition.endswith("*"),
+                    int(count),
+                    {kind: int(number) for kind, number in gpus},
+                    features.split(","),
+                )
+            )
+        return groups
+
+    def _chosen(self, groups: list[_Nodes]) -> tuple[str, list[_Nodes]]:
+        known = list(dict.fromkeys(group.partition for group in groups))
+        default = [group.partition for group in groups if group.is_default]
+        names = self._partition.split(",") if self._partition else default[:1] or known
+        for name in names:
+            if name not in known:
+                raise TargetError(
+                    f"The cluster has no partition {name!r}.{suggestion(name, known)}\n"
+                    f"  Choose from: {', '.join(known)}"
+                )
+        return f"the partition {','.join(names)}", [g for g in groups if g.partition in names]
+
+
+def _gpu_options(
+    accelerator: Accelerator, hosts: int, nodes: list[_Nodes]
+) -> dict[str, str] | None:
+    """Clusters name a GPU's model in its GRES type, or in a feature of its node, or nowhere."""
+    each, offers = accelerator.chips_per_host, collections.Counter[tuple[str, str]]()
+    for group in nodes:
+        feature = next((f for f in group.features if accelerator.family in gpu_families(f)), "")
+        names_another = not feature and any(map(_names_a_gpu, group.features))
+        for kind, number in group.gpus.items():
+            if number >= each and accelerator.kind == "gpu":
+                if accelerator.family in gpu_families(kind):
+                    offers[f"gpu:{kind}:{each}", ""] += group.count
+                elif feature or not (kind or names_another):
+                    offers[f"gpu:{each}", feature] += group.count
+    for (gres, feature), count in offers.most_common(1):
+        if count >= hosts:
+            return {"gres": gres, "constraint": feature} if feature else {"gres": gres}
+    return None
+
+
+def _names_a_gpu(feature: str) -> bool:
+    return any(
+        entry.family in gpu_families(feature) for entry in catalogue() if entry.kind == "gpu"
+    )

@@ -1,0 +1,113 @@
+"""Moves files between disks, either of which may be on another host."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from remotetune.errors import DataError
+from remotetune.execution import content
+from remotetune.execution.host.disk import Disk
+from remotetune.execution.host.shelf import Part
+
+CHUNK_BYTES = 4 * 2**20
+
+# Called between chunks. It may raise, to end the transfer.
+Pause = Callable[[], object]
+
+
+def stage(files: content.Files, host: Disk, pause: Pause = lambda: None) -> str:
+    """Send those of `files` that the host lacks, and return the digest of the set."""
+    for _ in range(3):
+        listed = content.manifest(files)
+        if host.holds(content.digest(listed)):
+            return content.digest(listed)
+        sources = {blob: files[name] for name, blob in listed.items()}
+        for parts in _batches(host.wanted(listed), sources):
+            pause()
+            host.receive(parts)
+        if host.keep(listed):
+            return content.digest(listed)
+    changed = [name for name, blob in content.manifest(files).items() if blob != listed[name]]
+    raise DataError(
+        f"{changed[0] if changed else 'A file'} keeps changing while it is being sent.\n"
+        "  Wait for what writes it, or list it in .remotetuneignore."
+    )
+
+
+def _batches(wanted: Mapping[str, int], sources: Mapping[str, Path]) -> Iterator[list[Part]]:
+    """Small files travel together, since each call costs a round trip."""
+    batch: list[Part] = []
+    size = 0
+    for blob, offset in wanted.items():
+        with sources[blob].open("rb") as file:
+            file.seek(offset)
+            for data, is_last in _chunks(file):
+                batch.append(Part(blob, offset, data, is_last))
+                offset, size = offset + len(data), size + len(data)
+                if size >= CHUNK_BYTES:
+                    yield batch
+                    batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _chunks(file: IO[bytes]) -> Iterator[tuple[bytes, bool]]:
+    while len(data := file.read(CHUNK_BYTES)) == CHUNK_BYTES:
+        yield data, False
+    yield data, True
+
+
+def put(
+    file: IO[bytes], host: Disk, path: str, modified: int | None = None, pause: Pause = lambda: None
+) -> None:
+    for number, (data, _) in enumerate(_chunks(file)):
+        pause()
+        host.write(path, number * CHUNK_BYTES, data)
+    host.commit(path, modified)
+
+
+def mirror(source: Disk, folder: str, host: Disk, copy: str, pause: Pause = lambda: None) -> None:
+    """Make `copy` on `host` hold what `folder` does. What is new arrives before the old goes."""
+    theirs, ours = source.listing(folder), host.listing(copy)
+    for name, entry in theirs.items():
+        known = ours.get(name)
+        if not known or (known.size, known.modified) != (entry.size, entry.modified):
+            with contextlib.suppress(FileNotFoundError), reader(source, entry.path) as file:
+                put(file, host, f"{copy}/{name}", entry.modified, pause)
+    # A file that was renamed meanwhile is under neither name yet, so its old copy has to stay.
+    if source.listing(folder).keys() == theirs.keys():
+        for name in ours.keys() - theirs.keys():
+            host.remove(ours[name].path, within=copy)
+
+
+def reader(host: Disk, path: str) -> IO[bytes]:
+    """A host's file, up to where it ends when a read first gets there."""
+    return io.BufferedReader(_RemoteFile(host, path), CHUNK_BYTES)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, host: Disk, path: str) -> None:
+        self._host = host
+        self._path = path
+        self._offset = 0
+        self._ended = False
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = offset + (self._offset if whence == io.SEEK_CUR else 0)
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), CHUNK_BYTES)
+        data = b"" if self._ended else self._host.read(self._path, self._offset, size)
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        self._ended = len(data) < size  # Saves a round trip for each file.
+        return len(data)

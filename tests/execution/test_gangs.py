@@ -1,0 +1,108 @@
+"""What every target with several hosts has to do."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from remotetune import Data, context, errors, jobs, remote
+from tests import programs
+
+pytestmark = pytest.mark.usefixtures("gang_target")
+
+
+def test_jax_and_torch_collectives_cross_the_hosts(gang_target, token):
+    simulated = gang_target == "simulate"
+
+    @remote(
+        hosts=2,
+        accelerator="cpu",
+        requirements=None if simulated else ["jax", "torch"],
+        capture_env_vars=["HF_TOKEN"],
+    )
+    def collect(numbers):
+        import jax
+        import torch
+
+        own = int(numbers.read_text().split()[context().rank]) * len(os.environ["HF_TOKEN"])
+        jax.distributed.initialize()
+        total = jax.pmap(lambda x: jax.lax.psum(x, "hosts"), "hosts")(jax.numpy.array([own]))
+        torch.distributed.init_process_group("gloo")
+        tensor = torch.tensor(own)
+        torch.distributed.all_reduce(tensor)
+        torch.distributed.destroy_process_group()
+        print("process", jax.process_index(), "on", os.uname().nodename)
+        return context().rank, int(total[0]), tensor.item()
+
+    programs.write({"numbers": "3 40"})
+    assert collect(Data("numbers")) == (0, 43 * len(token), 43 * len(token))
+    said = sorted(line.split() for line in jobs()[0].logs() if " process " in line)
+    assert [words[:4] for words in said] == [["[rank", f"{n}]", "process", str(n)] for n in (0, 1)]
+    assert len({words[-1] for words in said}) == (1 if simulated else 2)
+
+
+@remote(hosts=2, accelerator="cpu")
+def save_and_wait(meeting):
+    here = context()
+    saved = here.output_dir / f"saved-{here.rank}"
+    if here.attempt == 0:
+        saved.write_text(f"by rank {here.rank}")
+        (meeting / f"pid-{here.rank}").write_text(f"{os.getpid()}\n")
+        time.sleep(600)
+    print("found", saved.read_text())
+    return here.attempt
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_worker_stops_the_other_and_a_retry_succeeds(meeting, victim):
+    job = save_and_wait.options(retries=1).submit(meeting)
+    pids = [programs.pids_in(meeting / f"pid-{rank}")[0] for rank in (0, 1)]
+    os.kill(pids[victim], signal.SIGKILL)
+    # Nothing here speaks to the job meanwhile, as if the laptop were closed.
+    programs.eventually(lambda: not any(map(programs.is_running, pids)))
+    assert job.result(timeout=90) == 1
+    log = "\n".join(job.logs())
+    assert f"rank {victim} of 2 was killed by SIGKILL" in log
+    assert "[rank 0] found by rank 0" in log
+    assert "[rank 1] found by rank 1" in log
+    assert sorted(path.name for path in job.download("got").iterdir()) == ["saved-0", "saved-1"]
+
+
+def test_without_retries_a_killed_worker_ends_the_job(meeting):
+    job = save_and_wait.submit(meeting)
+    pids = [programs.pids_in(meeting / f"pid-{rank}")[0] for rank in (0, 1)]
+    os.kill(pids[1], signal.SIGKILL)
+    with pytest.raises(errors.WorkerLostError, match="rank 1 of 2 was killed"):
+        job.result(timeout=60)
+    assert not any(map(programs.is_running, pids))
+
+
+def test_another_ranks_exception_stops_the_first_and_arrives_as_itself(meeting):
+    @remote(hosts=2, accelerator="cpu")
+    def gang():
+        (meeting / f"pid-{context().rank}").write_text(f"{os.getpid()}\n")
+        if context().rank == 1:
+            programs.pids_in(meeting / "pid-0")
+            raise KeyError("shard")
+        time.sleep(600)
+
+    with pytest.raises(KeyError, match="rank 1 of 2 raised KeyError"):
+        gang()
+    assert not programs.is_running(*programs.pids_in(meeting / "pid-0"))
+
+
+def test_hosts_that_share_no_disk_lose_no_file_of_the_same_name(gang_target):
+    @remote(hosts=2, accelerator="cpu")
+    def write():
+        (context().output_dir / "same").write_text("alike")
+        (context().output_dir / "own").write_text(str(context().rank))
+
+    job = write.submit()
+    job.result()
+    folder = job.download("got")
+    files = {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
+    if gang_target.startswith(("ssh", "ray")):
+        assert files == {"same": "alike", "own": "0", "rank-1/own": "1"}
+    else:
+        assert files.keys() == {"same", "own"}
