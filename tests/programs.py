@@ -1,6 +1,7 @@
 """Runs small user programs in processes of their own."""
 
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+import uv
 
 # Every secret of the tests starts with this, which is written so that no source file holds it.
 SECRET_PREFIX = "_".join(["hf", "mustnotleak"])
@@ -32,6 +34,21 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def core_only_python():
+    """Install a wheel of the project, with no extra, into ./core."""
+
+    def run_uv(*arguments):
+        subprocess.run([uv.find_uv_bin(), "--quiet", *map(str, arguments)], check=True)
+
+    root = Path(__file__).parents[1]
+    run_uv("build", "--wheel", "--out-dir", "dist", root)
+    run_uv("venv", "--python", sys.executable, "core")
+    [wheel] = Path("dist").glob("*.whl")
+    run_uv("pip", "install", "--python", "core", "--constraint", root / "constraints.txt", wheel)
+    shutil.rmtree("dist")
+    return Path("core/bin/python").absolute()
 
 
 def command(*words, **options):

@@ -136,3 +136,40 @@ def test_help_lists_the_settings(capsys):
 
 def test_model_output_cannot_drive_the_terminal():
     assert printing.one_line("a\x1b[2J\nb") == r"a\x1b[2J\nb"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "missing.py"], "no script missing.py"),
+        (["run", "broken.py"], "cannot be run as Python"),
+        (["run", "--env", "NAME", "broken.py"], "NAME=VALUE"),
+        (["run", "--retries", "-1", "broken.py"], "retries must be"),
+        (["prune", "--older-than", "-1"], "0 or more days"),
+        (["doctor", "nowhere"], "no target 'nowhere'"),
+    ],
+)
+def test_bad_input_to_the_job_commands_exits_with_2(words, message, capsys):
+    programs.write({"broken.py": "def ("})
+    assert (main(words), message in capsys.readouterr().err) == (2, True)
+
+
+def test_a_detached_script_takes_its_options_and_may_start_a_spawned_pool(capsys):
+    script = """
+        import multiprocessing, os
+        def double(x): return 2 * x
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.map(double, [int(os.environ["N"])]), os.environ["WORLD_SIZE"])
+    """
+    programs.write({"ignored.py": script, ".gitignore": "ignored.py"})
+    flags = ["--detach", "--target", "simulate", "--hosts", "2", "--env", "N=4"]
+    assert main(["run", *flags, "ignored.py"]) == 0
+    job = attach(capsys.readouterr().out.strip())
+    assert sorted(job.logs(follow=True)) == ["[rank 0] [8] 2", "[rank 1] [8] 2"]
+
+
+def test_doctor_says_what_this_machine_lacks(capsys):
+    assert main(["doctor"]) == 0
+    assert main(["doctor", "--accelerator", "b200x16"]) == 1
+    assert "FAILED  accelerator: The job asks for b200x16" in capsys.readouterr().out

@@ -1,12 +1,10 @@
 import inspect
 import pickle
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import uv
 
 import remotetune
 from remotetune import errors
@@ -53,26 +51,12 @@ def test_importing_loads_nothing_else():
 
 
 def test_a_wheel_with_the_core_alone_runs_functions_and_names_the_missing_extra():
-    def run_uv(*arguments):
-        subprocess.run([uv.find_uv_bin(), "--quiet", *map(str, arguments)], check=True)
-
-    run_uv("build", "--wheel", "--out-dir", "dist", ROOT)
-    run_uv("venv", "--python", sys.executable, "core")
-    run_uv(
-        "pip",
-        "install",
-        "--python",
-        "core",
-        "--constraint",
-        ROOT / "constraints.txt",
-        *Path("dist").glob("*.whl"),
-    )
-    shutil.rmtree("dist")
+    interpreter = programs.core_only_python()
     code = (
         "from importlib.util import find_spec; from remotetune import remote\n"
         "print(remote(lambda: [n for n in ('torch', 'jax', 'transformers') if find_spec(n)])())"
     )
-    assert programs.python("-c", code, interpreter="core/bin/python") == "[]"
+    assert programs.python("-c", code, interpreter=interpreter) == "[]"
     # Getting as far as the engine means that the packaged example has been read.
     done = subprocess.run(["core/bin/remotetune", "tune"], capture_output=True, text=True)
     assert (done.returncode, "remotetune[torch]" in done.stderr) == (2, True)

@@ -22,15 +22,8 @@ VARIABLES = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
 }
-GPU = {"accelerator_type:H100": 1}
-TPU = {"TPU": 4, "accelerator_type:TPU-V5LITEPOD": 1}
-# Ray asks Google's metadata server for whichever of these is missing.
-TPU_VARIABLES = {
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_NAME": "ray2",
-    "TPU_WORKER_ID": "0",
-    "TPU_TOPOLOGY": "2x2",
-}
+# Each node claims two GPUs, and is also a host of one TPU slice whose first is not the head.
+RESOURCES = {"accelerator_type:H100": 1, "TPU": 4, "accelerator_type:TPU-V4": 1}
 
 
 def start(hosts, token_file):
@@ -38,7 +31,6 @@ def start(hosts, token_file):
     if not (ENVIRONMENT / "bin/ray").exists():
         sys.exit(f"Ray is not installed. Run: tests/clusters/install.sh {ENVIRONMENT}")
     head, worker = (hosts[name] for name in HOSTS)
-    worker.variables |= TPU_VARIABLES
     # Ray wants the same token on every node and in every request.
     token_file.touch(0o600)
     token_file.write_text(secrets.token_hex(32))
@@ -48,12 +40,22 @@ def start(hosts, token_file):
             os.chown(path, TESTER, TESTER)
     dashboard = [f"--dashboard-host={head.address}", f"--dashboard-port={DASHBOARD_PORT}"]
     return [
-        _start_node(head, GPU, "--head", "--port=6379", *dashboard),
-        _start_node(worker, GPU | TPU, f"--address={head.address}:6379"),
+        _start_node(head, 1, "--head", "--port=6379", *dashboard),
+        _start_node(worker, 0, f"--address={head.address}:6379"),
     ]
 
 
-def _start_node(host, resources, *options):
+def _start_node(host, tpu_worker, *options):
+    # Ray asks Google's metadata server for whichever of these is missing.
+    host.variables |= {
+        "TPU_ACCELERATOR_TYPE": "v4-16",
+        "TPU_NAME": "slice",
+        "TPU_WORKER_ID": str(tpu_worker),
+        "TPU_TOPOLOGY": "2x2x2",
+    }
+    # On a node that also has GPUs, Ray does not derive these from the variables.
+    labels = f"ray.io/tpu-slice-name=slice,ray.io/tpu-worker-id={tpu_worker}"
+    resources = RESOURCES | ({} if tpu_worker else {"TPU-v4-16-head": 1})
     # Without this file Ray probes the clouds' metadata addresses, even with usage stats off.
     host.write("home/tester/ray_bootstrap_config.yaml", "{}\n")
     host.variables |= VARIABLES
@@ -63,7 +65,7 @@ def _start_node(host, resources, *options):
         "ray",
         *("ray", "start", "--block", f"--node-ip-address={host.address}", *options),
         *("--num-cpus=4", "--num-gpus=2", f"--resources={json.dumps(resources)}"),
-        "--object-store-memory=200000000",
+        *("--object-store-memory=200000000", f"--labels={labels}"),
     )
 
 

@@ -48,8 +48,11 @@ def _answer(service: object, request: bytes) -> bytes:
 class Shell:
     def __init__(self) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        # When an actor ends, Ray kills its children and its process group. The node is neither,
+        # so it lives to see its input close, and ends all that the function has started.
         self._process = subprocess.Popen(
-            ["sh"],
+            ["sh", "-c", "sh; exit $?"],
+            start_new_session=True,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

@@ -67,12 +67,12 @@ def cancel(folder: Path) -> None:
 
 class Queue:
     def __init__(self) -> None:
-        self._seen: dict[Path, tuple[float, list[str]]] = {}
+        self._seen: dict[tuple[Path, State], tuple[float, list[str]]] = {}
 
     def state(self, folder: Path, stored: State) -> State | str:
         """The state of a job that Slurm still holds, or else Slurm's word for how it ended."""
         try:
-            word, reason, start = self._entry(folder) or ("", "", "")
+            word, reason, start = self._entry(folder, stored) or ("", "", "")
         except TargetError:  # A controller that is down has lost no job.
             return stored
         if not word:
@@ -86,13 +86,14 @@ class Queue:
         number = (folder / NUMBER).read_text()
         return State(JobStatus.QUEUED, message=f"Slurm job {number} ({why}{expected})")
 
-    def _entry(self, folder: Path) -> list[str]:
-        asked, entry = self._seen.get(folder, (-_FRESH_SECONDS, []))
+    def _entry(self, folder: Path, stored: State) -> list[str]:
+        """An answer is stale once the job itself has said something new."""
+        asked, entry = self._seen.get((folder, stored), (-_FRESH_SECONDS, []))
         if time.monotonic() - asked >= _FRESH_SECONDS:
             options = ("--noheader", "--all", "--states=all", "--format=%T|%r|%S")
             lines = run("squeue", *options, f"--name={job_name(folder)}").splitlines()
             entry = lines[0].split("|") if lines else []
-            self._seen[folder] = time.monotonic(), entry
+            self._seen[folder, stored] = time.monotonic(), entry
         return entry
 
 

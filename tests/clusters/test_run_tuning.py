@@ -1,0 +1,66 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from remotetune import recipes, run_tuning
+from tests import programs, tiny
+
+pytestmark = pytest.mark.xdist_group("tuning")
+
+
+def test_a_laptop_with_the_core_alone_tunes_the_real_model_over_ssh():
+    interpreter = programs.core_only_python()
+    script = """
+        import importlib.util, json, os
+        from remotetune import remote, run_tuning
+
+        assert not any(map(importlib.util.find_spec, ["torch", "jax", "transformers"]))
+        assert not remote(os.path.exists, target="ssh://gpubox", accelerator="cpu")(os.getcwd())
+        result = run_tuning(
+            model="HuggingFaceTB/SmolLM2-135M-Instruct",
+            data={"path": "orders.jsonl", "eval": 0.25},
+            train={"steps": 4, "batch_size": 4, "learning_rate": 2e-3},
+            samples=[],
+            output="run",
+            target="ssh://gpubox",
+            accelerator="cpu",
+            capture_env_vars=["MY_TOKEN"],
+        )
+        print(json.dumps(result.metrics))
+    """
+    programs.write({"app/main.py": script})
+    tiny.write_rows("app/orders.jsonl", tiny.ORDERS[:16])
+    # Not HF_TOKEN, since the hub would refuse a made-up one.
+    environ = os.environ | {"MY_TOKEN": f"{programs.SECRET_PREFIX}1234"}
+    printed = programs.python("main.py", interpreter=interpreter, cwd="app", env=environ)
+    metrics = json.loads(printed.splitlines()[-1])
+    assert metrics["eval_loss"] < metrics["eval_loss_before"]
+
+    # The adapter is here, and gives the loss that the host reported.
+    held_out = json.loads(Path("app/run/config.json").read_text())["held_out_rows"]
+    rows = tiny.write_rows("eval.jsonl", [tiny.ORDERS[index] for index in held_out])
+    here = recipes.evaluate("HuggingFaceTB/SmolLM2-135M-Instruct", rows, adapter="app/run/adapter")
+    assert here["eval_loss"] == pytest.approx(metrics["eval_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("engine", "target"), [("torch", "ssh://gpubox"), ("jax", "slurm://login")]
+)
+def test_a_model_folder_travels_and_gives_the_run_made_here(checkpoint, engine, target):
+    shutil.copytree(checkpoint("llama"), "model")
+    settings = {
+        "model": {"name": "model", "tokenizer": "model", "quantize": "nf4"},
+        "data": {"path": tiny.write_rows("train.jsonl", tiny.ORDERS[:10]), "eval": 0.2},
+        "train": {"steps": 3, "batch_size": 2, "learning_rate": 1e-2},
+        "samples": [],
+        "engine": engine,
+    }
+    there = run_tuning(**settings, output="run", target=target, accelerator="cpu")
+    here = recipes.sft(**settings)
+    assert there.metrics["eval_loss"] == pytest.approx(here.metrics["eval_loss"], abs=1e-5)
+    stored = json.loads((there.adapter / "adapter_config.json").read_text())
+    assert stored["base_model_name_or_path"] == str(Path("model").absolute())
+    assert recipes.sft(**settings, output="run") == there

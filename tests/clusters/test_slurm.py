@@ -1,0 +1,160 @@
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from remotetune import attach, context, errors, jobs, remote
+from tests import programs
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+
+@pytest.fixture
+def slurm(hosts):
+    return hosts["login"].run
+
+
+def number_of(job, slurm):
+    return programs.eventually(lambda: slurm(f"squeue -h -o %i -t all -n remotetune-{job.id}"))
+
+
+@remote(hosts=2)
+def save_when_stopped(meeting):
+    here = context()
+    saved = here.output_dir / f"saved-{here.rank}"
+    if here.attempt:
+        return here.attempt, saved.read_text()
+    stopping = here.stopping
+    (meeting / f"pid-{here.rank}").write_text(f"{os.getpid()}\n")
+    stopping.wait()
+    time.sleep(1)
+    saved.write_text("step 7")
+    sys.exit()
+
+
+def started(job, meeting):
+    for rank in (0, 1):
+        programs.pids_in(meeting / f"pid-{rank}")
+    return job
+
+
+def test_gpus_are_gres_and_the_options_reach_slurm(slurm, meeting):
+    @remote(
+        accelerator="h100x2",
+        timeout=600,
+        target="slurm://login/gpu?account=lab $(x)&qos=high&cpus-per-task=3",
+    )
+    def look():
+        programs.eventually((meeting / "seen").exists)
+        return os.environ["CUDA_VISIBLE_DEVICES"], os.environ["SLURM_CPUS_PER_TASK"]
+
+    job = look.submit()
+    shown = slurm(f"scontrol show job {number_of(job, slurm)}")
+    (meeting / "seen").touch()
+    assert job.result() == ("0,1", "3")
+    for setting in ("gpu:h100:2", "Account=lab $(x)", "TimeLimit=00:12:00", "Partition=gpu"):
+        assert setting in shown
+    # Without an accounting database Slurm drops the QOS, so look at what sbatch was given.
+    assert "--qos=high" in slurm(f"cat ~/.local/share/remotetune/jobs/{job.id}/sbatch.json")
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        ("slurm://login", {"accelerator": "h100"}, "add /gpu to the target"),
+        ("slurm://login/gpu", {"accelerator": "a100"}, "has h100:2"),
+        ("slurm://login/gpu", {"accelerator": "h100x4"}, "has h100:2"),
+        ("slurm://login/gpus", {}, "Did you mean 'gpu'"),
+        ("slurm://login", {"hosts": 3}, "has 2"),
+        ("slurm://login?time=soon", {}, "Invalid --time"),
+        ("slurm://login?acount=a", {}, "unrecognized option"),
+        ("slurm://login?cpus-per-task=99", {}, "Slurm says"),
+    ],
+)
+def test_what_the_cluster_cannot_give_is_refused_before_the_queue(target, options, message):
+    with pytest.raises(errors.TargetError, match=message):
+        remote(abs, target=target, **options)(1)
+    assert jobs() == []
+
+
+def test_a_pending_job_says_why_holds_no_secret_and_can_be_cancelled(slurm, token, root):
+    job = remote(abs, target="slurm://login/closed", capture_env_vars=["HF_TOKEN"]).submit(1)
+    programs.eventually(lambda: "PartitionDown" in (job.waiting_for() or ""))
+    assert re.search(
+        r"queued .* Slurm job \d+ \(pending: PartitionDown", programs.command("jobs").stdout
+    )
+    with pytest.raises(errors.JobNotFinishedError, match="PartitionDown"):
+        job.result(timeout=0)
+    spool = root / "hosts/login/var/spool"
+    assert programs.files_holding("REMOTETUNE_SEALED", spool)
+    assert programs.files_holding(token, spool) == []
+    job.cancel()
+    assert (job.status(), slurm(f"squeue -h -t PENDING -n remotetune-{job.id}")) == (
+        "cancelled",
+        "",
+    )
+
+
+@pytest.mark.parametrize("partition", ["requeued", "cancelled"])
+def test_a_preempted_job_saves_and_is_retried(slurm, meeting, partition):
+    target = f"slurm://login/{partition}?exclusive"
+    job = started(save_when_stopped.options(target=target, retries=1).submit(meeting), meeting)
+    slurm("sbatch -p urgent -N2 --exclusive -o /dev/null --wrap 'sleep 1'")
+    assert job.result(timeout=120) == (1, "step 7")
+
+
+def test_a_requeue_with_no_retries_is_a_lost_host_and_leaves_the_queue(slurm, meeting):
+    job = started(save_when_stopped.options(target="slurm://login").submit(meeting), meeting)
+    slurm(f"scontrol requeue {number_of(job, slurm)}")
+    with pytest.raises(errors.WorkerLostError, match="Slurm requeued it"):
+        job.result(timeout=60)
+    assert (job.download("got") / "saved-1").read_text() == "step 7"
+    programs.eventually(lambda: not slurm(f"squeue -h -n remotetune-{job.id}"))
+
+
+def test_scancel_cancels_and_is_not_retried(slurm, meeting):
+    job = started(
+        save_when_stopped.options(target="slurm://login", retries=2).submit(meeting), meeting
+    )
+    slurm(f"scancel {number_of(job, slurm)}")
+    with pytest.raises(errors.JobCancelledError, match="through Slurm"):
+        job.result(timeout=60)
+
+
+def test_slurms_own_time_limit_is_a_timeout(slurm, meeting):
+    target = "slurm://login?time=1"
+    job = started(save_when_stopped.options(target=target, retries=2).submit(meeting), meeting)
+    with pytest.raises(errors.JobTimeoutError, match="Slurm's time limit"):
+        job.result(timeout=180)
+
+
+def test_a_job_that_slurm_has_forgotten_is_still_known(slurm):
+    job = remote(lambda: print("once") or 7, target="slurm://login").submit()
+    number_of(job, slurm)
+    programs.eventually(lambda: not slurm(f"squeue -h -t all -n remotetune-{job.id}"), seconds=120)
+    again = attach(job.id)
+    assert (again.status(), again.result(), list(again.logs())) == ("succeeded", 7, ["once"])
+
+
+def test_on_the_login_node_no_ssh_is_needed(root, monkeypatch, token):
+    # Only the system's Python, and this folder, are on the compute nodes too.
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    monkeypatch.setenv("REMOTETUNE_HOME", str(root / "cluster-fs/remotetune"))
+    monkeypatch.setenv("FORGOTTEN", "here")
+
+    @remote(target="slurm://", capture_env_vars=["HF_TOKEN"])
+    def look():
+        return os.uname().nodename[:4], os.environ["HF_TOKEN"], os.getenv("FORGOTTEN")
+
+    assert look() == ("node", token, None)
+    with pytest.raises(errors.WorkerLostError, match=r"compute nodes do not see"):
+        look.options(target=f"slurm://?home={Path.cwd()}/private")()
+
+
+def test_doctor_names_a_missing_slurm():
+    assert programs.command("doctor", "slurm://login/gpu", "--accelerator", "h100").returncode == 0
+    done = programs.command("doctor", "slurm://", env=os.environ | {"SLURM_CONF": os.devnull})
+    assert (done.returncode, "FAILED  Slurm" in done.stdout) == (1, True)

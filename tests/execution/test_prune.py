@@ -1,0 +1,83 @@
+import json
+import shutil
+from pathlib import Path
+
+from remotetune import Data, context, jobs, remote
+from remotetune.cli import main
+from tests import programs
+
+
+@remote
+def write(name, rows=None):
+    (context().output_dir / name).write_text("made")
+
+
+def prune(capsys, *flags):
+    capsys.readouterr()
+    assert main(["prune", "--json", *flags]) == 0
+    [result] = json.loads(capsys.readouterr().out)
+    return result
+
+
+def test_only_what_is_old_enough_goes_and_a_dry_run_removes_nothing(capsys, home):
+    programs.write({"rows": "x" * 1_000_000})
+    remote(str)(Data("rows"))
+    assert prune(capsys)["freed_bytes"] == 0
+    planned = prune(capsys, "--older-than", "0", "--dry-run")
+    assert (len(jobs()), planned["freed_bytes"] // 1_000_000) == (1, 1)
+    assert prune(capsys, "--older-than", "0") == planned
+    assert (jobs(), programs.files_holding("xxxx", home)) == ([], [])
+
+
+def test_output_that_is_not_on_this_machine_is_named_and_kept(capsys):
+    fetched, unfetched = write.submit("a"), write.submit("b")
+    stray = remote(Path("model.txt").write_text).submit("weights")
+    for job in jobs():
+        job.result()
+    fetched.download()
+    result = prune(capsys, "--older-than", "0")
+    unsaved = {unfetched.id: ["b"], stray.id: ["attempt-0/work-0/model.txt"]}
+    assert (result["jobs"], result["kept"]) == ([fetched.id], unsaved)
+    assert (unfetched.download() / "b").read_text() == "made"
+    assert prune(capsys, "--older-than", "0", "--force")["discarded"] == {
+        stray.id: unsaved[stray.id]
+    }
+
+
+def test_a_download_while_the_job_ran_does_not_cover_what_came_later(capsys, tmp_path):
+    @remote
+    def twice(rows):
+        write.local("first")
+        print("half way")
+        programs.eventually((tmp_path / "gate").exists)
+        (context().output_dir / "second").write_text(rows.read_text())
+
+    programs.write({"rows": "still here"})
+    job = twice.submit(Data("rows"))
+    next(job.logs(follow=True))
+    job.download()
+    assert prune(capsys, "--older-than", "0", "--force")["jobs"] == []
+    (tmp_path / "gate").touch()
+    job.result()
+    assert prune(capsys, "--older-than", "0")["kept"] == {job.id: ["second"]}
+
+
+def test_a_job_of_format_1_is_pruned_like_any_other(capsys, home, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/home-1", home, dirs_exist_ok=True)
+    monkeypatch.chdir(home)
+    assert list(prune(capsys, "--older-than", "0")["kept"].values()) == [["note.txt"]]
+
+
+def test_a_target_that_is_gone_hides_no_job_and_can_be_forgotten(capsys, home):
+    remote(abs)(1)
+    [record] = home.glob("records/*.json")
+    gone = json.loads(record.read_text()) | {"id": "gone", "target": "removed://a"}
+    programs.write({"records/gone.json": json.dumps(gone)}, home)
+    assert main(["jobs", "--json"]) == 0
+    assert sorted(job["status"] for job in json.loads(capsys.readouterr().out)) == [
+        "succeeded",
+        "unknown",
+    ]
+    assert main(["prune", "--older-than", "0"]) == 1
+    assert main(["prune", "--older-than", "0", "--target", "removed://a", "--forget"]) == 0
+    assert jobs() == []

@@ -1,0 +1,142 @@
+from pathlib import Path
+
+import pytest
+
+from remotetune import errors, remote
+from remotetune.execution import content, packages
+from remotetune.execution.protocol import Packages
+from remotetune.execution.requirements import Requirements
+from tests import programs
+
+
+def read(source=None):
+    return Requirements(source, Path.cwd(), lambda files: content.digest(content.manifest(files)))
+
+
+def choose(source, extras=(), kind="cpu", secrets=None):
+    return packages.choose(read(source), extras, kind, secrets or {})
+
+
+def test_pyproject_comes_before_requirements_txt_unless_it_lists_nothing():
+    programs.write({"requirements.txt": "six", "pyproject.toml": "[tool.ruff]"})
+    assert read().lines == ["six"]
+    programs.write({"pyproject.toml": '[project]\nname = "a"\ndependencies = ["rich>=13"]'})
+    assert (read().lines, read([]).lines, read("requirements.txt").lines) == (
+        ["rich>=13"],
+        [],
+        ["six"],
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_requirements_file_is_read_as_pip_reads_it(encoding):
+    text = (
+        "# tools\r\n--extra-index-url https://example.org/simple\r\n-r more/base.txt\r\n"
+        "six==1.16.0 \\\r\n  --hash=sha256:ab  # pinned\r\n\r\n-c pins.txt\r\n"
+        "a @ git+https://example.org/a.git#subdirectory=b\r\nb; sys_platform == 'win32'\r\n"
+    )
+    Path("requirements.txt").write_text(text, encoding, newline="")
+    programs.write({"more/base.txt": "rich\n-r ../requirements.txt", "pins.txt": "rich<14"})
+    found = read()
+    assert [" ".join(line.split()) for line in found.lines] == [
+        "--extra-index-url https://example.org/simple",
+        "rich",
+        "six==1.16.0 --hash=sha256:ab",
+        "a @ git+https://example.org/a.git#subdirectory=b",
+        "b; sys_platform == 'win32'",
+    ]
+    assert found.constraints == ["rich<14"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "remotetune[torch]",
+        "RemoteTune[torch]>=0.1",
+        "remotetune[torch] @ git+https://example.org/me/remotetune.git",
+        "-e git+https://example.org/me/fork.git#egg=remotetune[torch]",
+        "wheels/remotetune-0.1.0-py3-none-any.whl[torch]",
+        f"-e {Path(__file__).parents[2]}[torch]",
+    ],
+)
+def test_remotetune_is_never_asked_of_an_index_and_its_extras_are(line):
+    lines = choose([line]).lines
+    assert (any("remotetune" in each.lower() for each in lines), lines) == (
+        False,
+        choose([], ["torch"]).lines,
+    )
+    assert any(each.startswith("peft") for each in lines)
+
+
+def test_the_project_itself_stands_for_its_dependencies():
+    project = """
+        [project]
+        name = "my_app"
+        dependencies = ["six", "private", "forked[x]"]
+        optional-dependencies = {gpu = ["my-app[fast]"], fast = ["rich"], unused = ["no"]}
+        [tool.uv]
+        index = [{name = "ours", url = "https://example.org/simple"}]
+        sources.private = {index = "ours"}
+        sources.forked = {git = "https://example.org/f", tag = "v1"}
+    """
+    programs.write({"pyproject.toml": project})
+    found = read(["-e .[gpu]"])
+    assert (found.content, found.first_index) == ([], True)
+    assert found.lines == [
+        "six",
+        "--extra-index-url https://example.org/simple",
+        "private",
+        "forked[x] @ git+https://example.org/f@v1",
+        "rich",
+    ]
+
+
+def test_a_local_wheel_travels_and_its_content_decides_the_environment():
+    programs.write({"my wheels/a-1-py3-none-any.whl": "one"})
+    lines = ["my wheels/a-1-py3-none-any.whl", "-f 'my wheels'"]
+    before = choose(lines)
+    assert [line.count(Packages.STAGED) for line in before.lines if "file:" in line] == [1, 1]
+    programs.write({"my wheels/a-1-py3-none-any.whl": "two"})
+    assert choose(lines).digest != before.digest
+
+
+def test_the_hash_follows_the_packages_and_the_kind_but_not_their_order():
+    assert choose(["six", "rich"]).digest == choose(["rich", "six", "six"]).digest
+    others = [
+        choose(["six"]),
+        choose(["six"], kind="gpu"),
+        choose(["six"], ["jax"]),
+        choose(["six<2"]),
+    ]
+    assert len({each.digest for each in others}) == 4
+
+
+def test_the_versions_installed_here_are_preferred_unless_ruled_out():
+    import iniconfig
+    import torch
+
+    preferred = choose(["iniconfig", "numpy<2.1"], ["torch"]).preferred
+    assert (preferred["iniconfig"], "numpy" in preferred) == (iniconfig.__version__, False)
+    assert preferred["torch"] == torch.__version__.partition("+")[0]
+
+
+def test_a_secret_in_a_requirement_is_not_stored():
+    chosen = choose(
+        ["a @ git+https://me:hunter22@example.org/a"], secrets={"GIT_TOKEN": "hunter22"}
+    )
+    assert "a @ git+https://me:${GIT_TOKEN}@example.org/a" in chosen.lines
+
+
+@pytest.mark.parametrize(
+    ("requirements", "message"),
+    [
+        ("numpy", "a file, or a list"),
+        (["numpy=2"], "not a requirement"),
+        (["./missing"], "does not exist"),
+        (["remotetune[troch]"], "Did you mean 'torch'"),
+        ({"numpy": "2"}, "must be a list or a file"),
+    ],
+)
+def test_requirements_that_cannot_be_read_are_refused_here(requirements, message):
+    with pytest.raises(errors.ConfigError, match=message):
+        remote(abs, requirements=requirements)(1)

@@ -1,0 +1,78 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from remotetune import errors
+from remotetune.execution import content, transfer
+from remotetune.execution.host.disk import Disk
+from remotetune.execution.host.shelf import Shelf
+from tests import programs
+
+
+class CountingDisk(Disk):
+    received = 0
+
+    def receive(self, parts):
+        self.received += sum(len(part.data) for part in parts)
+        super().receive(parts)
+
+
+@pytest.fixture
+def host(home, monkeypatch):
+    monkeypatch.setattr(transfer, "CHUNK_BYTES", 10)
+    return CountingDisk(home)
+
+
+def texts(folder):
+    return {name: path.read_text() for name, path in content.everything(Path(folder)).items()}
+
+
+def test_an_upload_that_broke_off_goes_on_where_it_was(host, home):
+    programs.write({"set/big": "0123456789" * 10, "set/empty": "", "set/twin": "0123456789" * 10})
+    files = content.everything(Path("set"))
+
+    def hang_up():
+        if host.received == 40:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        transfer.stage(files, host, hang_up)
+    digest = transfer.stage(files, host)
+    assert (texts(Shelf(home).folder(digest)), host.received) == (texts("set"), 100)
+
+
+def test_a_file_that_changes_under_way_arrives_whole_or_not_at_all(host, home):
+    programs.write({"set/log": "a" * 100_000})
+    files, edits = content.everything(Path("set")), iter(["b" * 30])
+    digest = transfer.stage(files, host, lambda: [Path("set/log").write_text(e) for e in edits])
+    assert texts(Shelf(home).folder(digest)) == {"log": "b" * 30}
+
+    class Racing(Disk):
+        def wanted(self, listed):
+            Path("set/log").write_bytes(os.urandom(20))
+            return super().wanted(listed)
+
+    Path("set/log").write_text("c")
+    with pytest.raises(errors.DataError, match="log keeps changing"):
+        transfer.stage(files, Racing(home))
+
+
+def test_a_file_that_a_job_wrote_to_is_sent_again(host, home):
+    programs.write({"set/a": "rows", "set/b": "other"})
+    digest = transfer.stage(files := content.everything(Path("set")), host)
+    (spoilt := Shelf(home).folder(digest) / "a").chmod(0o600)
+    spoilt.write_text("oops")
+    assert (transfer.stage(files, host), host.received) == (digest, len("rowsotherrows"))
+    assert texts(Shelf(home).folder(digest)) == texts("set")
+
+
+def test_a_mirror_follows_edits_and_removals(host, tmp_path):
+    programs.write({"a/old/checkpoint": "1" * 25, "a/" + "n" * 255: "long name", "a/log": "one"})
+    places = (host, str(tmp_path / "a"), host, str(tmp_path / "b"))
+    transfer.mirror(*places)
+    Path("a/old").rename("a/new")
+    Path("a/log").write_text("two")
+    os.utime("a/log", (1, 1))
+    transfer.mirror(*places)
+    assert (texts("b"), Path("b/old").exists()) == (texts("a"), False)
