@@ -50,6 +50,13 @@ def test_importing_loads_nothing_else():
     }
 
 
+def test_what_runs_before_an_environment_exists_needs_only_the_standard_library():
+    names = ("agent", "supervisor", "node", "submitter", "fleets.slurm", "fleets.ray")
+    imports = ", ".join(f"remotetune.execution.host.{name}" for name in names)
+    code = f"import {imports}, importlib.util; print(importlib.util.find_spec('cloudpickle'))"
+    assert programs.python("-S", "-c", code, cwd=ROOT / "src") == "None"
+
+
 def test_a_wheel_with_the_core_alone_runs_functions_and_names_the_missing_extra():
     interpreter = programs.core_only_python()
     code = (

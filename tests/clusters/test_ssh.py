@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -98,20 +99,25 @@ def test_the_log_goes_on_over_a_killed_connection_and_an_outage(hosts, meeting, 
     def set_link(state):
         subprocess.run(["ip", "link", "set", hosts["box1"].link, state], check=True)
 
+    def mend():
+        try:
+            programs.eventually(lambda: "goes on. Reconnecting." in capsys.readouterr().err, 90)
+        finally:
+            set_link("up")
+            (meeting / "enough").touch()
+
     job, seen = count.submit(), []
-    for line in job.logs(follow=True):
-        seen.append(line)
-        if line == "50":
-            for child in psutil.Process().children():
-                if child.name() == "ssh" and "box1" in child.cmdline():
-                    child.kill()
-        if line == "300":
-            set_link("down")
-            mend = f"sleep 40; ip link set {hosts['box1'].link} up; touch {meeting}/enough"
-            mending = subprocess.Popen(["sh", "-c", mend])
-    mending.wait()
+    with ThreadPoolExecutor() as pool:
+        for line in job.logs(follow=True):
+            seen.append(line)
+            if line == "50":
+                [ssh] = [c for c in psutil.Process().children() if "box1" in c.cmdline()]
+                ssh.kill()
+            if line == "300":
+                set_link("down")
+                mending = pool.submit(mend)
+    mending.result()
     assert seen == [str(number) for number in range(1, job.result() + 1)]
-    assert "goes on. Reconnecting." in capsys.readouterr().err
 
 
 def test_only_what_has_changed_crosses_the_network(hosts):
@@ -123,6 +129,7 @@ def test_only_what_has_changed_crosses_the_network(hosts):
 
     script = "import remotetune as r; r.remote(str, target='ssh://box1')(r.Data('../rows'))"
     programs.write({"project/main.py": script, "rows/first": ""})
+    megabytes_sent()  # The host may have packages to fetch.
     Path("project/asset").write_bytes(os.urandom(3_000_000))
     Path("rows/first").write_bytes(os.urandom(5_000_000))
     assert (megabytes_sent(), megabytes_sent()) == (8, 0)

@@ -1,3 +1,4 @@
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -112,12 +113,9 @@ def test_the_hash_follows_the_packages_and_the_kind_but_not_their_order():
 
 
 def test_the_versions_installed_here_are_preferred_unless_ruled_out():
-    import iniconfig
-    import torch
-
     preferred = choose(["iniconfig", "numpy<2.1"], ["torch"]).preferred
-    assert (preferred["iniconfig"], "numpy" in preferred) == (iniconfig.__version__, False)
-    assert preferred["torch"] == torch.__version__.partition("+")[0]
+    assert (preferred["iniconfig"], "numpy" in preferred) == (version("iniconfig"), False)
+    assert preferred["torch"] == version("torch").partition("+")[0]
 
 
 def test_a_secret_in_a_requirement_is_not_stored():

@@ -1,6 +1,7 @@
 """One connection to each host's agent for the whole process, made anew when it drops."""
 
 import atexit
+import math
 import os
 import threading
 import time
@@ -13,6 +14,8 @@ from remotetune.execution.host import agent
 
 # The pauses before each try at a host that answered a moment ago.
 _PAUSES = (0, 0, 1, 3)
+# After this long, it is for the caller to say so, and to decide whether to wait.
+_PATIENCE_SECONDS = 10
 
 
 class Shell(wire.Channel, Protocol):
@@ -36,6 +39,7 @@ class Connection:
     def use(self, action: Callable[[Shell], bytes]) -> bytes:
         """Run `action`, which has to be safe to repeat, on a shell where the agent runs."""
         with self._lock:
+            deadline = math.inf
             for pause in _PAUSES if self._shell else _PAUSES[:1]:
                 time.sleep(pause)
                 try:
@@ -47,6 +51,9 @@ class Connection:
                 except wire.Dropped as error:
                     said = str(error)
                     self.close()
+                    deadline = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
+                    if time.monotonic() > deadline:
+                        break
                 except BaseException:  # After Ctrl-C, half a message may be on its way.
                     self.close()
                     raise
