@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from remotetune.execution.targets.hardware import find_chips
 
 from remotetune import accelerators, remote, run_tuning
+from remotetune.execution.host.hardware import find_chips
 from tests import programs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -24,7 +24,7 @@ def test_tensors_and_modules_come_back_on_a_caller_without_a_gpu(monkeypatch):
 
 def test_a_run_takes_the_named_gpu_and_bfloat16(checkpoint):
     chip = find_chips()[0]
-    name = next(entry.name for entry in accelerators.catalogue() if chip.satisfies(entry))
+    name = next(entry.name for entry in accelerators.catalogue() if entry.family in chip.families)
     result = run_tuning(model=checkpoint("llama"), accelerator=name, sample_tokens=4)
     assert result.metrics["device"] == chip.name
     assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]

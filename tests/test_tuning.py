@@ -67,6 +67,16 @@ def test_a_cancelled_run_frees_its_output(settings):
     assert run_tuning.submit(**settings, output="run", seed=1).id != first.id
 
 
+def test_an_output_whose_host_is_gone_says_how_to_free_it(settings, monkeypatch):
+    def gone(job):
+        raise errors.UnreachableError("Cannot use the host.")
+
+    run_tuning.submit(**settings, output="run")
+    monkeypatch.setattr("remotetune.Job.status", gone)
+    with pytest.raises(errors.UnreachableError, match=r"remove .*run/\.job\.json"):
+        run_tuning.submit(**settings, output="run")
+
+
 def test_a_recipe_inside_a_remote_function_writes_to_the_jobs_output(checkpoint):
     folder = checkpoint("llama")
     job = remote(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from remotetune.errors import ConfigError, JobNotFoundError
+from remotetune.errors import ConfigError, JobNotFoundError, UnreachableError
 from remotetune.execution import targets, waiting
 from remotetune.execution.bundle import without_project
 from remotetune.execution.data import Data
@@ -91,8 +91,14 @@ class _Launch:
             job: Job[TuningResult] = attach(claim["id"])
         except (FileNotFoundError, JobNotFoundError):
             return None
-        if job.status() in (JobStatus.FAILED, JobStatus.CANCELLED):
-            return None
+        try:
+            if job.status() in (JobStatus.FAILED, JobStatus.CANCELLED):
+                return None
+        except UnreachableError as error:
+            raise UnreachableError(
+                f"Job {job.id} may still be at work for {self.folder.path}. {error}\n"
+                f"  If that host is gone, remove {self.folder.path / _JOB_FILE} and call again."
+            ) from None
         self.folder.check_identity(claim["identity"], self._run.identity)
         notice(f"Job {job.id} is already this run, so no other is started.")
         return job

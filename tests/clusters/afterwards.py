@@ -52,8 +52,15 @@ def is_the_clusters_own(host, process):
     command = " ".join(process.cmdline())
     if host.startswith("ray") and process.uids().real:
         return "remotetune" not in command and command.startswith(
-            ("/ray/", "ray::IDLE", "ray-dash")
+            ("/ray/", "ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent", "ray-dash")
         )
     return command.startswith(
-        ("sleep infinity", "sshd: /usr/sbin/sshd", "munged", "slurmctld", "slurmd")
+        (
+            "sleep infinity",
+            "sshd: /usr/sbin/sshd",
+            "munged",
+            "slurmctld",
+            ": slurmscriptd",
+            "slurmd",
+        )
     )

@@ -54,6 +54,7 @@ def test_a_noisy_login_and_an_awkward_home_do_no_harm(hosts):
     finally:
         rc.unlink()
     assert where.startswith("/home/tester/it's $(a) %j/jobs/")
+    assert (hosts["box2"].home / "it's $(a) %j/uv-cache").is_dir()
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,13 @@ def test_jobs_on_one_box_take_different_gpus_or_wait(meeting):
     assert third.result() == first.result()
     (meeting / "release-b").touch()
     assert {first.result(), second.result()} == {"GPU-aaaa", "GPU-bbbb"}
+
+
+def test_the_user_can_keep_a_job_off_a_gpu():
+    look = remote(os.getenv, target="ssh://gpubox", env={"CUDA_VISIBLE_DEVICES": "1"})
+    assert look("CUDA_VISIBLE_DEVICES") == "GPU-bbbb"
+    with pytest.raises(errors.JobError, match="CUDA_VISIBLE_DEVICES=1 leaves too few"):
+        look.options(accelerator="h100x2")("CUDA_VISIBLE_DEVICES")
 
 
 def test_the_log_goes_on_over_a_killed_connection_and_an_outage(hosts, meeting, capsys):

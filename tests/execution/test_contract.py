@@ -273,6 +273,30 @@ def test_a_script_runs_unchanged_and_its_files_come_back(meeting):
     assert (failed.returncode, "sys.exit(3)" in failed.stderr) == (1, True)
 
 
+def test_a_killed_script_finds_its_files_again_and_a_timed_out_one_returns_them():
+    script = """
+        import os, pathlib, shutil, time
+        old, note = pathlib.Path("steps/1"), pathlib.Path("../note")
+        if not old.exists():
+            old.parent.mkdir()
+            old.write_text("one")
+            note.write_text("edited")
+            shutil.copy2(__file__, "copy.py")
+            os.kill(os.getpid(), 9)
+        old.with_name("2").write_text(f"{old.read_text()}, {note.read_text()}")
+        old.unlink()
+        time.sleep(600)
+    """
+    programs.write({"app/inner/train.py": script, "app/note": "", "app/requirements.txt": ""})
+    done = programs.command("run", "--retries", 1, "--timeout", 5, "train.py", cwd="app/inner")
+    assert (done.returncode, "JobTimeoutError" in done.stderr) == (1, True), done.stderr
+    [folder] = Path("app/inner/outputs").iterdir()
+    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    assert files == {"steps/2", "copy.py", "project-root/note"}
+    assert (folder / "steps/2").read_text() == "one, edited"
+    assert "are kept in" not in done.stderr
+
+
 def test_requirements_are_installed_for_the_job_alone():
     def look():
         import importlib.util

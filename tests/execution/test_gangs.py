@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -106,3 +107,16 @@ def test_hosts_that_share_no_disk_lose_no_file_of_the_same_name(gang_target):
         assert files == {"same": "alike", "own": "0", "rank-1/own": "1"}
     else:
         assert files.keys() == {"same", "own"}
+
+
+def test_each_ranks_files_come_back_while_a_script_still_runs():
+    script = """
+        import os, pathlib, time
+        pathlib.Path("rank").write_text(os.environ["RANK"])
+        time.sleep(600)
+    """
+    programs.write({"app/train.py": script})
+    programs.command("run", "--hosts", 2, "--accelerator", "cpu", "--detach", "train.py", cwd="app")
+    [job] = jobs()
+    programs.eventually(lambda: len(list(job.download("got").rglob("rank"))) == 2, seconds=120)
+    assert [Path("got", name).read_text() for name in ("rank", "rank-1/rank")] == ["0", "1"]

@@ -29,19 +29,21 @@ def test_only_what_is_old_enough_goes_and_a_dry_run_removes_nothing(capsys, home
     assert (jobs(), programs.files_holding("xxxx", home)) == ([], [])
 
 
-def test_output_that_is_not_on_this_machine_is_named_and_kept(capsys):
+def test_output_that_is_not_on_this_machine_is_named_and_kept(capsys, home):
     fetched, unfetched = write.submit("a"), write.submit("b")
     stray = remote(Path("model.txt").write_text).submit("weights")
     for job in jobs():
         job.result()
     fetched.download()
     result = prune(capsys, "--older-than", "0")
-    unsaved = {unfetched.id: ["b"], stray.id: ["attempt-0/work-0/model.txt"]}
-    assert (result["jobs"], result["kept"]) == ([fetched.id], unsaved)
-    assert (unfetched.download() / "b").read_text() == "made"
-    assert prune(capsys, "--older-than", "0", "--force")["discarded"] == {
-        stray.id: unsaved[stray.id]
+    unsaved = {
+        unfetched.id: ["b"],
+        stray.id: [f"{home}/jobs/{stray.id}/attempt-0/work-0/model.txt"],
     }
+    assert (result["jobs"], result["kept"]) == ([fetched.id], unsaved)
+    forced = prune(capsys, "--older-than", "0", "--force", stray.id)
+    assert (list(forced["discarded"]), list(forced["kept"])) == ([stray.id], [unfetched.id])
+    assert (unfetched.download() / "b").read_text() == "made"
 
 
 def test_a_download_while_the_job_ran_does_not_cover_what_came_later(capsys, tmp_path):

@@ -4,11 +4,17 @@ import json
 import os
 import socket
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from remotetune import accelerators, errors, remote, targets
+from remotetune import accelerators, errors, jobs, remote, targets
+from remotetune.execution.host.agent import Agent
+from remotetune.execution.logs import notice
+from remotetune.execution.outage import Outage
+from remotetune.execution.protocol import State
 from remotetune.execution.targets import ray, slurm
 from tests import programs
 
@@ -60,6 +66,7 @@ def test_a_ray_address_that_does_not_answer_says_which_port_is_meant():
         ({"": 4}, ["ib"], {"gres": "gpu:2"}),
         ({"": 4}, ["v100"], None),
         ({"a100": 1, "v100": 8}, [], None),
+        ({"a100_1g.5gb": 7}, [], None),
     ],
 )
 def test_slurm_finds_a_gpu_however_the_cluster_names_it(gpus, features, expected):
@@ -67,13 +74,77 @@ def test_slurm_finds_a_gpu_however_the_cluster_names_it(gpus, features, expected
     assert slurm._gpu_options(accelerators.lookup("a100x2"), 1, nodes) == expected
 
 
-def test_ray_counts_the_nodes_that_its_autoscaler_can_add():
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("gres=scratch:100", {"--gres=gpu:2,scratch:100", "--constraint=A100"}),
+        ("constraint=ib|opa", {"--gres=gpu:2", "--constraint=A100&(ib|opa)"}),
+        ("gres=gpu:mine:1", {"--gres=gpu:mine:1"}),
+    ],
+)
+def test_slurm_options_add_to_the_request_for_gpus(monkeypatch, options, expected):
+    login = SimpleNamespace(ask_slurm=lambda *words, **_: "p*|1|gpu:4|A100,ib")
+    monkeypatch.setattr(slurm.SlurmTarget, "_lead", login)
+    target = targets.named(f"slurm://?{options}")
+    asked = target._sbatch_options(target.place(accelerators.lookup("a100x2"), None), None)
+    assert set(asked) == {"--nodes=1", "--ntasks-per-node=1", *expected}
+    with pytest.raises(errors.TargetError, match="asks for tpu"):
+        target.place(accelerators.lookup("tpu-v5e-4"), None)
+
+
+def test_ray_asks_for_no_type_that_its_autoscaler_does_not_know(monkeypatch):
     groups = [("head", 1, {"CPU": 4}), (None, 3, {"CPU": 8, "GPU": 1})]
-    [bundle] = ray._choices(accelerators.lookup("l4"), groups)
-    assert (bundle, ray._nodes_with(bundle, groups)) == (
-        {"GPU": 1, "accelerator_type:L4": 0.001},
-        3,
-    )
+    monkeypatch.setattr(ray.RayTarget, "_capacity", lambda self: groups)
+    target, l4 = targets.named("ray://head:1"), accelerators.lookup("l4")
+    with pytest.warns(match="does not say which GPUs"):
+        assert target.place(l4, 3).request.bundle == {"CPU": 1, "GPU": 1}
+    groups.append(("started", 1, {"CPU": 8, "GPU": 1, "accelerator_type:T4": 1}))
+    with pytest.raises(errors.TargetError, match="GPU=1 T4"):
+        target.place(l4, 1)
+
+
+def test_a_refused_login_is_tried_again_far_less_often_than_a_silent_host(capsys):
+    def pauses(said):
+        outage = Outage()
+        for _ in range(6):
+            outage.failed("1", errors.DisconnectedError(said))
+            yield round(outage.next_try - time.monotonic())
+
+    assert list(pauses("No route to host")) == [2, 4, 8, 16, 30, 30]
+    assert list(pauses("me@box: Permission denied (publickey).")) == [60, 120, 240, 480, 900, 900]
+    assert capsys.readouterr().err.count("Reconnecting") == 2
+
+
+def test_a_job_whose_launch_got_no_answer_can_be_found(monkeypatch):
+    launch = Agent.launch
+
+    def drop(*_):
+        raise errors.DisconnectedError("Cannot use the host.")
+
+    monkeypatch.setattr(Agent, "launch", lambda *args: launch(*args) or drop())
+    monkeypatch.setattr(Agent, "discard", drop)
+    with pytest.raises(errors.DisconnectedError, match="may have started") as caught:
+        remote(abs).submit(-1)
+    [job] = jobs()
+    assert (job.id in str(caught.value), job.result()) == (True, 1)
+
+
+def test_another_login_node_does_not_give_up_a_job_that_is_being_installed(home):
+    """Where locks do not reach across hosts, it sees these files and no lock."""
+    folder = home / "jobs/one"
+    programs.write({"sbatch.json": "[]", "supervisor.log": ""}, folder)
+    State("queued").save(folder / "state.json")
+    assert Agent(home, {}).state(str(folder)).status == "queued"
+    os.utime(folder / "state.json", (0, time.time() - 600))
+    assert Agent(home, {}).state(str(folder)).cause == "lost"
+
+
+def test_half_a_line_in_the_log_hides_no_other(home):
+    job = remote(lambda: print("before")).submit()
+    job.result()
+    with (home / "jobs" / job.id / "log.jsonl").open("ab") as log:
+        log.write(b'{"rank": 0, "str\n' + notice("after"))
+    assert list(job.logs()) == ["before", "remotetune: after"]
 
 
 def test_another_package_adds_a_target_through_an_entry_point(tmp_path):

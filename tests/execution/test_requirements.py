@@ -1,3 +1,4 @@
+import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -82,14 +83,54 @@ def test_the_project_itself_stands_for_its_dependencies():
     """
     programs.write({"pyproject.toml": project})
     found = read(["-e .[gpu]"])
-    assert (found.content, found.first_index) == ([], True)
-    assert found.lines == [
-        "six",
-        "--extra-index-url https://example.org/simple",
-        "private",
-        "forked[x] @ git+https://example.org/f@v1",
-        "rich",
-    ]
+    assert (found.content, found.lines) == (
+        [],
+        ["six", "private", "forked[x] @ git+https://example.org/f@v1", "rich"],
+    )
+
+
+def test_uvs_own_tables_mean_on_the_host_what_they_mean_to_uv():
+    def publish(index, name):
+        wheel = Path(index, name, f"{name}-0.1-py3-none-any.whl")
+        programs.write({"index.html": f'<a href="{wheel.name}">{wheel.name}</a>'}, wheel.parent)
+        with zipfile.ZipFile(wheel, "w") as files:
+            files.writestr(f"{name}.py", f"INDEX = {index!r}")
+            described = f"Metadata-Version: 2.1\nName: {name}\nVersion: 0.1\nRequires-Dist: six<1"
+            files.writestr(f"{name}-0.1.dist-info/METADATA", described)
+            files.writestr(f"{name}-0.1.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any")
+            files.writestr(f"{name}-0.1.dist-info/RECORD", "")
+
+    # As PyTorch's index does, the explicit one holds old copies of other packages.
+    for index, names in {"builds": ["iniconfig", "six"], "company": ["our_own"]}.items():
+        for name in names:
+            publish(index, name)
+    Path("company/our_own").rename("company/our-own")
+    project = f"""
+        [project]
+        name = "app"
+        dependencies = ["iniconfig", "our-own"]
+        [tool.uv]
+        override-dependencies = ["six==1.16.0"]
+        index = [
+            {{name = "builds", url = "{Path.cwd().as_uri()}/builds", explicit = true}},
+            {{name = "company", url = "{Path.cwd().as_uri()}/company"}},
+        ]
+        sources.iniconfig = [
+            {{index = "company", marker = "sys_platform == 'win32'"}},
+            {{index = "builds", marker = "sys_platform != 'win32'"}},
+        ]
+    """
+    programs.write({"pyproject.toml": project})
+
+    @remote(requirements="pyproject.toml")
+    def look():
+        import iniconfig
+        import our_own
+        import six
+
+        return iniconfig.INDEX, our_own.INDEX, six.__version__
+
+    assert look() == ("builds", "company", "1.16.0")
 
 
 def test_a_local_wheel_travels_and_its_content_decides_the_environment():

@@ -19,7 +19,9 @@ def add_commands(add: AddCommand) -> None:
     parser.add_argument(
         "--older-than", type=float, default=7, metavar="DAYS", help="unused for this long [7]"
     )
-    parser.add_argument("--force", action="store_true", help="also output that was not downloaded")
+    parser.add_argument(
+        "--force", nargs="*", metavar="ID", help="also output that was not downloaded [of any job]"
+    )
     parser.add_argument("--dry-run", action="store_true", help="only say what would go")
     parser.add_argument(
         "--forget", action="store_true", help="drop only the records of a --target that is gone"
@@ -41,10 +43,11 @@ def _prune(arguments: argparse.Namespace) -> int:
         said = f"{'Would forget' if dry_run else 'Forgot'} {len(ids)} job(s)."
         print_json({"forgotten": ids}) if arguments.json else print(said)
         return 0
+    force = arguments.force or arguments.force is not None
     results, status = [], 0
     for name in [arguments.target] if arguments.target else prune.known_targets():
         try:
-            for pruned in prune.prune(name, seconds, force=arguments.force, dry_run=dry_run):
+            for pruned in prune.prune(name, seconds, force=force, dry_run=dry_run):
                 results.append({"target": name, **dataclasses.asdict(pruned)})
                 if not arguments.json:
                     _show(pruned, dry_run)
@@ -66,9 +69,10 @@ def _show(pruned: "Pruned", dry_run: bool) -> None:
     )
     for verb, jobs in ((removed, pruned.discarded), ("kept", pruned.kept)):
         for job_id, names in jobs.items():
-            listed = one_line(", ".join(names[:3])) + f" and {len(names) - 3} more" * (
-                len(names) > 3
-            )
+            more = f" and {len(names) - 3} more" * (len(names) > 3)
+            listed = ", ".join(map(one_line, names[:3])) + more
             print(f"  {verb} {job_id}, whose output was not downloaded: {listed}")
     if pruned.kept:
-        print("  Fetch it with `remotetune download ID`, or remove it with --force.")
+        print("  Fetch it with `remotetune download ID`, or remove it with --force ID.")
+    if any(name.startswith("/") for names in pruned.kept.values() for name in names):
+        print("  A whole path is a file outside the output folder, to be copied from the host.")

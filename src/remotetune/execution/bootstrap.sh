@@ -7,10 +7,13 @@ fail() {
 }
 
 case $home in "~/"*) home=$HOME/${home#"~/"} ;; esac
+named_home=$home
 home=${home:-${REMOTETUNE_HOME:-${XDG_DATA_HOME:-$HOME/.local/share}/remotetune}}
 (umask 077 && mkdir -p "$home/tools") && [ -w "$home" ] && cd "$home" ||
     fail "$home cannot be written." "Name another folder by adding ?home=FOLDER to the target."
 home=$PWD
+# Another home is named when the usual disk is too small, and uv's cache is the largest part.
+[ -z "$named_home" ] || export UV_CACHE_DIR="${UV_CACHE_DIR:-$home/uv-cache}"
 
 is_recent_uv() {
     "$1" pip install --help 2>/dev/null | grep -q -e --torch-backend

@@ -66,6 +66,13 @@ def copy(files: Files, folder: Path) -> None:
         stamp(path, 0o700 if _executable(source) else 0o600)
 
 
+def link_or_copy(source: Path, name: Path) -> None:
+    try:
+        os.link(source, name)
+    except OSError:  # Not every file system has hard links.
+        shutil.copy2(source, name)
+
+
 def stamp(path: Path, mode: int) -> None:
     path.chmod(mode)
     os.utime(path, (_STAMP, _STAMP))

@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,14 +12,13 @@ from remotetune import errors
 from remotetune.execution import exceptions, pickling, protocol, records, targets
 from remotetune.execution.download import download
 from remotetune.execution.logs import LogReader
+from remotetune.execution.outage import Outage
 from remotetune.execution.protocol import JobStatus, State
 from remotetune.execution.targets.base import Target
 from remotetune.variables import user_variables
 
 T = TypeVar("T", covariant=True)
 R = TypeVar("R")
-
-RECONNECT_SECONDS = 2
 
 _ERRORS: dict[protocol.Cause | None, type[errors.JobError]] = {
     "install": errors.InstallError,
@@ -198,21 +196,13 @@ def cancel_all(running: list[Job[Any]]) -> None:
             time.sleep(job._target.poll_seconds)
 
 
-def say_out_of_reach(job: Job[Any], error: errors.UnreachableError) -> None:
-    reason = " ".join(str(error).split())
-    print(f"remotetune: {reason} Job {job.id} goes on. Reconnecting.", file=sys.stderr, flush=True)
-
-
 def _patiently(job: Job[Any], action: Callable[[], R], deadline: float = math.inf) -> R:
-    """A laptop may be off the network for hours, and its job none the worse."""
-    said = False
+    outage = Outage()
     while True:
         try:
             return action()
         except errors.DisconnectedError as error:
             if time.monotonic() >= deadline:
                 raise
-            if not said:
-                say_out_of_reach(job, error)
-            said = True
-        time.sleep(RECONNECT_SECONDS)
+            outage.failed(job.id, error)
+        time.sleep(max(0, min(outage.next_try, deadline) - time.monotonic()))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from remotetune.errors import ConfigError
+from remotetune.errors import ConfigError, TargetError
 from remotetune.execution import bundle, environment, packages, pickling, protocol, records, targets
 from remotetune.execution.data import Data
 from remotetune.execution.job import Job
@@ -30,11 +30,15 @@ class Launcher(Generic[T]):
         *,
         project: bundle.Bundle | None = None,
         extras: Collection[str] = (),
-        name: str | None = None,
+        script: str | None = None,
     ) -> None:
-        """`project` is by default the function's own. `extras` are remotetune's, for the host."""
+        """`project` is by default the function's own. `extras` are remotetune's, for the host.
+
+        `script` names the script that the function runs, whose files then count as output.
+        """
         self._function = function
-        self._name = name or getattr(function, "__qualname__", type(function).__name__)
+        self._is_script = script is not None
+        self._name = script or getattr(function, "__qualname__", type(function).__name__)
         if protocol.LOADING_VARIABLE in os.environ:
             raise ConfigError(
                 f"A module calls {self._name}() when it is imported, so each worker would start "
@@ -81,7 +85,7 @@ class Launcher(Generic[T]):
                 )
             file.seek(0)
             spec = self._spec(sorted(filter(None, content)))
-            location = self._target.start(spec, self.placement, file, self._variables)
+            location = self._target.create(spec, file)
         record = records.Record(
             id=spec.job_id,
             function=self._name,
@@ -94,11 +98,19 @@ class Launcher(Generic[T]):
             deliver_to=str(deliver_to) if deliver_to else None,
         )
         try:
-            records.save(record)
-            return Job(record, secrets)
-        except BaseException:
-            self._target.stop(record.location)  # Nobody could find it again.
+            records.save(record)  # First, so that no job runs which nobody can find.
+            self._target.launch(location, spec, self.placement, self._variables)
+        except BaseException as error:
+            try:
+                self._target.discard(location)
+                records.remove(record.id)
+            except (TargetError, OSError):
+                note = f"\n  Job {record.id} may have started. `remotetune jobs` will show."
+                if isinstance(error, TargetError):
+                    raise type(error)(f"{error}{note}") from None
+                error.add_note(note.strip())
             raise
+        return Job(record, secrets)
 
     def _named_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Also raises the TypeError of a wrong call here, rather than after the queue."""
@@ -126,6 +138,7 @@ class Launcher(Generic[T]):
             content=content,
             packages=self._packages,
             claim=self.placement.claim,
+            script=self._is_script,
         )
 
 

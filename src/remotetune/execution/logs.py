@@ -76,4 +76,8 @@ class LogReader:
                 if not line.endswith(b"\n"):
                     return
                 self._offset += len(line)
-                yield Piece(**json.loads(line))
+                try:
+                    fields = json.loads(line)
+                except ValueError:  # Its writer was lost, or the disk full, in mid-line.
+                    continue
+                yield Piece(**fields)

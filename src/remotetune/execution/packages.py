@@ -31,7 +31,7 @@ def choose(
     lines = sorted(dict.fromkeys(lines), key=lambda line: "" if line.startswith("-") else line)
     preferred = _preferred([*users.named, *ours], [*users.named, *(set(ours) - set(core))])
     python, content = protocol.python_version(), sorted(set(users.content))
-    return Packages(python, kind, lines, users.constraints, preferred, content, users.first_index)
+    return Packages(python, kind, lines, users.constraints, preferred, content, users.uv.text())
 
 
 def _own_requirements(extras: Collection[str]) -> list[Requirement]:

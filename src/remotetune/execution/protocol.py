@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import errno
 import hashlib
 import json
 import os
@@ -69,6 +70,12 @@ class Message:
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        try:
+            return cls.from_json(path.read_bytes())
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        # On NFS, another host replaced the file between our opening and reading it.
         return cls.from_json(path.read_bytes())
 
     def save(self, path: Path) -> None:
@@ -88,8 +95,8 @@ class Packages:
     preferred: dict[str, str]
     # The staged folders that the lines refer to, as STAGED/digest.
     content: list[str]
-    # Whether a package comes only from the first index that has it, as in uv, and not as in pip.
-    first_index: bool = False
+    # A pyproject.toml for what only that can say: uv's indexes, their packages, and overrides.
+    project: str = ""
 
     STAGED: ClassVar[str] = "file:///remotetune-staged"
 
@@ -130,6 +137,8 @@ class Spec(Message):
     # None runs the job with the caller's own interpreter and packages.
     packages: Packages | None = None
     claim: Claim | None = None
+    # Whether what the job writes in its copy of the project counts as output.
+    script: bool = False
 
     def __post_init__(self) -> None:
         for name, kind in (("packages", Packages), ("claim", Claim)):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from remotetune.execution import records, targets
-from remotetune.execution.host.cleanup import Pruned
+from remotetune.execution.host.cleanup import Force, Pruned
 
 
 def known_targets() -> list[str]:
@@ -13,7 +13,7 @@ def known_targets() -> list[str]:
     return [name for name in dict.fromkeys(names) if name != "simulate"]
 
 
-def prune(name: str, seconds: float, *, force: bool, dry_run: bool) -> Iterator[Pruned]:
+def prune(name: str, seconds: float, *, force: Force, dry_run: bool) -> Iterator[Pruned]:
     """What was removed on each of the target's hosts."""
     target = targets.named(name)
     for host, agent in target.hosts().items():

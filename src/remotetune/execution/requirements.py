@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -15,6 +15,7 @@ from remotetune.encoding import decode
 from remotetune.errors import ConfigError
 from remotetune.execution import bundle, content
 from remotetune.execution.protocol import Packages
+from remotetune.execution.uv_tables import UvTables
 from remotetune.execution.warning import warn
 
 Source = Sequence[str] | str | os.PathLike[str] | None
@@ -35,7 +36,7 @@ class Requirements:
         self.named: list[Requirement] = []
         # remotetune is shipped and never fetched, so a line that names it leaves only its extras.
         self.own_extras: set[str] = set()
-        self.first_index = False
+        self.uv = UvTables()
         self._root = root.resolve()
         self._stage = stage
         self._seen: set[tuple[Path, str]] = set()
@@ -49,6 +50,7 @@ class Requirements:
     def _projects_own(self) -> None:
         pyproject, listed = self._root / "pyproject.toml", self._root / "requirements.txt"
         table = _toml(pyproject) if pyproject.is_file() else {}
+        self.uv.add_settings(table.get("tool", {}).get("uv", {}))
         if table.get("project", {}).get("dependencies"):
             self._pyproject(pyproject)
         elif listed.is_file():
@@ -71,6 +73,7 @@ class Requirements:
         optional = project.get("optional-dependencies", {})
         groups = {canonicalize_name(name): lines for name, lines in optional.items()}
         sources = {canonicalize_name(name): entry for name, entry in uv.get("sources", {}).items()}
+        self.uv.add_settings(uv)
         for extra in ("", *extras):
             if extra and canonicalize_name(extra) not in groups:
                 raise ConfigError(f"{path} has no extra {extra!r}.\n  It has: {', '.join(groups)}")
@@ -81,8 +84,8 @@ class Requirements:
                 if name == canonicalize_name(project.get("name", "")) and name != "remotetune":
                     self._pyproject(path, sorted(needed.extras))
                 elif name in sources and name != "remotetune":
-                    self.first_index |= "index" in sources[name]
-                    self._lines(_sourced(needed, sources[name], uv, path), path.parent, str(path))
+                    sourced = self.uv.add_sources(needed, sources[name], extra, path)
+                    self._lines(sourced, path.parent, str(path))
                 else:
                     self._lines([line], path.parent, str(path))
 
@@ -90,9 +93,10 @@ class Requirements:
         for line in filter(None, map(str.strip, lines)):
             option = _WITH_A_FILE.fullmatch(line)
             if not option:
-                self.lines.append(line) if line.startswith("-") else self._package(
-                    line, base, origin
-                )
+                if line.startswith("-"):
+                    self.lines.append(line)
+                else:
+                    self._package(line, base, origin)
                 continue
             flag, value = option["short"] or option["long"][0], option["value"].strip("'\"")
             if flag == "e":
@@ -171,33 +175,6 @@ def _local(place: str, base: Path) -> Path | None:
     if place.startswith("file:"):
         return base / unquote(re.sub(r"^file:(//)?", "", place).partition("#")[0])
     return None if "://" in place or "${" in place else base / os.path.expanduser(place)
-
-
-def _sourced(needed: Requirement, source: Any, uv: Mapping[str, Any], path: Path) -> list[str]:
-    """A line for `[tool.uv.sources]`. Without it, the index's package of that name would come."""
-    if isinstance(source, list):
-        raise ConfigError(
-            f"{path} gives several sources for {needed.name}, and a host can be given one.\n"
-            "  Pass requirements= with the one that it needs."
-        )
-    indexes = {index.get("name"): index.get("url") for index in uv.get("index", [])}
-    if source.get("index") in indexes:
-        return [f"--extra-index-url {indexes[source['index']]}", str(needed)]
-    if "git" in source:
-        revision = next(
-            (f"@{source[key]}" for key in ("rev", "tag", "branch") if key in source), ""
-        )
-        url = f"git+{source['git'].removeprefix('git+')}{revision}"
-    elif "path" in source:
-        url = (path.parent / source["path"]).resolve().as_uri()
-    elif not (url := source.get("url")):
-        raise ConfigError(
-            f"{path} takes {needed.name} from a workspace, which a host does not have.\n"
-            "  Give its source as a path, or pass requirements=."
-        )
-    inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
-    extras = f"[{','.join(sorted(needed.extras))}]" if needed.extras else ""
-    return [f"{needed.name}{extras} @ {url}{inside}{f' ; {needed.marker}' * bool(needed.marker)}"]
 
 
 def _parsed(line: str, origin: str) -> Requirement:

@@ -3,13 +3,12 @@
 import dataclasses
 import os
 import runpy
-import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from remotetune.errors import ConfigError
-from remotetune.execution import bundle, content
+from remotetune.execution import bundle
 from remotetune.execution.host.context import context
 from remotetune.execution.job import Job
 from remotetune.execution.launch import Launcher
@@ -28,14 +27,14 @@ def submit(script: str, arguments: Sequence[str], options: Options) -> Job[None]
     assert project.root
     name = path.relative_to(project.root).as_posix()
     project = dataclasses.replace(project, files={**project.files, name: path})
-    launcher = Launcher(run_script, options, project=project, name=name)
+    launcher = Launcher(run_script, options, project=project, script=name)
     return launcher.start((name, project.cwd, list(arguments)), {})
 
 
 def run_script(name: str, cwd: str, arguments: list[str]) -> None:
     """`name` and `cwd` are relative to the project."""
     root = Path.cwd().joinpath(*[os.pardir] * len(Path(cwd).parts)).resolve()
-    script, pid = root / name, os.getpid()
+    script = root / name
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.parent))
     try:
@@ -44,18 +43,3 @@ def run_script(name: str, cwd: str, arguments: list[str]) -> None:
         # A script that saves at SIGTERM and then exits has not finished, and may be retried.
         if ended.code not in (None, 0) or context()._stop.event.is_set():
             raise
-    finally:
-        if os.getpid() == pid:
-            _keep_written(root, root / cwd)
-
-
-def _keep_written(root: Path, cwd: Path) -> None:
-    """A script knows nothing of `output_dir`, so what it wrote in the project is moved there."""
-    here = context()
-    for path in content.everything(root).values():
-        if path.suffix == ".pyc" or content.untouched(path) or path.resolve() != path:
-            continue
-        name = path.relative_to(cwd if path.is_relative_to(cwd) else root)
-        kept = here.output_dir / (f"rank-{here.rank}" if here.rank else "") / name
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(path, kept)

@@ -8,14 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from remotetune.errors import DisconnectedError, UnreachableError
-from remotetune.execution.job import (
-    RECONNECT_SECONDS,
-    Job,
-    cancel_all,
-    log_reader,
-    say_out_of_reach,
-    waiting_for,
-)
+from remotetune.execution.job import Job, cancel_all, log_reader, waiting_for
+from remotetune.execution.outage import Outage
 from remotetune.execution.warning import warn
 
 T = TypeVar("T")
@@ -28,28 +22,26 @@ _QUIET_SECONDS = 2
 class _Follower:
     """Shows a job's output, and what it waits for."""
 
-    def __init__(self, job: Job[Any], label: str = "") -> None:
+    def __init__(self, job: Job[Any], label: str = "", outage: Outage | None = None) -> None:
         self.job = job
         self.poll_seconds = job._target.poll_seconds
         self._label = label
         self._reader = log_reader(job, label)
         self._reason: str | None = None
         self._tell_at = math.inf
-        self._next_try = 0.0
+        self._outage = outage or Outage()
 
     def show(self) -> bool:
         """Echo what is new, and say whether that was the last."""
-        if time.monotonic() < self._next_try:
+        if time.monotonic() < self._outage.next_try:
             return False
         try:
             state = self.job._state()
             self._reader.echo(final=state.finished)
         except DisconnectedError as error:
-            if not self._next_try:
-                say_out_of_reach(self.job, error)
-            self._next_try = time.monotonic() + RECONNECT_SECONDS
+            self._outage.failed(self.job.id, error)
             return False
-        self._next_try = 0
+        self._outage.ended()
         if (reason := waiting_for(state)) != self._reason:
             self._reason, self._tell_at = reason, time.monotonic() + _QUIET_SECONDS
         if reason and time.monotonic() > self._tell_at:
@@ -98,6 +90,7 @@ def wait_all(
     pending = enumerate(inputs)
     running: dict[int, _Follower] = {}
     results: dict[int, object] = {}
+    outage = Outage()  # One for all the jobs, since they share a target.
 
     def failed(index: int, error: Exception) -> None:
         if not return_exceptions:
@@ -109,7 +102,7 @@ def wait_all(
         while (batch := list(itertools.islice(pending, at_once - len(running)))) or running:
             for index, item in batch:
                 try:
-                    running[index] = _Follower(start(item), f"[{index}] ")
+                    running[index] = _Follower(start(item), f"[{index}] ", outage)
                 except Exception as error:
                     failed(index, error)
             for index in [index for index, follower in running.items() if follower.show()]:

@@ -62,7 +62,7 @@ def test_the_accelerator_decides_the_builds(home, monkeypatch, kind, also, drive
     """
     programs.write({"uv": stand_in})
     Path("uv").chmod(0o755)
-    monkeypatch.setattr("shutil.which", lambda name: driver)
+    monkeypatch.setattr("remotetune.execution.host.installer.find_chips", lambda: driver)
     environ = {
         "PATH": os.defpath,
         "PIP_CONFIG_FILE": os.devnull,

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from pathlib import Path
 from remotetune.errors import JobNotFoundError, TargetError
 from remotetune.execution import protocol, wire
 from remotetune.execution.host import failures, locks, outputs, sealing, slurm
-from remotetune.execution.host.cleanup import Cleanup, Pruned
+from remotetune.execution.host.cleanup import Cleanup, Force, Pruned
 from remotetune.execution.host.disk import Disk, Entry
 from remotetune.execution.host.failures import Failure
 from remotetune.execution.host.fleets import peers
@@ -30,6 +31,8 @@ from remotetune.execution.protocol import JobStatus, Packages, Spec, State, Vari
 
 # Our own conclusion about a job that left no final state. One that appears later overrules it.
 _ENDING = "ending.json"
+# How long a submission may give no sign of life. A network file system can lag by a minute.
+_SILENCE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,8 @@ class Agent(Disk):
         folder = Path(location)
         if not folder.is_dir():
             return State(JobStatus.FAILED, "error", f"its folder, {folder}, has been removed.")
+        if not (folder / protocol.STATE).exists():
+            return _unlaunched(folder)
         stored, errors = State.load(folder / protocol.STATE), folder / protocol.SUPERVISOR_LOG
         if stored.finished or locks.is_held(errors):
             return stored
@@ -133,7 +138,9 @@ class Agent(Disk):
             if isinstance(answer := self._queue.state(folder, stored), State):
                 return answer
             failure = slurm.ending(answer, began=(folder / protocol.PROGRESS).exists())
-        elif errors.exists():
+        elif (folder / slurm.OPTIONS).exists() and _is_fresh(folder / protocol.STATE):
+            return stored  # Another login node is installing, and locks may not reach across.
+        elif errors.exists() or (folder / protocol.CANCEL).exists():
             killed = "its supervisor was killed, or the machine restarted. Submit it again."
             failure = Failure("lost", killed)
         else:  # Ray has yet to start it.
@@ -184,7 +191,7 @@ class Agent(Disk):
     def mark_downloaded(self, location: str, files: Mapping[str, Entry]) -> None:
         outputs.mark_downloaded(_existing(location), files)
 
-    def prune(self, seconds: float, *, force: bool, dry_run: bool) -> Pruned:
+    def prune(self, seconds: float, *, force: Force, dry_run: bool) -> Pruned:
         cleanup = Cleanup(self._home, platform.node(), seconds=seconds, dry_run=dry_run)
         return cleanup.run(self.state, force=force)
 
@@ -218,6 +225,18 @@ class Agent(Disk):
         with process.stdin:
             pickle.dump(message, process.stdin)
         threading.Thread(target=process.wait, daemon=True).start()  # Leaves no zombie.
+
+
+def _unlaunched(folder: Path) -> State:
+    if (folder / protocol.CANCEL).exists():
+        return failures.CANCELLED.as_state()
+    if _is_fresh(folder):
+        return State(JobStatus.QUEUED, message="its submission to finish")
+    return State(JobStatus.FAILED, "lost", "its submission broke off.\n  Submit it again.")
+
+
+def _is_fresh(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime < _SILENCE_SECONDS
 
 
 def _existing(location: str) -> Path:

@@ -16,11 +16,18 @@ LOCKS = Path("/tmp")
 class Claims:
     """The chips that this process holds. They are free again when it ends."""
 
-    def __init__(self, claim: Claim) -> None:
-        self._candidates = [chip for chip in find_chips() if claim.family in (None, *chip.families)]
+    def __init__(self, claim: Claim, visible: str | None) -> None:
+        """`visible` is the job's own CUDA_VISIBLE_DEVICES, if it has one."""
+        chips = find_chips(visible)
+        self._candidates = [chip for chip in chips if claim.family in (None, *chip.families)]
         self._count = claim.count or len(self._candidates)
         self._held: dict[Chip, int] = {}
         if len(self._candidates) < max(self._count, 1):
+            if visible is not None:
+                raise TargetError(
+                    f"CUDA_VISIBLE_DEVICES={visible} leaves too few of {platform.node()}'s GPUs.\n"
+                    "  Name more of them, or change the accelerator."
+                )
             raise TargetError(
                 f"{platform.node()} no longer shows the accelerator that it had at the call.\n"
                 "  Check its driver with nvidia-smi."

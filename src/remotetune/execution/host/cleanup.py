@@ -17,6 +17,9 @@ from remotetune.execution.protocol import Spec, State
 # A folder with no state is an upload, which a slow connection may keep going for this long.
 _UPLOAD_SECONDS = 24 * 3600
 
+# Whose output goes even if it was never downloaded: everyone's, nobody's, or these jobs'.
+Force = bool | list[str]
+
 
 @dataclass
 class Pruned:
@@ -37,10 +40,11 @@ class Cleanup:
         self._counted: set[int] = set()
         self._result = Pruned(host)
 
-    def run(self, state: Callable[[str], State], *, force: bool) -> Pruned:
+    def run(self, state: Callable[[str], State], *, force: Force) -> Pruned:
         remaining = []
         for folder in sorted([*self._home.glob("jobs/*"), *self._home.glob("ranks/*")]):
-            if not self._remove_job(folder, state, force):
+            forced = force if isinstance(force, bool) else folder.name in force
+            if not self._remove_job(folder, state, forced):
                 remaining.append(folder)
         # Only a job that has yet to end still needs its environment and its files.
         active = [folder for folder in remaining if not _has_ended(folder, state)]

@@ -43,14 +43,14 @@ class Disk:
 
     def write(self, path: str, offset: int, data: bytes) -> None:
         """Write beside `path`, until `commit`."""
-        partial = _beside(path)
+        partial = beside(path)
         partial.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("r+b" if offset else "wb") as file:
             file.seek(offset)
             file.write(data)
 
     def commit(self, path: str, modified: int | None = None) -> None:
-        if (partial := _beside(path)).exists():
+        if (partial := beside(path)).exists():
             if modified is not None:
                 os.utime(partial, ns=(modified, modified))
             partial.replace(path)
@@ -75,6 +75,6 @@ class Disk:
         return self._shelf.keep(listed)
 
 
-def _beside(path: str) -> Path:
+def beside(path: str) -> Path:
     # Named by a hash, since the file's own name may already be as long as a name can be.
     return Path(path).with_name(f".{content.digest({path: ''})}{_PARTIAL}")

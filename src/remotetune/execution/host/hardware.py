@@ -29,8 +29,9 @@ class Chip:
     families: tuple[str, ...]
 
 
-def find_chips() -> list[Chip]:
-    return _gpus() + _tpus()
+def find_chips(visible: str | None = None) -> list[Chip]:
+    """`visible` stands in for this process's own CUDA_VISIBLE_DEVICES."""
+    return _gpus(os.environ.get("CUDA_VISIBLE_DEVICES") if visible is None else visible) + _tpus()
 
 
 def gpu_families(name: str) -> tuple[str, ...]:
@@ -40,13 +41,12 @@ def gpu_families(name: str) -> tuple[str, ...]:
     return (*words, *(f"{word}-80gb" for word in words if large))
 
 
-def _gpus() -> list[Chip]:
+def _gpus(visible: str | None) -> list[Chip]:
     query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
     except (OSError, subprocess.SubprocessError):
         return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     allowed = None if visible is None else [part.strip() for part in visible.split(",")]
     chips = []
     for index, uuid, name in re.findall(r"^(\d+), (\S+), (.+)$", listing.stdout, re.MULTILINE):

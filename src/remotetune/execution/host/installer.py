@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import tomllib
 from collections.abc import Mapping
 from concurrent import futures
 from pathlib import Path
@@ -15,6 +16,7 @@ from pathlib import Path
 from remotetune.errors import InstallError
 from remotetune.execution import content, protocol
 from remotetune.execution.host import indexes, locks
+from remotetune.execution.host.hardware import find_chips
 from remotetune.execution.host.shelf import Shelf
 from remotetune.execution.protocol import Packages, Variables
 from remotetune.execution.secrets import Masker
@@ -44,13 +46,16 @@ class Installer:
         }
         environ = {**environ, **variables.plain, **needed}
         self._pip = indexes.pip_settings(environ)
-        self._names_index = bool(re.search(r"^(-i|--index-url|--no-index)", text, re.MULTILINE))
-        if self._names_index:
+        own_indexes = tomllib.loads(packages.project).get("tool", {}).get("uv", {}).get("index", [])
+        replaces_index = bool(re.search(r"^(-i|--index-url|--no-index)", text, re.MULTILINE))
+        if replaces_index or any(index.get("default") for index in own_indexes):
             self._pip.pop("index-url", None)
-        # Lists and settings that were written for pip count on its looking in every index.
+        self._names_index = replaces_index or bool(own_indexes)
+        # Lists and settings that were written for pip count on its looking in every index. The
+        # project's own still come first.
         for_pip = "extra-index-url" in self._pip or "--extra-index-url" in text
-        strategy = {"UV_INDEX_STRATEGY": "unsafe-best-match"}
-        like_pip = strategy if for_pip and not packages.first_index else {}
+        strategy = "unsafe-first-match" if own_indexes else "unsafe-best-match"
+        like_pip = {"UV_INDEX_STRATEGY": strategy} if for_pip else {}
         self._environ = like_pip | indexes.uv_variables(self._pip) | environ | {"NO_COLOR": "1"}
 
     @property
@@ -119,6 +124,9 @@ class Installer:
         )
         command = ["pip", "install", "--python", folder, *flags]
         command += ["--requirements", requirements.name, "--constraints", constraints.name]
+        if self._packages.project:  # uv takes its settings from the working folder.
+            (scratch / "pyproject.toml").write_text(self._packages.project, "utf-8")
+            command += ["--requirements", "pyproject.toml"]
         if self._pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             command.append("--no-index")
         for backend in self._torch_backends():
@@ -141,8 +149,9 @@ class Installer:
         """PyTorch's own index has a build for each driver, and a small one for no GPU at all."""
         chosen = self._names_index or any(name in self._environ for name in _OWN_INDEX)
         on_gpu = self._packages.kind == "gpu"
-        # A login node has no driver to go by. The usual index has a CUDA build.
-        if chosen or sys.platform != "linux" or (on_gpu and not shutil.which("nvidia-smi")):
+        # A login node has no driver to go by, and uv would take the CPU build. The usual index
+        # has a CUDA build.
+        if chosen or sys.platform != "linux" or (on_gpu and not find_chips()):
             return [[]]
         return [["--torch-backend", "auto" if on_gpu else "cpu"], []]
 

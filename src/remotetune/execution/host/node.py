@@ -21,6 +21,7 @@ from remotetune.execution.host.disk import Disk
 from remotetune.execution.host.failures import RankEnd
 from remotetune.execution.host.installer import Installer
 from remotetune.execution.host.processes import WorkerProcess
+from remotetune.execution.host.written import WrittenFiles
 from remotetune.execution.logs import notice
 from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec, Variables
 
@@ -61,6 +62,7 @@ class Node(Disk):
         self._installer: Installer | None = None
         self._claims: Claims | None = None
         self._worker: WorkerProcess | None = None
+        self._written: WrittenFiles | None = None
 
     def enter(self, spec: Spec, rank: int, mark: str, variables: Variables | None) -> Seat:
         """`mark` names a file that the supervisor has just made in the job's folder."""
@@ -90,7 +92,9 @@ class Node(Disk):
         """Try to take the rank's chips."""
         if not self._spec.claim:
             return True
-        self._claims = self._claims or Claims(self._spec.claim)
+        self._claims = self._claims or Claims(
+            self._spec.claim, self._variables.plain.get("CUDA_VISIBLE_DEVICES")
+        )
         return self._claims.take()
 
     def meeting_point(self, address: str) -> distributed.MeetingPoint:
@@ -104,6 +108,10 @@ class Node(Disk):
         places = {digest: self._staged(digest) for digest in spec.content}
         self._project = content.everything(places[spec.bundle]) if spec.bundle else {}
         content.copy(self._project, self._attempt.work(rank))
+        if spec.script:
+            own = Path(output, f"rank-{rank}" if rank else "")
+            self._written = WrittenFiles(self._attempt.work(rank), spec.cwd, self._project, own)
+            self._written.restore(other_ranks=rank == 0 and spec.hosts > 1)
         python, environ = self._interpreter()
         environ |= distributed.rank_variables(meeting, rank, spec.hosts, gang=spec.gang)
         environ |= self._claims.variables() if self._claims else {}
@@ -118,6 +126,8 @@ class Node(Disk):
         """New lines of the log, and how the worker stands."""
         assert self._worker
         output = self._worker.output(seconds)
+        if self._written:
+            self._written.keep_up()
         # In this order: a worker that has exited has written its report, if it ever will.
         status, path = self._worker.status(), self._attempt.report(self._rank)
         report = Report.load(path) if path.exists() else None
@@ -133,6 +143,8 @@ class Node(Disk):
             return b""
         self._worker = None
         output = worker.finish(GRACE_SECONDS)
+        if self._written:
+            self._written.finish()
         with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
             self._tidy()
         if (work := self._attempt.work(self._rank)).exists():

@@ -29,13 +29,13 @@ def mark_downloaded(folder: Path, files: Mapping[str, Entry]) -> None:
 
 
 def never_downloaded(folder: Path) -> list[str]:
-    """The files that would be lost with the folder: also those left in a working folder."""
+    """The files that would be lost with the folder: by name, or by path if not in its output."""
     mark = folder / protocol.DOWNLOADED
     fetched = json.loads(mark.read_bytes()) if mark.exists() else {}
     names = [name for name, entry in merged(folder).items() if fetched.get(name) != _version(entry)]
     works = folder.glob("attempt-*/work-*")
     left = (path for work in works for path in content.everything(work).values())
-    return [*names, *(str(path.relative_to(folder)) for path in left)]
+    return [*names, *map(str, left)]
 
 
 def _version(entry: Entry) -> list[int]:

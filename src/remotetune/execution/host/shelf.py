@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -89,10 +88,7 @@ class Shelf:
             incoming = locks.private(Path(scratch, "new"))
             for name, blob in listed.items():
                 (incoming / name).parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    os.link(self.blobs / blob, incoming / name)
-                except OSError:  # Not every file system has hard links.
-                    shutil.copy2(self.blobs / blob, incoming / name)
+                content.link_or_copy(self.blobs / blob, incoming / name)
             try:
                 incoming.rename(folder)
             except OSError:

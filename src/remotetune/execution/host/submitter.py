@@ -41,7 +41,8 @@ def _submit(folder: Path, variables: Variables) -> Failure | None:
     packages = Spec.load(folder / protocol.SPEC).packages
     assert packages
     installer = Installer(folder.parents[1], packages, variables, os.environ)
-    while not installer.wait(0.1):
+    while not installer.wait(1):
+        # Saved each time, as the sign of life that other login nodes go by.
         State(JobStatus.QUEUED, message=protocol.INSTALLING).save(folder / protocol.STATE)
         if (folder / protocol.CANCEL).exists():
             return failures.CANCELLED

@@ -34,6 +34,7 @@ def supervise(folder: Path, variables: Variables, fleet: Fleet) -> None:
     """Exits with the status that a scheduler should show."""
     descendants.adopt_orphans()
     with (folder / protocol.LOG).open("ab", buffering=0) as log:
+        log.write(b"\n" * bool(log.tell()))  # The supervisor before may have left half a line.
         state = _Supervisor(folder, variables, fleet, log).run()
     if state.finished:
         (folder / sealing.PAD).unlink(missing_ok=True)

@@ -46,8 +46,14 @@ class Target(Protocol):
     def stage(self, files: Files) -> str:
         """Put files on the target, once per content, and return their digest."""
 
-    def start(self, spec: Spec, placement: Placement, call: IO[bytes], variables: Variables) -> str:
-        """Start the job, and return the `location` that the other methods take."""
+    def create(self, spec: Spec, call: IO[bytes]) -> str:
+        """Put a job on the target, and return the `location` that the other methods take."""
+
+    def launch(self, location: str, spec: Spec, placement: Placement, variables: Variables) -> None:
+        """Start it."""
+
+    def discard(self, location: str) -> None:
+        """Take back a job whose launch broke off."""
 
     def state(self, location: str) -> State: ...
 

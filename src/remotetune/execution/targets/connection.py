@@ -11,6 +11,7 @@ from typing import Protocol
 from remotetune.errors import DisconnectedError, UnreachableError
 from remotetune.execution import bootstrap, wire
 from remotetune.execution.host import agent
+from remotetune.execution.outage import is_refusal
 
 # The pauses before each try at a host that answered a moment ago.
 _PAUSES = (0, 0, 1, 3)
@@ -52,7 +53,7 @@ class Connection:
                     said = str(error)
                     self.close()
                     deadline = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
-                    if time.monotonic() > deadline:
+                    if time.monotonic() > deadline or is_refusal(said):
                         break
                 except BaseException:  # After Ctrl-C, half a message may be on its way.
                     self.close()

@@ -32,17 +32,23 @@ class HostedTarget:
         with self._writing():
             return transfer.stage(files, self._lead)
 
-    def start(self, spec: Spec, placement: Placement, call: IO[bytes], variables: Variables) -> str:
+    def create(self, spec: Spec, call: IO[bytes]) -> str:
         with self._writing():
             location = self._lead.create(spec)
             try:
                 transfer.put(call, self._lead, f"{location}/{protocol.CALL}")
-                self._launch(location, spec, placement, variables)
             except BaseException:
                 with contextlib.suppress(TargetError, OSError):
-                    self._lead.discard(location)
+                    self.discard(location)
                 raise
         return location
+
+    def launch(self, location: str, spec: Spec, placement: Placement, variables: Variables) -> None:
+        with self._writing():
+            self._launch(location, spec, placement, variables)
+
+    def discard(self, location: str) -> None:
+        self._lead.discard(location)
 
     def state(self, location: str) -> State:
         return self._lead.state(location)

@@ -23,6 +23,7 @@ from remotetune.execution.targets.address import Address, malformed
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
 from remotetune.execution.targets.ray_api import ENDED, HEAD, Mailbox, RayApi
+from remotetune.execution.warning import warn
 
 _FORM = "ray://host:port[?cpus=N&tls=1&home=FOLDER]"
 _TYPE = "accelerator_type:"
@@ -79,6 +80,9 @@ class RayTarget(HostedTarget):
                 f"The job asks for {hosts} node(s) with {self._cpus} CPU(s) each, and the Ray "
                 f"cluster has {able}.\n  Ask for fewer, or add nodes."
             )
+        if accelerator and wanted and not any(name.startswith(_TYPE) for name in wanted):
+            kind = accelerator.kind.upper()
+            warn(f"The Ray cluster does not say which {kind}s it has, so the job takes any.")
         request = Request(base | wanted, _slice_head(accelerator), self._home)
         if not wanted:
             return Placement("cpu", hosts, QUEUED_AT_ONCE, imposed=CPU_ONLY, request=request)
@@ -143,24 +147,22 @@ def _choices(accelerator: Accelerator | None, groups: list[Group]) -> list[dict[
     if accelerator.kind == "cpu":
         return [{}]
     family = _RAY_TPU_NAMES.get(accelerator.family, accelerator.family)
-    types = {name for *_, resources in groups for name in resources if name.startswith(_TYPE)}
-    types.add(f"{_TYPE}{'TPU-' * (accelerator.kind == 'tpu')}{family.upper()}")
-    return [
-        {accelerator.kind.upper(): accelerator.chips_per_host, name: _A_TRACE}
-        for name in sorted(types)
-        if family in gpu_families(name.removeprefix(_TYPE))
-    ]
+    chips = {accelerator.kind.upper(): float(accelerator.chips_per_host)}
+    offering = [resources for *_, resources in groups if resources.keys() & chips.keys()]
+    types = {name for resources in offering for name in resources if name.startswith(_TYPE)}
+    matching = sorted(name for name in types if family in gpu_families(name.removeprefix(_TYPE)))
+    # An autoscaler's group may leave the type to be detected when its node starts. It then starts
+    # none for a request that names the type. Going without is safe only if no other type is known.
+    untyped = [chips] if len(matching) == len(types) else []
+    return [*(chips | {name: _A_TRACE} for name in matching), *untyped]
 
 
 def _nodes_with(bundle: Mapping[str, float], groups: list[Group]) -> int:
-    able = 0
-    for node, count, resources in groups:
-        # An autoscaler's group may leave the type to be detected when its node starts.
-        untyped = node is None and not any(name.startswith(_TYPE) for name in resources)
-        needs = {name: n for name, n in bundle.items() if not (untyped and name.startswith(_TYPE))}
-        if all(resources.get(name, 0) >= number for name, number in needs.items()):
-            able += count
-    return able
+    return sum(
+        count
+        for _, count, resources in groups
+        if all(resources.get(name, 0) >= number for name, number in bundle.items())
+    )
 
 
 def _slice_head(accelerator: Accelerator | None) -> str | None:

@@ -71,9 +71,9 @@ class SlurmTarget(HostedTarget):
         if self._ssh:
             return shell_agent(self._login, self._ssh, self._home, ssh_advice)
         # sbatch hands its environment to the job, which is to see only what was captured.
-        env = machine_settings(_LOGIN_SETTINGS) | {"REMOTETUNE_PYTHON": sys.executable}
-        home = self._home or str(records.home())
-        return shell_agent("this login node", ["sh"], home, lambda said: "", env)
+        own = {"REMOTETUNE_PYTHON": sys.executable, "REMOTETUNE_HOME": str(records.home())}
+        env = machine_settings(_LOGIN_SETTINGS) | own
+        return shell_agent("this login node", ["sh"], self._home, lambda said: "", env)
 
     def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
         hosts = hosts or 1
@@ -85,10 +85,15 @@ class SlurmTarget(HostedTarget):
             )
         if accelerator and accelerator.kind == "cpu":
             gpus: dict[str, str] | None = {}
-        elif any(name.startswith(("gres", "gpus")) for name in self._options):
-            gpus = {"gres": self._options.get("gres", "")}
+        elif self._names_gpus() and not (accelerator and accelerator.kind == "tpu"):
+            gpus = {"gres": ""}
         elif accelerator is None:  # Without a GPU on every node, asking for one could mean a wait.
             gpus = {"gres": "gpu:1"} if all(group.gpus for group in nodes) else {}
+            if not gpus and any(group.gpus for group in nodes):
+                warn(
+                    f"Only some nodes of {where} have GPUs, so the job takes none. Name the "
+                    "accelerator, or pass accelerator='cpu'."
+                )
         elif (gpus := _gpu_options(accelerator, hosts, nodes)) is None:
             has = {f"{kind or 'gpu'}:{n}" for group in nodes for kind, n in group.gpus.items()}
             elsewhere = {
@@ -113,10 +118,20 @@ class SlurmTarget(HostedTarget):
     ) -> None:
         self._lead.submit(location, variables, self._sbatch_options(placement, spec.timeout))
 
+    def _names_gpus(self) -> bool:
+        """Whether the target's own options ask for the GPUs."""
+        as_gres = re.search(r"(^|,)(gres[:/])?gpu\b", self._options.get("gres", ""))
+        return bool(as_gres) or any(name.startswith("gpus") for name in self._options)
+
     def _sbatch_options(self, placement: Placement, timeout: float | None) -> list[str]:
         """Slurm is asked now whether it would take them, and not after the install."""
         limit = {"time": str(math.ceil((timeout + _SPARE_SECONDS) / 60))} if timeout else {}
         chosen = placement.request | limit | self._options
+        for name, joint in (("gres", ","), ("constraint", "&")):  # These add to ours.
+            ours, theirs = placement.request.get(name), self._options.get(name)
+            if ours and theirs:
+                either = "|" in theirs and not theirs.startswith("[")
+                chosen[name] = joint.join([ours, f"({theirs})" if either else theirs])
         options = [f"--{name}={value}" if value else f"--{name}" for name, value in chosen.items()]
         try:
             self._lead.ask_slurm("sbatch", "--test-only", *options, script="#!/bin/sh\n")
@@ -169,7 +184,8 @@ def _gpu_options(
         feature = next((f for f in group.features if accelerator.family in gpu_families(f)), "")
         names_another = not feature and any(map(_names_a_gpu, group.features))
         for kind, number in group.gpus.items():
-            if number >= each and accelerator.kind == "gpu":
+            is_slice = re.search(r"\dg\.\d+gb", kind)  # A MIG instance, and not the whole GPU.
+            if number >= each and accelerator.kind == "gpu" and not is_slice:
                 if accelerator.family in gpu_families(kind):
                     offers[f"gpu:{kind}:{each}", ""] += group.count
                 elif feature or not (kind or names_another):
