@@ -1,9 +1,12 @@
+import contextlib
 import os
 import re
+import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from remotetune import attach, context, errors, jobs, remote
@@ -104,6 +107,32 @@ def test_a_preempted_job_saves_and_is_retried(slurm, meeting, partition):
     job = started(save_when_stopped.options(target=target, retries=1).submit(meeting), meeting)
     slurm("sbatch -p urgent -N2 --exclusive -o /dev/null --wrap 'sleep 1'")
     assert job.result(timeout=120) == (1, "step 7")
+
+
+@pytest.mark.parametrize("node", ["node1", "node2"])  # The supervisor runs on the first.
+def test_a_failed_node_is_a_lost_host(hosts, meeting, node):
+    @remote(target="slurm://login", hosts=2, retries=1)
+    def work():
+        if context().attempt == 0:
+            (meeting / f"pid-{context().rank}").write_text(f"{os.getpid()}\n")
+            time.sleep(600)
+        return context().attempt
+
+    def set_state(*words):
+        subprocess.run(["scontrol", "update", f"node={node}", *words], check=True)
+
+    job = started(work.submit(), meeting)
+    pids = subprocess.check_output(["ip", "netns", "pids", hosts[node].namespace]).split()
+    # The job's processes there are frozen first, so that none gets a last word.
+    doomed = [process for pid in pids if (process := psutil.Process(int(pid))).uids().real]
+    for process in doomed:
+        process.suspend()
+    set_state("state=down", "reason=test")
+    for process in doomed:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    set_state("state=resume")
+    assert job.result(timeout=120) == 1
 
 
 def test_a_requeue_with_no_retries_is_a_lost_host_and_leaves_the_queue(slurm, meeting):

@@ -237,7 +237,7 @@ def test_a_host_without_the_callers_python_is_refused_with_both_versions(monkeyp
     from remotetune.execution import protocol
 
     monkeypatch.setattr(protocol, "python_version", lambda: "3.99")
-    call = remote(abs, target="ssh://box2?home=~/other", env={"UV_PYTHON_DOWNLOADS": "never"})
+    call = remote(abs, target="ssh://box2?home=~/other")
     with pytest.raises(
         errors.InstallError, match=rf"Python 3\.99, box2 has 3\.{sys.version_info[1]}"
     ):

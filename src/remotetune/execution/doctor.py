@@ -74,7 +74,7 @@ def _describe(agent: Agent) -> str:
         )
     agent.try_lock()
     chips = ", ".join(chip.name for chip in facts.chips) or "no accelerator"
-    return f"{facts.host}: Python {facts.python}, {facts.cores} cores, {chips}, {free}"
+    return f"{facts.host} has Python {facts.python}, {facts.cores} cores, {chips} and {free}"
 
 
 def _captured(options: Options) -> str:

@@ -41,6 +41,7 @@ FilterDefaultDeny Yes
         "HTTPS_PROXY": f"http://{network.machine}:{PORT}",
         "NO_PROXY": ",".join(direct),
         "HF_HUB_DISABLE_TELEMETRY": "1",
+        "UV_PYTHON_DOWNLOADS": "never",
         "NO_GCE_CHECK": "true",
         "TPU_SKIP_MDS_QUERY": "1",
     }
