@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import re
 import signal
 import subprocess
@@ -282,8 +283,9 @@ def test_a_killed_script_finds_its_files_again_and_a_timed_out_one_returns_them(
             old.write_text("one")
             note.write_text("edited")
             shutil.copy2(__file__, "copy.py")
+            os.symlink(old.parent.absolute(), "last")
             os.kill(os.getpid(), 9)
-        old.with_name("2").write_text(f"{old.read_text()}, {note.read_text()}")
+        old.with_name("2").write_text(f"{open('last/1').read()}, {note.read_text()}")
         old.unlink()
         time.sleep(600)
     """
@@ -292,7 +294,7 @@ def test_a_killed_script_finds_its_files_again_and_a_timed_out_one_returns_them(
     assert (done.returncode, "JobTimeoutError" in done.stderr) == (1, True), done.stderr
     [folder] = Path("app/inner/outputs").iterdir()
     files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
-    assert files == {"steps/2", "copy.py", "project-root/note"}
+    assert files == {"steps/2", "last/2", "copy.py", "project-root/note"}
     assert (folder / "steps/2").read_text() == "one, edited"
     assert "are kept in" not in done.stderr
 
@@ -374,6 +376,21 @@ def test_aio_runs_calls_together_and_cancels_with_its_task(meeting):
         return value, any(map(programs.is_running, pids))
 
     assert asyncio.run(main()) == (3, False)
+
+
+def test_small_and_large_files_come_back_whole():
+    sizes = [0, *range(1, 300), 5 * 2**20, 3 * 2**20, 3 * 2**20, 7]
+
+    @remote
+    def write():
+        for number, size in enumerate(sizes):
+            (context().output_dir / str(number)).write_bytes(random.Random(number).randbytes(size))
+
+    job = write.submit()
+    job.result()
+    folder = job.download("got")
+    for number, size in enumerate(sizes):
+        assert (folder / str(number)).read_bytes() == random.Random(number).randbytes(size)
 
 
 def test_download_replaces_nothing_unasked():

@@ -41,9 +41,16 @@ def test_output_that_is_not_on_this_machine_is_named_and_kept(capsys, home):
         stray.id: [f"{home}/jobs/{stray.id}/attempt-0/work-0/model.txt"],
     }
     assert (result["jobs"], result["kept"]) == ([fetched.id], unsaved)
-    forced = prune(capsys, "--older-than", "0", "--force", stray.id)
-    assert (list(forced["discarded"]), list(forced["kept"])) == ([stray.id], [unfetched.id])
+    assert prune(capsys, "--force", stray.id)["discarded"] == {stray.id: unsaved[stray.id]}
+    assert main(["prune", "--force", stray.id]) == 2
     assert (unfetched.download() / "b").read_text() == "made"
+
+
+def test_a_file_written_beside_the_project_is_named_and_kept(capsys):
+    job = remote(Path("../model.txt").write_text).submit("weights")
+    job.result()
+    [[path]] = prune(capsys, "--older-than", "0")["kept"].values()
+    assert (Path(path).read_text(), path in next(job.logs())) == ("weights", True)
 
 
 def test_a_download_while_the_job_ran_does_not_cover_what_came_later(capsys, tmp_path):

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 
 import remotetune
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_commands(commands.add_parser)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than a locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         settings = tune.take_settings(words) if words[:1] == ["tune"] else []

@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 import math
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from remotetune.cli.printing import AddCommand, add_json_flag, one_line, print_json
-from remotetune.errors import ConfigError, TargetError
+from remotetune.errors import ConfigError, JobNotFoundError, TargetError
 
 if TYPE_CHECKING:
     from remotetune.execution.host.cleanup import Pruned
@@ -44,7 +44,8 @@ def _prune(arguments: argparse.Namespace) -> int:
         print_json({"forgotten": ids}) if arguments.json else print(said)
         return 0
     force = arguments.force or arguments.force is not None
-    results, status = [], 0
+    results: list[dict[str, Any]] = []
+    status = 0
     for name in [arguments.target] if arguments.target else prune.known_targets():
         try:
             for pruned in prune.prune(name, seconds, force=force, dry_run=dry_run):
@@ -58,6 +59,12 @@ def _prune(arguments: argparse.Namespace) -> int:
             status = 1
     if arguments.json:
         print_json(results)
+    gone = {job_id for result in results for job_id in result["jobs"]}
+    if missed := [job_id for job_id in arguments.force or () if job_id not in gone]:
+        raise JobNotFoundError(
+            f"No finished job was found for {', '.join(missed)}.\n"
+            "  `remotetune jobs` lists the jobs. Cancel one that still runs."
+        )
     return status
 
 

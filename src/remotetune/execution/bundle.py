@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from pathspec import GitIgnoreSpec
 
 from remotetune.errors import BundleError
 from remotetune.execution import content
+from remotetune.execution.data import Data
 from remotetune.execution.records import home
 from remotetune.execution.warning import warn
 
@@ -61,12 +62,18 @@ def project_of(function: Callable[..., object]) -> Bundle:
     return project_around(_folder_of(function))
 
 
-def project_around(folder: Path) -> Bundle:
+def project_around(folder: Path, data: Sequence[Data] = ()) -> Bundle:
+    """`data` travels in its place in the project, whatever its size and the ignore rules."""
     root = _root_above(folder)
-    files = files_of(root)
+    places = {_place_in(root, each): each for each in data}
+    skip = _Filter(root)
+    files = _limited(root, lambda path, is_folder: path in places or skip(path, is_folder))
     # Git may ignore a whole scratch or notebook folder; the modules beside the code still travel.
     if folder != root and not any(folder in path.parents for path in files.values()):
         files |= {path.relative_to(root).as_posix(): path for path in folder.glob("*.py")}
+    for place, each in places.items():
+        for path in each.files().values():
+            files[(place.relative_to(root) / path.relative_to(each.path())).as_posix()] = path
 
     def relocated(entry: str) -> str:
         path = Path(entry).resolve()
@@ -89,13 +96,24 @@ def warn_of_secrets(bundle: Bundle, secrets: Mapping[str, str]) -> None:
     if not secrets:
         return
     for name, path in bundle.files.items():
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES)
         for variable, value in secrets.items():
             if os.fsencode(value) in raw:
                 warn(
                     f"{name} holds the value of {variable} and is shipped with the project. "
                     f"Move the value to .env, or list the file in {IGNORE_FILE}.",
                 )
+
+
+def _place_in(root: Path, data: Data) -> Path:
+    place = Path(os.path.abspath(os.path.expanduser(data.source)))
+    if data.is_url or not place.is_relative_to(root):
+        raise BundleError(
+            f"{data.source} is outside the project at {root}, so the script would not find it.\n"
+            "  Put it, or a link to it, in the project."
+        )
+    return place
 
 
 def _folder_of(function: Callable[..., object]) -> Path:
@@ -186,7 +204,7 @@ def _read_rules(path: Path) -> GitIgnoreSpec:
     return GitIgnoreSpec.from_lines(text.splitlines())
 
 
-def _limited(root: Path, skip: _Filter) -> dict[str, Path]:
+def _limited(root: Path, skip: Callable[[Path, bool], bool]) -> dict[str, Path]:
     files = {}
     for name, path in content.walk(root, skip):
         files[name] = path
@@ -201,6 +219,6 @@ def _limited(root: Path, skip: _Filter) -> dict[str, Path]:
             f"{len(files):,} files; the limit is {MOST_BYTES // 2**20} MiB and {MOST_FILES:,} "
             f"files.\n  The largest:{listing}\n"
             f"  List what the job does not need in .gitignore or {IGNORE_FILE}, and pass large "
-            "inputs as Data(path)."
+            "inputs as Data(path), or to a script with `run --data PATH`."
         )
     return files

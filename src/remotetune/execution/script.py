@@ -9,21 +9,29 @@ from pathlib import Path
 
 from remotetune.errors import ConfigError
 from remotetune.execution import bundle
+from remotetune.execution.data import Data
 from remotetune.execution.host.context import context
 from remotetune.execution.job import Job
 from remotetune.execution.launch import Launcher
 from remotetune.execution.options import Options
 
 
-def submit(script: str, arguments: Sequence[str], options: Options) -> Job[None]:
+def submit(
+    script: str, arguments: Sequence[str], options: Options, data: Sequence[str] = ()
+) -> Job[None]:
     path = Path(script).expanduser().resolve()
     if not path.is_file():
-        raise ConfigError(f"There is no script {script}.\n  Check the path.")
+        remedy = "Name the script alone" if script.startswith("python") else "Check the path"
+        raise ConfigError(f"There is no script {script}.\n  {remedy}.")
+    if path.suffix == ".ipynb":
+        raise ConfigError(
+            f"{script} is a notebook.\n  Export it first: jupyter nbconvert --to script {script}"
+        )
     try:
         compile(path.read_bytes(), script, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, OSError) as error:
         raise ConfigError(f"{script} cannot be run as Python: {error}.") from None
-    project = bundle.project_around(path.parent)
+    project = bundle.project_around(path.parent, [Data(place) for place in data])
     assert project.root
     name = path.relative_to(project.root).as_posix()
     project = dataclasses.replace(project, files={**project.files, name: path})

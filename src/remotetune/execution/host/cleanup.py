@@ -17,7 +17,8 @@ from remotetune.execution.protocol import Spec, State
 # A folder with no state is an upload, which a slow connection may keep going for this long.
 _UPLOAD_SECONDS = 24 * 3600
 
-# Whose output goes even if it was never downloaded: everyone's, nobody's, or these jobs'.
+# Whose output goes even if it was never downloaded: everyone's, nobody's, or these jobs',
+# whatever their age.
 Force = bool | list[str]
 
 
@@ -43,8 +44,7 @@ class Cleanup:
     def run(self, state: Callable[[str], State], *, force: Force) -> Pruned:
         remaining = []
         for folder in sorted([*self._home.glob("jobs/*"), *self._home.glob("ranks/*")]):
-            forced = force if isinstance(force, bool) else folder.name in force
-            if not self._remove_job(folder, state, forced):
+            if not self._remove_job(folder, state, force):
                 remaining.append(folder)
         # Only a job that has yet to end still needs its environment and its files.
         active = [folder for folder in remaining if not _has_ended(folder, state)]
@@ -57,13 +57,16 @@ class Cleanup:
             self._remove(path for path in copies if self._is_old(path, at_least=_UPLOAD_SECONDS))
         return self._result
 
-    def _remove_job(self, folder: Path, state: Callable[[str], State], force: bool) -> bool:
+    def _remove_job(self, folder: Path, state: Callable[[str], State], force: Force) -> bool:
         stored = folder / protocol.STATE
-        if not _has_ended(folder, state) or not self._is_old(stored if stored.exists() else folder):
+        named = isinstance(force, list) and folder.name in force
+        due = named or self._is_old(stored if stored.exists() else folder)
+        if not due or not _has_ended(folder, state):
             return False
         if unsaved := outputs.never_downloaded(folder):
-            (self._result.discarded if force else self._result.kept)[folder.name] = unsaved
-            if not force:
+            forced = named or force is True
+            (self._result.discarded if forced else self._result.kept)[folder.name] = unsaved
+            if not forced:
                 return False
         self._result.jobs.append(folder.name)
         self._remove([folder])

@@ -38,8 +38,11 @@ class Disk:
             file.seek(offset)
             return file.read(size)
 
-    def checksum(self, path: str, size: int) -> str:
-        return content.checksum(Path(path), size)
+    def read_whole(self, paths: list[str]) -> list[bytes]:
+        return [Path(path).read_bytes() for path in paths]
+
+    def checksums(self, sizes: dict[str, int]) -> dict[str, str]:
+        return {path: content.checksum(Path(path), size) for path, size in sizes.items()}
 
     def write(self, path: str, offset: int, data: bytes) -> None:
         """Write beside `path`, until `commit`."""

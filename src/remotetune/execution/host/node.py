@@ -15,7 +15,7 @@ from pathlib import Path
 
 from remotetune.errors import TargetError
 from remotetune.execution import content, protocol, wire
-from remotetune.execution.host import descendants, distributed, locks
+from remotetune.execution.host import descendants, distributed, locks, outputs
 from remotetune.execution.host.claims import Claims
 from remotetune.execution.host.disk import Disk
 from remotetune.execution.host.failures import RankEnd
@@ -147,18 +147,26 @@ class Node(Disk):
             self._written.finish()
         with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
             self._tidy()
-        if (work := self._attempt.work(self._rank)).exists():
-            output += notice(
-                f"files that the job wrote in its working folder are kept in {work}"
-                f"{f' on {platform.node()}' * bool(self._spec.packages)}. "
-                "Write to context().output_dir to get them with download()."
-            )
-        return output
+        return output + self._tell_of_strays()
 
     def leave(self) -> None:
         """Remove a folder of our own, whose result and output the supervisor has."""
-        if self._folder.parent.name == "ranks" and not any(self._folder.glob("attempt-*/work-*")):
+        left = any(map(outputs.strays, self._folder.glob("attempt-*")))
+        if self._folder.parent.name == "ranks" and not left:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _tell_of_strays(self) -> bytes:
+        ranks = set(range(self._spec.hosts)) - {self._rank}
+        others = set(map(self._attempt.work, ranks))
+        left = [str(path) for path in outputs.strays(self._attempt.path) if path not in others]
+        if not left:
+            return b""
+        host = f" on {platform.node()}" if self._spec.packages else ""
+        where = "inside the project" if self._spec.script else "to context().output_dir"
+        return notice(
+            f"files that the job wrote outside its output are kept in {', '.join(left)}{host}. "
+            f"To have them downloaded, write them {where}."
+        )
 
     def _staged(self, digest: str) -> Path:
         if folder := self._shelf.folder(digest):

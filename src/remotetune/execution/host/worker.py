@@ -102,6 +102,8 @@ def _failure(
     if isinstance(error, SystemExit):
         if stopping:
             return Report(now, "lost", "was stopped by SIGTERM, as at a preemption.")
+        if spec.script:
+            return Report(now, "error", mask(f"ended its script with sys.exit({error.code!r})."))
         return Report(now, "error", mask(f"called sys.exit({error.code!r}) instead of returning."))
     # Our own frames say nothing to the user.
     frames = error.__traceback__
@@ -114,11 +116,12 @@ def _failure(
             "The host has the packages that requirements= names, or else those of the project's "
             "pyproject.toml or requirements.txt. Add this one there.",
         )
-    if isinstance(error, ModuleNotFoundError | FileNotFoundError):
+    elif isinstance(error, ModuleNotFoundError | FileNotFoundError):
         exceptions.add_note(
             error,
-            "A job runs in a copy of the project, without the files that are ignored or lie "
-            "outside it. Pass those as Data(path).",
+            "A job runs in a copy of the project, without empty folders and the files that are "
+            "ignored or lie outside it. Pass those "
+            f"{'with `run --data PATH`' if spec.script else 'as Data(path)'}.",
         )
     text = "".join(traceback.format_exception(error))
     return Report(now, "exception", mask(f"raised {type(error).__name__}.\n{text}"))

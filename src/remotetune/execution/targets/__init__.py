@@ -38,7 +38,9 @@ def named(name: str) -> Target:
         return _added(added[scheme], name)
     known = [*_PLAIN, *(f"{scheme}://" for scheme in (*_SCHEMES, *sorted(added.names)))]
     hint = suggestion(scheme + is_url, known)
-    if not is_url and not hint:
+    if scheme in ("http", "https"):
+        hint = " For a Ray cluster, write 'ray://host:port'."
+    elif not is_url and not hint:
         hint = f" For a machine of that name, write 'ssh://{name}'."
     raise TargetError(
         f"There is no target {scheme + is_url!r}.{hint}\n  Choose from: {', '.join(known)}"

@@ -66,8 +66,11 @@ class Target(Protocol):
     def open(self, path: str) -> IO[bytes]:
         """Read a file below a job's location."""
 
-    def checksum(self, path: str, size: int) -> str:
-        """The hash of such a file's first `size` bytes."""
+    def read_whole(self, paths: list[str]) -> list[bytes]:
+        """Read several small ones in one round trip."""
+
+    def checksums(self, sizes: dict[str, int]) -> dict[str, str]:
+        """For each such file, the hash of that many of its first bytes."""
 
     def outputs(self, location: str) -> Mapping[str, Entry]: ...
 

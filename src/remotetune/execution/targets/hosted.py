@@ -62,8 +62,11 @@ class HostedTarget:
     def open(self, path: str) -> IO[bytes]:
         return transfer.reader(self._lead, path)
 
-    def checksum(self, path: str, size: int) -> str:
-        return self._lead.checksum(path, size)
+    def read_whole(self, paths: list[str]) -> list[bytes]:
+        return self._lead.read_whole(paths)
+
+    def checksums(self, sizes: dict[str, int]) -> dict[str, str]:
+        return self._lead.checksums(sizes) if sizes else {}
 
     def outputs(self, location: str) -> Mapping[str, Entry]:
         return self._lead.outputs(location)

@@ -185,4 +185,6 @@ def _describe(groups: list[Group]) -> str:
 def _advice(said: str) -> str:
     if said.startswith(("HTTP 401", "HTTP 403")):
         return "Put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token."
+    if "SSL" in said:
+        return "For a cluster without HTTPS, leave tls out. SSL_CERT_FILE names a private CA."
     return "The address is the dashboard's, usually on port 8265, and not Ray Client's on 10001."
