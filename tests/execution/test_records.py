@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from remotetune import attach, jobs
+from remotetune.execution.host.agent import Agent
+from remotetune.execution.protocol import Spec
 from tests import programs
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "home-1"
@@ -26,3 +28,14 @@ def test_a_damaged_or_later_record_does_not_hide_the_others(home):
     with pytest.warns(UserWarning, match="damaged|Upgrade") as warned:
         assert len(jobs()) == 1
     assert len(warned) == 2
+
+
+def test_a_remote_job_of_format_1_opens_on_both_sides(home):
+    shutil.copytree(FORMAT_1.with_name("ssh-1") / "caller", home, dirs_exist_ok=True)
+    [job] = jobs()
+    assert (job.target, job.status()) == ("ssh://gpubox", "succeeded")
+    host = shutil.copytree(FORMAT_1.with_name("ssh-1") / "host", home / "host")
+    folder, agent = host / "jobs" / job.id, Agent(host, {})
+    spec = Spec.load(folder / "spec.json")
+    assert ("six" in spec.packages.lines, spec.claim.family) == (True, "h100")
+    assert (agent.state(folder).status, list(agent.outputs(folder))) == ("succeeded", ["note.txt"])
