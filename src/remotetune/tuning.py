@@ -108,13 +108,16 @@ class _Launch:
         if show_bar:
             width = str(shutil.get_terminal_size().columns)
             options = options.updated(env={WIDTH_VARIABLE: width, **options.env})
+        placement = None
         if builds_environment(self._target, options):
             # Only the target knows what `auto` is, and which hosts a list of them means.
             placement = self._target.place(options.resolved_accelerator(), options.host_count())
             _require_one_host(placement.hosts)
             if placement.kind == "tpu" and run.engine != "jax":
                 run = self._check(on_tpu=True)
-        launcher = Launcher(tune, options, project=without_project(), extras=[run.engine])
+        launcher = Launcher(
+            tune, options, project=without_project(), extras=[run.engine], placement=placement
+        )
         model = run.config.model.model_copy(update={"name": run.model.base.name})
         # Literal variables reach the worker by the target's channel, and not in the stored call.
         settled = {"engine": run.engine, "output": str(self.folder.path), "model": model, "env": {}}

@@ -107,7 +107,7 @@ def warn_of_secrets(bundle: Bundle, secrets: Mapping[str, str]) -> None:
 
 
 def _place_in(root: Path, data: Data) -> Path:
-    place = Path(os.path.abspath(os.path.expanduser(data.source)))
+    place = Path(data.source)
     if data.is_url or not place.is_relative_to(root):
         raise BundleError(
             f"{data.source} is outside the project at {root}, so the script would not find it.\n"

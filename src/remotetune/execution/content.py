@@ -35,6 +35,15 @@ def everything(root: Path) -> dict[str, Path]:
     return dict(walk(root, lambda path, is_folder: False)) if root.exists() else {}
 
 
+def entries(root: Path) -> list[Path]:
+    """All that is below `root` except folders. A link is listed, and not followed."""
+    found = []
+    for top, folders, names in os.walk(root):
+        links = (name for name in folders if os.path.islink(Path(top, name)))
+        found += [Path(top, name) for name in (*names, *links)]
+    return found
+
+
 def never_travels(path: Path) -> bool:
     return any(map(path.match, (".env", ".env.*", "*.env", ".envrc", ".netrc", ".git")))
 

@@ -14,7 +14,7 @@ from remotetune.execution.data import Data
 from remotetune.execution.job import Job
 from remotetune.execution.options import Options
 from remotetune.execution.requirements import Requirements
-from remotetune.execution.targets.base import Target
+from remotetune.execution.targets.base import Placement, Target
 from remotetune.execution.warning import warn
 
 T = TypeVar("T")
@@ -31,10 +31,12 @@ class Launcher(Generic[T]):
         project: bundle.Bundle | None = None,
         extras: Collection[str] = (),
         script: str | None = None,
+        placement: Placement | None = None,
     ) -> None:
         """`project` is by default the function's own. `extras` are remotetune's, for the host.
 
         `script` names the script that the function runs, whose files then count as output.
+        `placement` is the target's answer to these options, if it has been asked already.
         """
         self._function = function
         self._is_script = script is not None
@@ -47,7 +49,9 @@ class Launcher(Generic[T]):
         self._options = options
         self._target = target = targets.choose(options.target)
         self._bundle = project or bundle.project_of(function)
-        self.placement = target.place(options.resolved_accelerator(), options.host_count())
+        self.placement = placement or target.place(
+            options.resolved_accelerator(), options.host_count()
+        )
         self._variables = environment.worker_variables(
             options, defaults=self.placement.defaults, imposed=self.placement.imposed
         )

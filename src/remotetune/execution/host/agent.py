@@ -192,7 +192,7 @@ class Agent(Disk):
         outputs.mark_downloaded(_existing(location), files)
 
     def prune(self, seconds: float, *, force: Force, dry_run: bool) -> Pruned:
-        cleanup = Cleanup(self._home, platform.node(), seconds=seconds, dry_run=dry_run)
+        cleanup = Cleanup(self._home, seconds=seconds, dry_run=dry_run)
         return cleanup.run(self.state, force=force)
 
     def rehearse(self, packages: Packages, variables: Variables) -> None:

@@ -1,7 +1,6 @@
 """Removes a host's old jobs, and the environments and files that no remaining job names."""
 
 import contextlib
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterable
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from remotetune.errors import RemoteTuneError
-from remotetune.execution import protocol
+from remotetune.execution import content, protocol
 from remotetune.execution.host import installer, locks, outputs
 from remotetune.execution.host.shelf import Shelf
 from remotetune.execution.protocol import Spec, State
@@ -24,7 +23,8 @@ Force = bool | list[str]
 
 @dataclass
 class Pruned:
-    host: str
+    # The name by which the caller knows it, which the caller fills in.
+    host: str = ""
     jobs: list[str] = field(default_factory=list)
     environments: int = 0
     freed_bytes: int = 0
@@ -34,12 +34,12 @@ class Pruned:
 
 
 class Cleanup:
-    def __init__(self, home: Path, host: str, *, seconds: float, dry_run: bool) -> None:
+    def __init__(self, home: Path, *, seconds: float, dry_run: bool) -> None:
         self._home = home
         self._before = time.time() - seconds
         self._dry_run = dry_run
         self._counted: set[int] = set()
-        self._result = Pruned(host)
+        self._result = Pruned()
 
     def run(self, state: Callable[[str], State], *, force: Force) -> Pruned:
         remaining = []
@@ -105,8 +105,7 @@ class Cleanup:
 
     def _remove(self, paths: Iterable[Path]) -> None:
         for path in paths:
-            below = (Path(top, name) for top, _, names in os.walk(path) for name in names)
-            for stat in (file.lstat() for file in (path, *below)):
+            for stat in (file.lstat() for file in (path, *content.entries(path))):
                 if stat.st_ino not in self._counted:
                     self._counted.add(stat.st_ino)
                     self._result.freed_bytes += stat.st_size

@@ -1,7 +1,6 @@
 """A job's output as one folder, and whether the user has fetched it."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,7 +35,9 @@ def never_downloaded(folder: Path) -> list[str]:
     fetched = json.loads(mark.read_bytes()) if mark.exists() else {}
     names = [name for name, entry in merged(folder).items() if fetched.get(name) != _version(entry)]
     tops = (top for attempt in folder.glob("attempt-*") for top in strays(attempt))
-    left = (path for top in tops for path in _files(top))
+    found = (path for top in tops for path in (top, *content.entries(top)))
+    # What a link leads to would not go with the folder.
+    left = (path for path in found if path.is_file() and not path.is_symlink())
     return [*names, *map(str, left)]
 
 
@@ -44,12 +45,6 @@ def strays(attempt: Path) -> list[Path]:
     """What a job left outside its output: in a working folder, or beside one by way of `..`."""
     ours = r"report-\d+\.json|result-\d+\.pkl|data-\d+-.*|\.re(port|sult)-.*"
     return sorted(path for path in attempt.glob("*") if not re.fullmatch(ours, path.name))
-
-
-def _files(top: Path) -> list[Path]:
-    """Without following links, whose targets would not go with the folder."""
-    below = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
-    return [path for path in (top, *below) if path.is_file() and not path.is_symlink()]
 
 
 def _version(entry: Entry) -> list[int]:

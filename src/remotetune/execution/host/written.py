@@ -28,7 +28,9 @@ class WrittenFiles:
     def restore(self, *, other_ranks: bool) -> None:
         """Put back what the attempts before wrote, so that the script finds its checkpoints."""
         above = self._output / ABOVE  # Last, since of two with one name it has the script's.
-        for kept in sorted(_entries(self._output), key=lambda path: path.is_relative_to(above)):
+        for kept in sorted(
+            content.entries(self._output), key=lambda path: path.is_relative_to(above)
+        ):
             name = kept.relative_to(self._output).as_posix()
             if not (other_ranks and re.match(r"rank-\d+/", name)):
                 with contextlib.suppress(ValueError):
@@ -50,7 +52,7 @@ class WrittenFiles:
                     path.unlink()
 
     def _sweep(self) -> None:
-        found = _entries(self._root)
+        found = content.entries(self._root)
         for path in filter(self._is_written, found):
             # The script may just have removed it, or it is a link that leads out of the project.
             with contextlib.suppress(OSError, ValueError):
@@ -83,15 +85,6 @@ class WrittenFiles:
         if kept.is_relative_to(self._output / ABOVE):
             return self._root / kept.relative_to(self._output / ABOVE)
         return self._cwd / kept.relative_to(self._output)
-
-
-def _entries(root: Path) -> list[Path]:
-    """Files and symbolic links."""
-    found = []
-    for top, folders, names in os.walk(root):
-        links = (name for name in folders if os.path.islink(Path(top, name)))
-        found += [Path(top, name) for name in (*names, *links)]
-    return found
 
 
 def _version(path: Path) -> tuple[int, int]:
