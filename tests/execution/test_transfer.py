@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -76,3 +77,21 @@ def test_a_mirror_follows_edits_and_removals(host, tmp_path):
     os.utime("a/log", (1, 1))
     transfer.mirror(*places)
     assert (texts("b"), Path("b/old").exists()) == (texts("a"), False)
+
+
+def test_a_mirror_keeps_links_within_the_folder_and_copies_what_others_lead_to(home):
+    def mirrored():
+        transfer.mirror(Disk(home), os.path.abspath("a"), Disk(home), os.path.abspath("b"))
+        links = {str(p): os.readlink(p) for p in Path("b").rglob("*") if p.is_symlink()}
+        return links, Path("b/last/w").read_text(), Path("b/far").read_text()
+
+    programs.write({"a/1/w": "one", "a/2/w": "two", "outside": "far"})
+    Path("a/far").symlink_to("../outside")
+    Path("a/last").symlink_to(Path("a/1").absolute())
+    assert mirrored() == ({"b/last": "1"}, "one", "far")
+    Path("a/last").unlink()
+    programs.write({"a/last/w": "own"})
+    assert (mirrored(), Path("b/1/w").read_text()) == (({}, "own", "far"), "one")
+    shutil.rmtree("a/last")
+    Path("a/last").symlink_to("2")
+    assert mirrored() == ({"b/last": "2"}, "two", "far")

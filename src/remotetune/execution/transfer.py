@@ -70,16 +70,20 @@ def put(
 
 def mirror(source: Disk, folder: str, host: Disk, copy: str, pause: Pause = lambda: None) -> None:
     """Make `copy` on `host` hold what `folder` does. What is new arrives before the old goes."""
-    theirs, ours = source.listing(folder), host.listing(copy)
+    (theirs, links), (ours, own_links) = source.tree(folder), host.tree(copy)
+    for name in own_links.keys() - links.keys():  # First, so that nothing is written through one.
+        host.remove(f"{copy}/{name}", within=copy)
     for name, entry in theirs.items():
         known = ours.get(name)
         if not known or (known.size, known.modified) != (entry.size, entry.modified):
             with contextlib.suppress(FileNotFoundError), reader(source, entry.path) as file:
                 put(file, host, f"{copy}/{name}", entry.modified, pause)
     # A file that was renamed meanwhile is under neither name yet, so its old copy has to stay.
-    if source.listing(folder).keys() == theirs.keys():
+    if source.tree(folder)[0].keys() == theirs.keys():
         for name in ours.keys() - theirs.keys():
             host.remove(ours[name].path, within=copy)
+    for name, end in links.items() - own_links.items():
+        host.link(f"{copy}/{name}", end)
 
 
 def reader(host: Disk, path: str) -> IO[bytes]:

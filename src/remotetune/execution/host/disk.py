@@ -33,6 +33,24 @@ class Disk:
                     entries.append((name, Entry(str(path), stat.st_size, stat.st_mtime_ns)))
         return dict(sorted(entries, key=lambda pair: pair[1].modified))
 
+    def tree(self, folder: str) -> tuple[dict[str, Entry], dict[str, str]]:
+        """The files, and apart from them the links that stay within `folder`, with their ends."""
+        root, links = Path(os.path.realpath(folder)), {}
+        for path in filter(os.path.islink, content.entries(root)):
+            end = Path(os.path.realpath(path))
+            if end.is_relative_to(root) and not path.name.endswith(_PARTIAL):
+                links[path.relative_to(root).as_posix()] = os.path.relpath(end, path.parent)
+        below = tuple(f"{name}/" for name in links)
+        files = self.listing(folder).items()
+        return {name: entry for name, entry in files if not f"{name}/".startswith(below)}, links
+
+    def link(self, path: str, end: str) -> None:
+        partial = beside(path)
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
+        partial.symlink_to(end)
+        partial.replace(path)
+
     def read(self, path: str, offset: int, size: int) -> bytes:
         with open(path, "rb") as file:
             file.seek(offset)
