@@ -66,6 +66,16 @@ _GPU_GIB = {
 }
 _GPU_ALIASES = {"a100-40gb": "a100", "h100-80gb": "h100", "h200-141gb": "h200"}
 _MOST_GPUS_PER_HOST = 16
+# What Kinetic gives for a name that has only a kind, and perhaps a number of chips.
+_BY_COUNT = {
+    "gpu": "l4",
+    **{f"gpu-{count}": f"h100x{count}" for count in (1, 2, 4, 8)},
+    "gpu-16": "a100-80gbx16",
+    "tpu": "v5e-4",
+    **{f"tpu-{count}": f"v5e-{count}" for count in (1, 4, 64, 128, 256)},
+    **{f"tpu-{count}": f"v6e-{count}" for count in (8, 16)},
+    "tpu-32": "v5p-64",
+}
 
 CPU = Accelerator("cpu", "cpu", "cpu", chips=1, hosts=1, memory_bytes=None)
 
@@ -78,14 +88,15 @@ def catalogue() -> list[Accelerator]:
 
 def lookup(name: str) -> Accelerator:
     """Resolve a name such as `tpu-v5litepod`, `v4-8`, `tpu-v5p-2x2x2`, `h100` or `a100x4`."""
-    text = name.strip().lower()
-    if text == "cpu":
+    text = name.strip().lower().replace(":", "-")
+    text = _BY_COUNT.get(text, text)
+    if re.fullmatch(r"cpu(-\d+)?", text):
         return CPU
     if tpu := re.fullmatch(r"(?:tpu-?)?(\w+?)(?:-([\dx]+))?", text):
         family = _TPU_ALIASES.get(tpu[1], tpu[1])
         if family in _TPUS:
             return _slice(family, tpu[2])
-    if gpu := re.fullmatch(r"(?:gpu-|nvidia-(?:tesla-)?)?(.+?)(?:x(\d+))?", text):
+    if gpu := re.fullmatch(r"(?:gpu-)?(?:nvidia-(?:tesla-)?)?(.+?)(?:x(\d+))?", text):
         family = _GPU_ALIASES.get(gpu[1], gpu[1])
         if family in _GPU_GIB:
             return _gpus(family, int(gpu[2] or 1))

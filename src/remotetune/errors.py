@@ -92,6 +92,14 @@ class TrainingError(RemoteTuneError, RuntimeError):
     """Training diverged or did not fit on the device."""
 
 
+def missing_extra(extra: str, what: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"{what} is not installed.\n"
+        f"  Install the extra, remotetune[{extra}]. In a clone of the project: pip install "
+        f'".[{extra}]"'
+    )
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that proposes the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

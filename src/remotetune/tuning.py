@@ -1,11 +1,14 @@
 """`run_tuning`: check the run here, run the recipe on the target, bring the output back."""
 
+import contextlib
 import dataclasses
+import io
 import shutil
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from remotetune.errors import ConfigError, JobNotFoundError, UnreachableError
 from remotetune.execution import targets, waiting
@@ -13,16 +16,17 @@ from remotetune.execution.bundle import without_project
 from remotetune.execution.data import Data
 from remotetune.execution.host.context import context
 from remotetune.execution.job import Job, attach
-from remotetune.execution.launch import Launcher, builds_environment
+from remotetune.execution.launch import Launcher, builds_environment, place
 from remotetune.execution.options import Options
 from remotetune.execution.protocol import JobStatus
+from remotetune.recipes import engines
 from remotetune.recipes.config import Placement, TuningConfig
 from remotetune.recipes.hub import local_folder
 from remotetune.recipes.notices import notice
 from remotetune.recipes.run import Run, Sources
 from remotetune.recipes.settings import ConfigSource, resolve
 from remotetune.recipes.sft import run_sft
-from remotetune.recipes.training.output import FORMAT_VERSION, OutputFolder, output_path
+from remotetune.recipes.training.output import FORMAT_VERSION, SUMMARY, OutputFolder, output_path
 from remotetune.recipes.training.progress import WIDTH_VARIABLE
 from remotetune.recipes.training.result import TuningResult
 
@@ -57,7 +61,6 @@ class _Launch:
     def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
         config = resolve(source, settings)
         self._options = Options(**{name: getattr(config, name) for name in Placement.model_fields})
-        _require_one_host(self._options.host_count() or 1)
         self._target = targets.choose(self._options.target)
         self._config = config
         accelerator = self._options.resolved_accelerator()
@@ -105,16 +108,18 @@ class _Launch:
 
     def _start(self, show_bar: bool) -> Job[TuningResult]:
         run, options = self._run, self._options
-        if show_bar:
+        # Only the target knows what `auto` is, and which hosts a list of them means.
+        placement = place(self._target, options)
+        if placement.kind == "tpu" and run.engine != "jax":
+            run = self._check(on_tpu=True)
+        if placement.hosts > 1 and run.engine != "jax":
+            raise ConfigError(
+                f"The run asks for {placement.hosts} hosts, and the torch engine tunes on one.\n"
+                "  Pass engine='jax', or name one host."
+            )
+        if show_bar and placement.hosts == 1:  # The log of several shows only whole lines.
             width = str(shutil.get_terminal_size().columns)
             options = options.updated(env={WIDTH_VARIABLE: width, **options.env})
-        placement = None
-        if builds_environment(self._target, options):
-            # Only the target knows what `auto` is, and which hosts a list of them means.
-            placement = self._target.place(options.resolved_accelerator(), options.host_count())
-            _require_one_host(placement.hosts)
-            if placement.kind == "tpu" and run.engine != "jax":
-                run = self._check(on_tpu=True)
         launcher = Launcher(
             tune, options, project=without_project(), extras=[run.engine], placement=placement
         )
@@ -131,21 +136,14 @@ class _Launch:
             "tokenizer": self._folder(model.tokenizer),
         }
         self.folder.set_aside_unfinished()
-        return launcher.start((), arguments, deliver_to=self.folder.path)
+        # Only the first host's value comes back.
+        return cast(Job[TuningResult], launcher.start((), arguments, deliver_to=self.folder.path))
 
     def _folder(self, name: str | None) -> Data | Path | None:
         """A folder of weights is read in place where it can be. A hub's name needs nothing."""
         if not (folder := name and local_folder(name)):
             return None
         return Path(folder) if self._target.is_local else Data(folder)
-
-
-def _require_one_host(hosts: int) -> None:
-    if hosts > 1:
-        raise ConfigError(
-            f"The run asks for {hosts} hosts, and this version tunes on one.\n"
-            "  Name one host, and an accelerator that has one, such as tpu-v5e-8 or h100."
-        )
 
 
 def tune(
@@ -155,9 +153,21 @@ def tune(
     adapter: Path | str | None,
     model: Path | None,
     tokenizer: Path | None,
-) -> TuningResult:
+) -> TuningResult | None:
     """The job of `run_tuning`. Its result names the folder that the caller delivers to."""
     assert config.output
     sources = Sources(data, held_out, str(adapter) if adapter else None, model, tokenizer)
-    result = run_sft(Run.check(config, sources), OutputFolder(context().output_dir))
+    team = engines.join(context().rank, context().world_size)
+    run, folder = Run.check(config, sources), OutputFolder(context().output_dir)
+    # An attempt may have been lost after it had finished, which only the first host can see.
+    is_finished = team.sum(team.rank == 0 and (folder.path / SUMMARY).exists())
+    if team.rank:
+        if not is_finished:
+            with (
+                tempfile.TemporaryDirectory() as scratch,
+                contextlib.redirect_stderr(io.StringIO()),
+            ):
+                run_sft(run, OutputFolder(Path(scratch)), team)
+        return None
+    result = run_sft(run, folder, team)
     return dataclasses.replace(result, output=Path(config.output))

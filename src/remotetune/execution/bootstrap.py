@@ -15,7 +15,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 def start(shell: wire.Channel, service: str, *, home: str = "", python: str = "") -> None:
     """Afterwards `shell` speaks to the module `service`. No word goes on a command line."""
-    name, archive = _runtime()
+    name, archive = runtime()
     settings = {
         "home": home,
         "python": python or protocol.python_version(),
@@ -31,7 +31,7 @@ def start(shell: wire.Channel, service: str, *, home: str = "", python: str = ""
 
 
 @functools.cache
-def _runtime() -> tuple[str, bytes]:
+def runtime() -> tuple[str, bytes]:
     """This copy of remotetune: its digest, and its files as a zip."""
     files = dict(content.walk(_PACKAGE, lambda path, is_folder: path.name == "__pycache__"))
     archive = io.BytesIO()

@@ -5,8 +5,9 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 # Each file's name within the set, and where to read it.
 Files = Mapping[str, Path]
@@ -58,11 +59,19 @@ def digest(listed: Manifest) -> str:
 
 def checksum(path: Path, size: float = math.inf) -> str:
     """The hash of a file's first `size` bytes."""
-    total = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(int(min(2**20, size - file.tell()))):
-            total.update(block)
+        return checksum_of(blocks(file, size))
+
+
+def checksum_of(parts: Iterable[bytes]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part)
     return total.hexdigest()[:32]
+
+
+def blocks(file: IO[bytes], size: float) -> Iterator[bytes]:
+    return iter(lambda: file.read(int(min(2**20, size - file.tell()))), b"")
 
 
 def copy(files: Files, folder: Path) -> None:

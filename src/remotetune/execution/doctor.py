@@ -8,7 +8,7 @@ from remotetune.accelerators import GIB
 from remotetune.errors import RemoteTuneError, TargetError
 from remotetune.execution import bundle, environment, packages, targets
 from remotetune.execution.host.agent import Agent
-from remotetune.execution.launch import builds_environment
+from remotetune.execution.launch import builds_environment, place
 from remotetune.execution.options import Options
 from remotetune.execution.requirements import Requirements
 from remotetune.execution.targets.base import Placement
@@ -42,13 +42,13 @@ def examine(options: Options) -> Iterator[Finding]:
     yield from (_try(name, check) for name, check in target.checks())
     placed: list[Placement] = []
 
-    def place() -> str:
-        placed.append(target.place(options.resolved_accelerator(), options.host_count()))
+    def try_placing() -> str:
+        placed.append(place(target, options))
         return (
             f"{options.accelerator} gives a {placed[0].kind.upper()} on {placed[0].hosts} host(s)"
         )
 
-    yield _try("accelerator", place)
+    yield _try("accelerator", try_placing)
     if options.capture_env_vars:
         yield _try("variables", functools.partial(_captured, options))
     if builds_environment(target, options):

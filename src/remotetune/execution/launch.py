@@ -49,9 +49,7 @@ class Launcher(Generic[T]):
         self._options = options
         self._target = target = targets.choose(options.target)
         self._bundle = project or bundle.project_of(function)
-        self.placement = placement or target.place(
-            options.resolved_accelerator(), options.host_count()
-        )
+        self.placement = placement or place(target, options)
         self._variables = environment.worker_variables(
             options, defaults=self.placement.defaults, imposed=self.placement.imposed
         )
@@ -143,7 +141,12 @@ class Launcher(Generic[T]):
             packages=self._packages,
             claim=self.placement.claim,
             script=self._is_script,
+            container=self.placement.container,
         )
+
+
+def place(target: Target, options: Options) -> Placement:
+    return target.place(options.resolved_accelerator(), options.host_count(), options.wants_spot())
 
 
 def builds_environment(target: Target, options: Options) -> bool:

@@ -12,6 +12,8 @@ from remotetune import accelerators
 from remotetune.errors import ConfigError, suggestion
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+# Kinetic's other way to ask for spot.
+_SPOT = r"(?i):spot\s*$"
 
 
 class OptionValues(TypedDict, total=False):
@@ -75,7 +77,11 @@ class Options:
 
     def resolved_accelerator(self) -> accelerators.Accelerator | None:
         """None stands for whatever the target has."""
-        return None if self.accelerator == "auto" else accelerators.lookup(self.accelerator)
+        name = re.sub(_SPOT, "", self.accelerator)
+        return None if name == "auto" else accelerators.lookup(name)
+
+    def wants_spot(self) -> bool:
+        return self.spot or bool(re.search(_SPOT, self.accelerator))
 
     def host_count(self) -> int | None:
         """None leaves it to the target."""

@@ -16,8 +16,6 @@ from remotetune.execution.protocol import Packages
 from remotetune.execution.requirements import Requirements
 
 _TESTED = Path(__file__).parents[1] / "constraints.txt"
-# Their objects are in every call, or in many, and do not load in just any other version.
-_PICKLED = ("cloudpickle", "numpy", "pydantic", "tblib")
 
 
 def choose(
@@ -60,7 +58,7 @@ def _preferred(required: list[Requirement], used: list[Requirement]) -> dict[str
     """The versions that we test with, and for what the job uses directly, those installed here."""
     pins = (line.split("==") for line in _TESTED.read_text().splitlines() if "==" in line)
     versions = dict(pins)
-    names = {*_PICKLED, *(canonicalize_name(needed.name) for needed in used)}
+    names = {*Packages.PICKLED, *(canonicalize_name(needed.name) for needed in used)}
     for name in names | ({"jaxlib"} if "jax" in names else set()):
         with contextlib.suppress(metadata.PackageNotFoundError, ValueError):
             versions[name] = Version(metadata.version(name)).public

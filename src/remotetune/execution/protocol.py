@@ -33,6 +33,9 @@ DOWNLOADED = "downloaded.json"
 SUPERVISOR_LOG = "supervisor.log"
 
 INSTALLING = "its packages to be installed"
+SUBMITTING = "its submission to finish"
+# How long a submission may give no sign of life. A network file system can lag by a minute.
+SILENCE_SECONDS = 120
 
 # Set while a worker imports the modules that a call needs.
 LOADING_VARIABLE = "REMOTETUNE_LOADING_CALL"
@@ -99,6 +102,8 @@ class Packages:
     project: str = ""
 
     STAGED: ClassVar[str] = "file:///remotetune-staged"
+    # Their objects are in every call, or in many, and do not load in just any other version.
+    PICKLED: ClassVar[tuple[str, ...]] = ("cloudpickle", "numpy", "pydantic", "tblib")
 
     @property
     def digest(self) -> str:
@@ -139,6 +144,8 @@ class Spec(Message):
     claim: Claim | None = None
     # Whether what the job writes in its copy of the project counts as output.
     script: bool = False
+    # Whether the hosts are containers: their image brings packages, and their disks go with them.
+    container: bool = False
 
     def __post_init__(self) -> None:
         for name, kind in (("packages", Packages), ("claim", Claim)):

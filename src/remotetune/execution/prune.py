@@ -16,9 +16,7 @@ def known_targets() -> list[str]:
 def prune(name: str, seconds: float, *, force: Force, dry_run: bool) -> Iterator[Pruned]:
     """What was removed on each of the target's hosts."""
     target = targets.named(name)
-    for host, agent in target.hosts().items():
-        pruned = agent.prune(seconds, force=force, dry_run=dry_run)
-        pruned.host = host
+    for pruned in target.prune(seconds, force=force, dry_run=dry_run):
         for job_id in [] if dry_run else pruned.jobs:
             records.remove(job_id)
         yield pruned

@@ -4,7 +4,7 @@ import contextlib
 import io
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from remotetune.errors import DataError
 from remotetune.execution import content
@@ -29,8 +29,12 @@ def stage(files: content.Files, host: Disk, pause: Pause = lambda: None) -> str:
             host.receive(parts)
         if host.keep(listed):
             return content.digest(listed)
+    raise changing(files, listed)
+
+
+def changing(files: content.Files, listed: content.Manifest) -> DataError:
     changed = [name for name, blob in content.manifest(files).items() if blob != listed[name]]
-    raise DataError(
+    return DataError(
         f"{changed[0] if changed else 'A file'} keeps changing while it is being sent.\n"
         "  Wait for what writes it, or list it in .remotetuneignore."
     )
@@ -86,13 +90,17 @@ def mirror(source: Disk, folder: str, host: Disk, copy: str, pause: Pause = lamb
         host.link(f"{copy}/{name}", end)
 
 
-def reader(host: Disk, path: str) -> IO[bytes]:
+class Readable(Protocol):
+    def read(self, path: str, offset: int, size: int) -> bytes: ...
+
+
+def reader(host: Readable, path: str) -> IO[bytes]:
     """A host's file, up to where it ends when a read first gets there."""
     return io.BufferedReader(_RemoteFile(host, path), CHUNK_BYTES)
 
 
 class _RemoteFile(io.RawIOBase):
-    def __init__(self, host: Disk, path: str) -> None:
+    def __init__(self, host: Readable, path: str) -> None:
         self._host = host
         self._path = path
         self._offset = 0

@@ -11,6 +11,7 @@ from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.notices import notice, size
 from remotetune.recipes.run import Run, Sources
 from remotetune.recipes.settings import ConfigSource, resolve
+from remotetune.recipes.team import ALONE, Team
 from remotetune.recipes.training import loop, output, provenance, samples
 from remotetune.recipes.training.output import OutputFolder
 from remotetune.recipes.training.result import Sample, TuningResult
@@ -24,15 +25,16 @@ def sft(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
     return run_sft(Run.check(resolved, Sources.of(resolved)), folder)
 
 
-def run_sft(run: Run, folder: OutputFolder) -> TuningResult:
+def run_sft(run: Run, folder: OutputFolder, team: Team = ALONE) -> TuningResult:
+    """Each host of a team needs a folder of its own."""
     if finished := folder.check(run.identity):
         return finished
     with folder.claimed(), explaining_memory_errors():
         # Another run may have come and gone before the claim.
-        return folder.check(run.identity) or _train(run, folder)
+        return folder.check(run.identity) or _train(run, folder, team)
 
 
-def _train(run: Run, folder: OutputFolder) -> TuningResult:
+def _train(run: Run, folder: OutputFolder, team: Team) -> TuningResult:
     config = run.config
     data = "the built-in example" if config.data.path == example.DATA else run.sources.data.name
     notice(
@@ -49,8 +51,8 @@ def _train(run: Run, folder: OutputFolder) -> TuningResult:
     prompts = samples.choose_prompts(config, run.eval_rows or run.train_rows, codec)
     sampling = Sampling(config.sample_tokens, codec.end_tokens)
 
-    engine, adapter = _load_engine(run)
-    layout = loop.Layout.choose(engine, config, [*training.kept, *held_out])
+    engine, adapter = _load_engine(run, team)
+    layout = loop.Layout.choose(engine, config, [*training.kept, *held_out], team)
     resolved = {
         "engine": run.engine,
         "model.dtype": engine.dtype,
@@ -101,7 +103,7 @@ def _train(run: Run, folder: OutputFolder) -> TuningResult:
     return folder.result()
 
 
-def _load_engine(run: Run) -> tuple[Engine, Adapter]:
+def _load_engine(run: Run, team: Team) -> tuple[Engine, Adapter]:
     """The engine, and the adapter that it starts from."""
     config = run.config
     setup = EngineSetup(
@@ -111,6 +113,7 @@ def _load_engine(run: Run) -> tuple[Engine, Adapter]:
         dropout=config.lora.dropout,
         weight_decay=config.train.weight_decay,
         gradient_checkpointing=config.train.gradient_checkpointing,
+        team=team,
     )
     engine = engines.load(run.engine, setup)
     adapter = engine.adapter()
@@ -119,6 +122,8 @@ def _load_engine(run: Run) -> tuple[Engine, Adapter]:
         f"Loaded with {run.engine} on {engine.device.name}: {size(engine.weight_bytes())} of "
         f"{stored} weights, and {adapter.parameters:,} parameters to train."
     )
-    if engine.device.count > 1:
-        notice(f"This version trains on one device; the other {engine.device.count - 1} stay idle.")
+    if team.size > 1:
+        notice(f"Each of the {team.size} hosts takes its share of every batch.")
+    if idle := engine.device.count - 1:
+        notice(f"This version trains on one device of a host; the other {idle} stay idle.")
     return engine, adapter

@@ -31,8 +31,6 @@ from remotetune.execution.protocol import JobStatus, Packages, Spec, State, Vari
 
 # Our own conclusion about a job that left no final state. One that appears later overrules it.
 _ENDING = "ending.json"
-# How long a submission may give no sign of life. A network file system can lag by a minute.
-_SILENCE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -126,7 +124,7 @@ class Agent(Disk):
     def state(self, location: str) -> State:
         folder = Path(location)
         if not folder.is_dir():
-            return State(JobStatus.FAILED, "error", f"its folder, {folder}, has been removed.")
+            return failures.removed(location).as_state()
         if not (folder / protocol.STATE).exists():
             return _unlaunched(folder)
         stored, errors = State.load(folder / protocol.STATE), folder / protocol.SUPERVISOR_LOG
@@ -231,12 +229,12 @@ def _unlaunched(folder: Path) -> State:
     if (folder / protocol.CANCEL).exists():
         return failures.CANCELLED.as_state()
     if _is_fresh(folder):
-        return State(JobStatus.QUEUED, message="its submission to finish")
-    return State(JobStatus.FAILED, "lost", "its submission broke off.\n  Submit it again.")
+        return State(JobStatus.QUEUED, message=protocol.SUBMITTING)
+    return failures.BROKE_OFF.as_state()
 
 
 def _is_fresh(path: Path) -> bool:
-    return time.time() - path.stat().st_mtime < _SILENCE_SECONDS
+    return time.time() - path.stat().st_mtime < protocol.SILENCE_SECONDS
 
 
 def _existing(location: str) -> Path:

@@ -32,6 +32,14 @@ class Pruned:
     kept: dict[str, list[str]] = field(default_factory=dict)
     discarded: dict[str, list[str]] = field(default_factory=dict)
 
+    def may_remove(self, job_id: str, unsaved: list[str], *, forced: bool) -> bool:
+        """Decide on a job that is due, and note the decision."""
+        if unsaved:
+            (self.discarded if forced else self.kept)[job_id] = unsaved
+        if forced or not unsaved:
+            self.jobs.append(job_id)
+        return forced or not unsaved
+
 
 class Cleanup:
     def __init__(self, home: Path, *, seconds: float, dry_run: bool) -> None:
@@ -63,12 +71,9 @@ class Cleanup:
         due = named or self._is_old(stored if stored.exists() else folder)
         if not due or not _has_ended(folder, state):
             return False
-        if unsaved := outputs.never_downloaded(folder):
-            forced = named or force is True
-            (self._result.discarded if forced else self._result.kept)[folder.name] = unsaved
-            if not forced:
-                return False
-        self._result.jobs.append(folder.name)
+        unsaved = outputs.never_downloaded(folder)
+        if not self._result.may_remove(folder.name, unsaved, forced=named or force is True):
+            return False
         self._remove([folder])
         return True
 

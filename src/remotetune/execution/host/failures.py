@@ -50,6 +50,7 @@ class Failure:
 
 
 CANCELLED = Failure("cancelled", "it was cancelled.")
+BROKE_OFF = Failure("lost", "its submission broke off.\n  Submit it again.")
 
 
 class Halt(Exception):
@@ -63,6 +64,22 @@ def lost(what: str) -> Failure:
     return Failure("lost", what + _RETRY)
 
 
+def on_attempt(used: int, attempts: int) -> str:
+    return f"on attempt {used} of {attempts}, " * (used > 1)
+
+
+def removed(location: str) -> Failure:
+    return Failure("error", f"its folder, {location}, has been removed.")
+
+
+def out_of_memory(who: str, how: str = "the operating system killed it") -> Failure:
+    return Failure(
+        "memory",
+        f"{who} ran out of memory, and {how}.\n"
+        "  Hold less in memory (a smaller batch or model), or use a host with more.",
+    )
+
+
 def diagnose(ends: Sequence[RankEnd]) -> Failure:
     first = min((end for end in ends if end.failed), key=_blame)
     who = f"rank {first.rank} of {len(ends)}" if len(ends) > 1 else "the worker"
@@ -74,11 +91,7 @@ def diagnose(ends: Sequence[RankEnd]) -> Failure:
         return Failure(first.report.cause, f"{who} {first.report.message}{advice}", first.rank)
     assert first.status is not None
     if first.status == -signal.SIGKILL and first.memory_killed:
-        return Failure(
-            "memory",
-            f"{who} ran out of memory, and the operating system killed it.\n"
-            "  Hold less in memory (a smaller batch or model), or use a host with more.",
-        )
+        return out_of_memory(who)
     if first.status >= 0:
         return lost(f"{who} exited with status {first.status} and no result.")
     name = next((s.name for s in signal.Signals if s == -first.status), f"signal {-first.status}")

@@ -1,15 +1,17 @@
 """Builds a job's environment with uv, once for each set of packages."""
 
+import functools
 import os
 import platform
 import re
 import shutil
+import site
 import subprocess
 import sys
 import tempfile
 import threading
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from pathlib import Path
 
@@ -29,8 +31,16 @@ _OWN_INDEX = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_FIND_LINKS", "UV_TORCH_BAC
 
 class Installer:
     def __init__(
-        self, home: Path, packages: Packages, variables: Variables, environ: Mapping[str, str]
+        self,
+        home: Path,
+        packages: Packages,
+        variables: Variables,
+        environ: Mapping[str, str],
+        *,
+        layered: bool = False,
     ) -> None:
+        """With `layered`, this Python's packages can be imported too, behind the job's own."""
+        self._layered = layered and packages.python == protocol.python_version()
         self._home = home
         self._packages = packages
         self._masker = Masker(variables.secret.values())
@@ -105,11 +115,33 @@ class Installer:
                 f"the caller runs Python {wanted}, {platform.node()} has {own}, and uv made no "
                 f"environment with {wanted}:\n{said}\n  Install Python {wanted} on the host."
             )
+        if self._layered:
+            _put_own_packages_behind(folder)
+            if self._has_all(folder):
+                return
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             self._install(folder, Path(scratch), self._packages.lines, flags)
             if build := self._jax_build(folder):
                 options = [line for line in self._packages.lines if line.startswith("-")]
                 self._install(folder, Path(scratch), [*options, build], flags)
+
+    def _has_all(self, scratch: Path) -> bool:
+        """Whether this Python's packages will do. If not, none is used in place of the job's."""
+        packages = self._packages
+        if packages.content or packages.project:
+            return False
+        exact = {
+            name: packages.preferred[name] for name in packages.preferred.keys() & Packages.PICKLED
+        }
+        (scratch / "wanted.txt").write_text("\n".join(packages.lines), "utf-8")
+        (scratch / "exact.txt").write_text(
+            "\n".join([*packages.constraints, *pins(exact)]), "utf-8"
+        )
+        command = [self._environ["REMOTETUNE_UV"], "pip", "install", "--python", sys.executable]
+        command += ["--dry-run", "--offline", "--break-system-packages"]
+        command += ["--requirements", "wanted.txt", "--constraints", "exact.txt"]
+        done = subprocess.run(command, capture_output=True, cwd=scratch, env=self._environ)
+        return b"Would make no changes" in done.stderr
 
     def _install(
         self, folder: Path, scratch: Path, lines: list[str], flags: tuple[str, ...]
@@ -129,16 +161,14 @@ class Installer:
             command += ["--requirements", "pyproject.toml"]
         if self._pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             command.append("--no-index")
+
+        def attempt(backend: list[str], pinned: list[str]) -> str:
+            constraints.write_text("\n".join([*self._packages.constraints, *pinned]), "utf-8")
+            return self._uv(*command, *backend, cwd=scratch)
+
         for backend in self._torch_backends():
-            preferred = dict(self._packages.preferred)
-            while True:
-                pins = (f"{name}=={version}" for name, version in preferred.items())
-                constraints.write_text("\n".join([*self._packages.constraints, *pins]), "utf-8")
-                if not (said := self._uv(*command, *backend, cwd=scratch)):
-                    return
-                if not (blamed := _in_the_way(preferred, said)):
-                    break
-                preferred = {name: preferred[name] for name in preferred.keys() - blamed}
+            if not (said := preferring(self._packages, functools.partial(attempt, backend))):
+                return
         raise InstallError(
             f"its packages cannot be installed on {platform.node()}. uv says:\n{said}\n"
             "  Change the project's requirements or pass requirements=. `remotetune doctor` "
@@ -180,6 +210,26 @@ class Installer:
         )
         said = self._masker.mask(done.stdout.decode(errors="replace")).rstrip()[-6000:]
         return (said or f"exit status {done.returncode}") if done.returncode else ""
+
+
+def _put_own_packages_behind(folder: Path) -> None:
+    """`--system-site-packages` would miss those of an image whose Python is in an environment."""
+    [packages] = folder.glob("lib/*/site-packages")
+    lines = (f"import site; site.addsitedir({own!r})\n" for own in site.getsitepackages())
+    # Python reads these files in the order of their names.
+    (packages / "zz_image.pth").write_text("".join(lines), "utf-8")
+
+
+def pins(versions: Mapping[str, str]) -> list[str]:
+    return [f"{name}=={version}" for name, version in versions.items()]
+
+
+def preferring(packages: Packages, attempt: Callable[[list[str]], str]) -> str:
+    """Try with the preferred versions, then without those in the way. Returns uv's last error."""
+    preferred = packages.preferred
+    while (said := attempt(pins(preferred))) and (blamed := _in_the_way(preferred, said)):
+        preferred = {name: preferred[name] for name in preferred.keys() - blamed}
+    return said
 
 
 def _in_the_way(preferred: Mapping[str, str], said: str) -> set[str]:

@@ -47,7 +47,7 @@ def main() -> None:
 def in_charge(node: "Node") -> Iterator[None]:
     descendants.adopt_orphans()
     # A scheduler's or a shutdown's signal is meant for the function.
-    signal.signal(signal.SIGTERM, lambda *_: node.terminate())
+    signal.signal(signal.SIGTERM, lambda *_: node.shut_down())
     try:
         yield
     finally:
@@ -63,6 +63,7 @@ class Node(Disk):
         self._claims: Claims | None = None
         self._worker: WorkerProcess | None = None
         self._written: WrittenFiles | None = None
+        self._shutting_down = False
 
     def enter(self, spec: Spec, rank: int, mark: str, variables: Variables | None) -> Seat:
         """`mark` names a file that the supervisor has just made in the job's folder."""
@@ -84,7 +85,11 @@ class Node(Disk):
         if not self._spec.packages:
             return True
         self._installer = self._installer or Installer(
-            self._home, self._spec.packages, self._variables, os.environ
+            self._home,
+            self._spec.packages,
+            self._variables,
+            os.environ,
+            layered=self._spec.container,
         )
         return self._installer.wait(0.05)
 
@@ -104,7 +109,7 @@ class Node(Disk):
         self, number: int, meeting: distributed.MeetingPoint, address: str, output: str
     ) -> None:
         spec, rank = self._spec, self._rank
-        self._attempt = AttemptFolder(self._folder, number)
+        self._attempt, self._output = AttemptFolder(self._folder, number), Path(output)
         places = {digest: self._staged(digest) for digest in spec.content}
         self._project = content.everything(places[spec.bundle]) if spec.bundle else {}
         content.copy(self._project, self._attempt.work(rank))
@@ -137,6 +142,13 @@ class Node(Disk):
         if self._worker:
             self._worker.terminate()
 
+    def shut_down(self) -> None:
+        self._shutting_down = True
+        self.terminate()
+
+    def is_shutting_down(self) -> bool:
+        return self._shutting_down
+
     def finish(self) -> bytes:
         """End the attempt's processes, and return the last lines of its log."""
         if not (worker := self._worker):
@@ -147,7 +159,7 @@ class Node(Disk):
             self._written.finish()
         with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
             self._tidy()
-        return output + self._tell_of_strays()
+        return output + self._see_to_strays()
 
     def leave(self) -> None:
         """Remove a folder of our own, whose result and output the supervisor has."""
@@ -155,17 +167,26 @@ class Node(Disk):
         if self._folder.parent.name == "ranks" and not left:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _tell_of_strays(self) -> bytes:
+    def _see_to_strays(self) -> bytes:
         ranks = set(range(self._spec.hosts)) - {self._rank}
         others = set(map(self._attempt.work, ranks))
-        left = [str(path) for path in outputs.strays(self._attempt.path) if path not in others]
+        left = [path for path in outputs.strays(self._attempt.path) if path not in others]
         if not left:
             return b""
-        host = f" on {platform.node()}" if self._spec.packages else ""
         where = "inside the project" if self._spec.script else "to context().output_dir"
+        if self._spec.container:  # They would go with it.
+            kept = Path(outputs.ELSEWHERE, self._attempt.path.name)
+            with contextlib.suppress(OSError):
+                for path in left:
+                    os.renames(path, self._output / kept / path.name)
+                return notice(f"files that the job wrote outside its output are added as {kept}.")
+            return notice(
+                f"files that the job wrote outside its output are lost. Write them {where}."
+            )
+        host = f" on {platform.node()}" if self._spec.packages else ""
         return notice(
-            f"files that the job wrote outside its output are kept in {', '.join(left)}{host}. "
-            f"To have them downloaded, write them {where}."
+            f"files that the job wrote outside its output are kept in {', '.join(map(str, left))}"
+            f"{host}. To have them downloaded, write them {where}."
         )
 
     def _staged(self, digest: str) -> Path:
@@ -184,7 +205,8 @@ class Node(Disk):
         environ = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
         # The function's subprocesses find a shipped remotetune, and none of the host's packages.
         root = protocol.package_root()
-        environ["PYTHONPATH"] = str(root) if root.parent.name == "runtime" else ""
+        shipped = self._spec.container or root.parent.name == "runtime"
+        environ["PYTHONPATH"] = str(root) if shipped else ""
         environ |= self._variables.plain
         environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{environ.get('PATH', os.defpath)}"
         return str(folder / "bin/python"), environ | {"VIRTUAL_ENV": str(folder)}

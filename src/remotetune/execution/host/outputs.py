@@ -8,6 +8,9 @@ from pathlib import Path
 from remotetune.execution import content, protocol
 from remotetune.execution.host.disk import Disk, Entry
 
+# The folder of the output that takes what a job wrote elsewhere, on a host that does not last.
+ELSEWHERE = "written-elsewhere"
+
 
 def merged(folder: Path) -> dict[str, Entry]:
     """Hosts that share no disk each have an output. A name that two use goes under rank-N/."""
@@ -26,14 +29,22 @@ def merged(folder: Path) -> dict[str, Entry]:
 
 def mark_downloaded(folder: Path, files: Mapping[str, Entry]) -> None:
     with protocol.replacing(folder / protocol.DOWNLOADED) as file:
-        file.write(json.dumps({name: _version(entry) for name, entry in files.items()}).encode())
+        file.write(marks(files))
+
+
+def marks(files: Mapping[str, Entry]) -> bytes:
+    return json.dumps({name: _version(entry) for name, entry in files.items()}).encode()
+
+
+def unmarked(files: Mapping[str, Entry], stored_marks: bytes | None) -> list[str]:
+    fetched = json.loads(stored_marks or "{}")
+    return [name for name, entry in files.items() if fetched.get(name) != _version(entry)]
 
 
 def never_downloaded(folder: Path) -> list[str]:
     """The files that would be lost with the folder: by name, or by path if not in its output."""
     mark = folder / protocol.DOWNLOADED
-    fetched = json.loads(mark.read_bytes()) if mark.exists() else {}
-    names = [name for name, entry in merged(folder).items() if fetched.get(name) != _version(entry)]
+    names = unmarked(merged(folder), mark.read_bytes() if mark.exists() else None)
     tops = (top for attempt in folder.glob("attempt-*") for top in strays(attempt))
     found = (path for top in tops for path in (top, *content.entries(top)))
     # What a link leads to would not go with the folder.

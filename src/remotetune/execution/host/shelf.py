@@ -32,7 +32,7 @@ class Shelf:
     def wanted(self, listed: content.Manifest) -> dict[str, int]:
         """The blobs that are missing, each with the size that an earlier upload reached."""
         missing = (blob for blob in listed.values() if not content.untouched(self.blobs / blob))
-        partial = {blob: self._partial(blob) for blob in missing}
+        partial = {blob: self.partial(blob) for blob in missing}
         return {blob: path.stat().st_size if path.exists() else 0 for blob, path in partial.items()}
 
     def receive(self, parts: Iterable[Part]) -> None:
@@ -69,7 +69,7 @@ class Shelf:
         return folder
 
     def _receive(self, part: Part) -> None:
-        partial = self._partial(part.blob)
+        partial = self.partial(part.blob)
         partial.touch()
         with partial.open("r+b") as file:
             file.seek(part.offset)
@@ -95,7 +95,8 @@ class Shelf:
                 if not folder.is_dir():  # Otherwise another call was first.
                     raise
 
-    def _partial(self, blob: str) -> Path:
+    def partial(self, blob: str) -> Path:
+        """Where a blob is until its last part has arrived."""
         return self.blobs / f"{blob}.partial"
 
 

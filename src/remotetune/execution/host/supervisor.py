@@ -74,7 +74,8 @@ class _Supervisor:
             if not (failure := self._attempt()):
                 return State(JobStatus.SUCCEEDED)
             # An eviction can look like anything: a rank's peers raise when it is stopped.
-            eviction = self._fleet.eviction() if failure.cause != "cancelled" else None
+            signalled = signal.SIGTERM in self._signals
+            eviction = self._fleet.eviction(signalled) if failure.cause != "cancelled" else None
             failure = eviction or failure
             shutting_down = signal.SIGTERM in self._signals and not eviction
             if not failure.may_retry or shutting_down or self._progress.attempts == attempts:
@@ -88,8 +89,7 @@ class _Supervisor:
                     return State(JobStatus.QUEUED)
                 break
         assert failure
-        used = self._progress.attempts
-        return conclude(failure, self._log, f"on attempt {used} of {attempts}, " * (used > 1))
+        return conclude(failure, self._log, failures.on_attempt(self._progress.attempts, attempts))
 
     def _attempt(self) -> Failure | None:
         attempt = Attempt(

@@ -11,19 +11,14 @@ from remotetune.variables import user_variables
 ENTRY_POINTS = "remotetune.targets"
 
 _PLAIN = {"local": "LocalTarget", "simulate": "SimulateTarget"}
-_SCHEMES = {"ssh": "SshTarget", "ray": "RayTarget", "slurm": "SlurmTarget"}
+_SCHEMES = {"ssh": "SshTarget", "ray": "RayTarget", "slurm": "SlurmTarget", "gke": "GkeTarget"}
 
 
 def choose(name: str | None) -> Target:
     """The named target, or else the user's default."""
     variables = user_variables()
     name = name or variables.get("REMOTETUNE_TARGET")
-    if not name and variables.get("KINETIC_PROJECT"):
-        raise TargetError(
-            "KINETIC_PROJECT is set, which asks for GKE, and this version has no GKE target.\n"
-            "  To run on this machine, pass target='local' or set REMOTETUNE_TARGET=local."
-        )
-    return named(name or "local")
+    return named(name or ("gke://" if variables.get("KINETIC_PROJECT") else "local"))
 
 
 def named(name: str) -> Target:

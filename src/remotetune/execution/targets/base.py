@@ -7,6 +7,7 @@ from typing import IO, Any, Protocol
 from remotetune.accelerators import Accelerator, Kind
 from remotetune.execution.content import Files
 from remotetune.execution.host.agent import Agent
+from remotetune.execution.host.cleanup import Force, Pruned
 from remotetune.execution.host.disk import Entry
 from remotetune.execution.protocol import Claim, Spec, State, Variables
 
@@ -28,6 +29,7 @@ class Placement:
     # Scripts take RANK as an order to start a process group, so one host has none unless asked.
     gang: bool = False
     claim: Claim | None = None
+    container: bool = False
     # What the target will ask its scheduler for.
     request: Any = None
 
@@ -40,7 +42,9 @@ class Target(Protocol):
     is_local: bool
     poll_seconds: float
 
-    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
+    def place(
+        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
+    ) -> Placement:
         """Raise `TargetError` unless the target has this. None asks for whatever it has."""
 
     def stage(self, files: Files) -> str:
@@ -77,7 +81,10 @@ class Target(Protocol):
     def mark_downloaded(self, location: str, files: Mapping[str, Entry]) -> None: ...
 
     def hosts(self) -> Mapping[str, Agent]:
-        """The machines that hold files of ours, to check or to prune."""
+        """The machines that hold files of ours, for `doctor` to check."""
+
+    def prune(self, seconds: float, *, force: Force, dry_run: bool) -> Iterator[Pruned]:
+        """Remove what has not been used for that long, and say what went from each place."""
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         """For `doctor`, beyond what it asks of every host: each returns a finding, or raises."""

@@ -1,4 +1,4 @@
-"""What the targets share: each keeps its jobs in folders on a host, reached through an agent."""
+"""What the targets share that keep their jobs in folders on a host, reached through an agent."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -8,6 +8,7 @@ from remotetune.accelerators import Accelerator
 from remotetune.errors import TargetError
 from remotetune.execution import content, protocol, transfer
 from remotetune.execution.host.agent import Agent
+from remotetune.execution.host.cleanup import Force, Pruned
 from remotetune.execution.host.disk import Entry
 from remotetune.execution.host.hardware import Chip
 from remotetune.execution.protocol import Spec, State, Variables
@@ -77,6 +78,12 @@ class HostedTarget:
 
     def hosts(self) -> Mapping[str, Agent]:
         return {self.name: self._lead}
+
+    def prune(self, seconds: float, *, force: Force, dry_run: bool) -> Iterator[Pruned]:
+        for host, agent in self.hosts().items():
+            pruned = agent.prune(seconds, force=force, dry_run=dry_run)
+            pruned.host = host
+            yield pruned
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         return iter(())

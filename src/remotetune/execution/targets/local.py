@@ -28,7 +28,9 @@ class LocalTarget(HostedTarget):
             self._agent = Agent(home, machine_settings() | _library_path())
         return self._agent
 
-    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
+    def place(
+        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
+    ) -> Placement:
         if hosts and hosts > 1:
             asked = f"{accelerator.name} on {hosts} hosts" if accelerator else f"{hosts} hosts"
             raise TargetError(f"The job asks for {asked}, and the local target is one.\n{REHEARSE}")

@@ -64,7 +64,9 @@ class RayTarget(HostedTarget):
             node: self._connection(f"node:{node}").agent for node in workers
         }
 
-    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
+    def place(
+        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
+    ) -> Placement:
         hosts, groups, able = hosts or 1, self._capacity(), 0
         base = {"CPU": float(self._cpus)}
         for wanted in _choices(accelerator, groups):

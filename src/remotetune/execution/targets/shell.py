@@ -39,7 +39,9 @@ class ShellTarget(HostedTarget):
     def hosts(self) -> Mapping[str, Agent]:
         return {host: self._agent(host) for host in self._shells}
 
-    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
+    def place(
+        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
+    ) -> Placement:
         count = hosts or len(self._shells)
         if count > len(self._shells):
             raise TargetError(

@@ -14,7 +14,9 @@ MOST_HOSTS = 32
 class SimulateTarget(LocalTarget):
     name = "simulate"
 
-    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
+    def place(
+        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
+    ) -> Placement:
         hosts = hosts or 1
         if hosts > MOST_HOSTS:
             raise TargetError(

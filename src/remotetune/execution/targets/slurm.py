@@ -75,7 +75,9 @@ class SlurmTarget(HostedTarget):
         env = machine_settings(_LOGIN_SETTINGS) | own
         return shell_agent("this login node", ["sh"], self._home, lambda said: "", env)
 
-    def place(self, accelerator: Accelerator | None, hosts: int | None) -> Placement:
+    def place(
+        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
+    ) -> Placement:
         hosts = hosts or 1
         everywhere = self._nodes()
         where, nodes = self._chosen(everywhere)

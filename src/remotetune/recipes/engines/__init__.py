@@ -3,11 +3,12 @@
 import os
 from importlib.util import find_spec
 
-from remotetune.errors import MissingExtraError, ModelError
+from remotetune.errors import ModelError, missing_extra
 from remotetune.recipes.config import EngineName
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.engines.jax.architecture import check_model_type
 from remotetune.recipes.models import Model
+from remotetune.recipes.team import ALONE, Team
 
 _MODULES: dict[EngineName, tuple[str, ...]] = {
     "torch": ("torch", "transformers", "peft", "accelerate"),
@@ -24,7 +25,7 @@ def choose(asked: str, *, on_tpu: bool | None = None, installed: bool = True) ->
     for name in candidates:
         if not installed or all(map(find_spec, _MODULES[name])):
             return name
-    raise _missing(candidates[0], f"The {candidates[0]} engine")
+    raise missing_extra(candidates[0], f"The {candidates[0]} engine")
 
 
 def check_supports(name: EngineName, model: Model, *, installed: bool = True) -> None:
@@ -37,7 +38,16 @@ def check_supports(name: EngineName, model: Model, *, installed: bool = True) ->
             "  Use a causal language model."
         )
     elif installed and model.settings.quantize != "none" and not find_spec("bitsandbytes"):
-        raise _missing(name, f"bitsandbytes, which {model.settings.quantize} needs,")
+        raise missing_extra(name, f"bitsandbytes, which {model.settings.quantize} needs,")
+
+
+def join(rank: int, size: int) -> Team:
+    """Only the JAX engine runs on several hosts."""
+    if size == 1:
+        return ALONE
+    from remotetune.recipes.engines.jax import hosts
+
+    return hosts.join(rank, size)
 
 
 def load(name: EngineName, setup: EngineSetup) -> Engine:
@@ -48,11 +58,3 @@ def load(name: EngineName, setup: EngineSetup) -> Engine:
     from remotetune.recipes.engines.torch.engine import TorchEngine
 
     return TorchEngine(setup)
-
-
-def _missing(extra: str, what: str) -> MissingExtraError:
-    return MissingExtraError(
-        f"{what} is not installed.\n"
-        f"  Install the extra, remotetune[{extra}]. In a clone of the project: pip install "
-        f'".[{extra}]"'
-    )

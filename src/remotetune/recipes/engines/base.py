@@ -12,6 +12,7 @@ import numpy.typing as npt
 from remotetune.recipes.adapter import Adapter, Shapes
 from remotetune.recipes.data.pack import Bin
 from remotetune.recipes.models import Model
+from remotetune.recipes.team import ALONE, Team
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
@@ -26,6 +27,7 @@ class EngineSetup:
     dropout: float = 0.0
     weight_decay: float = 0.0
     gradient_checkpointing: bool = False
+    team: Team = ALONE
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Engine(Protocol):
     def forward_backward(self, batch: Bin, weight: float) -> SupportsFloat:
         """Add the gradient of `weight` times the labels' summed loss, and return that loss."""
 
-    def gradient_norm(self) -> float: ...
+    def gradient_norm(self) -> float:
+        """Called once a step, when its gradient is whole. The team's are added up first."""
 
     def optim_step(self, learning_rate: float, gradient_scale: float) -> None:
         """Apply the gradient that has been added up, scaled, and forget it."""

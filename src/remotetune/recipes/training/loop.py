@@ -16,6 +16,7 @@ from remotetune.recipes.data.pack import Bin, pack
 from remotetune.recipes.data.tokenize import Example
 from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.notices import notice
+from remotetune.recipes.team import ALONE, Team
 from remotetune.recipes.training.progress import Progress
 from remotetune.recipes.training.result import StepMetrics
 from remotetune.recipes.training.schedule import Schedule
@@ -29,9 +30,12 @@ class Layout:
 
     packing: Packing
     bin_tokens: int
+    team: Team
 
     @classmethod
-    def choose(cls, engine: Engine, config: TuningConfig, examples: Sequence[Example]) -> Self:
+    def choose(
+        cls, engine: Engine, config: TuningConfig, examples: Sequence[Example], team: Team = ALONE
+    ) -> Self:
         bin_tokens = config.train.micro_batch_tokens or (512 if engine.device.is_cpu else 2048)
         packing = config.data.packing
         longest = max(len(run.ids) for example in examples for run in example.runs)
@@ -39,10 +43,11 @@ class Layout:
         if packing != "none" and not engine.can_pack(fullest, longest):
             notice("This model gives other results for packed rows, so rows are padded instead.")
             packing = "none"
-        return cls(packing, bin_tokens)
+        return cls(packing, bin_tokens, team)
 
     def bins(self, examples: Sequence[Example]) -> Iterator[Bin]:
-        return pack(examples, self.packing, self.bin_tokens)
+        """This host's share of them."""
+        return pack(self.team.share(examples), self.packing, self.bin_tokens)
 
 
 @dataclass(frozen=True)
@@ -57,9 +62,8 @@ class Totals:
 def mean_loss(engine: Engine, layout: Layout, examples: Sequence[Example]) -> float | None:
     """The mean negative log-likelihood per learned token, if there is one and it is finite."""
     total = sum(engine.forward(batch).sum(dtype=np.float64) for batch in layout.bins(examples))
-    return (
-        _finite(-float(total) / sum(example.labels for example in examples)) if examples else None
-    )
+    labels = sum(example.labels for example in examples)
+    return _finite(-layout.team.sum(float(total)) / labels) if examples else None
 
 
 def train(
@@ -88,7 +92,7 @@ def train(
             # Every bin is weighted by the whole batch, so that its size does not matter.
             weight = 1 / sum(row.labels for row in rows)
             parts = [engine.forward_backward(batch, weight) for batch in layout.bins(rows)]
-            loss, norm = sum(map(float, parts)), engine.gradient_norm()
+            loss, norm = layout.team.sum(sum(map(float, parts))), engine.gradient_norm()
             skipped = not math.isfinite(loss + norm)
             if skipped:
                 engine.discard_gradient()

@@ -38,8 +38,11 @@ class Fleet:
             pipes.close(patience=2 * GRACE_SECONDS)
         self._pipes = ()
 
-    def eviction(self) -> Failure | None:
-        """Why a scheduler is taking the hosts away, the supervisor's too, if it is."""
+    def eviction(self, signalled: bool) -> Failure | None:
+        """Why a scheduler is taking the hosts away, the supervisor's too, if it is.
+
+        `signalled` says whether the supervisor has received SIGTERM.
+        """
         return None
 
     def requeue(self) -> bool:

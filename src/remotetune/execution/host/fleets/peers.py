@@ -16,7 +16,7 @@ import selectors
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from remotetune.errors import TargetError
@@ -32,26 +32,26 @@ _SIGNATURE_BYTES = 32
 
 
 class Listener:
-    """The first host's port, on the addresses by which the others may know it."""
+    """The first host's port, by default on the addresses by which the others may know it."""
 
-    def __init__(self) -> None:
-        names = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-        with contextlib.suppress(OSError):
-            names += [str(entry[4][0]) for entry in socket.getaddrinfo(platform.node(), None)]
-        names.sort(key=lambda name: ipaddress.ip_address(name).is_loopback)
+    def __init__(self, names: Sequence[str] = (), port: int = 0) -> None:
         self._sockets = []
-        for name in dict.fromkeys(names or [LOOPBACK]):
+        for name in dict.fromkeys(names or _own_addresses()):
             with contextlib.suppress(OSError):
                 family = socket.AF_INET6 if ":" in name else socket.AF_INET
-                self._sockets.append(socket.create_server((name, 0), family=family, backlog=1024))
+                self._sockets.append(
+                    socket.create_server((name, port), family=family, backlog=1024)
+                )
         self.addresses: list[tuple[str, int]] = [s.getsockname()[:2] for s in self._sockets]
 
-    def accept(self, keys: Sequence[bytes]) -> list[socket.socket]:
+    def accept(
+        self, keys: Sequence[bytes], seconds: float = _CONNECT_SECONDS
+    ) -> list[socket.socket]:
         """The connection for each key. Any other is dropped, and the port is closed."""
         expected = {_greeting(key): index for index, key in enumerate(keys)}
         joined: dict[int, socket.socket] = {}
-        deadline = time.monotonic() + _CONNECT_SECONDS
-        with selectors.DefaultSelector() as selector:
+        deadline = time.monotonic() + seconds
+        with selectors.DefaultSelector() as selector, contextlib.closing(self):
             for listening in self._sockets:
                 selector.register(listening, selectors.EVENT_READ, listening)
             while expected and time.monotonic() < deadline:
@@ -64,7 +64,6 @@ class Listener:
                         selector.unregister(ready)
                         if (index := expected.pop(ready.recv(_SIGNATURE_BYTES), None)) is not None:
                             joined[index] = ready
-        self.close()
         if expected:
             raise TargetError(f"{len(expected)} of the job's hosts did not join it.\n  Call again.")
         return [joined[index] for index in range(len(keys))]
@@ -72,6 +71,13 @@ class Listener:
     def close(self) -> None:
         for listening in self._sockets:
             listening.close()
+
+
+def _own_addresses() -> list[str]:
+    names = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    with contextlib.suppress(OSError):
+        names += [str(entry[4][0]) for entry in socket.getaddrinfo(platform.node(), None)]
+    return sorted(names, key=lambda name: ipaddress.ip_address(name).is_loopback) or [LOOPBACK]
 
 
 def connect(addresses: Sequence[tuple[str, int]], key: bytes) -> socket.socket:
@@ -129,7 +135,10 @@ class _Link:
 class PeerFleet(Fleet):
     """Rank 0 beside the supervisor, and the others over their connections, for all attempts."""
 
-    def __init__(self, connections: Sequence[tuple[int, bytes]]) -> None:
+    def __init__(
+        self, connections: Sequence[tuple[int, bytes]], on_drop: Callable[[], object] = lambda: None
+    ) -> None:
+        self._on_drop = on_drop
         self._links = [_Link(*connection) for connection in connections]
         self._members: list[Member] = []
         self._broken = False
@@ -159,6 +168,7 @@ class PeerFleet(Fleet):
                 return link.receive()
             except (OSError, EOFError) as error:
                 self._broken = True
+                self._on_drop()
                 raise wire.Dropped(str(error) or "it closed the connection") from None
 
         address = link.socket.getpeername()[0]
@@ -168,6 +178,11 @@ class PeerFleet(Fleet):
 def main() -> None:
     """A node on one of the other hosts."""
     descriptor, key, variables = pickle.load(sys.stdin.buffer)
-    link, peer = _Link(descriptor, key), node.Node(Path(sys.argv[1]), variables)
+    serve(node.Node(Path(sys.argv[1]), variables), descriptor, key)
+
+
+def serve(peer: node.Node, descriptor: int, key: bytes) -> None:
+    """Do as the supervisor says, until the connection closes."""
+    link = _Link(descriptor, key)
     with node.in_charge(peer):
         wire.serve(peer, link.receive, link.send)

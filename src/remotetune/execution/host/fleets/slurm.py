@@ -40,7 +40,7 @@ class SlurmFleet(Fleet):
             for name in names[: spec.hosts]
         ]
 
-    def eviction(self) -> Failure | None:
+    def eviction(self, signalled: bool) -> Failure | None:
         if not (job := self._shown()):
             return None
         if self._is_requeued(job):

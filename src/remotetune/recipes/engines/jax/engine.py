@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import optax
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 
 from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.data.pack import Bin
@@ -75,6 +76,9 @@ class JaxEngine:
         return result
 
     def gradient_norm(self) -> float:
+        if self._setup.team.size > 1:
+            flat, unflatten = ravel_pytree(self._gradient)
+            self._gradient = unflatten(jnp.asarray(self._setup.team.total(np.asarray(flat))))
         return float(_norm(self._gradient))
 
     def optim_step(self, learning_rate: float, gradient_scale: float) -> None:

@@ -1,0 +1,104 @@
+"""The pods of a workload on GKE: rank 0 beside the supervisor, and the others as its peers."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from remotetune.errors import TargetError
+from remotetune.execution import wire
+from remotetune.execution.host import failures
+from remotetune.execution.host.failures import Failure
+from remotetune.execution.host.fleets.base import Fleet, Member, Wait
+from remotetune.execution.host.fleets.peers import PeerFleet
+from remotetune.execution.host.gke import pods
+from remotetune.execution.host.gke.api import RefusedError
+from remotetune.execution.host.gke.publisher import Publisher
+from remotetune.execution.host.gke.stored import StoredJob
+from remotetune.execution.host.gke.workload import Workload
+from remotetune.execution.protocol import Progress, Spec
+
+DELETED = Failure("cancelled", "its workload was deleted.")
+# How long the kubelet may take to report that a container has ended.
+_REPORT_SECONDS = 5
+
+
+def aftermath(spec: Spec, workload: Workload, used: Progress) -> Failure | None:
+    """Why no further attempt may follow those of a supervisor that has gone, if none may."""
+    if not used.attempts:
+        return None
+    failure = _loss(workload) or pods.UNEXPLAINED
+    if failure.may_retry and used.attempts <= spec.retries:
+        return None
+    return Failure(
+        failure.cause, failures.on_attempt(used.attempts, spec.retries + 1) + failure.message
+    )
+
+
+class PodFleet(Fleet):
+    def __init__(
+        self,
+        job: StoredJob,
+        workload: Workload,
+        publisher: Publisher,
+        links: Sequence[tuple[int, bytes]],
+    ) -> None:
+        self._job = job
+        self._workload = workload
+        self._publisher = publisher
+        self._nodes = PeerFleet(links, self._explain_drop) if links else Fleet()
+        self._peers: list[Member] = []
+        self._has_dropped = False
+        self._loss: Failure | None = None
+
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+        self._publisher.flush()  # The attempt counts, even if this pod is lost without a word.
+        members = self._nodes.gather(home, spec, wait)
+        self._peers = members[1:]
+        return members
+
+    def release(self) -> None:
+        self._nodes.release()
+
+    def close(self) -> None:
+        self._nodes.close()
+
+    def eviction(self, signalled: bool) -> Failure | None:
+        if not (signalled or self._has_dropped or any(map(_is_going, self._peers))):
+            return None
+        with contextlib.suppress(TargetError):
+            if self._job.is_cancelled():
+                return failures.CANCELLED
+        with contextlib.suppress(TargetError):
+            try:
+                if not self._workload.manifest():
+                    return DELETED
+            except RefusedError:  # The Role has gone with the lease.
+                return DELETED
+            self._loss = self._loss or _loss(self._workload)
+        return self._loss or pods.UNEXPLAINED
+
+    def requeue(self) -> bool:
+        """Kubernetes starts new pods once this one has exited and the old ones have gone."""
+        return True
+
+    def _explain_drop(self) -> None:
+        """At once, since the pod is soon replaced, and its status with it."""
+        if self._has_dropped:
+            return
+        self._has_dropped, deadline = True, time.monotonic() + _REPORT_SECONDS
+        with contextlib.suppress(TargetError):
+            while not (found := _loss(self._workload)) and time.monotonic() < deadline:
+                time.sleep(0.25)
+            self._loss = found
+
+
+def _loss(workload: Workload) -> Failure | None:
+    return pods.loss(workload.pods(), workload.events(pods.EVICTIONS), workload.hosts)
+
+
+def _is_going(peer: Member) -> bool:
+    try:
+        return peer.node.is_shutting_down()
+    except wire.Dropped:
+        return True

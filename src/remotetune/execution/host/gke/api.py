@@ -1,0 +1,107 @@
+"""Kubernetes' REST API. Kinetic's images do not have its Python client."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import requests
+
+from remotetune.errors import DisconnectedError, TargetError, UnreachableError
+
+Json = dict[str, Any]
+
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_PAUSES = (0, 0.5, 2)
+
+
+class RefusedError(TargetError):
+    """The API has understood a request, and turned it down."""
+
+
+class Api:
+    def __init__(
+        self,
+        name: str,
+        session: requests.Session,
+        url: str,
+        headers: Callable[[], Mapping[str, str]],
+        advice: str = "",
+    ) -> None:
+        self._name = name
+        self._session = session
+        self._url = url
+        self._headers = headers
+        self._advice = advice
+        self._has_answered = False
+
+    @classmethod
+    def in_pod(cls) -> Self:
+        session = requests.Session()
+        session.trust_env, session.verify = False, str(_ACCOUNT / "ca.crt")
+        host, port = (os.environ[f"KUBERNETES_SERVICE_{part}"] for part in ("HOST", "PORT"))
+        url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+        token = _ACCOUNT / "token"  # The kubelet replaces it before it expires.
+        return cls(
+            "the cluster", session, url, lambda: {"Authorization": f"Bearer {token.read_text()}"}
+        )
+
+    def find(self, path: str) -> Json | None:
+        reply = self._ask("GET", path)
+        return None if reply.status_code == 404 else self._body(reply)
+
+    def items(self, path: str, **selectors: str) -> list[Json]:
+        return list(self._body(self._ask("GET", path, params=selectors))["items"])
+
+    def create(self, path: str, manifest: Json) -> Json:
+        reply = self._ask("POST", path, json=manifest)
+        if reply.status_code == 409:  # The answer to an earlier try was lost.
+            reply = self._ask("GET", f"{path}/{manifest['metadata']['name']}")
+        return self._body(reply)
+
+    def patch(self, path: str, changes: Json) -> None:
+        self._body(self._ask("PATCH", path, "application/merge-patch+json", json=changes))
+
+    def delete(self, path: str) -> None:
+        """The object stays, marked, until all that it owns has gone."""
+        reply = self._ask("DELETE", path, json={"propagationPolicy": "Foreground"})
+        if reply.status_code != 404:
+            self._body(reply)
+
+    def _ask(
+        self, method: str, path: str, kind: str = "application/json", **request: Any
+    ) -> requests.Response:
+        for pause in _PAUSES:
+            time.sleep(pause)
+            try:
+                reply = self._session.request(
+                    method,
+                    self._url + path,
+                    headers={**self._headers(), "Content-Type": kind},
+                    # Otherwise REQUESTS_CA_BUNDLE would overrule the session's.
+                    verify=self._session.verify,
+                    timeout=(5, 30),
+                    **request,
+                )
+            except requests.RequestException as error:
+                said = str(error)
+                continue
+            if reply.status_code < 500 and reply.status_code not in (401, 429):
+                self._has_answered = True
+                return reply
+            said = f"HTTP {reply.status_code}: {_message(reply)}"
+        failure = DisconnectedError if self._has_answered else UnreachableError
+        raise failure(f"Cannot use {self._name}: {said}\n  {self._advice}".rstrip())
+
+    def _body(self, reply: requests.Response) -> Json:
+        if not reply.ok:
+            raise RefusedError(f"Kubernetes refuses: {_message(reply)}")
+        return dict(reply.json())
+
+
+def _message(reply: requests.Response) -> str:
+    try:
+        return str(reply.json()["message"])
+    except (ValueError, KeyError, TypeError):
+        return reply.text[:300].strip()

@@ -1,0 +1,91 @@
+"""Keeps the bucket's copy of a job's output up to date, and puts it back in the next pod."""
+
+import os
+import time
+from pathlib import Path
+
+from remotetune.execution import protocol
+from remotetune.execution.host import outputs
+from remotetune.execution.host.disk import Disk, Entry
+from remotetune.execution.host.gke.bucket import together
+from remotetune.execution.host.gke.stored import FILES, OUTPUTS, Listing, Outputs, StoredJob
+
+# How long a replaced file stays, for a download that has already read its name.
+_LINGER_SECONDS = 120
+
+
+class OutputCopy:
+    def __init__(self, job: StoredJob, folder: Path) -> None:
+        self._job = job
+        self._folder = folder
+        self._disk = Disk(folder.parents[1])
+        self._stored = Outputs()
+        # For each hash in the bucket, when a file last had it.
+        self._used: dict[str, float] = {}
+
+    def restore(self) -> None:
+        def fetch(name: str) -> None:
+            blob, _, modified = self._stored.files[name]
+            self._job.bucket.download(self._job.key(f"{FILES}/{blob}"), self._folder / name)
+            os.utime(self._folder / name, ns=(modified, modified))
+
+        self._stored = self._job.outputs()
+        self._used = {blob: time.monotonic() for blob, *_ in self._stored.files.values()}
+        together(fetch, self._stored.files)
+        for name, end in self._stored.links.items():
+            self._disk.link(str(self._folder / name), end)
+
+    def update(self, *, final: bool = False) -> None:
+        entries, links = self._tree()
+        kept = dict(zip(entries, together(self._keep, entries.items()), strict=True))
+        files = {
+            name: (blob, entries[name].size, entries[name].modified)
+            for name, blob in kept.items()
+            if blob
+        }
+        if not final and (len(files) < len(entries) or self._tree()[0].keys() != entries.keys()):
+            # A file that was being renamed or rewritten is here under no name. Its old copy stays.
+            files = self._stored.files | files
+        if files != self._stored.files or links != self._stored.links or final:
+            current = Outputs(self._merged(files), files, links)
+            self._job.put(OUTPUTS, current.to_json())
+            self._stored = current
+        now = time.monotonic()
+        named = [*self._stored.files.values(), *self._stored.merged.values()]
+        self._used |= {blob: now for blob, *_ in named}
+        limit = now if final else now - _LINGER_SECONDS
+        for blob in (old := [blob for blob, used in self._used.items() if used < limit]):
+            del self._used[blob]
+        self._job.bucket.remove(self._job.key(f"{FILES}/{blob}") for blob in old)
+
+    def _tree(self) -> tuple[dict[str, Entry], dict[str, str]]:
+        entries: dict[str, Entry] = {}
+        links: dict[str, str] = {}
+        for top in self._folder.glob(f"{protocol.OUTPUT}*"):
+            files, ends = self._disk.tree(str(top))
+            entries |= {f"{top.name}/{name}": entry for name, entry in files.items()}
+            links |= {f"{top.name}/{name}": end for name, end in ends.items()}
+        return entries, links
+
+    def _keep(self, named: tuple[str, Entry]) -> str | None:
+        name, entry = named
+        known, *version = self._stored.files.get(name, (None, 0, 0))
+        if known and version == [entry.size, entry.modified]:
+            return known
+        try:
+            blob = self._job.bucket.keep(
+                self._job.key(FILES), Path(entry.path), entry.size, holds=self._used.__contains__
+            )
+        except FileNotFoundError:
+            return None
+        if blob:
+            self._used[blob] = time.monotonic()
+        return blob
+
+    def _merged(self, files: Listing) -> Listing:
+        by_place = {os.path.realpath(self._folder / name): file for name, file in files.items()}
+        places = {
+            name: os.path.realpath(entry.path)
+            for name, entry in outputs.merged(self._folder).items()
+        }
+        return {name: by_place[place] for name, place in places.items() if place in by_place}

@@ -1,0 +1,109 @@
+"""Reads a pod's status, and says what became of a job's pods."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Self
+
+from remotetune.execution.host import failures
+from remotetune.execution.host.failures import Failure
+from remotetune.execution.host.gke.api import Json
+
+CONTAINER = "kinetic-worker"
+# The exit status of a pod that wants to be replaced. One that exits with 0 would end a Job.
+REPLACE_ME = 75
+_KILLED, _TERMINATED = 137, 143
+EVICTIONS = "reason=Evicted"
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    uid: str
+    rank: int
+    address: str | None
+    # When a node took it on.
+    started: str | None
+    is_scheduled: bool
+    is_running: bool
+    is_over: bool
+    # Whether it is being deleted, and what Kubernetes says if that was not the workload's wish.
+    is_leaving: bool
+    disruption: str
+    unschedulable: str
+    restarts: int
+    # The container's state while it waits, and when it last ended.
+    waiting: Json
+    ended: Json
+
+    @classmethod
+    def of(cls, manifest: Json, workload: str, hosts: int) -> Self:
+        metadata, status = manifest["metadata"], manifest.get("status", {})
+        conditions = {each["type"]: each for each in status.get("conditions") or []}
+        containers = {each["name"]: each for each in status.get("containerStatuses") or []}
+        container = containers.get(CONTAINER, {})
+        state, before = container.get("state", {}), container.get("lastState", {})
+        disrupted = conditions.get("DisruptionTarget", {})
+        # A LeaderWorkerSet's pods are WORKLOAD-0, WORKLOAD-0-1, WORKLOAD-0-2 and so on.
+        rank = metadata["name"].removeprefix(f"{workload}-0").lstrip("-") if hosts > 1 else ""
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            rank=int(rank or 0),
+            address=status.get("podIP"),
+            started=status.get("startTime"),
+            is_scheduled=bool(manifest["spec"].get("nodeName")),
+            is_running="running" in state,
+            is_over=status.get("phase") in ("Succeeded", "Failed"),
+            is_leaving="deletionTimestamp" in metadata,
+            disruption=status.get("message")
+            or disrupted.get("message", "") * (disrupted.get("status") == "True"),
+            unschedulable=conditions.get("PodScheduled", {}).get("message", ""),
+            restarts=container.get("restartCount", 0),
+            waiting=state.get("waiting", {}),
+            ended=state.get("terminated") or before.get("terminated") or {},
+        )
+
+    @property
+    def crash(self) -> str | None:
+        """The last words of a container that failed by itself, before it could tell the bucket."""
+        if self.ended.get("exitCode", 0) in (0, REPLACE_ME, _KILLED, _TERMINATED):
+            return None
+        return str(self.ended.get("message") or f"exit status {self.ended['exitCode']}").strip()
+
+
+def seconds_since(moment: str) -> float:
+    return time.time() - datetime.fromisoformat(moment).timestamp()
+
+
+def out_of_memory(pods: Sequence[Pod], evictions: Sequence[Json], hosts: int) -> Failure | None:
+    """The kernel kills the whole container, unless the kubelet evicts the pod first."""
+    for pod in pods:
+        if pod.ended.get("reason") == "OOMKilled" and pod.ended.get("exitCode") == _KILLED:
+            return failures.out_of_memory(_who(pod, hosts))
+    said = [*(pod.disruption for pod in pods), *(event.get("message", "") for event in evictions)]
+    if any("low on resource: memory" in text for text in said):
+        return failures.out_of_memory("its node", "Kubernetes evicted the pod")
+    return None
+
+
+def loss(pods: Sequence[Pod], evictions: Sequence[Json], hosts: int) -> Failure | None:
+    """What shows of a lost pod. Its peers' deletion, which follows, is not the cause."""
+    if failure := out_of_memory(pods, evictions, hosts):
+        return failure
+    for pod in pods:
+        if pod.disruption:
+            return failures.lost(f"{_who(pod, hosts)} was preempted or evicted: {pod.disruption}")
+    for pod in pods:
+        if pod.ended.get("exitCode", 0) not in (0, REPLACE_ME):
+            how = f"failed: {pod.crash}" if pod.crash else "was killed."
+            return failures.lost(f"{_who(pod, hosts)} {how}")
+    return None
+
+
+UNEXPLAINED = failures.lost("a pod of it was lost, as at a preemption.")
+
+
+def _who(pod: Pod, hosts: int) -> str:
+    return f"the pod of rank {pod.rank} of {hosts}" if hosts > 1 else "its pod"

@@ -1,0 +1,157 @@
+"""A job's folder in the bucket, which outlasts its pods.
+
+Most objects are the files of a job's folder on any host. Two differ:
+
+- An object cannot grow, so the log is a chain: `log/N` holds the bytes from offset N on, as far as
+  it goes.
+- The output's files are `files/HASH`, and `outputs.json` names them. That is written last, so a
+  pod that is lost in mid-upload leaves the output as it was a moment before.
+"""
+
+import io
+from dataclasses import dataclass, field
+from typing import IO, Any, TypeVar
+
+from remotetune.errors import JobNotFoundError
+from remotetune.execution import protocol
+from remotetune.execution.host import failures
+from remotetune.execution.host.disk import Entry
+from remotetune.execution.host.gke.bucket import Bucket
+from remotetune.execution.protocol import Message, Progress, Spec, State
+
+M = TypeVar("M", bound=Message)
+
+JOBS = "remotetune/jobs"
+SETTINGS = "settings.json"
+OUTPUTS = "outputs.json"
+FILES = "files"
+# The uid of the pod that last ran the supervisor.
+HOLDER = "holder"
+
+# For each name: the file's hash, its size, and when it was modified.
+Listing = dict[str, tuple[str, int, int]]
+
+
+@dataclass(frozen=True)
+class Settings(Message):
+    namespace: str
+    # On which the first pod waits for the others.
+    port: int
+    # Seconds for which the job may be neither running nor watched.
+    patience: int
+
+
+@dataclass(frozen=True)
+class Outputs(Message):
+    # What `download` fetches.
+    merged: Listing = field(default_factory=dict)
+    # What the next pod puts back, by the path within the job's folder.
+    files: Listing = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+
+
+class StoredJob:
+    def __init__(self, bucket: Bucket, job_id: str) -> None:
+        self.bucket = bucket
+        self.id = job_id
+        self.prefix = f"{JOBS}/{job_id}"
+        self.location = bucket.url(self.prefix)
+
+    def key(self, name: str) -> str:
+        return f"{self.prefix}/{name}"
+
+    def get(self, name: str) -> bytes | None:
+        return self.bucket.get(self.key(name))
+
+    def put(self, name: str, data: bytes) -> None:
+        self.bucket.put(self.key(name), data)
+
+    def spec(self) -> Spec:
+        return self._required(Spec, protocol.SPEC)
+
+    def settings(self) -> Settings:
+        return self._required(Settings, SETTINGS)
+
+    def outputs(self) -> Outputs:
+        return self._required(Outputs, OUTPUTS)
+
+    def entries(self) -> dict[str, Entry]:
+        """Each has a path of its own, also where two hold the same."""
+        listed = enumerate(self.outputs().merged.items())
+        return {
+            name: Entry(f"{self.location}/{FILES}/{blob}#{size}#{number}", size, modified)
+            for number, (name, (blob, size, modified)) in listed
+        }
+
+    def progress(self) -> Progress:
+        raw = self.get(protocol.PROGRESS)
+        return Progress.from_json(raw) if raw else Progress()
+
+    def is_cancelled(self) -> bool:
+        return self.get(protocol.CANCEL) is not None
+
+    def state(self) -> State:
+        raw = self.get(protocol.STATE)
+        return State.from_json(raw) if raw else failures.removed(self.location).as_state()
+
+    def publish(self, state: State) -> State:
+        """Any pod or caller may conclude a job. The first conclusion stands, and is returned."""
+        if (stored := self.state()).finished:
+            return stored
+        self.put(protocol.STATE, state.to_json())
+        return state
+
+    def put_log(self, offset: int, data: bytes) -> None:
+        self.put(_link(offset), data)
+
+    def open_log(self) -> IO[bytes]:
+        """It can `seek` to where an earlier reader found its end."""
+        return io.BufferedReader(_Log(self))
+
+    def gone(self) -> JobNotFoundError:
+        return JobNotFoundError(
+            f"The job's folder, {self.location}, has been removed.\n"
+            "  Kinetic's bucket keeps an object for 30 days."
+        )
+
+    def _required(self, kind: type[M], name: str) -> M:
+        if (raw := self.get(name)) is None:
+            raise self.gone()
+        return kind.from_json(raw)
+
+
+def described(path: str) -> tuple[str, int]:
+    """The hash and the size of one of a job's `entries`."""
+    blob, size, _ = path.rpartition("/")[2].split("#")
+    return blob, int(size)
+
+
+def _link(offset: int) -> str:
+    return f"log/{offset:012}"
+
+
+class _Log(io.RawIOBase):
+    def __init__(self, job: StoredJob) -> None:
+        self._job = job
+        self._offset = 0
+        self._unread = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = offset + (self._offset if whence == io.SEEK_CUR else 0)
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._unread.readinto(buffer)):
+            link = self._job.get(_link(self._offset))
+            if link is None and not self._offset:  # A new job's log has one empty line.
+                raise self._job.gone()
+            self._unread = io.BytesIO(link or b"")
+            count = self._unread.readinto(buffer)
+        self._offset += count
+        return count

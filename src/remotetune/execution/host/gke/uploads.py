@@ -1,0 +1,75 @@
+"""Projects and `Data` in the bucket. Each file is kept once, however many sets hold it."""
+
+import json
+import time
+from collections.abc import Collection
+
+from remotetune.errors import TargetError
+from remotetune.execution import content, transfer
+from remotetune.execution.host.gke.bucket import Bucket, Stored, together
+from remotetune.execution.host.shelf import Part, Shelf
+
+_SETS = "remotetune/content/sets"
+_BLOBS = "remotetune/content/blobs"
+# Kinetic's bucket drops an object after 30 days, however recently it was used. A set that is
+# this fresh has blobs of at most twice the age, which leaves a job two weeks to start.
+_FRESH_SECONDS = 7 * 24 * 3600
+
+
+def stage(bucket: Bucket, files: content.Files) -> str:
+    """Send those of `files` that the bucket lacks, and return the digest of the set."""
+
+    def is_fresh(key: str) -> bool:
+        stored = bucket.find(key)
+        return stored is not None and stored.created > time.time() - _FRESH_SECONDS
+
+    def send(blob: str) -> bool:
+        path = sources[blob]
+        return is_fresh(f"{_BLOBS}/{blob}") or blob == bucket.keep(
+            _BLOBS, path, path.stat().st_size, holds=lambda found: found != blob
+        )
+
+    for _ in range(3):
+        listed = content.manifest(files)
+        digest = content.digest(listed)
+        if is_fresh(f"{_SETS}/{digest}"):
+            return digest
+        sources = {blob.removesuffix("x"): files[name] for name, blob in listed.items()}
+        if all(together(send, sources)):
+            bucket.put(f"{_SETS}/{digest}", json.dumps(listed).encode())
+            return digest
+    raise transfer.changing(files, listed)
+
+
+def fetch(bucket: Bucket, digest: str, shelf: Shelf) -> None:
+    def receive(blob: str) -> None:
+        bucket.download(f"{_BLOBS}/{blob.removesuffix('x')}", shelf.partial(blob))
+        shelf.receive([Part(blob, shelf.partial(blob).stat().st_size, b"", is_last=True)])
+
+    try:
+        listed = _manifest(bucket, f"{_SETS}/{digest}")
+        together(receive, shelf.wanted(listed))
+    except FileNotFoundError as error:
+        raise TargetError(
+            f"a file that was sent for it has gone: {error}.\n  Submit it again."
+        ) from None
+    shelf.keep(listed)
+
+
+def unused(bucket: Bucket, needed: Collection[str], before: float) -> list[list[Stored]]:
+    """The sets that were sent before that time and are not needed, then the blobs of no other."""
+    sets = bucket.listing(f"{_SETS}/")
+    old = [each for each in sets if each.created <= before and _name(each) not in needed]
+    kept = together(lambda each: _manifest(bucket, each.key), set(sets) - set(old))
+    held = {blob.removesuffix("x") for listed in kept for blob in listed.values()}
+    blobs = bucket.listing(f"{_BLOBS}/")
+    return [old, [each for each in blobs if each.created <= before and _name(each) not in held]]
+
+
+def _manifest(bucket: Bucket, key: str) -> dict[str, str]:
+    with transfer.reader(bucket, key) as file:
+        return dict(json.load(file))
+
+
+def _name(stored: Stored) -> str:
+    return stored.key.rpartition("/")[2]

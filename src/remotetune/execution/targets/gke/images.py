@@ -1,0 +1,118 @@
+"""Chooses a job's image, and has Kinetic build one with the job's packages."""
+
+import functools
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from remotetune.errors import InstallError, TargetError
+from remotetune.execution import protocol, records
+from remotetune.execution.environment import machine_settings
+from remotetune.execution.host import installer
+from remotetune.execution.protocol import Packages
+from remotetune.execution.targets.gke.library import keeping_logging, kinetic
+from remotetune.execution.targets.gke.site import Site
+from remotetune.variables import user_variables
+
+# What Kinetic adds to every image.
+_KINETICS = ["jax", "keras", "cloudpickle", "google-cloud-storage"]
+_BUILDING = (
+    "remotetune: waiting for Cloud Build to make an image. Later jobs with these packages reuse it."
+)
+
+
+def image_for(site: Site, packages: Packages) -> str:
+    if site.image == "prebuilt":
+        repository = user_variables().get("KINETIC_BASE_IMAGE_REPO")
+        return str(kinetic("infra.container_builder").get_prebuilt_image(packages.kind, repository))
+    if site.image not in ("built", "bundled"):  # The second is Kinetic's word.
+        return site.image
+    kept = records.private_folder("images") / f"{packages.digest}.txt"
+    if not kept.exists():
+        lines = _to_build_in(packages)
+        with protocol.replacing(kept) as file:
+            # Kinetic drops a line for JAX unless it is marked.
+            file.write("".join(f"{line}  # kn:keep\n" for line in lines).encode())
+    return _built(site.project, site.zone, site.cluster, packages.python, packages.kind, kept)
+
+
+def _to_build_in(packages: Packages) -> list[str]:
+    """The job's packages, or none if a pod has to install them when it starts."""
+    # A build has none of the job's files or variables, and no git.
+    plain = not any(re.search(r"^-|://|\$\{", line) for line in packages.lines)
+    if not plain or packages.constraints or packages.project:
+        return []
+    versions = _resolved(packages)
+    # torch's build depends on the node's driver, and may overwrite the CUDA files of Kinetic's JAX.
+    if not versions or "torch" in versions:
+        return []
+    preferred = {
+        name: version
+        for name, version in versions.items()
+        if packages.preferred.get(name) == version
+    }
+    return [*packages.lines, *installer.pins(preferred)]
+
+
+def _resolved(packages: Packages) -> dict[str, str]:
+    """Here a conflict shows in seconds, and in a build after minutes."""
+    settings = machine_settings()
+    command = [settings["REMOTETUNE_UV"], "--quiet", "pip", "compile", "wanted.txt", "--no-config"]
+    command += ["--constraints", "pins.txt", "--output-file", "all.txt", "--no-build"]
+    command += ["--python", sys.executable, "--python-platform", "x86_64-manylinux_2_36"]
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def attempt(pins: list[str]) -> str:
+            Path(scratch, "pins.txt").write_text("\n".join(pins))
+            done = subprocess.run(
+                command,
+                capture_output=True,
+                text=True,
+                cwd=scratch,
+                env=settings | {"NO_COLOR": "1"},
+            )
+            return done.stderr.strip() if done.returncode else ""
+
+        Path(scratch, "wanted.txt").write_text("\n".join([*packages.lines, *_KINETICS]), "utf-8")
+        if not installer.preferring(packages, attempt):
+            return dict(
+                re.findall(r"^([\w.-]+)==(\S+)", Path(scratch, "all.txt").read_text(), re.MULTILINE)
+            )
+        # The job's packages may only be at odds with the image's, or need building from source.
+        Path(scratch, "wanted.txt").write_text("\n".join(packages.lines), "utf-8")
+        command.remove("--no-build")
+        if "No solution found" in (said := attempt([])):
+            raise InstallError(
+                f"The job's packages cannot be installed. uv says:\n{said}\n"
+                "  Change the project's requirements or pass requirements=."
+            )
+    return {}
+
+
+@functools.cache
+def _built(
+    project: str, zone: str, cluster: str, python: str, kind: str, requirements: Path
+) -> str:
+    builder = kinetic("infra.container_builder")
+    # Looking an image up takes a moment, and building one takes minutes.
+    telling = threading.Timer(5, print, [_BUILDING], {"file": sys.stderr, "flush": True})
+    telling.start()
+    try:
+        with keeping_logging():
+            base = f"python:{python}-slim"
+            return str(
+                builder.get_or_build_container(
+                    base, str(requirements), kind, project, zone, cluster
+                )
+            )
+    except Exception as error:  # Kinetic passes on whatever Google's clients raise.
+        raise TargetError(
+            f"Cloud Build made no image for the job: {error}\n"
+            f"  `gcloud builds list --project={project}` leads to its log. To do without, add "
+            "?image=prebuilt to the target."
+        ) from None
+    finally:
+        telling.cancel()

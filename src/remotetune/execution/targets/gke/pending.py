@@ -1,0 +1,86 @@
+"""Says what a job's pods wait for, from their status and from Kubernetes' events."""
+
+from collections.abc import Sequence
+
+from remotetune.execution.host.gke.api import Json
+from remotetune.execution.host.gke.pods import Pod
+from remotetune.execution.host.gke.workload import Workload
+
+PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+
+
+def reason(workload: Workload, pods: Sequence[Pod]) -> str | None:
+    """None if every pod runs."""
+    current = [pod for pod in pods if not (pod.is_over or pod.is_leaving)]
+    if waiting := sorted(
+        (pod for pod in current if not pod.is_running), key=lambda pod: (pod.is_scheduled, pod.rank)
+    ):
+        pod = waiting[0]
+        if pod.is_scheduled:
+            return _on_its_node(pod)
+        return _for_a_node(pod, workload.events(f"involvedObject.uid={pod.uid}"))
+    if len(current) >= workload.hosts:
+        return None
+    if any(pod.is_leaving and not pod.is_over for pod in pods):
+        return "its old pods to be removed"
+    if refused := workload.events("reason=FailedCreate"):
+        said = _short(refused[-1]["message"])
+        return (
+            f"quota in its namespace ({said})"
+            if "quota" in said
+            else f"leave to create its pod ({said})"
+        )
+    return "Kubernetes to create its pod"
+
+
+def _on_its_node(pod: Pod) -> str:
+    why, said = pod.waiting.get("reason"), _short(pod.waiting.get("message", ""))
+    if why in PULL_FAILURES:
+        return f"its image, which cannot be pulled ({said or why})"
+    if pod.crash:
+        last_words = _short(pod.crash.splitlines()[-1])
+        return f"its container, which has failed, to start again ({last_words})"
+    if pod.ended:
+        return "its container to start again"
+    return (
+        f"its container, which cannot be made ({said})"
+        if said
+        else "its image to be pulled and started"
+    )
+
+
+def _for_a_node(pod: Pod, events: Sequence[Json]) -> str:
+    """The autoscaler's events say more than the scheduler, which sees only today's nodes."""
+    said = {event.get("reason"): _short(event.get("message", "")) for event in events}
+    reasons = [event.get("reason") for event in events]
+    last = next(
+        (each for each in reversed(reasons) if each in ("TriggeredScaleUp", "NotTriggerScaleUp")),
+        None,
+    )
+    # After a failure it backs off and tries again, so that stays the cause until a node comes.
+    if failed := said.get("FailedScaleUp"):
+        return f"{'quota' if 'quota' in failed.lower() else 'capacity in the zone'} ({failed})"
+    if last == "TriggeredScaleUp":
+        return "a node to start"
+    declined = said.get("NotTriggerScaleUp", "")
+    if "backoff" in declined:
+        return f"quota, or capacity in the zone ({declined})"
+    if (
+        "max" in declined
+        or "Insufficient" in pod.unschedulable
+        or "anti-affinity" in pod.unschedulable
+    ):
+        return f"another job to free a node ({_scheduler_says(pod)})"
+    if declined:
+        return "a node pool, since none has its accelerator: `kinetic pool add` makes one"
+    if "selector" in pod.unschedulable:
+        return "a node with its accelerator: none is up, and none comes without a node pool for it"
+    return f"a node ({_scheduler_says(pod)})" if pod.unschedulable else "a node"
+
+
+def _scheduler_says(pod: Pod) -> str:
+    return _short(pod.unschedulable.split(". ")[0])
+
+
+def _short(text: str) -> str:
+    return " ".join(text.split())[:400].rstrip(".")

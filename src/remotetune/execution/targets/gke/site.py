@@ -1,0 +1,93 @@
+"""What a `gke://` URL means. Where it is silent, Kinetic's variables and profile decide."""
+
+import functools
+import re
+from typing import Any
+
+from remotetune.errors import TargetError
+from remotetune.execution.host.gke.api import Api
+from remotetune.execution.host.gke.bucket import Bucket
+from remotetune.execution.targets.address import Address, malformed
+from remotetune.execution.targets.gke import login
+from remotetune.execution.targets.gke.library import kinetic
+from remotetune.variables import user_variables
+
+_FORM = (
+    "gke://project/zone/cluster[?namespace=NAME&bucket=NAME&image=IMAGE&auto=NAME&patience=SECONDS]"
+)
+_OPTIONS = ("namespace", "bucket", "image", "auto", "patience")
+_PARTS = ("project", "zone", "cluster")
+
+
+class Site:
+    def __init__(self, url: str) -> None:
+        address = Address.parse(url, form=_FORM, options=_OPTIONS)
+        self._options = options = address.options
+        parts = [address.machines, *address.path.split("/"), ""]
+        if any(parts[3:]):
+            raise malformed(url, _FORM)
+        self._given = dict(zip(_PARTS, parts, strict=False)) | {
+            "namespace": options.get("namespace", "")
+        }
+        self.project, self.zone, self.cluster = (
+            self._given[part] or self._default(part) for part in _PARTS
+        )
+        patience = options.get("patience", str(24 * 3600))
+        if not patience.isdecimal() or not int(patience):
+            raise malformed(url, _FORM)
+        self.patience = int(patience)
+        self.image = options.get("image") or "built"
+        self.auto = options.get("auto")
+        bucket = options.get("bucket", "").removeprefix("gs://").rstrip("/")
+        self._bucket = _checked("bucket", bucket or f"{self.project}-kn-{self.cluster}-jobs")
+        for part in _PARTS:
+            _checked(part, getattr(self, part))
+        # Whole, so that `attach` finds the job whatever the variables are by then.
+        query = url.partition("?")[2]
+        self.url = f"gke://{self.project}/{self.zone}/{self.cluster}{'?' * bool(query)}{query}"
+
+    @functools.cached_property
+    def namespace(self) -> str:
+        return _checked("namespace", self._given["namespace"] or self._default("namespace"))
+
+    @property
+    def api(self) -> Api:
+        return login.api(self.project, self.zone, self.cluster)
+
+    @property
+    def bucket(self) -> Bucket:
+        return login.bucket(self._bucket, self.project)
+
+    @property
+    def flags(self) -> str:
+        """For Kinetic's commands."""
+        return f"--project {self.project} --zone {self.zone} --cluster {self.cluster}"
+
+    def _default(self, part: str) -> str:
+        return str(self._resolved[part])
+
+    @functools.cached_property
+    def _resolved(self) -> Any:
+        # Kinetic reads its variables from the environment, and not from .env.
+        variables = user_variables()
+        known = {
+            part: given or variables.get(f"KINETIC_{part.upper()}") or None
+            for part, given in self._given.items()
+        }
+        profiles = kinetic("cli.profiles")
+        try:
+            return profiles.resolve_infra(**known)
+        except profiles.ProfileError as error:
+            raise TargetError(f"Kinetic's profile cannot be used: {error}") from None
+        except ValueError:
+            raise TargetError(
+                f"The target names no project.\n  Set KINETIC_PROJECT, or write it as {_FORM}"
+            ) from None
+
+
+def _checked(part: str, name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.:-]*", name):
+        raise TargetError(
+            f"{name!r} cannot be the name of a {part}.\n  Write the target as {_FORM}"
+        )
+    return name

@@ -1,0 +1,86 @@
+"""Hands a job that is in the bucket to Kubernetes, in the form that Kinetic's runner expects."""
+
+import hashlib
+import json
+import pickle
+from datetime import UTC, datetime
+
+from remotetune.execution import bootstrap
+from remotetune.execution.host.gke import pod
+from remotetune.execution.host.gke.bucket import together
+from remotetune.execution.host.gke.stored import StoredJob
+from remotetune.execution.host.gke.workload import Workload
+from remotetune.execution.protocol import Spec, Variables
+from remotetune.execution.targets.gke import manifests
+from remotetune.execution.targets.gke.library import kinetic
+from remotetune.execution.targets.gke.manifests import RBAC, Request
+from remotetune.execution.targets.gke.site import Site
+from remotetune.variables import user_variables
+
+
+def handle_key(job_id: str) -> str:
+    """Kinetic's record of a job. It is written last, and so marks the submission as complete."""
+    return f"{job_id}/handle.json"
+
+
+def submit(
+    site: Site,
+    job: StoredJob,
+    workload: Workload,
+    spec: Spec,
+    request: Request,
+    image: str,
+    variables: Variables,
+) -> None:
+    hashes = _send_launcher(job)
+    settings = {"container_uri": image, "bucket_name": job.bucket.name, **hashes}
+    # Whatever happens from here on, the lease takes the rest with it.
+    lease = site.api.create(
+        workload.path("batch", "jobs"), manifests.lease(workload, image, site.patience)
+    )
+    for group, plural, manifest in (
+        ("", "secrets", manifests.secret(workload, variables)),
+        (RBAC, "roles", manifests.role(workload)),
+        (RBAC, "rolebindings", manifests.binding(workload)),
+        (
+            workload.group,
+            workload.plural,
+            manifests.kinetics(workload, request, spec.retries, settings),
+        ),
+    ):
+        site.api.create(workload.path(group, plural), manifests.owned(manifest, lease))
+    handle = kinetic("jobs").JobHandle(
+        job_id=job.id,
+        backend="gke" if workload.hosts == 1 else "pathways",
+        project=site.project,
+        cluster_name=site.cluster,
+        zone=site.zone,
+        namespace=workload.namespace,
+        bucket_name=job.bucket.name,
+        k8s_name=workload.name,
+        image_uri=image,
+        accelerator=request.shape.kinetic_name,
+        func_name="remotetune",
+        display_name=workload.own_name,
+        created_at=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+    )
+    job.bucket.put(handle_key(job.id), json.dumps(handle.to_dict()).encode())
+
+
+def _send_launcher(job: StoredJob) -> dict[str, str]:
+    """Kinetic would zip the function's folder, `.env` and all, and store captured values.
+
+    So its context is remotetune alone, and its payload names our function, in any Python.
+    """
+    # A script that was written for Kinetic may save its checkpoints there.
+    output = user_variables().get("KINETIC_OUTPUT_DIR") or job.bucket.url(f"outputs/{job.id}")
+    call = {"func": pod.main, "args": (job.bucket.name, job.id), "kwargs": {}}
+    files = {
+        "context.zip": bootstrap.runtime()[1],
+        "payload.pkl": pickle.dumps(call | {"env_vars": {"KINETIC_OUTPUT_DIR": output}}, 4),
+    }
+    together(lambda name: job.bucket.put(f"{job.id}/{name}", files[name]), files)
+    return {
+        f"{name.partition('.')[0]}_sha256": hashlib.sha256(raw).hexdigest()
+        for name, raw in files.items()
+    }

@@ -1,0 +1,184 @@
+"""A target with no host to ask: a job's folder is in the bucket, and Kubernetes runs it."""
+
+import contextlib
+import functools
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO
+
+from remotetune.accelerators import Accelerator
+from remotetune.errors import TargetError, UnreachableError
+from remotetune.execution import content, protocol, transfer
+from remotetune.execution.host import outputs
+from remotetune.execution.host.agent import Agent
+from remotetune.execution.host.cleanup import Force, Pruned
+from remotetune.execution.host.disk import Entry
+from remotetune.execution.host.gke import stored, uploads
+from remotetune.execution.host.gke.api import RefusedError
+from remotetune.execution.host.gke.bucket import together
+from remotetune.execution.host.gke.stored import Outputs, Settings, StoredJob
+from remotetune.execution.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.targets.base import CPU_ONLY, Placement
+from remotetune.execution.targets.gke import checks, cleanup, images, pools, shapes, submission
+from remotetune.execution.targets.gke.manifests import Request
+from remotetune.execution.targets.gke.site import Site
+from remotetune.execution.targets.gke.watcher import Watcher
+from remotetune.execution.targets.hosted import QUEUED_AT_ONCE
+from remotetune.execution.warning import warn
+
+
+class GkeTarget:
+    is_local = False
+    poll_seconds = 0.25
+
+    def __init__(self, url: str) -> None:
+        self._site = Site(url)
+        self.name = self._site.url
+        self._watchers: dict[str, Watcher] = {}
+        self._has_warned = False
+
+    def place(
+        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
+    ) -> Placement:
+        shape = shapes.shape_of(accelerator or pools.automatic(self._site, spot))
+        kind = shape.accelerator.kind
+        if kind == "tpu" and hosts not in (None, shape.accelerator.hosts, shape.hosts):
+            raise TargetError(
+                f"The job asks for {hosts} hosts, and auto is {shape.accelerator.name} on this "
+                "cluster.\n  Name the accelerator."
+            )
+        count = shape.hosts if kind == "tpu" else hosts or 1
+        checks.require_account(self._site)
+        checks.require_bucket(self._site)
+        if count > 1:
+            checks.require_gangs(self._site)
+        request = Request(shape, spot, kind != "cpu" and pools.require(self._site, shape, spot))
+        imposed = CPU_ONLY if kind == "cpu" else {}
+        return Placement(
+            kind, count, QUEUED_AT_ONCE, imposed=imposed, container=True, request=request
+        )
+
+    def stage(self, files: content.Files) -> str:
+        return uploads.stage(self._site.bucket, files)
+
+    def create(self, spec: Spec, call: IO[bytes]) -> str:
+        self._image(spec)  # First, since a build may take minutes, or fail.
+        job = StoredJob(self._site.bucket, spec.job_id)
+        # Below the ports that the kernel hands out.
+        settings = Settings(
+            self._site.namespace, random.SystemRandom().randrange(20000, 30000), self._site.patience
+        )
+        first = {
+            protocol.SPEC: spec,
+            stored.SETTINGS: settings,
+            stored.OUTPUTS: Outputs(),
+            protocol.STATE: State(JobStatus.QUEUED, message=protocol.SUBMITTING),
+        }
+        job.bucket.upload(job.key(protocol.CALL), call, call.seek(0, os.SEEK_END))
+        job.put_log(0, b"\n")
+        together(lambda name: job.put(name, first[name].to_json()), first)
+        return job.location
+
+    def launch(self, location: str, spec: Spec, placement: Placement, variables: Variables) -> None:
+        job, workload = self._job(location), self._watcher(location).workload
+        try:
+            submission.submit(
+                self._site, job, workload, spec, placement.request, self._image(spec), variables
+            )
+        except RefusedError as error:
+            raise TargetError(
+                f"{error}\n  `remotetune doctor` checks the cluster and your rights."
+            ) from None
+
+    def discard(self, location: str) -> None:
+        with contextlib.suppress(RefusedError):  # Then nothing was made either.
+            self._watcher(location).workload.remove()
+        self._site.bucket.remove(each.key for each in cleanup.objects_of(self._job(location)))
+
+    def state(self, location: str) -> State:
+        state = self._job(location).state()
+        try:
+            if not state.finished:
+                state = self._watcher(location).correct(state)
+            if state.finished and self.exists(location):
+                self._watcher(location).workload.remove()  # Usually the pod has done so.
+        except (UnreachableError, RefusedError) as error:
+            # A control plane is away for minutes at each upgrade, while the pods run on.
+            if not (state.finished or self._has_warned):
+                self._has_warned = True
+                warn(
+                    f"Only the bucket tells how the job stands, so a lost pod may not show. {error}"
+                )
+        return state
+
+    def exists(self, location: str) -> bool:
+        return self._job(location).get(protocol.STATE) is not None
+
+    def stop(self, location: str) -> None:
+        self._job(location).put(protocol.CANCEL, b"")
+        self._watcher(location).workload.remove()
+
+    def open(self, path: str) -> IO[bytes]:
+        job_id, _, name = (
+            path.removeprefix(self._site.bucket.url(f"{stored.JOBS}/")).strip("/").partition("/")
+        )
+        job = StoredJob(self._site.bucket, job_id)
+        if name == protocol.LOG:
+            return job.open_log()
+        if name in (protocol.VALUE, protocol.EXCEPTION) and not self.exists(job.location):
+            raise job.gone()
+        return transfer.reader(job.bucket, job.key(name.partition("#")[0]))
+
+    def read_whole(self, paths: list[str]) -> list[bytes]:
+        def read(path: str) -> bytes:
+            with self.open(path) as file:
+                return file.read()
+
+        return together(read, paths)
+
+    def checksums(self, sizes: dict[str, int]) -> dict[str, str]:
+        def checksum(path: str) -> str:
+            blob, size = stored.described(path)
+            if size == sizes[path]:
+                return blob
+            with self.open(path) as file:
+                return content.checksum_of(content.blocks(file, sizes[path]))
+
+        return dict(zip(sizes, together(checksum, sizes), strict=True))
+
+    def outputs(self, location: str) -> Mapping[str, Entry]:
+        return self._job(location).entries()
+
+    def mark_downloaded(self, location: str, files: Mapping[str, Entry]) -> None:
+        with contextlib.suppress(TargetError):  # Without the mark, `prune` only keeps more.
+            self._job(location).put(protocol.DOWNLOADED, outputs.marks(files))
+
+    def hosts(self) -> Mapping[str, Agent]:
+        return {}
+
+    def prune(self, seconds: float, *, force: Force, dry_run: bool) -> Iterator[Pruned]:
+        checks.require_bucket(self._site)
+        yield cleanup.prune(self._site.bucket, self.state, seconds, force=force, dry_run=dry_run)
+
+    def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
+        for check in (
+            checks.credentials,
+            checks.cluster,
+            checks.node_pools,
+            checks.bucket,
+            checks.permissions,
+        ):
+            yield check.__name__.replace("_", " "), functools.partial(check, self._site)
+
+    def _image(self, spec: Spec) -> str:
+        assert spec.packages
+        return images.image_for(self._site, spec.packages)
+
+    def _job(self, location: str) -> StoredJob:
+        return StoredJob(self._site.bucket, location.rpartition("/")[2])
+
+    def _watcher(self, location: str) -> Watcher:
+        if location not in self._watchers:
+            self._watchers[location] = Watcher(self._job(location), self._site.api)
+        return self._watchers[location]

@@ -1,0 +1,119 @@
+"""Corrects a job's stored state by what Kubernetes shows, for when no supervisor can speak."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+
+from remotetune.errors import TargetError
+from remotetune.execution import protocol
+from remotetune.execution.host import failures
+from remotetune.execution.host.failures import Failure
+from remotetune.execution.host.fleets import gke
+from remotetune.execution.host.gke.api import Api, Json
+from remotetune.execution.host.gke.pods import Pod, seconds_since
+from remotetune.execution.host.gke.stored import HOLDER, StoredJob
+from remotetune.execution.host.gke.workload import Workload
+from remotetune.execution.protocol import JobStatus, State
+from remotetune.execution.targets.gke import pending
+from remotetune.execution.targets.gke.submission import handle_key
+
+# A pod that cannot pull its image holds a node that is being paid for.
+PULL_SECONDS = 300
+_QUEUED_SECONDS, _RUNNING_SECONDS = 1, 3
+
+
+class Watcher:
+    def __init__(self, job: StoredJob, api: Api) -> None:
+        self._job = job
+        self._spec, self._settings = job.spec(), job.settings()
+        self.workload = Workload(api, job.id, self._spec.hosts, self._settings)
+        self._looked_at = -math.inf
+        self._last: tuple[State, State] | None = None
+        self._crashes: set[tuple[int, str, int]] = set()
+
+    def correct(self, stored: State) -> State:
+        pause = _RUNNING_SECONDS if stored.status == JobStatus.RUNNING else _QUEUED_SECONDS
+        if not self._last or time.monotonic() > self._looked_at + pause:
+            found = self._look(stored)
+            state = self._job.publish(found.as_state()) if isinstance(found, Failure) else found
+            self._last, self._looked_at = (stored, state), time.monotonic()
+        # A state that has changed since is a supervisor's own word.
+        return self._last[1] if self._last[0] == stored else stored
+
+    def _look(self, stored: State) -> State | Failure:
+        # In this order, so that attempts are never counted against a pod that has only just come.
+        used = self._job.progress()
+        holder = (self._job.get(HOLDER) or b"").decode()
+        submitted = bool(holder or self._job.bucket.find(handle_key(self._job.id)))
+        manifest, pods = self.workload.manifest(), self.workload.pods()
+        supervised = any(pod.uid == holder and not pod.is_over for pod in pods)
+        if not manifest:
+            if any(pod.rank == 0 and pod.is_running for pod in pods):
+                return stored  # It is on its way out, and has the last word.
+            return self._without_workload(stored, submitted)
+        if not supervised and (failure := gke.aftermath(self._spec, self.workload, used)):
+            return failure
+        if failure := self._hopeless(pods) or _given_up(manifest):
+            return failure
+        if not any(pod.is_scheduled and not pod.is_over for pod in pods):
+            with contextlib.suppress(TargetError):
+                self.workload.renew()  # Waiting costs nothing, and someone still cares.
+        if supervised and stored.status == JobStatus.RUNNING:
+            return stored
+        reason = pending.reason(self.workload, pods) or (stored.message if supervised else "")
+        return State(JobStatus.QUEUED, message=reason or "its pod to start")
+
+    def _without_workload(self, stored: State, submitted: bool) -> State | Failure:
+        if self._job.is_cancelled():
+            return failures.CANCELLED
+        if not submitted:
+            spec = self._job.bucket.find(self._job.key(protocol.SPEC))
+            is_recent = spec and spec.created > time.time() - protocol.SILENCE_SECONDS
+            return stored if is_recent else failures.BROKE_OFF
+        if self.workload.lease():
+            return gke.DELETED
+        return Failure(
+            "lost",
+            f"its workload was removed, by hand or because the job was neither running nor being "
+            f"waited for in {self._settings.patience} s.\n"
+            "  Submit it again. For a long queue, add ?patience=SECONDS to the target.",
+        )
+
+    def _hopeless(self, pods: Sequence[Pod]) -> Failure | None:
+        for pod in pods:
+            why = pod.waiting.get("reason")
+            if why in pending.PULL_FAILURES and (
+                why == "InvalidImageName"
+                or (pod.started and seconds_since(pod.started) > PULL_SECONDS)
+            ):
+                return Failure(
+                    "error",
+                    f"its image cannot be pulled: {pod.waiting.get('message', why)}\n"
+                    "  Check ?image= in the target, and that the cluster's nodes may read it.",
+                )
+            if pod.crash:
+                # One failure may only be a pod that asked for its Google identity too early.
+                number = pod.restarts - pod.is_running
+                self._crashes.add((pod.rank, pod.uid, number))
+                if number or sum(rank == pod.rank for rank, *_ in self._crashes) > 1:
+                    return Failure(
+                        "error", f"its container keeps failing:\n{pod.crash}\n{_IMAGE_NEEDS}"
+                    )
+        return None
+
+
+_IMAGE_NEEDS = (
+    "  An image needs Python 3.11 or newer with cloudpickle, absl-py and google-cloud-storage, and "
+    "Kinetic's /app/remote_runner.py. The namespace's `kinetic` account needs access to the bucket."
+)
+
+
+def _given_up(manifest: Json) -> Failure | None:
+    for condition in manifest.get("status", {}).get("conditions") or []:
+        if condition["type"] == "Failed" and condition["status"] == "True":
+            said = (
+                f"its pods kept failing or being lost before it began: {condition.get('message')}."
+            )
+            return Failure("error", f"{said}\n{_IMAGE_NEEDS}")
+    return None
