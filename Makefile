@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraint constraints.txt $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
 
-.PHONY: demo test test-clusters lint install
+.PHONY: demo test test-clusters test-gke lint install
 
 demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
@@ -13,10 +13,16 @@ demo: $(VENV)/torch.installed
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-# As root on Debian. Installs sshd, Slurm and Ray, and runs them in network namespaces.
+# As root on Debian, with micromamba. Installs sshd, Slurm, Ray and Kubernetes, and runs them in
+# network namespaces.
 test-clusters: install
-	tests/clusters/install.sh $(VENV)/ray
+	tests/clusters/install.sh $(VENV)
 	$(BIN)/python -m tests.clusters.rig tests/clusters/suite.sh $(BIN)/pytest
+
+# On a cluster of your own: make test-gke TARGET=gke://project/zone/cluster [ACCELERATOR=NAME]
+test-gke: install
+	$(BIN)/pytest --timeout 3600 --gke "$(or $(TARGET),$(error Name the cluster: TARGET=gke://project/zone/cluster))" \
+		--gke-accelerator "$(ACCELERATOR)" $(addprefix tests/execution/,test_contract.py test_gangs.py test_gke_contract.py)
 
 lint: install
 	$(BIN)/ruff check .
@@ -37,6 +43,6 @@ $(VENV)/torch.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 $(VENV)/dev.installed: pyproject.toml constraints.txt | $(BIN)/uv
-	@echo "Installing remotetune with both engines and the test tools into $(VENV)"
-	$(INSTALL) --editable ".[jax,torch]" --group dev
+	@echo "Installing remotetune with both engines, Kinetic and the test tools into $(VENV)"
+	$(INSTALL) --editable ".[jax,torch,gke]" --group dev
 	@touch $@ $(VENV)/torch.installed

@@ -28,10 +28,21 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--clusters", action="store_true", help="also test on the rig's clusters")
+    parser.addoption(
+        "--gke", metavar="URL", help="test on this cluster of your own, and only there"
+    )
+    parser.addoption("--gke-accelerator", metavar="NAME", help="with --gke, also try this one")
+
+
+def pytest_configure(config):
+    if config.option.gke:  # The caller may be a Google VM, which logs in through that server.
+        del os.environ["NO_GCE_CHECK"]
 
 
 def pytest_ignore_collect(collection_path, config):
-    return True if collection_path.name == "clusters" and not config.option.clusters else None
+    option = config.option
+    wanted = {"clusters": option.clusters, "test_gke_contract.py": option.clusters or option.gke}
+    return None if wanted.get(collection_path.name, True) else True
 
 
 @pytest.fixture
@@ -44,11 +55,20 @@ def token(monkeypatch):
 @pytest.fixture
 def meeting(tmp_path, pytestconfig):
     """A folder that a job can reach on any target, for signals to and from the test."""
+    if pytestconfig.option.gke:
+        pytest.skip("it needs hosts that share this machine's processes and a folder")
     if not pytestconfig.option.clusters:
         return tmp_path
     folder = Path(tempfile.mkdtemp(dir=Path(os.environ["CLUSTER_ROOT"], "meeting")))
     folder.chmod(0o777)
     return folder
+
+
+@pytest.fixture(scope="session")
+def gke(pytestconfig):
+    from tests.gke import Cluster
+
+    return Cluster(pytestconfig.option.gke or os.environ["CLUSTER_GKE"])
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +83,7 @@ def home(tmp_path, tmp_path_factory, monkeypatch, pytestconfig):
     yield folder
     for job in folder.glob("jobs/*"):
         (job / "cancel").touch()
-    if pytestconfig.option.clusters:
+    if pytestconfig.option.clusters or pytestconfig.option.gke:
         cancel_all(jobs())
 
 

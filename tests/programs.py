@@ -81,7 +81,10 @@ def supervisor_of(job):
     [found] = [
         process
         for process in psutil.process_iter(["cmdline"])
-        if re.search(rf"(supervisor|fleets.\w+) import .*{job.id}", str(process.info["cmdline"]))
+        if re.search(
+            rf"((supervisor|fleets.\w+) import |remote_runner).*{job.id}",
+            str(process.info["cmdline"]),
+        )
         and "python" in process.info["cmdline"][0]
     ]
     return found

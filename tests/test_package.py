@@ -67,6 +67,8 @@ def test_a_wheel_with_the_core_alone_runs_functions_and_names_the_missing_extra(
     # Getting as far as the engine means that the packaged example has been read.
     done = subprocess.run(["core/bin/remotetune", "tune"], capture_output=True, text=True)
     assert (done.returncode, "remotetune[torch]" in done.stderr) == (2, True)
+    done = subprocess.run(["core/bin/remotetune", "doctor", "gke://a/b/c"], capture_output=True)
+    assert (done.returncode, b"remotetune[gke]" in done.stderr) == (2, True)
     assert list(Path("core").glob("lib/*/site-packages/remotetune/py.typed"))
 
 

@@ -53,6 +53,17 @@ def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_late
     assert any("the other 3 stay idle" in line for line in job.logs())
 
 
+def test_three_hosts_give_the_curve_of_one_also_when_a_host_has_no_row(settings):
+    settings |= {"engine": "jax"}
+    together = run_tuning(**settings, output="run", hosts=3, accelerator="cpu", target="simulate")
+    alone = recipes.sft(**settings)
+    for key in ("loss", "grad_norm"):
+        curves = ([step[key] for step in run.history] for run in (together, alone))
+        assert next(curves) == pytest.approx(next(curves), rel=1e-4)
+    assert together.metrics["eval_loss"] == pytest.approx(alone.metrics["eval_loss"], abs=1e-4)
+    assert {line[:8] for line in jobs()[0].logs() if "step" in line} == {"[rank 0]"}
+
+
 def test_a_submitted_run_holds_its_output_until_it_is_collected(settings):
     job = run_tuning.submit(**settings, output="run")
     with pytest.raises(errors.OutputError, match="seed: 0 there, 1 now"):
@@ -95,7 +106,7 @@ def test_a_recipe_inside_a_remote_function_writes_to_the_jobs_output(checkpoint)
         ({"model": "other", "engine": "jax"}, errors.ModelError, "engine='torch'"),
         ({"output": "bad.csv/run"}, errors.OutputError, "not a writable folder"),
         ({"accelerator": "b200x16"}, errors.TargetError, "simulate"),
-        ({"accelerator": "tpu-v5e-16", "target": "simulate"}, errors.ConfigError, "4 hosts"),
+        ({"hosts": 2, "target": "simulate"}, errors.ConfigError, "2 hosts, and the torch engine"),
     ],
 )
 def test_a_run_that_cannot_work_is_refused_before_it_ships(settings, change, error, message):

@@ -11,7 +11,11 @@ from tests import programs
 def test_no_file_on_either_side_holds_a_secret(root, hosts):
     assert list(root.glob("callers/*/home*/records/*.json")), "the suite has not run"
     # One planted on each side shows that the search reaches there.
-    planted = [root / "callers/planted", hosts["ray2"].home / ".planted"]
+    planted = [
+        root / "callers/planted",
+        hosts["ray2"].home / ".planted",
+        root / "gke/buckets/planted",
+    ]
     for path in planted:
         path.write_text(f"a{programs.SECRET_PREFIX}z")
     found = programs.files_holding(programs.SECRET_PREFIX, root)
@@ -48,12 +52,20 @@ def test_no_process_is_left(root, hosts):
     assert left() == []
 
 
+def test_no_workload_or_secret_is_left(gke):
+    with contextlib.suppress(AssertionError):
+        programs.eventually(lambda: not gke.objects(), seconds=30)
+    assert gke.objects() == []
+
+
 def is_the_clusters_own(host, process):
     command = " ".join(process.cmdline())
     if host.startswith("ray") and process.uids().real:
         return "remotetune" not in command and command.startswith(
             ("/ray/", "ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent", "ray-dash")
         )
+    if host == "gke":
+        return command.startswith(("sleep infinity", "/kube/")) or "clusters.rig.gke." in command
     return command.startswith(
         (
             "sleep infinity",

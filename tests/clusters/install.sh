@@ -1,13 +1,14 @@
 #!/bin/bash
-# Installs what the test clusters run on: Debian's servers, and Ray in a virtual environment.
-# Usage, as root on Debian: tests/clusters/install.sh DIR
+# Installs what the test clusters run on: Debian's servers, Kubernetes from conda-forge, and in
+# virtual environments Ray and what Kinetic puts in an image.
+# Usage, as root on Debian with micromamba, after `make install`: tests/clusters/install.sh VENV
 set -euo pipefail
 
-ray=$(realpath --canonicalize-missing "${1:?Name the folder for the Ray environment}")
+venv=$(realpath "${1:?Name the virtual environment}")
 cd "$(dirname "$0")/../.."
 
 packages=(
-    iproute2 munge openssh-client openssh-server python3 python3-pip
+    iproute2 munge openssh-client openssh-server openssl python3 python3-pip
     slurm-client slurmctld slurmd tinyproxy-bin
 )
 missing=()
@@ -28,7 +29,17 @@ if ((${#missing[@]})); then
     DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "${missing[@]}"
 fi
 
+[[ -x $venv/kube/bin/kube-apiserver ]] || micromamba create --quiet --yes --prefix "$venv/kube" \
+    --override-channels --channel conda-forge etcd 'kubernetes-server=1.34'
+
 # The hosts see neither a Python in the home of the caller nor this folder at its own path.
-[[ -x $ray/bin/python ]] || .venv/bin/uv venv --quiet --relocatable --python /usr/bin/python3 "$ray"
-.venv/bin/uv pip install --quiet --python "$ray/bin/python" --compile-bytecode \
-    --constraint constraints.txt 'ray[default]==2.61.*'
+environment() {
+    local folder=$venv/$1
+    shift
+    [[ -x $folder/bin/python ]] || "$venv/bin/uv" venv --quiet --relocatable --python /usr/bin/python3 "$folder"
+    "$venv/bin/uv" pip install --quiet --python "$folder/bin/python" --compile-bytecode \
+        --constraint constraints.txt "$@"
+}
+environment ray 'ray[default]==2.61.*'
+environment image jax keras cloudpickle google-cloud-storage uv
+install -D --mode 644 --target-directory "$venv/image/app" "$venv"/lib/*/site-packages/kinetic/runner/remote_runner.py

@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
-from remotetune import recipes, run_tuning
+from remotetune import jobs, recipes, run_tuning
 from tests import programs, tiny
 
-pytestmark = pytest.mark.xdist_group("tuning")
 
-
+@pytest.mark.xdist_group("tuning")
 def test_a_laptop_with_the_core_alone_tunes_the_real_model_over_ssh():
     interpreter = programs.core_only_python()
     script = """
@@ -46,6 +46,7 @@ def test_a_laptop_with_the_core_alone_tunes_the_real_model_over_ssh():
     assert here["eval_loss"] == pytest.approx(metrics["eval_loss"], abs=1e-4)
 
 
+@pytest.mark.xdist_group("tuning")
 @pytest.mark.parametrize(
     ("engine", "target"), [("torch", "ssh://gpubox"), ("jax", "slurm://login")]
 )
@@ -64,3 +65,31 @@ def test_a_model_folder_travels_and_gives_the_run_made_here(checkpoint, engine, 
     stored = json.loads((there.adapter / "adapter_config.json").read_text())
     assert stored["base_model_name_or_path"] == str(Path("model").absolute())
     assert recipes.sft(**settings, output="run") == there
+
+
+@pytest.mark.xdist_group("gke-nodes")
+@pytest.mark.parametrize(("accelerator", "hosts"), [("tpu-v5litepod", 1), ("tpu-v4-16", 2)])
+def test_gemma_is_tuned_with_nf4_on_a_slice_and_the_adapter_comes_back(
+    checkpoint, gke, accelerator, hosts
+):
+    shutil.copytree(checkpoint("gemma3_text"), "model")
+    settings = {
+        "model": {"name": "model", "quantize": "nf4"},
+        "data": {"path": tiny.write_rows("train.jsonl", tiny.ORDERS[:10]), "eval": 0.2},
+        "train": {"steps": 3, "batch_size": 4, "learning_rate": 1e-2},
+        "samples": [],
+    }
+    there = run_tuning(**settings, output="run", target=gke.url, accelerator=accelerator)
+    [job] = jobs()
+    assert there.metrics["engine"] == "jax"
+    assert any("Each of the 2 hosts" in line for line in job.logs()) == (hosts == 2)
+    assert there.metrics["eval_loss"] < there.metrics["eval_loss_before"]
+
+    # The adapter is the one that the same run makes here, on one host.
+    here = recipes.sft(**settings, engine="jax")
+    assert there.metrics["eval_loss"] == pytest.approx(here.metrics["eval_loss"], abs=1e-4)
+    theirs, ours = (load_file(run.adapter / "adapter_model.safetensors") for run in (there, here))
+    assert theirs.keys() == ours.keys()
+    for name in ours:
+        assert theirs[name] == pytest.approx(ours[name], abs=1e-3)
+    gke.assert_nothing_is_left(job)

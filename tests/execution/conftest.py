@@ -6,7 +6,7 @@ import pytest
 
 ON_ONE_HOST = {"local": "local", "simulate": "simulate"}
 ON_TWO_HOSTS = {"simulate": "simulate"}
-SCHEDULED = {"ray": "ray://{CLUSTER_RAY}", "slurm": "slurm://login"}
+SCHEDULED = {"ray": "ray://{CLUSTER_RAY}", "slurm": "slurm://login", "gke": "{CLUSTER_GKE}"}
 
 
 def pytest_generate_tests(metafunc):
@@ -17,6 +17,8 @@ def pytest_generate_tests(metafunc):
         if fixture in metafunc.fixturenames:
             if metafunc.config.option.clusters:
                 urls = {**urls, "ssh": over_ssh, **SCHEDULED}
+            if own := metafunc.config.option.gke:  # The contract needs no accelerator.
+                urls = {"gke": f"{own}{'&' if '?' in own else '?'}auto=cpu"}
             # A cluster's tests run one after another, so that none waits for another's resources.
             cases = [
                 pytest.param(url, id=name, marks=pytest.mark.xdist_group(name))

@@ -103,7 +103,7 @@ def test_hosts_that_share_no_disk_lose_no_file_of_the_same_name(gang_target):
     job.result()
     folder = job.download("got")
     files = {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
-    if gang_target.startswith(("ssh", "ray")):
+    if gang_target.startswith(("ssh", "ray", "gke")):
         assert files == {"same": "alike", "own": "0", "rank-1/own": "1"}
     else:
         assert files.keys() == {"same", "own"}

@@ -108,8 +108,8 @@ def test_local_recognises_a_tpu_vm(monkeypatch):
 
 def test_the_default_target_comes_from_dot_env_and_never_falls_back():
     programs.write({".env": "KINETIC_PROJECT=mine"})
-    with pytest.raises(errors.TargetError, match="KINETIC_PROJECT"):
-        remote(abs)(1)
+    with pytest.raises(errors.TargetError, match="Kinetic cannot provide"):
+        remote(abs, accelerator="b200")(1)
     programs.write({".env": "KINETIC_PROJECT=mine\nREMOTETUNE_TARGET=simulate"})
     assert remote(abs).submit(1).target == "simulate"
     with pytest.raises(errors.TargetError, match="Did you mean 'local'"):

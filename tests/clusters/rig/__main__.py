@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import proxy, ray, slurm, sshd
+from . import gke, proxy, ray, slurm, sshd
 from .hosts import Host
 from .network import Network
 
@@ -28,7 +28,7 @@ def start(cleanup):
     root.chmod(0o755)
     (root / "meeting").mkdir()
     (root / "meeting").chmod(0o1777)
-    network = Network(cleanup, [*sshd.HOSTS, *slurm.HOSTS, *ray.HOSTS])
+    network = Network(cleanup, [*sshd.HOSTS, *slurm.HOSTS, *ray.HOSTS, *gke.HOSTS])
     variables = proxy.start(cleanup, root, network)
     hosts = {name: Host(cleanup, root, network, name, variables) for name in network.addresses}
 
@@ -37,6 +37,7 @@ def start(cleanup):
     ray_nodes = ray.start(hosts, ray_token)
     slurm_config = slurm.start(cleanup, root, hosts)
     sshd.start(root, hosts)
+    for_gke = gke.start(cleanup, root, hosts)
     dashboard = ray.wait(hosts, ray_nodes, ray_token)
 
     fields = ("address", "namespace", "link", "home")
@@ -48,6 +49,7 @@ def start(cleanup):
         "CLUSTER_ROOT": str(root),
         "CLUSTER_RAY": dashboard,
         "RAY_AUTH_TOKEN_PATH": str(ray_token),
+        **for_gke,
     }
 
 

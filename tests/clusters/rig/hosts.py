@@ -8,6 +8,7 @@ from .services import Service
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 TESTER = 4321
+AS_TESTER = ["setpriv", f"--reuid={TESTER}", f"--regid={TESTER}", "--clear-groups"]
 ACCOUNTS = {
     "passwd": f"""\
 root:x:0:0::/root:/bin/bash
@@ -97,12 +98,14 @@ class Host:
         self._init = Service.start(self.cleanup, log, *enter, "sh", "-ec", "\n".join(script))
         self._init.wait_for_line("Booted")
 
+    @property
+    def enter(self):
+        return ["nsenter", "--target", str(self._init.process.pid), "--net", "--mount", "--uts"]
+
     def start(self, name, *command):
-        enter = ["nsenter", "--target", self._init.process.pid, "--net", "--mount", "--uts"]
-        return Service.start(self.cleanup, self.folder / f"{name}.log", *enter, *command)
+        return Service.start(self.cleanup, self.folder / f"{name}.log", *self.enter, *command)
 
     def start_as_tester(self, name, *command):
-        user = ["setpriv", f"--reuid={TESTER}", f"--regid={TESTER}", "--clear-groups"]
         variables = {**self.variables, "HOME": "/home/tester", "USER": "tester"}
         settings = [f"{key}={value}" for key, value in variables.items()]
-        return self.start(name, *user, "env", "--chdir=/home/tester", *settings, *command)
+        return self.start(name, *AS_TESTER, "env", "--chdir=/home/tester", *settings, *command)

@@ -29,7 +29,7 @@ RESOURCES = {"accelerator_type:H100": 1, "TPU": 4, "accelerator_type:TPU-V4": 1}
 def start(hosts, token_file):
     """Returns the nodes' services, for `wait`."""
     if not (ENVIRONMENT / "bin/ray").exists():
-        sys.exit(f"Ray is not installed. Run: tests/clusters/install.sh {ENVIRONMENT}")
+        sys.exit(f"Ray is not installed. Run: tests/clusters/install.sh {sys.prefix}")
     head, worker = (hosts[name] for name in HOSTS)
     # Ray wants the same token on every node and in every request.
     token_file.touch(0o600)

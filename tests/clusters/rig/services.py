@@ -21,11 +21,12 @@ class Service:
     log: Path
 
     @classmethod
-    def start(cls, cleanup, log, *command):
+    def start(cls, cleanup, log, *command, cwd=None):
         with log.open("a") as output:
             process = subprocess.Popen(
                 list(map(str, command)),
                 env={"PATH": SYSTEM_PATH},
+                cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -1,0 +1,48 @@
+"""Usage: storage FOLDER BUCKET... Serves gcp-storage-emulator, and Google's tokens beside it."""
+
+import functools
+import json
+import logging
+import sys
+import threading
+from http.server import ThreadingHTTPServer
+
+from gcp_storage_emulator.server import RequestHandler
+from gcp_storage_emulator.storage import Storage
+
+from .layout import STORAGE_PORT
+
+
+class ForgetfulStorage(Storage):
+    """Objects go to disk, where the search for secrets finds them, deleted ones too."""
+
+    def _write_config_to_file(self):
+        """Rewriting the whole index for each object would take most of the suite's time."""
+
+
+class Handler(RequestHandler):
+    one_at_a_time = threading.Lock()
+
+    def handle_one_request(self):
+        self.rfile.peek(1)  # A client that was killed before it spoke blocks nobody.
+        with self.one_at_a_time:
+            super().handle_one_request()
+
+    def do_POST(self):
+        if self.path != "/token":
+            return super().do_POST()
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"access_token": "rig", "expires_in": 3600}).encode())
+
+
+if __name__ == "__main__":
+    logging.disable(logging.ERROR)  # It logs each object that is not found.
+    storage = ForgetfulStorage(data_dir=sys.argv[1])
+    for name in sys.argv[2:]:
+        storage.create_bucket(name, {"name": name, "kind": "storage#bucket"})
+    ThreadingHTTPServer.request_queue_size = 256
+    server = ThreadingHTTPServer(("0.0.0.0", STORAGE_PORT), functools.partial(Handler, storage))
+    print("Ready")
+    server.serve_forever()
