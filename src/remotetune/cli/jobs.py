@@ -5,7 +5,7 @@ import sys
 
 import remotetune
 from remotetune.cli.printing import AddCommand, add_json_flag, print_json, print_table
-from remotetune.errors import TargetError
+from remotetune.errors import MissingExtraError, TargetError
 
 
 def add_commands(add: AddCommand) -> None:
@@ -37,7 +37,7 @@ def _describe(job: "remotetune.Job[object]", out_of_reach: set[str]) -> dict[str
         if job.target not in out_of_reach or job._has_ended():
             status = job.status()
             reason = job.waiting_for() if status == "queued" else None
-    except TargetError as error:
+    except (TargetError, MissingExtraError) as error:
         out_of_reach.add(job.target)
         print(error, file=sys.stderr)
     named = {"id": job.id, "status": status, "target": job.target, "function": job.function}

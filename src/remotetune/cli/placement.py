@@ -15,7 +15,7 @@ def add_flags(parser: argparse.ArgumentParser, *, for_a_job: bool) -> None:
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
         parser.add_argument(*spellings, default=argparse.SUPPRESS, **settings)
 
-    add("target", help="local, simulate, ssh://host, ray://host:port or slurm://login/partition")
+    add("target", help="local, simulate, or an ssh://, ray://, slurm:// or gke:// URL")
     add("accelerator", metavar="NAME", help="a name from `remotetune accelerators`")
     add("hosts", type=int, metavar="N", help="hosts that run the job together")
     add("requirements", action="append", metavar="FILE|PACKAGE", help="packages for the host")

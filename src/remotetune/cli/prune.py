@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from remotetune.cli.printing import AddCommand, add_json_flag, one_line, print_json
-from remotetune.errors import ConfigError, JobNotFoundError, TargetError
+from remotetune.errors import ConfigError, JobNotFoundError, MissingExtraError, TargetError
 
 if TYPE_CHECKING:
     from remotetune.execution.host.cleanup import Pruned
@@ -52,7 +52,7 @@ def _prune(arguments: argparse.Namespace) -> int:
                 results.append({"target": name, **dataclasses.asdict(pruned)})
                 if not arguments.json:
                     _show(pruned, dry_run)
-        except TargetError as error:
+        except (TargetError, MissingExtraError) as error:
             if arguments.target:
                 raise
             print(f"{error}\n  If {name} is gone, add --target and --forget.", file=sys.stderr)

@@ -120,8 +120,9 @@ def remote(function: Any = None, /, **options: Unpack[OptionValues]) -> Any:
 
     Args:
         accelerator: A name from `remotetune accelerators`, or `auto` for what the target has.
-        target: `local`, `simulate`, `ssh://host`, `ray://host:port` or `slurm://login/partition`.
-            The default is `REMOTETUNE_TARGET`, and then `local`.
+        target: `local`, `simulate`, `ssh://host`, `ray://host:port`, `slurm://login/partition` or
+            `gke://project/zone/cluster`. The default is `REMOTETUNE_TARGET`, then GKE if
+            `KINETIC_PROJECT` is set, and then `local`.
         hosts: How many hosts run the function together. The default is the accelerator's.
         capture_env_vars: Names or `PREFIX_*` patterns, read at each call from the environment
             and then from the nearest `.env`.

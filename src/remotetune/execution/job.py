@@ -43,7 +43,7 @@ class Job(Generic[T]):
     def __repr__(self) -> str:
         try:
             status: str = self.status()
-        except errors.TargetError:
+        except (errors.TargetError, errors.MissingExtraError):
             status = "out of reach"
         return f"<Job {self.id}: {self.function} on {self.target}, {status}>"
 

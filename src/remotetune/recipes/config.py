@@ -156,7 +156,7 @@ class Placement(_Section):
 
     accelerator: str = Field(default="auto", description="a name from `remotetune accelerators`")
     target: str | None = Field(
-        default=None, description="local, simulate, or an ssh://, ray:// or slurm:// URL"
+        default=None, description="local, simulate, or an ssh://, ray://, slurm:// or gke:// URL"
     )
     hosts: Count | None = Field(default=None, description="hosts that run the job together")
     capture_env_vars: Names = Field(default=(), description="names or PREFIX_* patterns to pass on")

@@ -37,12 +37,16 @@ class Handler(RequestHandler):
         self.wfile.write(json.dumps({"access_token": "rig", "expires_in": 3600}).encode())
 
 
-if __name__ == "__main__":
-    logging.disable(logging.ERROR)  # It logs each object that is not found.
-    storage = ForgetfulStorage(data_dir=sys.argv[1])
-    for name in sys.argv[2:]:
+def server_on(address, folder, buckets):
+    storage = ForgetfulStorage(data_dir=str(folder))
+    for name in buckets:
         storage.create_bucket(name, {"name": name, "kind": "storage#bucket"})
     ThreadingHTTPServer.request_queue_size = 256
-    server = ThreadingHTTPServer(("0.0.0.0", STORAGE_PORT), functools.partial(Handler, storage))
+    return ThreadingHTTPServer(address, functools.partial(Handler, storage))
+
+
+if __name__ == "__main__":
+    logging.disable(logging.ERROR)  # It logs each object that is not found.
+    server = server_on(("0.0.0.0", STORAGE_PORT), sys.argv[1], sys.argv[2:])
     print("Ready")
     server.serve_forever()

@@ -16,6 +16,7 @@ from remotetune.execution.host.gke.stored import StoredJob
 from remotetune.execution.protocol import JobStatus, State
 
 _LOG_SECONDS = 0.5
+_CANCEL_SECONDS = 5
 # A reader fetches each link of the log in turn, so this many are replaced by one, level by level.
 _FAN = 16
 _LINK_BYTES = 8 * 2**20
@@ -49,6 +50,8 @@ class Publisher:
         running = State(JobStatus.RUNNING).to_json()
         self._repeat(_LOG_SECONDS, self.flush)
         self._repeat(MIRROR_SECONDS, self._output.update)
+        # For a caller that could reach the bucket, and not the cluster.
+        self._repeat(_CANCEL_SECONDS, self._pass_on_cancel)
         self._repeat(1, lambda: self._sent.get(protocol.STATE) == running and while_running())
 
     def flush(self) -> None:
@@ -88,6 +91,10 @@ class Publisher:
 
         self._threads.append(threading.Thread(target=loop, daemon=True))
         self._threads[-1].start()
+
+    def _pass_on_cancel(self) -> None:
+        if self._job.is_cancelled():
+            (self._folder / protocol.CANCEL).touch()
 
     def _send(self, name: str, send: Callable[[bytes], object]) -> None:
         path = self._folder / name

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import random
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO
 
@@ -27,6 +28,9 @@ from remotetune.execution.targets.gke.watcher import Watcher
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE
 from remotetune.execution.warning import warn
 
+# After a failure, the log is followed for this long before the cluster is asked again.
+_WITHOUT_CLUSTER_SECONDS = 20
+
 
 class GkeTarget:
     is_local = False
@@ -36,7 +40,7 @@ class GkeTarget:
         self._site = Site(url)
         self.name = self._site.url
         self._watchers: dict[str, Watcher] = {}
-        self._has_warned = False
+        self._ask_again_at = 0.0
 
     def place(
         self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
@@ -98,6 +102,8 @@ class GkeTarget:
 
     def state(self, location: str) -> State:
         state = self._job(location).state()
+        if time.monotonic() < self._ask_again_at:
+            return state
         try:
             if not state.finished:
                 state = self._watcher(location).correct(state)
@@ -105,11 +111,11 @@ class GkeTarget:
                 self._watcher(location).workload.remove()  # Usually the pod has done so.
         except (UnreachableError, RefusedError) as error:
             # A control plane is away for minutes at each upgrade, while the pods run on.
-            if not (state.finished or self._has_warned):
-                self._has_warned = True
+            if not (state.finished or self._ask_again_at):
                 warn(
                     f"Only the bucket tells how the job stands, so a lost pod may not show. {error}"
                 )
+            self._ask_again_at = time.monotonic() + _WITHOUT_CLUSTER_SECONDS
         return state
 
     def exists(self, location: str) -> bool:
