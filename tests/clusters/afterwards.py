@@ -52,7 +52,8 @@ def test_no_process_is_left(root, hosts):
     assert left() == []
 
 
-def test_no_workload_or_secret_is_left(gke):
+def test_no_workload_or_secret_is_left(gke, root):
+    assert "would never go" not in (root / "gke/lws.log").read_text()
     with contextlib.suppress(AssertionError):
         programs.eventually(lambda: not gke.objects(), seconds=30)
     assert gke.objects() == []

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from remotetune import context, errors, remote
+from remotetune import attach, context, errors, remote
 from tests import programs
 from tests.clusters.rig.gke.client import Client, pod_path, tell
 
@@ -187,6 +187,21 @@ def test_an_image_without_kinetics_runner_fails_with_its_last_words(gke, root, h
     with pytest.raises(errors.JobError, match=r"(?s)can't open file.*An image needs"):
         job.result(timeout=90)
     gke.assert_nothing_is_left(job)
+
+
+def test_failures_from_before_a_job_began_do_not_end_it(gke, admin):
+    job, [pod] = begun(gke, 1)
+    [status] = pod["status"]["containerStatuses"]
+    status |= {"restartCount": 2, "lastState": {"terminated": {"exitCode": 1, "message": "early"}}}
+    admin.call("PATCH", f"{pod_path(pod)}/status", {"status": {"containerStatuses": [status]}})
+    assert attach(job.id).status() == "running"
+
+
+def test_a_cancel_that_reaches_only_the_bucket_ends_the_job(gke):
+    job, _ = begun(gke, 1)
+    programs.command("cancel", job.id, env=os.environ | {"CLUSTER_USER": "visitor"})
+    wait_unseen(gke, job)
+    assert job.status() == "cancelled"
 
 
 def test_kubernetes_removes_a_job_that_neither_runs_nor_is_waited_for(gke):

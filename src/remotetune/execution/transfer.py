@@ -99,12 +99,10 @@ def reader(host: Readable, path: str) -> IO[bytes]:
     return io.BufferedReader(_RemoteFile(host, path), CHUNK_BYTES)
 
 
-class _RemoteFile(io.RawIOBase):
-    def __init__(self, host: Readable, path: str) -> None:
-        self._host = host
-        self._path = path
-        self._offset = 0
-        self._ended = False
+class AtOffset(io.RawIOBase):
+    """A file that is elsewhere. A subclass reads from `_offset`, and moves it on."""
+
+    _offset = 0
 
     def readable(self) -> bool:
         return True
@@ -115,6 +113,13 @@ class _RemoteFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._offset = offset + (self._offset if whence == io.SEEK_CUR else 0)
         return self._offset
+
+
+class _RemoteFile(AtOffset):
+    def __init__(self, host: Readable, path: str) -> None:
+        self._host = host
+        self._path = path
+        self._ended = False
 
     def readinto(self, buffer: Any) -> int:
         size = min(len(buffer), CHUNK_BYTES)

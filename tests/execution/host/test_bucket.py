@@ -65,8 +65,17 @@ def test_a_job_of_format_1_opens(job, home):
     assert (*stored, job.progress().attempts) == ("succeeded", True, "default", 1)
 
 
-def test_the_first_conclusion_stands(job):
-    assert job.publish(State("failed", "lost")) == job.state() == State("succeeded")
+def test_the_first_conclusion_stands_also_against_a_write_that_was_under_way(job, monkeypatch):
+    job.put(protocol.STATE, State("queued").to_json())
+    get, concluded = job.bucket.get, State("failed", "memory")
+
+    def get_and_be_raced(key):
+        raw = get(key)
+        job.put(protocol.STATE, concluded.to_json())
+        return raw
+
+    monkeypatch.setattr(job.bucket, "get", get_and_be_raced)
+    assert job.publish(State("running")) == job.state() == concluded
 
 
 def test_a_long_log_is_followed_whole_and_read_later_in_few_requests(job, folder, monkeypatch):
@@ -108,7 +117,7 @@ def stored_output(job):
     return {name: job.get(f"files/{blob}") for name, (blob, *_) in job.outputs().merged.items()}
 
 
-@pytest.mark.parametrize("size", [10, 9 * 2**20], ids=["in one request", "resumable"])
+@pytest.mark.parametrize("size", [10, 33 * 2**20], ids=["in one request", "resumable"])
 def test_of_a_file_that_grows_the_bucket_gets_what_was_there(job, folder, monkeypatch, size):
     path, copy = folder / "output/metrics", OutputCopy(job, folder)
     path.write_bytes(first := os.urandom(size))
@@ -131,6 +140,21 @@ def test_a_file_that_is_rewritten_in_mid_upload_keeps_its_last_whole_copy(
     assert stored_output(job) == {"state": b"one"}
     copy.update(final=True)
     assert stored_output(job) == {"state": rewritten}
+
+
+def test_a_checkpoint_that_is_replaced_in_mid_upload_can_be_downloaded(job, folder, monkeypatch):
+    copy, steps = OutputCopy(job, folder), iter(range(1, 9))
+    (folder / "output/step-0").write_text("0")
+
+    def save_the_next():
+        [old] = (folder / "output").iterdir()
+        old.with_name(f"step-{(step := next(steps))}").write_text(str(step))
+        old.unlink()
+
+    while_uploading(monkeypatch, save_the_next)
+    for step in range(3):
+        copy.update()
+        assert stored_output(job) == {f"step-{step}": str(step).encode()}
 
 
 def test_the_next_pod_gets_the_output_back_and_replaced_files_go(job, folder):

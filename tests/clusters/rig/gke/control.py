@@ -38,7 +38,6 @@ def start(host, folder):
         --service-account-issuer=rig --service-account-key-file=/k/accounts.key
         --service-account-signing-key-file=/k/accounts.key --service-cluster-ip-range=10.96.0.0/24
         --disable-admission-plugins=TaintNodesByCondition
-        --enable-admission-plugins=OwnerReferencesPermissionEnforcement
         --encryption-provider-config=/k/encryption.json""".split(),  # noqa: SIM905
         f"--advertise-address={host.address}",
     )

@@ -74,6 +74,7 @@ if __name__ == "__main__":
     while True:
         names = {each["metadata"]["name"] for each in list(stateful_sets.values())}
         for lws in list(sets.values()):
-            if not is_leaving(lws):
-                reconcile(client, lws, list(pods.values()), names)
+            if is_leaving(lws):  # The real one wins the race with the garbage collector.
+                print(lws["metadata"]["name"], "would never go")
+            reconcile(client, lws, list(pods.values()), names)
         time.sleep(0.1)

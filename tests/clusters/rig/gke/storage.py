@@ -1,8 +1,10 @@
 """Usage: storage FOLDER BUCKET... Serves gcp-storage-emulator, and Google's tokens beside it."""
 
 import functools
+import io
 import json
 import logging
+import re
 import sys
 import threading
 from http.server import ThreadingHTTPServer
@@ -29,12 +31,26 @@ class Handler(RequestHandler):
             super().handle_one_request()
 
     def do_POST(self):
-        if self.path != "/token":
-            return super().do_POST()
-        self.rfile.read(int(self.headers["Content-Length"]))
-        self.send_response(200)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.rfile = io.BytesIO(body)
+        if self.path == "/token":
+            self.answer(200, {"access_token": "rig", "expires_in": 3600})
+        elif self.is_raced(body):
+            self.answer(412, {"error": {"message": "The precondition does not hold."}})
+        else:
+            super().do_POST()
+
+    def is_raced(self, body):
+        """The emulator passes over preconditions."""
+        if not (asked := re.search(r"/b/(.+)/o\?.*ifGenerationMatch=(\d+)", self.path)):
+            return False
+        name = re.search(rb'"name": "(.+?)"', body)[1].decode()
+        return self.storage.objects[asked[1]].get(name, {}).get("generation", "0") != asked[2]
+
+    def answer(self, status, fields):
+        self.send_response(status)
         self.end_headers()
-        self.wfile.write(json.dumps({"access_token": "rig", "expires_in": 3600}).encode())
+        self.wfile.write(json.dumps(fields).encode())
 
 
 def server_on(address, folder, buckets):

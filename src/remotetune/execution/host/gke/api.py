@@ -64,8 +64,8 @@ class Api:
         self._body(self._ask("PATCH", path, "application/merge-patch+json", json=changes))
 
     def delete(self, path: str) -> None:
-        """The object stays, marked, until all that it owns has gone."""
-        reply = self._ask("DELETE", path, json={"propagationPolicy": "Foreground"})
+        """With all that it owns. By default a Job would leave that behind."""
+        reply = self._ask("DELETE", path, json={"propagationPolicy": "Background"})
         if reply.status_code != 404:
             self._body(reply)
 

@@ -1,11 +1,13 @@
 """A Cloud Storage bucket, with our errors in place of the client's."""
 
 import base64
+import collections
 import contextlib
 import hashlib
 import io
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeVar
@@ -27,6 +29,8 @@ LOG_IN = "  Log in with `gcloud auth application-default login`."
 # The client keeps ten connections.
 _AT_ONCE = 8
 _SMALL_BYTES = 8 * 2**20
+_CHUNK_BYTES = 32 * 2**20
+_SLOWEST_BYTES_PER_SECOND = 50_000
 
 
 @dataclass(frozen=True)
@@ -71,13 +75,29 @@ class Bucket:
     def put(self, key: str, data: bytes) -> None:
         self.upload(key, io.BytesIO(data), len(data))
 
+    def replace(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
+        """Store what `change` makes of an object, if anything, and start again if it was raced."""
+        while True:
+            with self._asking(key), contextlib.suppress(exceptions.PreconditionFailed):
+                found = self._bucket.get_blob(key, retry=self._retry)
+                if (data := change(self.get(key))) is not None:
+                    unchanged = found.generation if found else 0
+                    self._bucket.blob(key).upload_from_string(
+                        data, if_generation_match=unchanged, retry=self._retry
+                    )
+                return
+
     def upload(self, key: str, file: IO[bytes], size: int, md5: bytes | None = None) -> None:
         """With `md5`, the server stores nothing else."""
-        blob = self._bucket.blob(key)
+        blob = self._bucket.blob(key, chunk_size=_CHUNK_BYTES)
         if md5:
             blob.md5_hash = base64.b64encode(md5).decode()
+        # Over TLS the time limit covers a whole request. The client's own, a minute for 100 MiB,
+        # is too short for a home's uplink.
+        sending = min(size, _CHUNK_BYTES) / _SLOWEST_BYTES_PER_SECOND
+        retry = self._retry.with_timeout(self._retry.timeout + sending)
         with self._asking(key):
-            blob.upload_from_file(_Start(file, size), size=size, retry=self._retry)
+            blob.upload_from_file(_Start(file, size), size=size, timeout=60 + sending, retry=retry)
 
     def keep(self, prefix: str, path: Path, size: int, holds: Callable[[str], bool]) -> str | None:
         """Store a file's first `size` bytes under their hash, unless `holds` says that they are.
@@ -148,11 +168,25 @@ class Bucket:
 
 def together(action: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Each request costs a round trip, so several go at once. Ctrl-C does not wait for them."""
-    pool = ThreadPoolExecutor(_AT_ONCE)
+    tasks = [(item, Future[R]()) for item in items]
+    waiting = collections.deque(tasks)
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                item, outcome = waiting.popleft()
+                try:
+                    outcome.set_result(action(item))
+                except Exception as error:
+                    outcome.set_exception(error)
+
+    # Python would wait for an executor's threads before it exits.
+    for _ in tasks[:_AT_ONCE]:
+        threading.Thread(target=work, daemon=True).start()
     try:
-        return list(pool.map(action, items))
+        return [outcome.result() for _, outcome in tasks]
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        waiting.clear()
 
 
 def _hashes(file: IO[bytes], size: int) -> tuple[str, bytes]:

@@ -8,7 +8,7 @@ from remotetune.execution import protocol
 from remotetune.execution.host import outputs
 from remotetune.execution.host.disk import Disk, Entry
 from remotetune.execution.host.gke.bucket import together
-from remotetune.execution.host.gke.stored import FILES, OUTPUTS, Listing, Outputs, StoredJob
+from remotetune.execution.host.gke.stored import FILES, OUTPUTS, File, Outputs, StoredJob
 
 # How long a replaced file stays, for a download that has already read its name.
 _LINGER_SECONDS = 120
@@ -36,18 +36,28 @@ class OutputCopy:
             self._disk.link(str(self._folder / name), end)
 
     def update(self, *, final: bool = False) -> None:
+        # All of this comes before the uploads, during which the job may go on to the next save.
         entries, links = self._tree()
-        kept = dict(zip(entries, together(self._keep, entries.items()), strict=True))
-        files = {
-            name: (blob, entries[name].size, entries[name].modified)
-            for name, blob in kept.items()
-            if blob
+        places = {
+            name: os.path.realpath(entry.path)
+            for name, entry in outputs.merged(self._folder).items()
         }
-        if not final and (len(files) < len(entries) or self._tree()[0].keys() != entries.keys()):
+        sources = {os.path.realpath(entry.path): name for name, entry in entries.items()}
+        is_steady = self._tree()[0].keys() == entries.keys()
+        files = {
+            name: file
+            for name, file in zip(entries, together(self._keep, entries.items()), strict=True)
+            if file
+        }
+        merged = {
+            name: files[sources[place]]
+            for name, place in places.items()
+            if sources.get(place) in files
+        }
+        if not final and not (is_steady and len(files) == len(entries)):
             # A file that was being renamed or rewritten is here under no name. Its old copy stays.
-            files = self._stored.files | files
-        if files != self._stored.files or links != self._stored.links or final:
-            current = Outputs(self._merged(files), files, links)
+            files, merged = self._stored.files | files, self._stored.merged | merged
+        if (current := Outputs(merged, files, links)) != self._stored:
             self._job.put(OUTPUTS, current.to_json())
             self._stored = current
         now = time.monotonic()
@@ -67,10 +77,10 @@ class OutputCopy:
             links |= {f"{top.name}/{name}": end for name, end in ends.items()}
         return entries, links
 
-    def _keep(self, named: tuple[str, Entry]) -> str | None:
+    def _keep(self, named: tuple[str, Entry]) -> File | None:
         name, entry = named
-        known, *version = self._stored.files.get(name, (None, 0, 0))
-        if known and version == [entry.size, entry.modified]:
+        known = self._stored.files.get(name)
+        if known and known[1:] == (entry.size, entry.modified):
             return known
         try:
             blob = self._job.bucket.keep(
@@ -78,14 +88,7 @@ class OutputCopy:
             )
         except FileNotFoundError:
             return None
-        if blob:
-            self._used[blob] = time.monotonic()
-        return blob
-
-    def _merged(self, files: Listing) -> Listing:
-        by_place = {os.path.realpath(self._folder / name): file for name, file in files.items()}
-        places = {
-            name: os.path.realpath(entry.path)
-            for name, entry in outputs.merged(self._folder).items()
-        }
-        return {name: by_place[place] for name, place in places.items() if place in by_place}
+        if not blob:
+            return None
+        self._used[blob] = time.monotonic()
+        return blob, entry.size, entry.modified

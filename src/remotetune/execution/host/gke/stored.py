@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
 
 from remotetune.errors import JobNotFoundError
-from remotetune.execution import protocol
+from remotetune.execution import protocol, transfer
 from remotetune.execution.host import failures
 from remotetune.execution.host.disk import Entry
 from remotetune.execution.host.gke.bucket import Bucket
@@ -28,8 +28,8 @@ FILES = "files"
 # The uid of the pod that last ran the supervisor.
 HOLDER = "holder"
 
-# For each name: the file's hash, its size, and when it was modified.
-Listing = dict[str, tuple[str, int, int]]
+# Its hash, its size, and when it was modified.
+File = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,14 @@ class Settings(Message):
 @dataclass(frozen=True)
 class Outputs(Message):
     # What `download` fetches.
-    merged: Listing = field(default_factory=dict)
+    merged: dict[str, File] = field(default_factory=dict)
     # What the next pod puts back, by the path within the job's folder.
-    files: Listing = field(default_factory=dict)
+    files: dict[str, File] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for listing in (self.merged, self.files):  # JSON gives lists.
+            listing.update({name: (blob, size, at) for name, (blob, size, at) in listing.items()})
 
 
 class StoredJob:
@@ -91,15 +95,19 @@ class StoredJob:
         return self.get(protocol.CANCEL) is not None
 
     def state(self) -> State:
-        raw = self.get(protocol.STATE)
-        return State.from_json(raw) if raw else failures.removed(self.location).as_state()
+        return self._state_in(self.get(protocol.STATE))
 
     def publish(self, state: State) -> State:
         """Any pod or caller may conclude a job. The first conclusion stands, and is returned."""
-        if (stored := self.state()).finished:
-            return stored
-        self.put(protocol.STATE, state.to_json())
-        return state
+        standing = state
+
+        def unless_concluded(raw: bytes | None) -> bytes | None:
+            nonlocal standing
+            standing = stored if (stored := self._state_in(raw)).finished else state
+            return None if stored.finished else state.to_json()
+
+        self.bucket.replace(self.key(protocol.STATE), unless_concluded)
+        return standing
 
     def put_log(self, offset: int, data: bytes) -> None:
         self.put(_link(offset), data)
@@ -113,6 +121,9 @@ class StoredJob:
             f"The job's folder, {self.location}, has been removed.\n"
             "  Kinetic's bucket keeps an object for 30 days."
         )
+
+    def _state_in(self, raw: bytes | None) -> State:
+        return State.from_json(raw) if raw else failures.removed(self.location).as_state()
 
     def _required(self, kind: type[M], name: str) -> M:
         if (raw := self.get(name)) is None:
@@ -130,21 +141,10 @@ def _link(offset: int) -> str:
     return f"log/{offset:012}"
 
 
-class _Log(io.RawIOBase):
+class _Log(transfer.AtOffset):
     def __init__(self, job: StoredJob) -> None:
         self._job = job
-        self._offset = 0
         self._unread = io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = offset + (self._offset if whence == io.SEEK_CUR else 0)
-        return self._offset
 
     def readinto(self, buffer: Any) -> int:
         if not (count := self._unread.readinto(buffer)):

@@ -1,9 +1,9 @@
 """A job's objects in Kubernetes.
 
 The workload is Kinetic's: a Job for one host, and a LeaderWorkerSet for several. It and the job's
-Secret and Role belong to a *lease*: a Job with no pods, which Kubernetes deletes at its deadline.
-A running job keeps moving that on. So deleting the lease removes everything, and a workload that
-nothing looks after does not hold its nodes for ever.
+Secret and Role belong to a *lease*: a Job that runs nothing, which Kubernetes deletes at its
+deadline. A running job keeps moving that on. So deleting the lease removes everything, and a
+workload that nothing looks after does not hold its nodes for ever.
 """
 
 import time
@@ -36,14 +36,16 @@ class Workload:
         return f"{f'/apis/{group}' if group else '/api'}/v1/namespaces/{self.namespace}/{plural}"
 
     def lease(self) -> Json | None:
-        return _lasting(self._api.find(self._lease))
+        """None once it has run out."""
+        found = _lasting(self._api.find(self._lease))
+        return None if found and failed(found) else found
 
     def manifest(self) -> Json | None:
         """None once it is being deleted."""
         return _lasting(self._api.find(f"{self.path(self.group, self.plural)}/{self.name}"))
 
     def pods(self) -> list[Pod]:
-        found = self._api.items(self.path("", "pods"), labelSelector=f"job-id={self.job_id}")
+        found = self._api.items(self.path("", "pods"), labelSelector=f"job-name={self.name}")
         return [Pod.of(item, self.name, self.hosts) for item in found]
 
     def pod(self, name: str) -> Pod | None:
@@ -72,3 +74,10 @@ class Workload:
 
 def _lasting(found: Json | None) -> Json | None:
     return found if found and "deletionTimestamp" not in found["metadata"] else None
+
+
+def failed(manifest: Json) -> Json | None:
+    """The condition by which Kubernetes has given a Job up, if it has."""
+    conditions = manifest.get("status", {}).get("conditions") or []
+    ends = (each for each in conditions if each["type"] in ("FailureTarget", "Failed"))
+    return next((each for each in ends if each["status"] == "True"), None)

@@ -17,8 +17,8 @@ from remotetune.execution.targets.gke.library import keeping_logging, kinetic
 from remotetune.execution.targets.gke.site import Site
 from remotetune.variables import user_variables
 
-# What Kinetic adds to every image.
-_KINETICS = ["jax", "keras", "cloudpickle", "google-cloud-storage"]
+# What Kinetic adds to every image, in versions that a pod can work with.
+_KINETICS = ["jax", "keras", "cloudpickle", "google-cloud-storage>=3"]
 _BUILDING = (
     "remotetune: waiting for Cloud Build to make an image. Later jobs with these packages reuse it."
 )

@@ -30,14 +30,22 @@ class Request:
 
 
 def lease(workload: Workload, image: str, patience: int) -> Json:
-    never_started = {"restartPolicy": "Never", "containers": [{"name": "none", "image": image}]}
+    """That of several hosts has a pod, which is never scheduled. See `submission._owner`."""
+    gated = {
+        "restartPolicy": "Never",
+        "schedulingGates": [{"name": "remotetune/never"}],
+        "containers": [{"name": "none", "image": image}],
+    }
+    has_pod = workload.hosts > 1
     return _object("batch/v1", "Job", workload) | {
         "spec": {
-            "parallelism": 0,
+            "parallelism": int(has_pod),
             "completions": 1,
+            "backoffLimit": 0,
             "activeDeadlineSeconds": patience,
-            "ttlSecondsAfterFinished": 0,
-            "template": {"spec": never_started},
+            # The pod has to be gone by then.
+            "ttlSecondsAfterFinished": 10 * has_pod,
+            "template": {"spec": gated},
         }
     }
 
@@ -72,9 +80,7 @@ def binding(workload: Workload) -> Json:
 
 def owned(manifest: Json, owner: Json) -> Json:
     reference = {key: owner[key] for key in ("apiVersion", "kind")}
-    reference |= {key: owner["metadata"][key] for key in ("name", "uid")} | {
-        "blockOwnerDeletion": True
-    }
+    reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
     return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [reference]}}
 
 
@@ -133,6 +139,8 @@ def _amend(template: Json, workload: Workload, request: Request) -> None:
         {"name": "variables", "mountPath": str(pod.SECRET), "readOnly": True},
         {"name": "shared-memory", "mountPath": "/dev/shm"},
     ]
+    if request.shape.accelerator.kind == "cpu":  # Otherwise every such pod fits on the first node.
+        container["resources"] = {"requests": {"cpu": "500m", "memory": "2Gi"}}
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"
     # Kinetic tells libtpu that each host is a slice of its own. It also sets TPU_WORKER_ID from a
     # variable that its LeaderWorkerSet lacks, which keeps that from setting the slice's variables.

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import pickle
+import time
 from datetime import UTC, datetime
 
 from remotetune.execution import bootstrap
 from remotetune.execution.host.gke import pod
+from remotetune.execution.host.gke.api import Json, RefusedError
 from remotetune.execution.host.gke.bucket import together
 from remotetune.execution.host.gke.stored import StoredJob
 from remotetune.execution.host.gke.workload import Workload
@@ -16,6 +18,8 @@ from remotetune.execution.targets.gke.library import kinetic
 from remotetune.execution.targets.gke.manifests import RBAC, Request
 from remotetune.execution.targets.gke.site import Site
 from remotetune.variables import user_variables
+
+_POD_SECONDS = 20
 
 
 def handle_key(job_id: str) -> str:
@@ -38,6 +42,7 @@ def submit(
     lease = site.api.create(
         workload.path("batch", "jobs"), manifests.lease(workload, image, site.patience)
     )
+    owner = _owner(site, workload, lease)
     for group, plural, manifest in (
         ("", "secrets", manifests.secret(workload, variables)),
         (RBAC, "roles", manifests.role(workload)),
@@ -48,7 +53,7 @@ def submit(
             manifests.kinetics(workload, request, spec.retries, settings),
         ),
     ):
-        site.api.create(workload.path(group, plural), manifests.owned(manifest, lease))
+        site.api.create(workload.path(group, plural), manifests.owned(manifest, owner))
     handle = kinetic("jobs").JobHandle(
         job_id=job.id,
         backend="gke" if workload.hosts == 1 else "pathways",
@@ -65,6 +70,28 @@ def submit(
         created_at=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
     )
     job.bucket.put(handle_key(job.id), json.dumps(handle.to_dict()).encode())
+
+
+def _owner(site: Site, workload: Workload, lease: Json) -> Json:
+    """The lease, or for several hosts its pod.
+
+    Kubernetes deletes a Job that has run out in the foreground, and with it all that it owns. Until
+    version 0.7, a LeaderWorkerSet that is deleted so makes its pods anew for ever. The Job's pod is
+    deleted sooner, and in the background.
+    """
+    if workload.hosts == 1:
+        return lease
+    deadline = time.monotonic() + _POD_SECONDS
+    while time.monotonic() < deadline:
+        selector = f"job-name={workload.own_name}"
+        if found := site.api.items(workload.path("", "pods"), labelSelector=selector):
+            return found[0] | {"apiVersion": "v1", "kind": "Pod"}
+        time.sleep(0.1)
+    about = f"involvedObject.name={workload.own_name}"
+    said = [
+        each["message"] for each in site.api.items(workload.path("", "events"), fieldSelector=about)
+    ]
+    raise RefusedError(f"Kubernetes makes no pod in {workload.namespace}. {' '.join(said[-1:])}")
 
 
 def _send_launcher(job: StoredJob) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import time
 from collections.abc import Sequence
 
@@ -13,14 +14,19 @@ from remotetune.execution.host.fleets import gke
 from remotetune.execution.host.gke.api import Api, Json
 from remotetune.execution.host.gke.pods import Pod, seconds_since
 from remotetune.execution.host.gke.stored import HOLDER, StoredJob
-from remotetune.execution.host.gke.workload import Workload
+from remotetune.execution.host.gke.workload import Workload, failed
 from remotetune.execution.protocol import JobStatus, State
 from remotetune.execution.targets.gke import pending
 from remotetune.execution.targets.gke.submission import handle_key
 
 # A pod that cannot pull its image holds a node that is being paid for.
 PULL_SECONDS = 300
+_REFUSALS = "not found|manifest unknown|denied|unauthorized|forbidden|no such host"
 _QUEUED_SECONDS, _RUNNING_SECONDS = 1, 3
+_IMAGE_NEEDS = (
+    "  An image needs Python 3.11 or newer with cloudpickle, absl-py and google-cloud-storage>=3, "
+    "and Kinetic's /app/remote_runner.py. The namespace's `kinetic` account must reach the bucket."
+)
 
 
 class Watcher:
@@ -54,13 +60,15 @@ class Watcher:
             return self._without_workload(stored, submitted)
         if not supervised and (failure := gke.aftermath(self._spec, self.workload, used)):
             return failure
+        if supervised and stored.status == JobStatus.RUNNING:
+            self._crashes.clear()
+            return stored
         if failure := self._hopeless(pods) or _given_up(manifest):
             return failure
-        if not any(pod.is_scheduled and not pod.is_over for pod in pods):
-            with contextlib.suppress(TargetError):
-                self.workload.renew()  # Waiting costs nothing, and someone still cares.
-        if supervised and stored.status == JobStatus.RUNNING:
-            return stored
+        if not supervised and self._job.is_cancelled():  # The cluster was out of reach then.
+            return failures.CANCELLED
+        with contextlib.suppress(TargetError):
+            self.workload.renew()  # Someone still cares.
         reason = pending.reason(self.workload, pods) or (stored.message if supervised else "")
         return State(JobStatus.QUEUED, message=reason or "its pod to start")
 
@@ -82,38 +90,33 @@ class Watcher:
 
     def _hopeless(self, pods: Sequence[Pod]) -> Failure | None:
         for pod in pods:
-            why = pod.waiting.get("reason")
-            if why in pending.PULL_FAILURES and (
-                why == "InvalidImageName"
-                or (pod.started and seconds_since(pod.started) > PULL_SECONDS)
-            ):
+            if _cannot_pull(pod):
                 return Failure(
                     "error",
-                    f"its image cannot be pulled: {pod.waiting.get('message', why)}\n"
+                    f"its image cannot be pulled: {pod.waiting.get('message')}\n"
                     "  Check ?image= in the target, and that the cluster's nodes may read it.",
                 )
             if pod.crash:
                 # One failure may only be a pod that asked for its Google identity too early.
                 number = pod.restarts - pod.is_running
                 self._crashes.add((pod.rank, pod.uid, number))
-                if number or sum(rank == pod.rank for rank, *_ in self._crashes) > 1:
+                is_again = number or sum(rank == pod.rank for rank, *_ in self._crashes) > 1
+                if is_again and not pod.is_running:
                     return Failure(
                         "error", f"its container keeps failing:\n{pod.crash}\n{_IMAGE_NEEDS}"
                     )
         return None
 
 
-_IMAGE_NEEDS = (
-    "  An image needs Python 3.11 or newer with cloudpickle, absl-py and google-cloud-storage, and "
-    "Kinetic's /app/remote_runner.py. The namespace's `kinetic` account needs access to the bucket."
-)
+def _cannot_pull(pod: Pod) -> bool:
+    why, said = pod.waiting.get("reason"), pod.waiting.get("message", "")
+    is_refused = why in pending.PULL_FAILURES and re.search(_REFUSALS, said, re.IGNORECASE)
+    is_overdue = pod.started and seconds_since(pod.started) > PULL_SECONDS
+    return why == "InvalidImageName" or bool(is_refused and is_overdue)
 
 
 def _given_up(manifest: Json) -> Failure | None:
-    for condition in manifest.get("status", {}).get("conditions") or []:
-        if condition["type"] == "Failed" and condition["status"] == "True":
-            said = (
-                f"its pods kept failing or being lost before it began: {condition.get('message')}."
-            )
-            return Failure("error", f"{said}\n{_IMAGE_NEEDS}")
-    return None
+    if not (condition := failed(manifest)):
+        return None
+    said = f"its pods kept failing or being lost before it began: {condition.get('message')}."
+    return Failure("error", f"{said}\n{_IMAGE_NEEDS}")
