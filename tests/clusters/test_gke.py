@@ -93,7 +93,7 @@ def test_a_slice_keeps_to_one_pool_and_leaves_its_tpu_variables_to_the_cluster(g
             {"accelerator": "tpu-v5p-16"},
             "kinetic pool add --accelerator tpu-v5p-2x2x2 --project",
         ),
-        ("", {"accelerator": "l4", "spot": True}, "gpu-l4 --spot"),
+        ("", {"accelerator": "l4", "spot": True}, r"(?s)asks for l4 \(spot\).*gpu-l4 --spot"),
         ("&namespace=nowhere", {}, "no namespace 'nowhere' with a service account"),
         ("&bucket=missing", {}, "gs://missing does not exist"),
     ],

@@ -1,12 +1,14 @@
 """Pods that are lost, killed or never start."""
 
 import os
+import signal
+import subprocess
 import sys
 import time
 
 import pytest
 
-from remotetune import attach, context, errors, remote
+from remotetune import attach, context, errors, jobs, remote
 from tests import programs
 from tests.clusters.rig.gke.client import Client, pod_path, tell
 
@@ -127,7 +129,7 @@ def waits_for(job, text):
 
 def test_a_pending_job_says_why_and_can_be_cancelled(gke, admin):
     job = remote(abs, target=gke.url, accelerator="h100").submit(1)
-    waits_for(job, "none comes without a node pool")
+    waits_for(job, "none is up, so a node pool has to start one")
     [pod] = gke.pods(job)
     # No autoscaler runs here. These are its events as GKE's users report them.
     for reason, message, expected in [
@@ -202,6 +204,31 @@ def test_a_cancel_that_reaches_only_the_bucket_ends_the_job(gke):
     programs.command("cancel", job.id, env=os.environ | {"CLUSTER_USER": "visitor"})
     wait_unseen(gke, job)
     assert job.status() == "cancelled"
+
+
+def test_ctrl_c_again_and_again_removes_the_workload_though_the_bucket_stalls(gke):
+    script = f"""
+        import signal, sys, time
+        from remotetune import remote
+        from remotetune.execution.host.gke.bucket import Bucket
+
+        def interrupt(*_):
+            Bucket._asking = lambda *_: time.sleep(600)
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, interrupt)
+        remote(print, target={gke.url!r}, accelerator="h100")()
+    """
+    programs.write({"call.py": script})
+    with subprocess.Popen([sys.executable, "call.py"], stderr=subprocess.PIPE) as caller:
+        assert b"waiting for" in caller.stderr.readline()
+        for _ in range(3):
+            caller.send_signal(signal.SIGINT)
+            time.sleep(0.1)
+        try:
+            gke.assert_nothing_is_left(jobs()[0])
+        finally:
+            caller.kill()
 
 
 def test_kubernetes_removes_a_job_that_neither_runs_nor_is_waited_for(gke):

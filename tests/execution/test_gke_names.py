@@ -97,6 +97,11 @@ def test_kinetics_names_mean_the_same_here_unless_they_count_chips_of_two_cores(
     assert parse(shape.kinetic_name, spot=options.wants_spot()) == parse(name)
 
 
+def test_an_option_of_kinetics_says_what_takes_its_place():
+    with pytest.raises(errors.ConfigError, match=r"gke://\?image="):
+        Options().updated(container_image="prebuilt")
+
+
 def test_kinetics_variables_and_profile_fill_in_the_target(monkeypatch, tmp_path):
     monkeypatch.setenv("KINETIC_PROFILES_FILE", str(tmp_path / "profiles.json"))
     programs.write({".env": "KINETIC_PROJECT=mine"})
@@ -116,7 +121,7 @@ def test_kinetics_variables_and_profile_fill_in_the_target(monkeypatch, tmp_path
     [
         ("gke://", "names no project"),
         ("gke://a/b/c/d", "not a valid target"),
-        ("gke://a/b/c?patience=long", "not a valid target"),
+        ("gke://a/b/c?patience=1h", "whole number of seconds"),
         ("gke://a/b/c?namespce=x", "Did you mean 'namespace'"),
         ("gke://a/b/--help", "cannot be the name of a cluster"),
         ("gke://a/b/c?bucket=gs://mine/folder", "cannot be the name of a bucket"),

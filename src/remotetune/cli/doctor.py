@@ -16,14 +16,15 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from remotetune.execution.doctor import examine
+    from remotetune.execution.doctor import Finding, examine
 
     vars(arguments).setdefault("target", arguments.named)
-    findings = []
+    findings: list[Finding] = []
     for finding in examine(placement.options(arguments)):
+        alike = [each.check for each in findings if each.detail == finding.detail and not each.ok]
         findings.append(finding)
         if not arguments.json:
-            detail = finding.detail.replace("\n", "\n      ")
+            detail = f"see {alike[0]}" if alike else finding.detail.replace("\n", "\n      ")
             print(f"{'ok    ' if finding.ok else 'FAILED'}  {finding.check}: {detail}", flush=True)
     ok = all(finding.ok for finding in findings)
     if arguments.json:

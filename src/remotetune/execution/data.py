@@ -67,7 +67,9 @@ def download(url: str, folder: Path) -> Path:
             filesystem, source = fsspec.url_to_fs(url)
             filesystem.get(source.rstrip("/"), str(path), recursive=True)
     except ImportError as error:
-        raise MissingExtraError(f"Data({shown!r}) needs another package: {error}") from None
+        raise MissingExtraError(
+            f"Data({shown!r}) needs another package: {error}\n  Add it to the job's requirements."
+        ) from None
     except (OSError, ValueError) as error:
         raise DataError(
             f"Cannot fetch Data({shown!r}): {error!r}\n"

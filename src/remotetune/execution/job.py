@@ -191,7 +191,11 @@ def cancel_all(running: list[Job[Any]]) -> None:
     for job in running:
         if not job.status().finished:
             job._target.stop(job._record.location)
-    for job in running:
+    wait_for_ends(running)
+
+
+def wait_for_ends(stopping: list[Job[Any]]) -> None:
+    for job in stopping:
         while not job.status().finished:
             time.sleep(job._target.poll_seconds)
 

@@ -14,6 +14,16 @@ from remotetune.errors import ConfigError, suggestion
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # Kinetic's other way to ask for spot.
 _SPOT = r"(?i):spot\s*$"
+# For a script that comes from Kinetic.
+_KINETICS = {
+    **dict.fromkeys(("project", "zone", "cluster"), "Pass target='gke://project/zone/cluster'."),
+    "namespace": "Pass target='gke://?namespace=NAME'.",
+    "container_image": "Pass target='gke://?image=NAME'.",
+    "base_image_repo": "Set KINETIC_BASE_IMAGE_REPO.",
+    "volumes": "Pass the function a remotetune.Data argument.",
+    "output_dir": "Write to context().output_dir, or set KINETIC_OUTPUT_DIR.",
+    "backend": "Leave it out: the number of hosts decides.",
+}
 
 
 class OptionValues(TypedDict, total=False):
@@ -68,6 +78,8 @@ class Options:
     def updated(self, **values: Unpack[OptionValues]) -> Self:
         known = list(OptionValues.__annotations__)
         for name in values:
+            if name in _KINETICS:
+                raise ConfigError(f"@remote has no option {name!r}.\n  {_KINETICS[name]}")
             if name not in known:
                 raise ConfigError(
                     f"@remote has no option {name!r}.{suggestion(name, known)}\n"

@@ -1,14 +1,16 @@
 """Waits for jobs on the caller's behalf: shows their output, and ends them if the wait ends."""
 
+import contextlib
 import itertools
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from remotetune.errors import DisconnectedError, UnreachableError
-from remotetune.execution.job import Job, cancel_all, log_reader, waiting_for
+from remotetune.errors import DisconnectedError, JobNotFoundError, TargetError, UnreachableError
+from remotetune.execution.job import Job, log_reader, wait_for_ends, waiting_for
 from remotetune.execution.outage import Outage
 from remotetune.execution.warning import warn
 
@@ -17,6 +19,8 @@ T = TypeVar("T")
 
 # A shorter wait is not worth a line.
 _QUIET_SECONDS = 2
+# For this long, another Ctrl-C does not keep a cancel from being sent.
+_INSISTING_SECONDS = 5
 
 
 class _Follower:
@@ -118,10 +122,36 @@ def wait_all(
 
 def _end(jobs: list[Job[Any]]) -> None:
     """Cancel, without hiding the reason for that behind a lost connection."""
+    if not jobs:
+        return
+    going_on, asked = list(jobs), threading.Event()
+
+    def ask() -> None:
+        try:
+            for job in jobs:
+                # Its folder may have gone, and the job with it.
+                with contextlib.suppress(OSError, JobNotFoundError):
+                    job._target.stop(job._record.location)
+                going_on.remove(job)
+        except TargetError:
+            pass
+        finally:
+            asked.set()
+
+    # In a thread, so that an impatient second Ctrl-C leaves no job running up a bill.
+    threading.Thread(target=ask, daemon=True).start()
+    deadline = time.monotonic() + _INSISTING_SECONDS
     try:
-        cancel_all(jobs)
-    except UnreachableError:
-        for job in jobs:
+        while not asked.is_set():
+            try:
+                asked.wait()
+            except KeyboardInterrupt:
+                if time.monotonic() > deadline:
+                    raise
+    finally:
+        for job in list(going_on):
             warn(
                 f"Job {job.id} is out of reach, and goes on. `remotetune cancel` can end it later."
             )
+    with contextlib.suppress(UnreachableError):
+        wait_for_ends([job for job in jobs if job not in going_on])

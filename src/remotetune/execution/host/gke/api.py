@@ -14,6 +14,9 @@ Json = dict[str, Any]
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PAUSES = (0, 0.5, 2)
+# A caller shows no log while it waits for an answer.
+_SECONDS = 8
+_WEBHOOK_SECONDS = 35
 
 
 class RefusedError(TargetError):
@@ -72,7 +75,10 @@ class Api:
     def _ask(
         self, method: str, path: str, kind: str = "application/json", **request: Any
     ) -> requests.Response:
+        deadline = time.monotonic() + _SECONDS
         for pause in _PAUSES:
+            if time.monotonic() > deadline:
+                break
             time.sleep(pause)
             try:
                 reply = self._session.request(
@@ -81,7 +87,7 @@ class Api:
                     headers={**self._headers(), "Content-Type": kind},
                     # Otherwise REQUESTS_CA_BUNDLE would overrule the session's.
                     verify=self._session.verify,
-                    timeout=(5, 30),
+                    timeout=_WEBHOOK_SECONDS if method == "POST" else _SECONDS,
                     **request,
                 )
             except requests.RequestException as error:

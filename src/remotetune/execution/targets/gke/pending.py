@@ -74,7 +74,7 @@ def _for_a_node(pod: Pod, events: Sequence[Json]) -> str:
     if declined:
         return "a node pool, since none has its accelerator: `kinetic pool add` makes one"
     if "selector" in pod.unschedulable:
-        return "a node with its accelerator: none is up, and none comes without a node pool for it"
+        return "a node with its accelerator: none is up, so a node pool has to start one"
     return f"a node ({_scheduler_says(pod)})" if pod.unschedulable else "a node"
 
 

@@ -1,5 +1,6 @@
 """What a cluster's node pools provide. Most have no node until a pod asks, so gcloud is asked."""
 
+import dataclasses
 import functools
 import json
 from dataclasses import dataclass
@@ -72,7 +73,8 @@ def require(site: Site, shape: Shape, spot: bool) -> bool:
     has = ", ".join(dict.fromkeys(str(pool) for pool in found.pools if pool.provides))
     add = f"kinetic pool add --accelerator {shape.kinetic_name}{' --spot' * spot} {site.flags}"
     ways = [f"  To add a node pool{' of spot nodes' * spot}: {add}"]
-    raise lacking(shape.accelerator, f"the cluster {site.cluster}", has, *ways)
+    asked = dataclasses.replace(shape.accelerator, name=name + " (spot)" * spot)
+    raise lacking(asked, f"the cluster {site.cluster}", has, *ways)
 
 
 def _capacities(found: Pools, shape: Shape) -> set[bool]:

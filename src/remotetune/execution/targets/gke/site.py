@@ -34,7 +34,9 @@ class Site:
         )
         patience = options.get("patience", str(24 * 3600))
         if not patience.isdecimal() or not int(patience):
-            raise malformed(url, _FORM)
+            raise TargetError(
+                f"patience is a whole number of seconds, 1 or more, not {patience!r}."
+            )
         self.patience = int(patience)
         self.image = options.get("image") or "built"
         self.auto = options.get("auto")

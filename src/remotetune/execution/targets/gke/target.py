@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO
@@ -30,6 +31,7 @@ from remotetune.execution.warning import warn
 
 # After a failure, the log is followed for this long before the cluster is asked again.
 _WITHOUT_CLUSTER_SECONDS = 20
+_MARKING_SECONDS = 3
 
 
 class GkeTarget:
@@ -91,9 +93,10 @@ class GkeTarget:
                 self._site, job, workload, spec, placement.request, self._image(spec), variables
             )
         except RefusedError as error:
-            raise TargetError(
-                f"{error}\n  `remotetune doctor` checks the cluster and your rights."
-            ) from None
+            remedy = "`remotetune doctor` checks the cluster and your rights."
+            if "Secret" in str(error) and "Too long" in str(error):
+                remedy = "A job's variables may hold 1 MiB in all. Pass larger values as Data."
+            raise TargetError(f"{error}\n  {remedy}") from None
 
     def discard(self, location: str) -> None:
         with contextlib.suppress(RefusedError):  # Then nothing was made either.
@@ -122,7 +125,14 @@ class GkeTarget:
         return self._job(location).get(protocol.STATE) is not None
 
     def stop(self, location: str) -> None:
-        self._job(location).put(protocol.CANCEL, b"")
+        def mark() -> None:
+            with contextlib.suppress(TargetError):
+                self._job(location).put(protocol.CANCEL, b"")
+
+        # The mark says why the workload goes. A bucket that stalls must not keep it running.
+        marking = threading.Thread(target=mark, daemon=True)
+        marking.start()
+        marking.join(_MARKING_SECONDS)
         self._watcher(location).workload.remove()
 
     def open(self, path: str) -> IO[bytes]:
