@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors, jobs
-from remotetune.execution import protocol
+from remotetune.execution import content, protocol
 from remotetune.execution.host.gke import bucket as bucket_module
 from remotetune.execution.host.gke import uploads
 from remotetune.execution.host.gke.bucket import Bucket
@@ -155,6 +155,18 @@ def test_a_checkpoint_that_is_replaced_in_mid_upload_can_be_downloaded(job, fold
     for step in range(3):
         copy.update()
         assert stored_output(job) == {f"step-{step}": str(step).encode()}
+
+
+def test_output_that_has_not_changed_is_not_read_again(job, folder, monkeypatch):
+    programs.write({"output/same": "a", "output-1/same": "a"}, folder)
+    copy, read, checksum = OutputCopy(job, folder), [], content.checksum
+    monkeypatch.setattr(content, "checksum", lambda path: read.append(path) or checksum(path))
+    for _ in range(3):
+        copy.update()
+    assert (stored_output(job), len(read)) == ({"same": b"a"}, 2)
+    programs.write({"output-1/same": "bb"}, folder)
+    copy.update()
+    assert stored_output(job) == {"same": b"a", "rank-1/same": b"bb"}
 
 
 def test_the_next_pod_gets_the_output_back_and_replaced_files_go(job, folder):

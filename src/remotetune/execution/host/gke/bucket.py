@@ -75,17 +75,19 @@ class Bucket:
     def put(self, key: str, data: bytes) -> None:
         self.upload(key, io.BytesIO(data), len(data))
 
-    def replace(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
-        """Store what `change` makes of an object, if anything, and start again if it was raced."""
+    def put_unless(
+        self, key: str, data: bytes, stays: Callable[[bytes | None], bool]
+    ) -> bytes | None:
+        """Replace an object unless it `stays`, judging again if raced. Returns what it holds."""
         while True:
             with self._asking(key), contextlib.suppress(exceptions.PreconditionFailed):
                 found = self._bucket.get_blob(key, retry=self._retry)
-                if (data := change(self.get(key))) is not None:
-                    unchanged = found.generation if found else 0
-                    self._bucket.blob(key).upload_from_string(
-                        data, if_generation_match=unchanged, retry=self._retry
-                    )
-                return
+                if stays(held := self.get(key)):
+                    return held
+                self._bucket.blob(key).upload_from_string(
+                    data, if_generation_match=found.generation if found else 0, retry=self._retry
+                )
+                return data
 
     def upload(self, key: str, file: IO[bytes], size: int, md5: bytes | None = None) -> None:
         """With `md5`, the server stores nothing else."""

@@ -13,6 +13,9 @@ from remotetune.execution.host.gke.stored import FILES, OUTPUTS, File, Outputs, 
 # How long a replaced file stays, for a download that has already read its name.
 _LINGER_SECONDS = 120
 
+# Files and links, by their path within the job's folder.
+Tree = tuple[dict[str, Entry], dict[str, str]]
+
 
 class OutputCopy:
     def __init__(self, job: StoredJob, folder: Path) -> None:
@@ -20,6 +23,7 @@ class OutputCopy:
         self._folder = folder
         self._disk = Disk(folder.parents[1])
         self._stored = Outputs()
+        self._copied: Tree | None = None
         # For each hash in the bucket, when a file last had it.
         self._used: dict[str, float] = {}
 
@@ -36,8 +40,14 @@ class OutputCopy:
             self._disk.link(str(self._folder / name), end)
 
     def update(self, *, final: bool = False) -> None:
+        # Merging compares the ranks' files by content, which is too dear to repeat for nothing.
+        if (tree := self._tree()) != self._copied or final:
+            self._copied = tree if self._copy(*tree, final=final) else None
+        self._remove_replaced(final=final)
+
+    def _copy(self, entries: dict[str, Entry], links: dict[str, str], *, final: bool) -> bool:
+        """Returns whether the bucket now has just these."""
         # All of this comes before the uploads, during which the job may go on to the next save.
-        entries, links = self._tree()
         places = {
             name: os.path.realpath(entry.path)
             for name, entry in outputs.merged(self._folder).items()
@@ -54,12 +64,16 @@ class OutputCopy:
             for name, place in places.items()
             if sources.get(place) in files
         }
-        if not final and not (is_steady and len(files) == len(entries)):
+        is_whole = is_steady and len(files) == len(entries)
+        if not (final or is_whole):
             # A file that was being renamed or rewritten is here under no name. Its old copy stays.
             files, merged = self._stored.files | files, self._stored.merged | merged
         if (current := Outputs(merged, files, links)) != self._stored:
             self._job.put(OUTPUTS, current.to_json())
             self._stored = current
+        return is_whole
+
+    def _remove_replaced(self, *, final: bool) -> None:
         now = time.monotonic()
         named = [*self._stored.files.values(), *self._stored.merged.values()]
         self._used |= {blob: now for blob, *_ in named}
@@ -68,7 +82,7 @@ class OutputCopy:
             del self._used[blob]
         self._job.bucket.remove(self._job.key(f"{FILES}/{blob}") for blob in old)
 
-    def _tree(self) -> tuple[dict[str, Entry], dict[str, str]]:
+    def _tree(self) -> Tree:
         entries: dict[str, Entry] = {}
         links: dict[str, str] = {}
         for top in self._folder.glob(f"{protocol.OUTPUT}*"):

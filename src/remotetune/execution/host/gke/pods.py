@@ -19,7 +19,6 @@ EVICTIONS = "reason=Evicted"
 
 @dataclass(frozen=True)
 class Pod:
-    name: str
     uid: str
     rank: int
     address: str | None
@@ -48,7 +47,6 @@ class Pod:
         # A LeaderWorkerSet's pods are WORKLOAD-0, WORKLOAD-0-1, WORKLOAD-0-2 and so on.
         rank = metadata["name"].removeprefix(f"{workload}-0").lstrip("-") if hosts > 1 else ""
         return cls(
-            name=metadata["name"],
             uid=metadata["uid"],
             rank=int(rank or 0),
             address=status.get("podIP"),
@@ -77,7 +75,7 @@ def seconds_since(moment: str) -> float:
     return time.time() - datetime.fromisoformat(moment).timestamp()
 
 
-def out_of_memory(pods: Sequence[Pod], evictions: Sequence[Json], hosts: int) -> Failure | None:
+def _out_of_memory(pods: Sequence[Pod], evictions: Sequence[Json], hosts: int) -> Failure | None:
     """The kernel kills the whole container, unless the kubelet evicts the pod first."""
     for pod in pods:
         if pod.ended.get("reason") == "OOMKilled" and pod.ended.get("exitCode") == _KILLED:
@@ -90,7 +88,7 @@ def out_of_memory(pods: Sequence[Pod], evictions: Sequence[Json], hosts: int) ->
 
 def loss(pods: Sequence[Pod], evictions: Sequence[Json], hosts: int) -> Failure | None:
     """What shows of a lost pod. Its peers' deletion, which follows, is not the cause."""
-    if failure := out_of_memory(pods, evictions, hosts):
+    if failure := _out_of_memory(pods, evictions, hosts):
         return failure
     for pod in pods:
         if pod.disruption:

@@ -99,15 +99,10 @@ class StoredJob:
 
     def publish(self, state: State) -> State:
         """Any pod or caller may conclude a job. The first conclusion stands, and is returned."""
-        standing = state
-
-        def unless_concluded(raw: bytes | None) -> bytes | None:
-            nonlocal standing
-            standing = stored if (stored := self._state_in(raw)).finished else state
-            return None if stored.finished else state.to_json()
-
-        self.bucket.replace(self.key(protocol.STATE), unless_concluded)
-        return standing
+        standing = self.bucket.put_unless(
+            self.key(protocol.STATE), state.to_json(), lambda held: self._state_in(held).finished
+        )
+        return self._state_in(standing)
 
     def put_log(self, offset: int, data: bytes) -> None:
         self.put(_link(offset), data)

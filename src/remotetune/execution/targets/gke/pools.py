@@ -58,8 +58,8 @@ def require(site: Site, shape: Shape, spot: bool) -> bool:
     """Refuse a shape that no pool provides. Returns whether the job can keep off spot nodes."""
     try:
         found = read(site)
-        if spot not in _capacities(found, shape):  # The pool may have been added since.
-            _read.cache_clear()
+        if not found.self_made and spot not in _capacities(found, shape):
+            _read.cache_clear()  # The pool may have been added since.
             found = read(site)
     except UnreachableError:  # Should there be no pool, the job will say so while it waits.
         return False

@@ -1,5 +1,6 @@
 """What Kinetic makes of the catalogue's accelerators."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,7 @@ class Shape:
         return fields
 
 
+@functools.cache
 def offered() -> list[Shape]:
     """All of the catalogue that Kinetic provides, the newest hardware first."""
     registry = kinetic("core.accelerators")

@@ -22,7 +22,7 @@ _PARTS = ("project", "zone", "cluster")
 class Site:
     def __init__(self, url: str) -> None:
         address = Address.parse(url, form=_FORM, options=_OPTIONS)
-        self._options = options = address.options
+        options = address.options
         parts = [address.machines, *address.path.split("/"), ""]
         if any(parts[3:]):
             raise malformed(url, _FORM)
@@ -41,6 +41,7 @@ class Site:
         self.image = options.get("image") or "built"
         self.auto = options.get("auto")
         bucket = options.get("bucket", "").removeprefix("gs://").rstrip("/")
+        # Kinetic's own name for it. To ask Kinetic would make every `attach` import it.
         self._bucket = _checked("bucket", bucket or f"{self.project}-kn-{self.cluster}-jobs")
         for part in _PARTS:
             _checked(part, getattr(self, part))
