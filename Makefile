@@ -43,6 +43,6 @@ $(VENV)/torch.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 $(VENV)/dev.installed: pyproject.toml constraints.txt | $(BIN)/uv
-	@echo "Installing remotetune with both engines, Kinetic and the test tools into $(VENV)"
-	$(INSTALL) --editable ".[jax,torch,gke]" --group dev
+	@echo "Installing remotetune with both engines, Kinetic, the trackers and the test tools into $(VENV)"
+	$(INSTALL) --editable ".[jax,torch,gke,s3,wandb,mlflow,tensorboard]" --group dev
 	@touch $@ $(VENV)/torch.installed

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from remotetune import recipes, remote, run_tuning
-from remotetune.recipes.config import DEFAULT_MODEL, DataConfig, ModelConfig
 from remotetune.recipes.data.rows import load_table
 from remotetune.recipes.engines.base import process_peak_bytes
 from remotetune.recipes.models import Model
+from remotetune.recipes.sections import DEFAULT_MODEL, DataConfig, ModelConfig
 
 LEARNING_RATE = 2e-4
 WARM_UP_STEPS = 2

@@ -9,11 +9,14 @@ from hypothesis import settings
 
 from remotetune import jobs
 from remotetune.execution.job import cancel_all
-from tests import programs
+from tests import programs, servers
 
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     XLA_PYTHON_CLIENT_PREALLOCATE="false",
@@ -98,6 +101,31 @@ def checkpoint(tmp_path_factory):
         return tiny.save(name, tmp_path_factory.mktemp(name))
 
     return make
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    with servers.mlflow(tmp_path_factory.mktemp("mlflow")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def aws_server(tmp_path_factory):
+    with servers.aws(tmp_path_factory.mktemp("aws")) as url:
+        yield url
+
+
+@pytest.fixture
+def bucket(aws_server, monkeypatch):
+    """A new S3 bucket's URL. This process and its children reach only the local server."""
+    import s3fs
+
+    keys = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test-secret-key"}
+    for name, value in {"ENDPOINT_URL": aws_server, "DEFAULT_REGION": "us-east-1", **keys}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    name = f"bucket-{os.urandom(4).hex()}"
+    s3fs.S3FileSystem().mkdir(name)
+    return f"s3://{name}"
 
 
 @pytest.fixture(params=["torch", "jax"])

@@ -18,10 +18,9 @@ def test_the_public_names_are_all_there():
     assert {"remote", "run_tuning", "Job", "attach", "jobs", "context", "Data", "recipes"} < set(
         dir(remotetune)
     )
-    assert all(
-        inspect.isfunction(getattr(remotetune.recipes, name))
-        for name in ("sft", "sample", "evaluate")
-    )
+    names = "sft dpo classify sample evaluate merge predict push build_mesh load_model"
+    names += " load_tokenizer apply_lora save_adapter memory_usage"
+    assert all(inspect.isfunction(getattr(remotetune.recipes, name)) for name in names.split())
 
 
 @pytest.mark.parametrize(

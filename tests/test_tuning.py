@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 from remotetune import attach, errors, jobs, recipes, remote, run_tuning
 from tests import programs, tiny
+from tests.recipes.curves import assert_same_curve
 
 
 @pytest.fixture
@@ -50,11 +52,11 @@ def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_late
     assert (result.metrics["engine"], result.output.parent) == ("jax", Path("outputs").absolute())
     assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]
     assert (result.adapter / "adapter_model.safetensors").is_file()
-    assert any("the other 3 stay idle" in line for line in job.logs())
+    assert any("The mesh is dp=1, fsdp=4, tp=1" in line for line in job.logs())
 
 
-def test_three_hosts_give_the_curve_of_one_also_when_a_host_has_no_row(settings):
-    settings |= {"engine": "jax"}
+def test_three_hosts_give_the_curve_of_one_also_when_a_host_has_no_row(settings, engine):
+    settings |= {"engine": engine}
     together = run_tuning(**settings, output="run", hosts=3, accelerator="cpu", target="simulate")
     alone = recipes.sft(**settings)
     for key in ("loss", "grad_norm"):
@@ -106,7 +108,15 @@ def test_a_recipe_inside_a_remote_function_writes_to_the_jobs_output(checkpoint)
         ({"model": "other", "engine": "jax"}, errors.ModelError, "engine='torch'"),
         ({"output": "bad.csv/run"}, errors.OutputError, "not a writable folder"),
         ({"accelerator": "b200x16"}, errors.TargetError, "simulate"),
-        ({"hosts": 2, "target": "simulate"}, errors.ConfigError, "2 hosts, and the torch engine"),
+        ({"mesh": {"dp": 2}, "target": "simulate"}, errors.ConfigError, "Pass hosts=2"),
+        ({"mesh": {"tp": 2}}, errors.ConfigError, "engine='jax'"),
+        (
+            {"mesh": {"tp": 3}, "target": "simulate", "accelerator": "tpu-v5litepod"},
+            errors.ConfigError,
+            "tp=3 does not fit 4 device",
+        ),
+        ({"engine": "jax", "train": {"optimizer": "adamw_8bit"}}, errors.ConfigError, "adafactor"),
+        ({"task": "dpo"}, errors.DataError, "--data.columns.chosen"),
     ],
 )
 def test_a_run_that_cannot_work_is_refused_before_it_ships(settings, change, error, message):
@@ -114,3 +124,37 @@ def test_a_run_that_cannot_work_is_refused_before_it_ships(settings, change, err
     with pytest.raises(error, match=message):
         run_tuning(**{"output": "run", **settings, **change})
     assert (jobs(), Path("run").exists()) == ([], False)
+
+
+def test_any_mesh_gives_the_curve_of_one_device(settings):
+    settings |= {"engine": "jax", "task": "dpo", "lora": {"rank": 0}}
+    settings["data"] = {"path": tiny.write_rows("pairs.jsonl", tiny.PAIRS[:10])}
+    settings["train"]["learning_rate"] = 1e-4
+    mesh = {"dp": 2, "fsdp": 2, "tp": 2}
+    sharded = run_tuning(**settings, mesh=mesh, accelerator="tpu-v5e-8", target="simulate")
+    assert_same_curve(sharded, recipes.dpo(**settings), 1e-4, keys=["loss"])
+
+
+def test_a_lost_job_resumes_by_itself_and_a_cancelled_one_in_the_next_call(settings):
+    settings["train"] |= {"steps": 300, "save_every": 5, "learning_rate": 1e-3}
+    settings |= {"output": "run", "lora": {"dropout": 0.1}, "retries": 1}
+
+    def saved(job):
+        found = Path(os.environ["REMOTETUNE_HOME"]).glob(f"jobs/{job.id}/**/checkpoints/step-*")
+        return max((int(path.name[5:]) for path in found), default=0)
+
+    first = run_tuning.submit(**settings)
+    programs.eventually(lambda: saved(first))
+    for process in programs.supervisor_of(first).children(recursive=True):
+        if "host.worker" in str(process.cmdline()):
+            process.kill()
+    reached = saved(first)
+    programs.eventually(lambda: saved(first) > reached + 5)
+    first.cancel()
+    assert first.status() == "cancelled"
+    assert any("Resuming after step" in line for line in first.logs())
+
+    second = run_tuning.submit(**settings)
+    result = second.result()
+    assert f"Resuming after step {saved(first)}." in "\n".join(second.logs())
+    assert_same_curve(result, recipes.sft(**settings | {"output": None}), 1e-5)

@@ -18,6 +18,14 @@ CHATML = (
 VOCABULARY = 448
 ORDERS = [json.loads(line) for line in Path(example.DATA).read_text().splitlines()]
 
+PAIRS = [
+    {"prompt": row["prompt"], "chosen": row["completion"], "rejected": f"No. {row['prompt'][:n]}"}
+    for n, row in enumerate(ORDERS[:24])
+]
+LABELLED = [
+    {"text": row["prompt"], "label": json.loads(row["completion"])["day"]} for row in ORDERS[:40]
+]
+
 _SIZE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -96,6 +104,14 @@ CONFIGS = {
     "bloom": _SIZE,
     "mamba": {**_SIZE, "state_size": 4},
     "lfm2": {**_SIZE, "layer_types": ["conv", "full_attention"]},
+    "distilbert": {
+        "vocab_size": VOCABULARY,
+        "dim": 32,
+        "hidden_dim": 48,
+        "n_layers": 2,
+        "n_heads": 2,
+    },
+    "bert": _SIZE,
     "falcon_h1": {
         **_SIZE,
         "lm_head_multiplier": 0.5,
@@ -137,7 +153,9 @@ def save(name, folder):
         name.partition("-")[0], **copy.deepcopy(CONFIGS[name])
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    is_encoder = name.endswith("bert")
+    kind = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
+    model = kind.from_config(config)
     # Large enough that a wrong position, a missing bias or a skipped norm shows in the logits.
     for parameter in model.parameters():
         parameter.data += 0.12 * torch.randn_like(parameter)

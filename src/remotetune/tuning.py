@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
-import io
+import fnmatch
 import shutil
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from remotetune.errors import ConfigError, JobNotFoundError, UnreachableError
+from remotetune import urls
+from remotetune.errors import JobNotFoundError, UnreachableError
 from remotetune.execution import targets, waiting
 from remotetune.execution.bundle import without_project
 from remotetune.execution.data import Data
@@ -19,16 +19,19 @@ from remotetune.execution.job import Job, attach
 from remotetune.execution.launch import Launcher, builds_environment, place
 from remotetune.execution.options import Options
 from remotetune.execution.protocol import JobStatus
-from remotetune.recipes import engines
+from remotetune.recipes import mesh, tracking
 from remotetune.recipes.config import Placement, TuningConfig
 from remotetune.recipes.hub import local_folder
 from remotetune.recipes.notices import notice
-from remotetune.recipes.run import Run, Sources
+from remotetune.recipes.run import Run
 from remotetune.recipes.settings import ConfigSource, resolve
-from remotetune.recipes.sft import run_sft
-from remotetune.recipes.training.output import FORMAT_VERSION, SUMMARY, OutputFolder, output_path
+from remotetune.recipes.sources import Sources
+from remotetune.recipes.training import checkpoint
+from remotetune.recipes.training.output import CONFIG, FORMAT_VERSION, OutputFolder
 from remotetune.recipes.training.progress import WIDTH_VARIABLE
 from remotetune.recipes.training.result import TuningResult
+from remotetune.recipes.training.stages import carry_out
+from remotetune.variables import user_variables
 
 # Names the job that will deliver to an output folder.
 _JOB_FILE = ".job.json"
@@ -57,21 +60,32 @@ class _RunTuning:
 run_tuning = _RunTuning()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Claimant:
+    """The job that an output folder names."""
+
+    job: Job[TuningResult]
+    identity: dict[str, Any]
+    has_stopped: bool
+
+
 class _Launch:
     def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
         config = resolve(source, settings)
-        self._options = Options(**{name: getattr(config, name) for name in Placement.model_fields})
+        options = Options(**{name: getattr(config, name) for name in Placement.model_fields})
+        self._options = _with_tracker_variables(options, config)
         self._target = targets.choose(self._options.target)
-        self._config = config
+        self._config, self._sources = config, Sources.of(config)
         accelerator = self._options.resolved_accelerator()
-        self.folder = OutputFolder(output_path(config))
+        self.folder = OutputFolder.of(config)
         self._run = self._check(on_tpu=accelerator.kind == "tpu" if accelerator else None)
-        self.finished = self.folder.check(self._run.identity)
+        self.folder.fetch(self._run.identity, checkpoints=False)
+        self.finished = self.folder.check(self._run.identity) or self._salvage()
 
     def _check(self, *, on_tpu: bool | None) -> Run:
         here = not builds_environment(self._target, self._options)
         on_tpu = on_tpu if here else bool(on_tpu)
-        return Run.check(self._config, Sources.of(self._config), on_tpu=on_tpu, installed=here)
+        return Run.check(self._config, self._sources, on_tpu=on_tpu, installed=here)
 
     def job(self, *, show_bar: bool) -> Job[TuningResult]:
         """The job that is already at work for this output, or else a new one."""
@@ -79,7 +93,8 @@ class _Launch:
             if job := self._earlier_job():
                 return job
             job = self._start(show_bar)
-            if self._run.config.output:  # No later call can mean a folder that we named.
+            # No later call can mean a folder that we named.
+            if self._run.config.output and not self.folder.bucket:
                 claim = {
                     "format_version": FORMAT_VERSION,
                     "id": job.id,
@@ -89,22 +104,36 @@ class _Launch:
             return job
 
     def _earlier_job(self) -> Job[TuningResult] | None:
+        if not (found := self._claimant()) or found.has_stopped:
+            return None
+        self.folder.check_identity(found.identity, self._run.identity)
+        notice(f"Job {found.job.id} is already this run, so no other is started.")
+        return found.job
+
+    def _salvage(self) -> TuningResult | None:
+        """Fetch what a stopped job has done of this run, for the next one to go on from."""
+        found = self._claimant()
+        if not found or not found.has_stopped or found.identity != self._run.identity:
+            return None
+        with self.folder.claimed(), contextlib.suppress(JobNotFoundError):
+            found.job.download(self.folder.path, overwrite=True)
+            (self.folder.path / _JOB_FILE).unlink(missing_ok=True)
+        return self.folder.check(self._run.identity)
+
+    def _claimant(self) -> _Claimant | None:
         try:
             claim = self.folder.read(_JOB_FILE)
             job: Job[TuningResult] = attach(claim["id"])
         except (FileNotFoundError, JobNotFoundError):
             return None
         try:
-            if job.status() in (JobStatus.FAILED, JobStatus.CANCELLED):
-                return None
+            has_stopped = job.status() in (JobStatus.FAILED, JobStatus.CANCELLED)
         except UnreachableError as error:
             raise UnreachableError(
                 f"Job {job.id} may still be at work for {self.folder.path}. {error}\n"
                 f"  If that host is gone, remove {self.folder.path / _JOB_FILE} and call again."
             ) from None
-        self.folder.check_identity(claim["identity"], self._run.identity)
-        notice(f"Job {job.id} is already this run, so no other is started.")
-        return job
+        return _Claimant(job, claim["identity"], has_stopped)
 
     def _start(self, show_bar: bool) -> Job[TuningResult]:
         run, options = self._run, self._options
@@ -112,32 +141,44 @@ class _Launch:
         placement = place(self._target, options)
         if placement.kind == "tpu" and run.engine != "jax":
             run = self._check(on_tpu=True)
-        if placement.hosts > 1 and run.engine != "jax":
-            raise ConfigError(
-                f"The run asks for {placement.hosts} hosts, and the torch engine tunes on one.\n"
-                "  Pass engine='jax', or name one host."
-            )
+        accelerator = options.resolved_accelerator()
+        if run.engine == "torch":
+            mesh.check_processes(run.config.mesh, placement.hosts)
+        elif accelerator and accelerator.kind != "cpu":
+            mesh.fit(run.config.mesh, accelerator.chips_per_host, placement.hosts)
         if show_bar and placement.hosts == 1:  # The log of several shows only whole lines.
             width = str(shutil.get_terminal_size().columns)
             options = options.updated(env={WIDTH_VARIABLE: width, **options.env})
+        bucket = self.folder.bucket
+        storage = urls.extra_for(bucket.url) if bucket else None
+        extras = [run.engine, *run.config.track, *([storage] if storage else [])]
         launcher = Launcher(
-            tune, options, project=without_project(), extras=[run.engine], placement=placement
+            tune, options, project=without_project(), extras=extras, placement=placement
         )
         model = run.config.model.model_copy(update={"name": run.model.base.name})
         # Literal variables reach the worker by the target's channel, and not in the stored call.
-        settled = {"engine": run.engine, "output": str(self.folder.path), "model": model, "env": {}}
+        settled = {
+            "engine": run.engine,
+            "output": bucket.url if bucket else str(self.folder.path),
+            "model": model,
+            "env": {},
+        }
         adapter = run.sources.adapter
-        arguments = {
+        arguments: dict[str, Any] = {
             "config": run.config.model_copy(update=settled),
+            "delivered": str(self.folder.path),
             "data": Data(run.sources.data),
             "held_out": run.sources.eval and Data(run.sources.eval),
             "adapter": Data(adapter) if adapter and local_folder(adapter) else adapter,
             "model": self._folder(model.name),
             "tokenizer": self._folder(model.tokenizer),
         }
-        self.folder.set_aside_unfinished()
-        # Only the first host's value comes back.
-        return cast(Job[TuningResult], launcher.start((), arguments, deliver_to=self.folder.path))
+        if latest := self.folder.checkpoints.latest():
+            self.folder.rewind(latest[1])
+            arguments["resume"] = Data(self.folder.path / CONFIG), Data(latest[0])
+        else:
+            self.folder.set_aside_unfinished()
+        return launcher.start((), arguments, deliver_to=self.folder.path)
 
     def _folder(self, name: str | None) -> Data | Path | None:
         """A folder of weights is read in place where it can be. A hub's name needs nothing."""
@@ -146,28 +187,39 @@ class _Launch:
         return Path(folder) if self._target.is_local else Data(folder)
 
 
+def _with_tracker_variables(options: Options, config: TuningConfig) -> Options:
+    """A tracker's address goes with the job. Its credentials go only if they are captured."""
+    available = {name for name, value in user_variables().items() if value}
+    captured = list(options.capture_env_vars)
+    for tracker in config.track:
+        captured += [name for name in tracking.ADDRESSES[tracker] if name in available]
+        for name in available.intersection(tracking.CREDENTIALS[tracker]):
+            if not any(fnmatch.fnmatchcase(name, pattern) for pattern in captured):
+                notice(f"Warning: {name} stays here. For {tracker}, add it to capture_env_vars.")
+    return options.updated(capture_env_vars=captured)
+
+
 def tune(
     config: TuningConfig,
+    delivered: str,
     data: Path,
     held_out: Path | None,
     adapter: Path | str | None,
     model: Path | None,
     tokenizer: Path | None,
-) -> TuningResult | None:
-    """The job of `run_tuning`. Its result names the folder that the caller delivers to."""
-    assert config.output
+    resume: tuple[Path, Path] | None = None,
+) -> TuningResult:
+    """The job of `run_tuning`. Its result names the folder that the caller delivers to.
+
+    `resume` is the config.json and the last checkpoint of an earlier job.
+    """
     sources = Sources(data, held_out, str(adapter) if adapter else None, model, tokenizer)
-    team = engines.join(context().rank, context().world_size)
-    run, folder = Run.check(config, sources), OutputFolder(context().output_dir)
-    # An attempt may have been lost after it had finished, which only the first host can see.
-    is_finished = team.sum(team.rank == 0 and (folder.path / SUMMARY).exists())
-    if team.rank:
-        if not is_finished:
-            with (
-                tempfile.TemporaryDirectory() as scratch,
-                contextlib.redirect_stderr(io.StringIO()),
-            ):
-                run_sft(run, OutputFolder(Path(scratch)), team)
-        return None
-    result = run_sft(run, folder, team)
-    return dataclasses.replace(result, output=Path(config.output))
+    folder = OutputFolder.of(config, context().output_dir)
+    if resume and context().rank == 0 and not (folder.path / CONFIG).exists():
+        stored_config, saved = resume
+        shutil.copyfile(stored_config, folder.path / CONFIG)
+        (copy := folder.path / checkpoint.FOLDER / saved.name).mkdir(parents=True)
+        for file in saved.iterdir():  # Without their modes, since staged files are read-only.
+            shutil.copyfile(file, copy / file.name)
+    result = carry_out(Run.check(config, sources), folder)
+    return dataclasses.replace(result, output=Path(delivered))

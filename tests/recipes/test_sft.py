@@ -12,34 +12,16 @@ import trl
 
 from remotetune import errors, recipes
 from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import LoraConfig
+from remotetune.recipes.engines.base import Loss
 from remotetune.recipes.engines.jax.engine import JaxEngine
 from remotetune.recipes.engines.torch.engine import TorchEngine
 from remotetune.recipes.hub import Repository
+from remotetune.recipes.sections import LoraConfig
 from tests import oracles, tiny
+from tests.recipes.curves import column
 from tests.recipes.engines import harness
 
 TRAIN, HELD_OUT = tiny.ORDERS[:20], tiny.ORDERS[20:24]
-
-
-@pytest.fixture
-def tune(checkpoint):
-    def run(name="llama", *, model=(), data=(), **settings):
-        files = {
-            "path": tiny.write_rows("train.jsonl", TRAIN),
-            "eval": tiny.write_rows("eval.jsonl", HELD_OUT),
-        }
-        return recipes.sft(
-            model={"name": checkpoint(name), "dtype": "float32", **dict(model)},
-            data=files | dict(data),
-            **{"samples": [], "train": {"steps": 2, "batch_size": 2}, **settings},
-        )
-
-    return run
-
-
-def column(result, key):
-    return [line[key] for line in result.history]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "gemma3", "qwen3"])
@@ -64,9 +46,9 @@ def test_the_engines_agree_at_every_step_and_peft_reproduces_both(tune, checkpoi
 def test_the_curve_is_that_of_trl(tune, checkpoint, engine):
     """With weight decay, clipping and a schedule, from the same initial adapter."""
     folder = checkpoint("llama")
-    shapes = harness.load("torch", folder).shapes
-    Adapter.new(LoraConfig(), shapes, 0).save(
-        Path("start"), base=Repository(folder, None), dropout=0, shapes=shapes
+    outline = harness.load("torch", folder).outline
+    Adapter.new(LoraConfig(), outline, 0).save(
+        Path("start"), base=Repository(folder, None), dropout=0, outline=outline
     )
     tokenizer = oracles.tokenizer_of(folder)
     rows = []
@@ -139,11 +121,11 @@ def test_a_step_that_is_not_finite_leaves_no_trace(tune, engine, monkeypatch):
     monkeypatch.setattr(
         kind,
         "forward_backward",
-        lambda self, batch, weight: real(self, batch, weight * next(weights)),
+        lambda self, batch, loss: real(self, batch, Loss(loss.formula, loss.terms * next(weights))),
     )
     spoiled = tune(engine=engine, train={**train, "steps": 4})
     assert [line.get("skipped") for line in spoiled.history] == [None, True, None, None]
-    assert spoiled.history[1]["loss"] is None
+    assert spoiled.history[1]["grad_norm"] is None
     assert spoiled.metrics["skipped_steps"] == 1
     assert spoiled.metrics["eval_loss"] == pytest.approx(clean.metrics["eval_loss"], abs=1e-5)
 

@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Sequence
 
 import remotetune
-from remotetune.cli import accelerators, doctor, jobs, prune, run, tune
+from remotetune.cli import accelerators, doctor, jobs, models, prune, run, sagemaker, tune
+from remotetune.cli.settings import take_settings
 from remotetune.errors import InputError, RemoteTuneError
 
 
@@ -20,14 +21,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=remotetune.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (tune, run, jobs, prune, doctor, accelerators):
+    for module in (tune, models, run, jobs, prune, doctor, accelerators, sagemaker):
         module.add_commands(commands.add_parser)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than a locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        settings = tune.take_settings(words) if words[:1] == ["tune"] else []
+        command = words[0] if words else ""
+        has_settings = command == "tune" or command in models.SECTIONS
+        settings = take_settings(words, models.SECTIONS.get(command)) if has_settings else []
         arguments = parser.parse_args(words, argparse.Namespace(settings=settings))
         return int(arguments.run(arguments) or 0)
     except RemoteTuneError as error:

@@ -38,3 +38,8 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 def one_line(text: str) -> str:
     """Model output with its control characters spelled out, so that it cannot drive a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def as_text(text: str) -> str:
+    """As `one_line`, but with its line breaks and tabs."""
+    return re.sub(r"[^\n\t]+", lambda found: one_line(found[0]), text)

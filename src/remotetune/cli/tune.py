@@ -3,12 +3,10 @@
 import argparse
 import contextlib
 import dataclasses
-import json
 import sys
 from typing import Any, Literal, get_args, get_origin
 
 import remotetune
-from remotetune.cli.placement import names_a_file
 from remotetune.cli.printing import (
     AddCommand,
     add_json_flag,
@@ -17,9 +15,6 @@ from remotetune.cli.printing import (
     print_json,
     print_table,
 )
-from remotetune.errors import ConfigError
-
-_OWN_FLAGS = ("--json", "--detach", "--help")
 
 
 def add_commands(add: AddCommand) -> None:
@@ -39,43 +34,6 @@ def add_commands(add: AddCommand) -> None:
     parser.add_argument("--detach", action="store_true", help="start the job and print its id")
     add_json_flag(parser)
     parser.set_defaults(run=_tune)
-
-
-def take_settings(words: list[str]) -> list[tuple[str, str]]:
-    """Remove the `--name value` pairs from `words`, and leave the rest to argparse."""
-    from remotetune.recipes.config import SHORTHANDS, setting_fields
-
-    fields = setting_fields()
-    pairs, rest, queue = [], [], words[::-1]
-    while queue:
-        word = queue.pop()
-        if not word.startswith("--") or word in _OWN_FLAGS:
-            rest.append(word)
-            continue
-        name, equals, value = word[2:].partition("=")
-        name = name.replace("-", "_")
-        following = queue[-1] if queue and not queue[-1].startswith("--") else None
-        is_switch = name in fields and fields[name].annotation is bool
-        if (
-            is_switch
-            and not equals
-            and str(following).lower() not in ("true", "false", "1", "0", "yes", "no")
-        ):
-            value = "true"
-        elif not equals:
-            if following is None and (name in fields or name in SHORTHANDS):
-                raise ConfigError(f"{word} needs a value.")
-            value = "" if following is None else queue.pop()
-        pairs.append((name, value))
-    words[:] = rest
-    # A list may be given by repeating its flag.
-    for name in ("samples", "capture_env_vars", "lora.targets"):
-        if len(values := [value for key, value in pairs if key == name]) > 1:
-            pairs.append((name, json.dumps(values)))
-    needs = [value for key, value in pairs if key == "requirements"]
-    if len(needs) > 1 or (needs and not needs[0].startswith("[") and not names_a_file(needs[0])):
-        pairs.append(("requirements", json.dumps(needs)))
-    return pairs
 
 
 def _tune(arguments: argparse.Namespace) -> None:
@@ -115,6 +73,8 @@ def _print_result(result: "remotetune.TuningResult") -> None:
                 f"{metrics['eval_loss_before']:.4f} before, {metrics['eval_loss']:.4f} after",
             )
         )
+    if metrics.get("eval_accuracy") is not None:
+        rows.append(("Eval accuracy", f"{metrics['eval_accuracy']:.1%}"))
     rows += [
         (
             "Speed",
@@ -122,7 +82,7 @@ def _print_result(result: "remotetune.TuningResult") -> None:
             f"{metrics['device']}",
         ),
         ("Peak memory", size(metrics["peak_memory_bytes"])),
-        ("Adapter", result.adapter),
+        (result.adapter.name.capitalize(), result.adapter),
     ]
     print()
     print_table(rows)

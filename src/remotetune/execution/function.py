@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
+from remotetune import urls
 from remotetune.errors import ConfigError
 from remotetune.execution import waiting
-from remotetune.execution.data import Data, download
+from remotetune.execution.data import Data
 from remotetune.execution.job import Job
 from remotetune.execution.launch import Launcher
 from remotetune.execution.options import Options, OptionValues
@@ -158,7 +159,7 @@ def _with_paths(value: Any, scratch: str) -> Any:
     """`value` with each `Data` replaced by a path. A container without one is not copied."""
     if isinstance(value, Data):
         if value.is_url:
-            return download(value.source, Path(tempfile.mkdtemp(dir=scratch)))
+            return urls.download(value.source, Path(tempfile.mkdtemp(dir=scratch)))
         return value.path()
     if type(value) not in (dict, list, tuple):
         return value

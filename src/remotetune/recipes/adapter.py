@@ -1,33 +1,33 @@
 """A LoRA adapter as NumPy arrays under Hugging Face's module names, stored in PEFT's format."""
 
+import dataclasses
 import hashlib
 import json
 import math
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import numpy.typing as npt
-import safetensors
-import safetensors.numpy
 
-from remotetune.errors import ConfigError, ModelError, suggestion
-from remotetune.recipes.config import LoraConfig
+from remotetune.errors import ModelError
+from remotetune.recipes import tensors
 from remotetune.recipes.hub import Repository
-
-Matrix = npt.NDArray[np.float32]
-# For each module, A as [rank, inputs] and B as [outputs, rank].
-Weights = dict[str, tuple[Matrix, Matrix]]
-# For each module that can take an adapter, its (inputs, outputs).
-Shapes = Mapping[str, tuple[int, int]]
+from remotetune.recipes.outline import Outline
+from remotetune.recipes.sections import LoraConfig
+from remotetune.recipes.tensors import Tensor, Tensors
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+# What PEFT's format has no place for.
+NOTES_FILE = "remotetune.json"
+NOTES_VERSION = 1
 
+_PREFIX = "base_model.model."
+_ROWS = ".token_adapter.trainable_tokens_delta"
 # PEFT options that change what the two matrices mean.
 _VARIANTS = (
     *("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "use_qalora"),
@@ -35,22 +35,45 @@ _VARIANTS = (
 )
 
 
+def matrix_key(module: str, letter: str) -> str:
+    return f"{_PREFIX}{module}.lora_{letter}.weight"
+
+
+def head_key(name: str) -> str:
+    return _PREFIX + name
+
+
+def rows_key(table: str) -> str:
+    """Despite PEFT's name for them, they are whole rows and not differences."""
+    return _PREFIX + table + _ROWS
+
+
 @dataclass(frozen=True)
 class Adapter:
     rank: int
     alpha: float
-    weights: Weights
+    # For each module, A as [rank, inputs] and B as [outputs, rank].
+    weights: dict[str, tuple[Tensor, Tensor]]
+    # A classifier's head, and the name of each of its outputs.
+    head: Tensors = field(default_factory=dict)
+    labels: tuple[str, ...] = ()
+    # The tokens whose embeddings are trained, and those rows of each table.
+    tokens: tuple[int, ...] = ()
+    rows: Tensors = field(default_factory=dict)
+    # How it was trained, as far as is known.
+    task: str | None = None
+    quantize: str = "none"
 
     @classmethod
-    def new(cls, lora: LoraConfig, shapes: Shapes, seed: int) -> Self:
+    def new(cls, lora: LoraConfig, outline: Outline, seed: int) -> Self:
         """PEFT's usual start, but drawn by NumPy, so that it is the same on every engine."""
         weights = {}
-        for name in _targeted(lora.targets, shapes):
-            inputs, outputs = shapes[name]
+        for name in outline.targeted(lora.targets):
+            inputs, outputs = outline.linears[name]
             generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
             a = generator.uniform(-1, 1, (lora.rank, inputs)) / math.sqrt(inputs)
             weights[name] = (a.astype(np.float32), np.zeros((outputs, lora.rank), np.float32))
-        return cls(lora.rank, lora.resolved_alpha, weights)
+        return cls(lora.rank, lora.resolved_alpha, weights).fitted_to(outline)
 
     @classmethod
     def load(cls, name: str) -> Self:
@@ -59,114 +82,145 @@ class Adapter:
         variants = [key for key in _VARIANTS if config.get(key)]
         if config.get("peft_type") != "LORA" or variants:
             raise _not_plain(name, ", ".join(variants) or str(config.get("peft_type")))
-        tensors = _read_tensors(repository)
-        weights = {}
-        for key in list(tensors):
-            if found := re.fullmatch(r"base_model\.model\.(.+)\.lora_A\.weight", key):
-                partner = key.replace(".lora_A.", ".lora_B.")
-                if partner in tensors:
-                    weights[found[1]] = (tensors.pop(key), tensors.pop(partner))
-        if tensors or not weights:
-            raise _not_plain(name, next(iter(tensors), "no weights"))
+        rest = _read_tensors(repository)
+        weights, rows = {}, {}
+        for key in list(rest):
+            if found := re.fullmatch(r"(.+)\.lora_A\.weight", key):
+                if (partner := f"{found[1]}.lora_B.weight") in rest:
+                    weights[found[1]] = (rest.pop(key), rest.pop(partner))
+            elif key.endswith(_ROWS):
+                rows[key.removesuffix(_ROWS)] = rest.pop(key)
+        classifies = config.get("task_type") == "SEQ_CLS"
+        strangers = [key for key in rest if not classifies or "lora_" in key]
+        if strangers or not weights:
+            raise _not_plain(name, next(iter(strangers), "no weights"))
         rank = config["r"]
         # rsLoRA divides alpha by the root of the rank, where LoRA divides it by the rank.
         alpha = config["lora_alpha"] * (math.sqrt(rank) if config.get("use_rslora") else 1)
-        return cls(rank, alpha, weights)
+        notes = _read_notes(repository)
+        labels = tuple(notes.get("labels") or _numbered_labels(rest))
+        facts = notes.get("task"), notes.get("quantize", "none")
+        return cls(rank, alpha, weights, rest, labels, _tokens(name, config), rows, *facts)
 
-    def fitted_to(self, shapes: Shapes) -> Self:
-        """This adapter, if a model with these modules can take it."""
+    def fitted_to(self, outline: Outline) -> Self:
+        """This adapter, if it fits, with the head and new rows that the model needs."""
         for name, (a, b) in self.weights.items():
-            if shapes.get(name) != (a.shape[1], b.shape[0]):
-                has = (
-                    f"has the shape {shapes[name]}" if name in shapes else "cannot take an adapter"
-                )
-                raise ModelError(
-                    f"The adapter does not fit this model: it has {name} with the shape "
-                    f"{(a.shape[1], b.shape[0])}, which in the model {has}.\n"
-                    "  Use the model that the adapter was trained on."
-                )
-        return self
+            _check_fits(name, (a.shape[1], b.shape[0]), outline.linears.get(name))
+        for name, tensor in self.head.items():
+            _check_fits(name, tensor.shape, getattr(outline.head.get(name), "shape", None))
+        if max(self.tokens, default=0) >= outline.embeddings:
+            raise ModelError(
+                f"The adapter has an embedding for token {max(self.tokens)}, which the tokenizer "
+                "lacks.\n  Name the one that it was trained with in model.tokenizer."
+            )
+        tokens = tuple(sorted({*self.tokens, *outline.new_tokens}))
+        rows = outline.rows(tokens) if tokens else {}
+        for name in rows.keys() & self.rows.keys():
+            _check_fits(name, self.rows[name].shape[1:], rows[name].shape[1:])
+            rows[name][np.searchsorted(tokens, self.tokens)] = self.rows[name]
+        return dataclasses.replace(
+            self, head=outline.head | self.head, labels=outline.labels, tokens=tokens, rows=rows
+        )
+
+    def tensors(self) -> Tensors:
+        """Under PEFT's names."""
+        matrices = {
+            matrix_key(name, letter): matrix
+            for name, pair in self.weights.items()
+            for letter, matrix in zip("AB", pair, strict=True)
+        }
+        head = {head_key(name): tensor for name, tensor in self.head.items()}
+        return matrices | head | {rows_key(name): rows for name, rows in self.rows.items()}
+
+    def holding(self, values: Tensors) -> Self:
+        """This adapter with other values for its `tensors()`."""
+        return dataclasses.replace(
+            self,
+            weights={
+                name: (values[matrix_key(name, "A")], values[matrix_key(name, "B")])
+                for name in self.weights
+            },
+            head={name: values[head_key(name)] for name in self.head},
+            rows={name: values[rows_key(name)] for name in self.rows},
+        )
 
     def digest(self) -> str:
         total = hashlib.sha256(repr((self.rank, float(self.alpha))).encode())
         for name, (a, b) in sorted(self.weights.items()):
             total.update(name.encode() + a.tobytes() + b.tobytes())
+        for name, tensor in sorted((self.head | self.rows).items()):
+            total.update(name.encode() + tensor.tobytes())
         return total.hexdigest()
 
-    @property
-    def parameters(self) -> int:
-        return sum(a.size + b.size for a, b in self.weights.values())
-
-    def save(self, folder: Path, *, base: Repository, dropout: float, shapes: Shapes) -> None:
+    def save(self, folder: Path, *, base: Repository, dropout: float, outline: Outline) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        tensors = {
-            f"base_model.model.{name}.lora_{letter}.weight": np.ascontiguousarray(matrix)
-            for name, pair in self.weights.items()
-            for letter, matrix in zip("AB", pair, strict=True)
-        }
-        safetensors.numpy.save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-        config = {
+        tensors.write(self.tensors(), folder / WEIGHTS_FILE)
+        config: dict[str, Any] = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": "SEQ_CLS" if self.labels else "CAUSAL_LM",
             "base_model_name_or_path": base.name,
             "revision": base.revision,
             "r": self.rank,
             "lora_alpha": int(self.alpha) if self.alpha % 1 == 0 else self.alpha,
             "lora_dropout": dropout,
-            "target_modules": self._target_modules(shapes),
+            "target_modules": outline.shortest_names(self.weights.keys()),
             "bias": "none",
             "inference_mode": True,
         }
-        (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+        if self.head:
+            config["modules_to_save"] = outline.head_modules
+        if self.tokens:
+            config["trainable_token_indices"] = dict.fromkeys(self.rows, self.tokens)
+        notes = {"task": self.task, "quantize": self.quantize, "labels": self.labels}
+        for name, values in (
+            (CONFIG_FILE, config),
+            (NOTES_FILE, {"format_version": NOTES_VERSION, **notes}),
+        ):
+            text = json.dumps(values, indent=2, ensure_ascii=False)
+            (folder / name).write_text(text + "\n", "utf-8")
 
-    def _target_modules(self, shapes: Shapes) -> list[str]:
-        """Short names such as `q_proj`, unless PEFT would match other modules by them."""
-        short = {name.rpartition(".")[2] for name in self.weights}
-        matched = {name for name in shapes if name.rpartition(".")[2] in short}
-        # An image encoder beside the language model uses the same short names.
-        beside_images = any("language_model" in name for name in shapes)
-        return sorted(
-            short if matched == self.weights.keys() and not beside_images else self.weights
+
+def _check_fits(name: str, ours: tuple[int, ...], theirs: tuple[int, ...] | None) -> None:
+    if ours != theirs:
+        has = f"has the shape {theirs}" if theirs else "cannot take an adapter"
+        raise ModelError(
+            f"The adapter does not fit this model: it has {name} with the shape {ours}, which in "
+            f"the model {has}.\n  Use the model that the adapter was trained on."
         )
 
 
-def _targeted(targets: tuple[str, ...], shapes: Shapes) -> list[str]:
-    chosen = set()
-    for target in targets:
-        found = {
-            name for name in shapes if target == "all-linear" or f".{name}".endswith(f".{target}")
-        }
-        if not found:
-            known = sorted({name.rpartition(".")[2] for name in shapes})
-            raise ConfigError(
-                f"lora.targets names {target!r}, which is not a linear module in this model's "
-                f"layers.{suggestion(target, known)}\n"
-                f"  Choose all-linear, or from: {', '.join(known)}"
-            )
-        chosen |= found
-    return [name for name in shapes if name in chosen]
-
-
-def _read_tensors(repository: Repository) -> dict[str, Matrix]:
+def _read_tensors(repository: Repository) -> Tensors:
     path = repository.file(WEIGHTS_FILE)
     if path is None:
         raise ModelError(
             f"{repository.name} has no {WEIGHTS_FILE}.\n  Save it again with a recent PEFT."
         )
-    try:
-        return {
-            key: _as_float32(tensor) for key, tensor in safetensors.deserialize(path.read_bytes())
-        }
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise ModelError(f"{path} cannot be read: {error!r}\n  Copy or save it again.") from None
+    stored = tensors.read(path)
+    return {key.removeprefix(_PREFIX): value.astype(np.float32) for key, value in stored.items()}
 
 
-def _as_float32(tensor: Mapping[str, Any]) -> Matrix:
-    if tensor["dtype"] == "BF16":  # NumPy has no such type; it is the top half of a float32.
-        values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-    else:
-        values = np.frombuffer(tensor["data"], {"F16": "<f2", "F32": "<f4"}[tensor["dtype"]])
-    return values.astype(np.float32).reshape(tensor["shape"])
+def _read_notes(repository: Repository) -> dict[str, Any]:
+    notes = repository.json(NOTES_FILE)
+    if notes.get("format_version", NOTES_VERSION) != NOTES_VERSION:
+        raise ModelError(
+            f"{NOTES_FILE} of {repository.name} is in format {notes['format_version']}, and this "
+            f"remotetune reads {NOTES_VERSION}.\n  Upgrade remotetune."
+        )
+    return notes
+
+
+def _numbered_labels(head: Tensors) -> list[str]:
+    """PEFT keeps no names. The head's last matrix is its narrowest."""
+    outputs = min((len(tensor) for tensor in head.values() if tensor.ndim == 2), default=0)
+    return [str(number) for number in range(outputs)]
+
+
+def _tokens(name: str, config: Mapping[str, Any]) -> tuple[int, ...]:
+    given = config.get("trainable_token_indices") or []
+    lists = {tuple(ids) for ids in (given.values() if isinstance(given, dict) else [given])}
+    if len(lists) > 1:
+        raise _not_plain(name, "other trainable tokens in each table")
+    return lists.pop()
 
 
 def _not_plain(name: str, found: str) -> ModelError:

@@ -1,6 +1,5 @@
 """`TuningConfig`: every setting of a run, with its default and its limits."""
 
-import contextlib
 import os
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -8,16 +7,30 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from remotetune.errors import ConfigError, suggestion
+from remotetune.recipes.sections import (
+    Count,
+    DataConfig,
+    DpoConfig,
+    Location,
+    LoraConfig,
+    MeshConfig,
+    MlflowConfig,
+    ModelConfig,
+    Names,
+    Role,
+    Section,
+    TrainConfig,
+    WandbConfig,
+    path_as_text,
+    separated,
+)
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The key that a bare value stands for: `model="gpt2"` is `model={"name": "gpt2"}`.
 SHORTHANDS = {"model": "name", "data": "path"}
 
 EngineName = Literal["jax", "torch"]
-Packing = Literal["tree", "concat", "none"]
-Role = Literal[
-    "messages", "prompt", "completion", "instruction", "input", "output", "text", "system"
-]
+TaskName = Literal["sft", "dpo", "classify"]
+TrackerName = Literal["wandb", "mlflow", "tensorboard"]
 
 
 def written_out(name: str, value: object) -> object:
@@ -26,132 +39,7 @@ def written_out(name: str, value: object) -> object:
     return {SHORTHANDS[name]: value} if is_shorthand else value
 
 
-def _path_as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _number_or_path(value: object) -> object:
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return float(value)
-    return _path_as_text(value)
-
-
-def _names(value: object) -> object:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-
-Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
-Count = Annotated[int, Field(ge=1)]
-
-
-class _Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class ModelConfig(_Section):
-    name: Location = Field(default=DEFAULT_MODEL, description="a Hugging Face name or a folder")
-    revision: str | None = Field(default=None, description="a branch, tag or commit")
-    tokenizer: Location | None = Field(
-        default=None, description="another name or folder for the tokenizer"
-    )
-    dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        default="auto", description="auto is bfloat16 on accelerators that have it, else float32"
-    )
-    quantize: Literal["none", "nf4", "int8"] = Field(
-        default="none", description="how to store the frozen weights"
-    )
-    adapter: Location | None = Field(default=None, description="a PEFT adapter to continue from")
-    trust_remote_code: bool = Field(default=False, description="run the model's own Python code")
-
-
-class DataConfig(_Section):
-    path: Location | None = Field(
-        default=None, description="a JSON, JSON Lines or CSV file; none is the built-in example"
-    )
-    eval: Annotated[float | str | None, BeforeValidator(_number_or_path)] = Field(
-        default=None,
-        description="a file, or a fraction to hold out; by default a tenth, up to 100 rows",
-    )
-    columns: dict[Role, str] = Field(
-        default={}, description="role to column, as in data.columns.prompt"
-    )
-    system: str | None = Field(default=None, description="the system prompt of rows that have none")
-    max_length: int = Field(default=2048, ge=2, description="tokens kept of each row")
-    shuffle: bool = Field(default=True, description="draw a new row order for each epoch")
-    packing: Packing = Field(default="tree", description="how the rows of a step are laid out")
-
-    @pydantic.field_validator("eval")
-    @classmethod
-    def _is_fraction(cls, value: float | str | None) -> float | str | None:
-        if isinstance(value, float) and not 0 <= value < 1:
-            raise ValueError("should be a file, or a fraction from 0 to below 1")
-        return value
-
-
-class LoraConfig(_Section):
-    rank: Count = Field(default=16, description="the adapter's rank")
-    alpha: float | None = Field(
-        default=None, gt=0, description="the adapter's scale; twice the rank by default"
-    )
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="dropout on the adapter's input")
-    targets: Names = Field(
-        default=("all-linear",),
-        min_length=1,
-        description="all-linear, or Hugging Face module names",
-    )
-
-    @property
-    def resolved_alpha(self) -> float:
-        return self.alpha or 2 * self.rank
-
-
-class TrainConfig(_Section):
-    steps: Count | None = Field(default=None, description="optimizer steps, instead of epochs")
-    epochs: float | None = Field(
-        default=None, gt=0, description="passes over the rows; one by default"
-    )
-    batch_size: Count = Field(default=8, description="rows per optimizer step")
-    micro_batch_tokens: Count | None = Field(
-        default=None,
-        description="tokens per forward pass; 512 on a CPU and 2048 elsewhere by default",
-    )
-    learning_rate: float | None = Field(
-        default=None,
-        ge=0,
-        description="the peak rate; by default from 1e-3 for narrow models to 1e-4 for wide ones",
-    )
-    schedule: Literal["cosine", "linear", "constant", "step"] = Field(
-        default="cosine", description="how the rate falls after the warm-up"
-    )
-    warmup: float = Field(default=0.05, ge=0, description="steps, or below 1 a fraction of the run")
-    decay_every: Count | None = Field(
-        default=None, description="steps between the step schedule's drops; an epoch by default"
-    )
-    decay_factor: float = Field(default=0.85, gt=0, le=1, description="the size of those drops")
-    weight_decay: float = Field(default=0.0, ge=0, description="decoupled weight decay")
-    max_grad_norm: float | None = Field(
-        default=1.0, ge=0, description="the gradient is clipped to this; 0 for no clipping"
-    )
-    optimizer: Literal["adamw"] = Field(default="adamw", description="the optimizer")
-    gradient_checkpointing: bool = Field(
-        default=False, description="recompute each layer to save memory"
-    )
-    eval_every: int | None = Field(
-        default=None, ge=0, description="steps between evaluations, besides the first and last"
-    )
-
-    @pydantic.model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if self.steps and self.epochs:
-            raise ValueError("give steps or epochs, not both")
-        if self.warmup >= 1 and self.warmup % 1:
-            raise ValueError("warmup should be a whole number of steps, or a fraction below 1")
-        return self
-
-
-class Placement(_Section):
+class Placement(Section):
     """The options of `@remote`. `run_tuning` uses them; recipes run where they are called."""
 
     accelerator: str = Field(default="auto", description="a name from `remotetune accelerators`")
@@ -163,7 +51,7 @@ class Placement(_Section):
     env: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(
         default={}, description="literal variables, as in env.NAME"
     )
-    requirements: Annotated[tuple[str, ...] | str | None, BeforeValidator(_path_as_text)] = Field(
+    requirements: Annotated[tuple[str, ...] | str | None, BeforeValidator(path_as_text)] = Field(
         default=None, description="packages beside the engine's: a list or a file"
     )
     retries: int = Field(default=0, ge=0, description="new attempts after a lost host")
@@ -176,12 +64,16 @@ class Placement(_Section):
 class TuningConfig(Placement):
     """The settings of a tuning run. Sections may be given as dictionaries."""
 
-    task: Literal["sft"] = Field(default="sft", description="what to train")
+    task: TaskName = Field(default="sft", description="what to train")
     engine: Literal["auto", "jax", "torch"] = Field(
         default="auto", description="auto is JAX on TPUs, else torch if installed"
     )
+    device: str = Field(
+        default="auto",
+        description="a torch device such as cpu, mps or xpu; auto is CUDA or the CPU",
+    )
     output: Location | None = Field(
-        default=None, description="a folder; by default a new one under outputs/"
+        default=None, description="a folder or a bucket URL; by default a new folder under outputs/"
     )
     seed: int = Field(
         default=0,
@@ -193,11 +85,37 @@ class TuningConfig(Placement):
     data: DataConfig = DataConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
+    dpo: DpoConfig = DpoConfig()
+    mesh: MeshConfig = MeshConfig()
     samples: tuple[str, ...] | None = Field(
         default=None,
         description="prompts to answer before and after; three eval rows by default, [] for none",
     )
     sample_tokens: Count = Field(default=64, description="the longest answer to a sample")
+    track: Annotated[tuple[TrackerName, ...], BeforeValidator(separated)] = Field(
+        default=(), description="any of wandb, mlflow and tensorboard"
+    )
+    wandb: WandbConfig = WandbConfig()
+    mlflow: MlflowConfig = MlflowConfig()
+    merge: bool = Field(default=False, description="also write the merged model, to merged/")
+    push_to_hub: str | None = Field(
+        default=None, description="a repository for the result, made private if it is new"
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        whole = "lora.rank=0 trains every weight"
+        if not self.lora.rank and self.model.quantize != "none":
+            raise ValueError(
+                f"{whole}, and {self.model.quantize} weights cannot be trained.\n"
+                "  Leave model.quantize out, or use an adapter"
+            )
+        if not self.lora.rank and self.model.adapter:
+            raise ValueError(
+                f"{whole}, so it cannot continue an adapter.\n"
+                "  Merge it with `remotetune merge`, and name the result as the model"
+            )
+        return self
 
     def __init__(self, /, **settings: Any) -> None:
         settings = {name: written_out(name, value) for name, value in settings.items()}
@@ -214,7 +132,7 @@ def setting_fields() -> dict[str, pydantic.fields.FieldInfo]:
     """Every setting by its dotted name."""
     fields: dict[str, pydantic.fields.FieldInfo] = {}
     for name, field in TuningConfig.model_fields.items():
-        if isinstance(field.default, _Section):
+        if isinstance(field.default, Section):
             inner = type(field.default).model_fields
             fields |= {f"{name}.{key}": value for key, value in inner.items()}
         else:
@@ -237,7 +155,7 @@ def _explain(problem: Any) -> str:
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     # A section's whole input would be noise, and a variable's value may be a secret.
     hidden = isinstance(problem["input"], dict) or key.startswith(("env", "capture_env_vars"))
-    return f"{key}: {message}{'' if hidden else ', not ' + repr(problem['input'])}."
+    return f"{key}{': ' * bool(key)}{message}{'' if hidden else ', not ' + repr(problem['input'])}."
 
 
 def _unknown(key: str) -> str:

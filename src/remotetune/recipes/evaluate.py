@@ -1,33 +1,63 @@
 """A model's loss on a data file."""
 
-import os
+import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal
 
-from remotetune.errors import ConfigError
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.examples import tokenize_rows
-from remotetune.recipes.data.rows import load_table
-from remotetune.recipes.inference import Inference, Section
+from remotetune.errors import ConfigError, ModelError
+from remotetune.recipes import tasks
+from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.config import TaskName, TuningConfig
+from remotetune.recipes.data.rows import fitting_task, load_table
+from remotetune.recipes.inference import Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
-from remotetune.recipes.run import Sources
-from remotetune.recipes.training import loop
+from remotetune.recipes.sources import find_adapter, local_path
+from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.training.layout import Layout
 
 
 def evaluate(
     model: Section,
     data: Section,
     *,
-    adapter: str | os.PathLike[str] | None = None,
+    adapter: Location | None = None,
     engine: Literal["auto", "jax", "torch"] = "auto",
+    device: str = "auto",
+    task: TaskName | None = None,
+    dpo: Mapping[str, Any] | None = None,
+    reference: Location | None = None,
 ) -> dict[str, Any]:
-    """`eval_loss`, the mean loss per answer token over every row, and the number of `eval_rows`."""
-    config = TuningConfig(model=model, data=data, engine=engine)
+    """`eval_loss` over every row, `eval_rows`, and for dpo and classify `eval_accuracy`.
+
+    The task is by default the adapter's, if the columns allow it. For dpo, the reference is the
+    model alone, or with the adapter `reference`.
+    """
+    config = TuningConfig(
+        model=model, data=data, engine=engine, device=device, task=task or "sft", dpo=dpo or {}
+    )
     if config.data.path is None:
         raise ConfigError("data has no path.\n  Name a JSON, JSON Lines or CSV file.")
-    rows = load_table(Sources.of(config).data, config.data).rows
+    path = local_path(config.data.path)
     inference = Inference.open(config, adapter)
-    examples = tokenize_rows(rows, inference.codec, "eval").kept
+    if task and (task == "classify") != bool(inference.labels):
+        has = "is" if inference.labels else "is not"
+        raise ModelError(f"The task is {task}, and this {has} a classifier.\n  Leave task out.")
+    if not task:
+        prefers_pairs = dpo or reference or (inference.adapter and inference.adapter.task == "dpo")
+        order: list[TaskName] = ["dpo", "sft"] if prefers_pairs else ["sft", "dpo"]
+        task = "classify" if inference.labels else fitting_task(path, config.data, order)
+    rows = load_table(path, config.data, task).rows
+    config = config.model_copy(update={"task": task})
+    work = tasks.create(config, inference.model, [], rows, inference.labels)
     with explaining_memory_errors():
-        loaded = inference.load_engine()
-        layout = loop.Layout.choose(loaded, config, examples)
-        return {"eval_loss": loop.mean_loss(loaded, layout, examples), "eval_rows": len(examples)}
+        if task == "dpo" and not config.dpo.reference_free:
+            parent = Adapter.load(find_adapter(str(reference))) if reference else None
+            _score(dataclasses.replace(inference, adapter=parent), work, as_reference=True)
+        return _score(inference, work) | {"eval_rows": len(work.held_out)}
+
+
+def _score(inference: Inference, task: Task, *, as_reference: bool = False) -> dict[str, Any]:
+    """The model is let go on return, so that there are never two."""
+    engine = inference.load_engine()
+    layout = Layout.choose(engine, inference.config, task.held_out, paired=task.paired)
+    return task.begin(engine, layout, []) if as_reference else task.evaluate(engine, layout)

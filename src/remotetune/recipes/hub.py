@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from remotetune import urls
 from remotetune.errors import ModelError
 from remotetune.variables import user_variables
 
@@ -24,6 +25,11 @@ class Repository:
     def open(cls, name: str, revision: str | None, *, holding: str) -> Self:
         """Find `name`, which must hold the file `holding`."""
         folder = local_folder(name)
+        if not folder and "://" in (url := urls.without_file_scheme(name)):
+            raise ModelError(
+                f"{urls.shown(url)} is a URL, and a model is a hub name or a folder.\n"
+                "  Download it first."
+            )
         if not folder and (name.startswith((".", "/", "~")) or name.count("/") > 1):
             raise ModelError(f"There is no folder {os.path.abspath(name)}.\n  Check the path.")
         path = cls(folder or name, revision).file(holding)
@@ -51,6 +57,15 @@ class Repository:
         except (ValueError, TypeError) as error:
             raise ModelError(f"{filename} of {self.name} is not a JSON table: {error}") from None
 
+    def python_files(self) -> list[str]:
+        from huggingface_hub import list_repo_files
+
+        if os.path.isabs(self.name):
+            names = os.listdir(self.name)
+        else:
+            names = list_repo_files(self.name, revision=self.revision, token=token())
+        return [name for name in names if name.endswith(".py") and "/" not in name]
+
     def fingerprint(self) -> str | None:
         """Tells one folder's contents from another's, without reading gigabytes of weights."""
         if not os.path.isabs(self.name):
@@ -65,15 +80,13 @@ class Repository:
 
     def loading_arguments(self) -> dict[str, Any]:
         """What transformers' `from_pretrained` needs besides the name."""
-        return {} if os.path.isabs(self.name) else {"revision": self.revision, "token": _token()}
+        return {} if os.path.isabs(self.name) else {"revision": self.revision, "token": token()}
 
     def _download(self, filename: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(
-                hf_hub_download(self.name, filename, revision=self.revision, token=_token())
-            )
+            return Path(hf_hub_download(self.name, filename, revision=self.revision, token=token()))
         except errors.LocalEntryNotFoundError as error:
             if self.revision and len(self.revision) == 40 and not filename.endswith(".safetensors"):
                 return None  # Offline, a cached commit simply lacks its optional files.
@@ -91,9 +104,9 @@ class Repository:
 
 
 def local_folder(name: str) -> str | None:
-    path = os.path.abspath(os.path.expanduser(name))
+    path = os.path.abspath(os.path.expanduser(urls.without_file_scheme(name)))
     return path if os.path.isdir(path) else None
 
 
-def _token() -> str | None:
+def token() -> str | None:
     return user_variables().get("HF_TOKEN") or None

@@ -6,39 +6,74 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from remotetune.recipes import engines
-from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.adapter import CONFIG_FILE, Adapter
 from remotetune.recipes.config import EngineName, TuningConfig
-from remotetune.recipes.data.tokenize import Codec
 from remotetune.recipes.engines.base import Engine, EngineSetup
+from remotetune.recipes.hub import Repository
 from remotetune.recipes.models import Model
+from remotetune.recipes.sources import find_adapter
 
+Location = str | os.PathLike[str]
 # A name or path, or the keys of that section of the settings.
-Section = str | os.PathLike[str] | Mapping[str, Any]
+Section = Location | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Inference:
+    config: TuningConfig
     engine: EngineName
     model: Model
     adapter: Adapter | None
-    codec: Codec
 
     @classmethod
-    def open(cls, config: TuningConfig, adapter: str | os.PathLike[str] | None) -> Self:
-        source = os.fspath(adapter) if adapter else config.model.adapter
+    def open(cls, config: TuningConfig, adapter: Location | None) -> Self:
         engine = engines.choose(config.engine)
-        model = Model.open(config.model, source)
-        engines.check_supports(engine, model)
-        return cls(
-            engine,
-            model,
-            Adapter.load(source) if source else None,
-            model.load_codec(config.data.max_length),
-        )
+        model, loaded, _ = open_tuned(config, adapter)
+        engines.check_supports(engine, model, config)
+        return cls(config, engine, model, loaded)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Empty unless this is a classifier."""
+        return (self.adapter.labels if self.adapter else ()) or self.model.labels
 
     def load_engine(self) -> Engine:
         adapter = self.adapter
-        return engines.load(
-            self.engine,
-            EngineSetup(self.model, lambda shapes: adapter and adapter.fitted_to(shapes)),
+        setup = EngineSetup(
+            self.model,
+            lambda outline: adapter and adapter.fitted_to(outline),
+            self.config,
+            self.labels,
         )
+        return engines.load(self.engine, setup)
+
+
+def open_tuned(
+    config: TuningConfig, adapter: Location | None
+) -> tuple[Model, Adapter | None, str | None]:
+    """The model, the adapter and where that is.
+
+    With no model named, it is the adapter's own. A run that trained every weight gives a whole
+    model as its adapter, which then is the model.
+    """
+    settings = config.model
+    given = os.fspath(adapter) if adapter else settings.adapter
+    if not given:
+        return Model.open(settings), None, None
+    source = find_adapter(given)
+    if whole := _whole_model(source):
+        return Model.open(settings.model_copy(update={"name": whole})), None, source
+    if "name" not in settings.model_fields_set:
+        stored = Repository.open(source, None, holding=CONFIG_FILE).json(CONFIG_FILE)
+        base = {"name": stored.get("base_model_name_or_path"), "revision": stored.get("revision")}
+        settings = settings.model_copy(update=base) if base["name"] else settings
+    return Model.open(settings, source), Adapter.load(source), source
+
+
+def _whole_model(source: str) -> str | None:
+    if not os.path.isabs(source) or os.path.exists(os.path.join(source, CONFIG_FILE)):
+        return None
+    for folder in (os.path.join(source, "model"), source):
+        if "model_type" in Repository(folder, None).json("config.json"):
+            return folder
+    return None

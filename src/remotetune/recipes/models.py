@@ -2,15 +2,17 @@
 
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from remotetune.errors import ModelError
 from remotetune.recipes.adapter import CONFIG_FILE
-from remotetune.recipes.config import ModelConfig
 from remotetune.recipes.data.tokenize import Codec
 from remotetune.recipes.hub import Repository
 from remotetune.recipes.memory import is_out_of_memory
+from remotetune.recipes.notices import notice
+from remotetune.recipes.sections import ModelConfig
 
 _TOKENIZER_FILE = "tokenizer_config.json"
 
@@ -47,7 +49,7 @@ class Model:
             # An adapter's own tokenizer has the template that it was trained with.
             tuned = Repository.open(adapter, None, holding=CONFIG_FILE)
             vocabulary = tuned if tuned.file(_TOKENIZER_FILE) else repository
-        base = Repository(settings.name, None) if folder else repository
+        base = Repository(settings.name, settings.revision) if folder else repository
         return cls(settings, repository, repository.json("config.json"), vocabulary, base)
 
     @property
@@ -66,27 +68,87 @@ class Model:
 
         return self.load_with(AutoConfig, "configuration")
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Empty unless the model is a classifier already."""
+        kinds = self.config.get("architectures") or ()
+        if not any(kind.endswith("ForSequenceClassification") for kind in kinds):
+            return ()
+        names = self.load_config().id2label
+        return tuple(str(names[number]) for number in range(len(names)))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AddedToken
+
+        tokenizer = self._load_tokenizer(self.vocabulary)
+        tokenizer.add_tokens(
+            [AddedToken(text, normalized=False) for text in self.settings.add_tokens]
+        )
+        return tokenizer
+
+    @cached_property
+    def new_tokens(self) -> range:
+        """The tokens that the tokenizer has and the model's own has not."""
+        if self.vocabulary == self.repository and not self.settings.add_tokens:
+            return range(0)
+        known = self._text_config.vocab_size
+        if self.repository.file(_TOKENIZER_FILE):
+            own, ours = (
+                self._load_tokenizer(self.repository).get_vocab(),
+                self.tokenizer.get_vocab(),
+            )
+            known = len(own)
+            if moved := sum(ours.get(token) != number for token, number in own.items()):
+                notice(
+                    f"The tokenizer lacks or renumbers {moved:,} of the model's own {known:,} "
+                    "tokens. Only lora.rank=0 trains their embeddings."
+                )
+        # A table may have spare rows, or, as Gemma's does, lack the tokenizer's last token.
+        size = len(self.tokenizer)
+        return range(min(known, self._text_config.vocab_size), size) if size > known else range(0)
+
+    @property
+    def embeddings(self) -> int:
+        """The rows of the embedding table, once it has room for the new tokens."""
+        return int(max(self._text_config.vocab_size, self.new_tokens.stop))
+
+    @property
+    def context(self) -> int:
+        return getattr(self._text_config, "max_position_embeddings", None) or sys.maxsize
+
+    def ensure_padding(self) -> None:
+        """Trainers and transformers' classifiers need a pad token to batch."""
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+
     def load_codec(self, max_length: int) -> Codec:
         """The tokenizer, with what it needs to know of the model."""
+        tokenizer = self.tokenizer
+        generation = self.repository.json("generation_config.json")
+        ends = generation.get("eos_token_id", getattr(self._text_config, "eos_token_id", None))
+        return Codec(
+            tokenizer,
+            end_tokens=[ends] if isinstance(ends, int) else ends or [],
+            max_length=max_length,
+            context=self.context,
+            embeddings=self.embeddings,
+        )
+
+    @cached_property
+    def _text_config(self) -> Any:
+        return self.load_config().get_text_config()
+
+    def _load_tokenizer(self, source: Repository) -> Any:
         from transformers import AutoTokenizer
 
-        source = self.vocabulary
         tokenizer = self.load_with(AutoTokenizer, "tokenizer", source)
         # With no tokenizer files, transformers makes an empty tokenizer of the model's class.
         if not set(tokenizer.encode("a", add_special_tokens=False)) - set(
             tokenizer.all_special_ids
         ):
             raise ModelError(f"{source.name} has no tokenizer.\n  Name one in model.tokenizer.")
-        config = self.load_config().get_text_config()
-        generation = self.repository.json("generation_config.json")
-        ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
-        return Codec(
-            tokenizer,
-            end_tokens=[ends] if isinstance(ends, int) else ends or [],
-            max_length=max_length,
-            context=getattr(config, "max_position_embeddings", None) or sys.maxsize,
-            embeddings=config.vocab_size,
-        )
+        return tokenizer
 
     def load_with(
         self, loader: Any, what: str, source: Repository | None = None, **arguments: Any
@@ -107,7 +169,7 @@ class Model:
             advice = (
                 "If you trust its authors, set model.trust_remote_code."
                 if "trust_remote_code" in str(error)
-                else "It has to be a complete causal language model that transformers can load."
+                else "It has to be a complete model that transformers can load."
             )
             raise ModelError(
                 f"Cannot load the {what} of {source.name}: {reason}\n  {advice}"

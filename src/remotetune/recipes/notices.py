@@ -2,15 +2,30 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_COUNTS = 15
 
 
 def notice(message: str) -> None:
     """A line on standard error, above the progress bar if there is one."""
     tqdm.write(message, file=sys.stderr)
+
+
+def counting(items: Sequence[T], what: str) -> Iterator[T]:
+    """The items, with a line now and then if they take long."""
+    said_at = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() > said_at + _SECONDS_BETWEEN_COUNTS:
+            said_at = time.monotonic()
+            notice(f"{what}: {done:,} of {len(items):,} batches.")
+        yield item
 
 
 def size(count: int) -> str:

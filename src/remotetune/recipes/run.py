@@ -1,19 +1,24 @@
 """A checked run: everything that can be read and refused before a framework loads."""
 
+import dataclasses
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
-from remotetune.errors import ConfigError, DataError
-from remotetune.recipes import engines
-from remotetune.recipes.adapter import Adapter, Shapes
+from remotetune.errors import ConfigError, ModelError
+from remotetune.recipes import engines, tracking
+from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.data import split
-from remotetune.recipes.data.rows import Row, load_table
-from remotetune.recipes.hub import local_folder
+from remotetune.recipes.data.labels import choose_labels
+from remotetune.recipes.data.rows import load_table
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.merge import check_mergeable
 from remotetune.recipes.models import Model
+from remotetune.recipes.outline import Outline
+from remotetune.recipes.push import check_push
+from remotetune.recipes.sources import Sources
 from remotetune.recipes.training.schedule import default_learning_rate
 
 # Settings that change where or how fast a run goes, or what it reports, and not what it learns.
@@ -22,30 +27,11 @@ _INCIDENTAL = {
     "train.micro_batch_tokens",
     "train.gradient_checkpointing",
     "train.eval_every",
+    "train.save_every",
+    "train.keep",
+    "train.deterministic",
+    "train.profile_steps",
 }
-
-
-@dataclass(frozen=True)
-class Sources:
-    """Where a run's inputs are on this machine. The settings keep the paths that the user gave."""
-
-    data: Path
-    eval: Path | None
-    # A folder or a hub name.
-    adapter: str | None
-    # Copies of the folders that the settings name, on a host that does not have those.
-    model: Path | None = None
-    tokenizer: Path | None = None
-
-    @classmethod
-    def of(cls, config: TuningConfig) -> Self:
-        assert config.data.path
-        held_out, adapter = config.data.eval, config.model.adapter
-        return cls(
-            _file(config.data.path),
-            _file(held_out) if isinstance(held_out, str) else None,
-            adapter and (local_folder(adapter) or adapter),
-        )
 
 
 @dataclass(frozen=True)
@@ -60,6 +46,8 @@ class Run:
     # Which of the data file's rows, counted from 0, are the eval rows.
     held_out_rows: list[int]
     unused_columns: list[str]
+    # Empty unless the task is classify.
+    labels: tuple[str, ...]
 
     @classmethod
     def check(
@@ -71,10 +59,10 @@ class Run:
         installed: bool = True,
     ) -> Self:
         """Without `installed`, the engine may be missing here, since the run is for a host."""
-        table = load_table(sources.data, config.data)
+        table = load_table(sources.data, config.data, config.task)
         rows = table.rows
         if sources.eval:
-            held_out, eval_rows = [], load_table(sources.eval, config.data).rows
+            held_out, eval_rows = [], load_table(sources.eval, config.data, config.task).rows
         else:
             assert not isinstance(config.data.eval, str)
             held_out = split.held_out(len(rows), config.data.eval, config.seed)
@@ -85,13 +73,22 @@ class Run:
         model = Model.open(
             config.model, sources.adapter, folder=sources.model, tokenizer=sources.tokenizer
         )
-        engines.check_supports(engine, model, installed=installed)
+        engines.check_supports(engine, model, config, installed=installed)
+        if installed:
+            tracking.check_installed(config.track)
+        if config.merge:
+            check_mergeable(model)
+        if config.push_to_hub:
+            check_push(config.push_to_hub)
         if config.train.learning_rate is None:
-            rate = {"learning_rate": default_learning_rate(model.width)}
+            rate = {"learning_rate": default_learning_rate(model.width, config)}
             config = config.model_copy(update={"train": config.train.model_copy(update=rate)})
         parent = Adapter.load(sources.adapter) if sources.adapter else None
         if parent:
             _check_agrees(config, parent)
+        labels: tuple[str, ...] = ()
+        if config.task == "classify":
+            labels = choose_labels(rows, eval_rows, parent.labels if parent else (), model.config)
         return cls(
             config,
             sources,
@@ -102,19 +99,29 @@ class Run:
             eval_rows,
             held_out,
             table.unused_columns,
+            labels,
         )
 
-    def make_adapter(self, shapes: Shapes) -> Adapter:
+    def at_revision(self, revision: str | None) -> Self:
+        """This run on the commit of the model that it began with."""
+        if revision == self.model.repository.revision or self.sources.model:
+            return self
+        settings = self.config.model.model_copy(update={"revision": revision})
+        model = Model.open(settings, self.sources.adapter, tokenizer=self.sources.tokenizer)
+        return dataclasses.replace(self, model=model)
+
+    def make_adapter(self, outline: Outline) -> Adapter | None:
         if self.parent:
-            return self.parent.fitted_to(shapes)
-        return Adapter.new(self.config.lora, shapes, self.config.seed)
+            return self.parent.fitted_to(outline)
+        lora = self.config.lora
+        return Adapter.new(lora, outline, self.config.seed) if lora.rank else None
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What makes two calls the same run. Files count by their content, not their path."""
         settings = self.config.model_dump(mode="json")
-        identity = {"task": self.config.task, "seed": self.config.seed}
-        for section in ("model", "data", "lora", "train"):
+        identity: dict[str, Any] = {"task": self.config.task, "seed": self.config.seed}
+        for section in ("model", "data", "lora", "train", *(["dpo"] * (self.config.task == "dpo"))):
             identity |= {f"{section}.{key}": value for key, value in settings[section].items()}
         identity["model.name"] = self.model.base.name
         identity["model.files"] = self.model.repository.fingerprint()
@@ -130,15 +137,12 @@ class Run:
         return {key: value for key, value in identity.items() if key not in _INCIDENTAL}
 
 
-def _file(name: str) -> Path:
-    if "://" in name:
-        raise DataError(
-            f"{name} is a URL, and this version reads only files.\n  Download it first."
-        )
-    return Path(name).expanduser().absolute()
-
-
 def _check_agrees(config: TuningConfig, parent: Adapter) -> None:
+    if parent.labels and config.task != "classify":
+        raise ModelError(
+            f"The adapter to continue from is a classifier, and the task is {config.task}.\n"
+            "  Pass task='classify', or another adapter."
+        )
     lora = config.lora
     defaults = type(lora)()
     targets = {target.rpartition(".")[2] for target in lora.targets}

@@ -1,14 +1,12 @@
 """A model's answers to prompts."""
 
-import os
 from collections.abc import Sequence
 from typing import Literal
 
-from remotetune.errors import ConfigError
+from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.rows import question
 from remotetune.recipes.engines.base import Sampling
-from remotetune.recipes.inference import Inference, Section
+from remotetune.recipes.inference import Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.training import samples
 
@@ -17,29 +15,29 @@ def sample(
     model: Section,
     prompts: Sequence[str],
     *,
-    adapter: str | os.PathLike[str] | None = None,
+    adapter: Location | None = None,
     engine: Literal["auto", "jax", "torch"] = "auto",
+    device: str = "auto",
     system: str | None = None,
+    template: bool = True,
     max_new_tokens: int = 256,
     temperature: float = 0.0,
     top_p: float = 1.0,
     top_k: int | None = None,
     seed: int = 0,
 ) -> list[str]:
-    """Answer each prompt through the chat template. A temperature of 0 is greedy."""
+    """Answer each prompt, or without `template` continue it. A temperature of 0 is greedy."""
     if max_new_tokens < 1 or temperature < 0 or not 0 < top_p <= 1 or (top_k or 0) < 0:
         raise ConfigError(
             "sample() needs max_new_tokens >= 1, temperature >= 0, 0 < top_p <= 1 and top_k >= 0, "
             f"not {max_new_tokens}, {temperature}, {top_p} and {top_k}."
         )
-    config = TuningConfig(model=model, engine=engine, samples=prompts, seed=seed)
+    config = TuningConfig(model=model, engine=engine, device=device, samples=prompts, seed=seed)
     inference = Inference.open(config, adapter)
-    codec = inference.codec
-    asked = [
-        samples.Prompt(text, codec.chat_prompt(question(text, system)))
-        for text in config.samples or ()
-    ]
-    samples.checked(asked, codec)
+    if inference.labels:
+        raise ModelError("This is a classifier, which writes no text.\n  Use predict.")
+    codec = inference.model.load_codec(config.data.max_length)
+    asked = samples.given(config.samples or (), codec, system, template=template)
     sampling = Sampling(max_new_tokens, codec.end_tokens, float(temperature), top_p, top_k, seed)
     with explaining_memory_errors():
         return samples.answers(inference.load_engine(), codec, asked, sampling)

@@ -13,7 +13,7 @@ import yaml
 
 from remotetune.errors import ConfigError
 from remotetune.recipes import example
-from remotetune.recipes.config import TuningConfig, setting_fields, written_out
+from remotetune.recipes.config import TaskName, TuningConfig, setting_fields, written_out
 from remotetune.variables import user_variables
 
 ConfigSource = TuningConfig | str | os.PathLike[str] | None
@@ -26,14 +26,17 @@ _PREFIX = "REMOTETUNE_"
 _INPUT_PATHS = ("model.name", "model.tokenizer", "model.adapter", "data.path", "data.eval")
 
 
-def resolve(source: ConfigSource, arguments: Mapping[str, Any]) -> TuningConfig:
+def resolve(
+    source: ConfigSource, arguments: Mapping[str, Any], *, task: TaskName = "sft"
+) -> TuningConfig:
+    """`task` is the default for settings that name none."""
     if isinstance(source, TuningConfig):
         layers = [_from_environment(), _layer(source), _layer(arguments)]
     else:
         layers = [_from_file(source), _from_environment(), _layer(arguments)]
-    config = TuningConfig(**_merged(layers))
+    config = TuningConfig(**_merged([{"task": task}, *layers]))
     if config.data.path is None:
-        if config.data.columns or isinstance(config.data.eval, str):
+        if config.task != "sft" or config.data.columns or isinstance(config.data.eval, str):
             raise ConfigError("data.path is missing.\n  Name the file to train on.")
         return TuningConfig(
             **_merged([example.SETTINGS, *layers, {"data": {"path": example.DATA}}])

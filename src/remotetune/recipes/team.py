@@ -1,28 +1,41 @@
-"""The hosts of a run. Each holds the whole model, and takes its share of every batch."""
+"""The processes of a run. Each holds the whole model, and takes its share of every batch."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-T = TypeVar("T")
 Vector = npt.NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Team:
+    """Every member has to call `total` and `broadcast`, in the same order."""
+
     rank: int
     size: int
-    # Adds up a vector over the hosts, which all have to call it.
+    # Adds up an array over the members.
     total: Callable[[Vector], Vector]
+    # Gives every member the first one's value.
+    broadcast: Callable[[Any], Any]
 
-    def share(self, rows: Sequence[T]) -> Sequence[T]:
-        return rows[self.rank :: self.size]
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
 
-    def sum(self, value: float) -> float:
-        return float(self.total(np.array([value], np.float32))[0]) if self.size > 1 else value
+    @property
+    def share(self) -> slice:
+        return slice(self.rank, None, self.size)
 
 
-ALONE = Team(0, 1, lambda vector: vector)
+ALONE = Team(0, 1, lambda vector: vector, lambda value: value)
+
+
+def place_in_launch() -> tuple[int, int]:
+    """This process's rank and their number, as a job on several hosts or torchrun sets them."""
+    if "RANK" not in os.environ:
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1"))

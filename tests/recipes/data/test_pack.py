@@ -23,21 +23,26 @@ EXAMPLES = st.lists(
 )
 
 
-@given(EXAMPLES, st.sampled_from(["tree", "concat", "none"]), st.integers(1, 40))
-def test_each_label_sees_exactly_the_tokens_before_it_in_its_own_row(examples, packing, bin_tokens):
+@given(EXAMPLES, st.sampled_from(["tree", "concat", "none"]), st.integers(1, 40), st.booleans())
+def test_each_label_sees_exactly_the_tokens_before_it_in_its_own_row(
+    examples, packing, bin_tokens, paired
+):
     seen = []
-    for batch in pack(examples, packing, bin_tokens):
-        width = batch.tokens.shape[1]
-        assert batch.tokens.size <= max(bin_tokens, batch.positions.max() + 1)
-        for node, target, row in zip(batch.nodes, batch.targets, batch.rows, strict=True):
+    owners = np.repeat(range(len(examples)), [len(example.runs) for example in examples])
+    for batch in pack(examples, packing, bin_tokens, paired=paired):
+        width, runs = batch.tokens.shape[1], np.unique(batch.runs)
+        is_alone = len(set(owners[runs]) if paired else runs) == 1
+        assert batch.tokens.size <= bin_tokens or is_alone
+        if paired:
+            assert np.flatnonzero(np.isin(owners, owners[runs])).tolist() == runs.tolist()
+        for node, target, row in zip(batch.nodes, batch.targets, batch.runs, strict=True):
             line, index = divmod(node, width)
             visible = [i for i in range(width) if i <= index < batch.subtree_end[line, i]]
             assert batch.positions[line, visible].tolist() == list(range(len(visible)))
             seen.append((row, [*batch.tokens[line, visible].tolist(), target]))
     expected = [
         (row, run.ids[: index + 1].tolist())
-        for row, example in enumerate(examples)
-        for run in example.runs
+        for row, run in enumerate(run for example in examples for run in example.runs)
         for index in np.flatnonzero(run.learned)
     ]
     assert sorted(seen) == sorted(expected)

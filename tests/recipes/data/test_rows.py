@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors
-from remotetune.recipes.config import DataConfig
+from remotetune.recipes.data.labels import choose_labels
 from remotetune.recipes.data.rows import load_table
+from remotetune.recipes.sections import DataConfig
 
 USER = {"role": "user", "content": "Say\n\nhé"}
 ANSWER = {"role": "assistant", "content": "007"}
@@ -135,3 +136,54 @@ def test_a_rows_own_system_prompt_wins():
 def test_bad_data_is_refused_with_its_place_and_cause(name, content, settings, message):
     with pytest.raises(errors.DataError, match=f"(?s){message}"):
         load(name, content, **settings)
+
+
+NO = {"role": "assistant", "content": "No"}
+
+
+def load_for(task, rows, **settings):
+    Path("a.json").write_text(json.dumps(rows))
+    return load_table(Path("a.json"), DataConfig(**settings), task).rows
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": USER["content"], "chosen": "007", "rejected": "No"},
+        {"Question": USER["content"], "chosen": "007", "rejected": "No", "system": ""},
+        {"instruction": "Say", "input": "hé", "output": "x", "chosen": "007", "rejected": "No"},
+        {"prompt": [USER], "chosen": [ANSWER], "rejected": [NO]},
+        {"prompt": USER["content"], "chosen": [ANSWER], "rejected": "No"},
+        {"chosen": [USER, ANSWER], "rejected": [USER, NO]},
+        {"prompt": "again", "chosen": [USER, ANSWER], "rejected": [USER, NO], "messages": []},
+        {"prompt": [USER], "chosen": [USER, ANSWER], "rejected": [USER, NO]},
+    ],
+)
+def test_every_shape_gives_the_same_pair(record):
+    [row] = load_for("dpo", [record])
+    assert (row.messages, row.rejected.messages) == ((USER, ANSWER), (USER, NO))
+    assert row.answers == row.rejected.answers == (1,)
+
+
+def test_a_label_is_the_same_as_text_or_as_a_number():
+    rows = [{"Sentence": "a", "category": label} for label in (10, 10.0, " 10", 2, -1)]
+    assert choose_labels(load_for("classify", rows), [], (), {}) == ("-1", "2", "10")
+
+
+@pytest.mark.parametrize(
+    ("task", "record", "settings", "message"),
+    [
+        ("dpo", {"ask": "a", "chosen": "b", "rejected": "c"}, {}, r"data\.columns\.prompt"),
+        ("dpo", {"chosen": [USER, ANSWER], "rejected": [NO, NO]}, {}, "the same prompt"),
+        ("dpo", {"prompt": "a", "chosen": "b", "rejected": ""}, {}, "'rejected' is missing"),
+        ("classify", {"text": "a", "topic": "b"}, {}, "--data.columns.label COLUMN"),
+        ("classify", {"text": "a", "label": ["b", "c"]}, {}, "not one label"),
+        ("sft", {"text": "Q: a"}, {"answer_marker": "A:"}, "row 1: the text lacks the answer"),
+        ("sft", {"text": "A:\nb"}, {"answer_marker": "A:\\n"}, "a backslash and an n"),
+        ("sft", {"text": "Q: a A: "}, {"answer_marker": "A:"}, "nothing follows"),
+        ("sft", {"prompt": "a", "completion": "b"}, {"answer_marker": "A:"}, "a text column"),
+    ],
+)
+def test_a_bad_pair_label_or_marker_is_refused(task, record, settings, message):
+    with pytest.raises(errors.DataError, match=message):
+        load_for(task, [record], **settings)

@@ -4,10 +4,11 @@ import pytest
 import trl
 
 from remotetune import errors
-from remotetune.recipes.config import DEFAULT_MODEL, ModelConfig
-from remotetune.recipes.data.rows import Row
+from remotetune.recipes.data.rows import load_table
+from remotetune.recipes.data.shapes import Row
 from remotetune.recipes.data.tokenize import Codec
 from remotetune.recipes.models import Model
+from remotetune.recipes.sections import DEFAULT_MODEL, DataConfig, ModelConfig
 from tests import tiny
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
@@ -137,3 +138,21 @@ def test_a_token_without_an_embedding_is_refused():
     codec = Codec(tiny.tokenizer(), end_tokens=[], max_length=99, context=99, embeddings=300)
     with pytest.raises(errors.ModelError, match="only 300 embeddings"):
         codec.example(chat(*tiny.ORDERS[0].values()))
+
+
+@pytest.mark.parametrize(
+    ("text", "marker", "expected"),
+    [
+        ("Q: Two?\n\n### Answer: Yes.", "### Answer: ", " Yes.<|im_end|>"),
+        ("Q: Two?\n\nAnswer:\n\nYes.<|im_end|>\n", "\nAnswer:\n\n", "Yes.<|im_end|>"),
+        ("Q: a A:b<|im_end|> Q: c A:d<|im_end|> Q: e", "A:", "b<|im_end|>d<|im_end|>"),
+        ("Q: a A:b Q: c A:d", "A:", "d<|im_end|>"),
+    ],
+)
+def test_an_answer_is_found_by_its_characters_however_its_marker_is_tokenized(
+    text, marker, expected
+):
+    codec = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_codec(2048)
+    path = Path(tiny.write_rows("a.jsonl", [{"text": text, "prompt": "a", "completion": "b"}]))
+    [row] = load_table(path, DataConfig(answer_marker=marker)).rows
+    assert learned(codec, row) == [expected]

@@ -2,18 +2,19 @@
 
 import numpy as np
 
+from remotetune import TuningConfig
 from remotetune.recipes import engines
 from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import ModelConfig
-from remotetune.recipes.data.rows import Row
+from remotetune.recipes.data.shapes import Row
 from remotetune.recipes.engines.base import EngineSetup
 from remotetune.recipes.models import Model
+from remotetune.recipes.sections import ModelConfig
 
 
-def load(engine, folder, adapter=None, *, quantize="none", dtype="float32", **setup):
-    model = Model.open(ModelConfig(name=folder, dtype=dtype, quantize=quantize))
+def load(engine, folder, adapter=None, *, quantize="none", dtype="float32", **settings):
+    config = TuningConfig(model={"name": folder, "dtype": dtype, "quantize": quantize}, **settings)
     loaded = adapter and Adapter.load(str(adapter))
-    return engines.load(engine, EngineSetup(model, lambda shapes: loaded, **setup))
+    return engines.load(engine, EngineSetup(Model.open(config.model), lambda _: loaded, config))
 
 
 def examples(folder, rows):
@@ -40,9 +41,7 @@ def jax_logits(engine, ids):
 
 
 def gradients(engine):
-    """The gradient added up so far, as PEFT's A and B for each module."""
+    """The gradient added up so far, under PEFT's names."""
     if hasattr(engine, "decoder"):
-        from remotetune.recipes.engines.jax import lora
-
-        return lora.take(engine._gradient, engine.decoder.config, engine.decoder.rules)
-    return {name: [p.grad.cpu().numpy() for p in pair] for name, pair in engine._matrices.items()}
+        return engine._named(engine._gradient)
+    return {name: p.grad.cpu().numpy() for name, p in engine._parameters.items()}

@@ -4,6 +4,7 @@ import torch
 
 from remotetune.recipes.data.pack import pack
 from remotetune.recipes.engines import base
+from remotetune.recipes.tasks.base import weighted_surprise
 from tests import oracles, tiny
 from tests.recipes.engines import harness
 
@@ -14,22 +15,20 @@ ROWS = [
     {"prompt": tiny.ORDERS[1]["prompt"], "completion": "No."},
     {"prompt": "Hi", "completion": tiny.ORDERS[4]["prompt"] * 3},
 ]
+CHECKPOINTING = {"gradient_checkpointing": True}
 
 
 def step(engine, examples, packing, bin_tokens):
     engine.discard_gradient()
     weight = 1 / sum(example.labels for example in examples)
-    loss = sum(
-        float(engine.forward_backward(batch, weight))
-        for batch in pack(examples, packing, bin_tokens)
-    )
+    surprise = base.Loss(weighted_surprise, np.full((len(examples), 1), weight, np.float32))
+    bins = pack(examples, packing, bin_tokens)
+    loss = -weight * sum(engine.forward_backward(batch, surprise)().sum() for batch in bins)
     return loss, flat(harness.gradients(engine))
 
 
 def flat(gradients):
-    return np.concatenate(
-        [matrix.ravel() for name in sorted(gradients) for matrix in gradients[name]]
-    )
+    return np.concatenate([gradients[name].ravel() for name in sorted(gradients)])
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text-unusual"])
@@ -38,16 +37,8 @@ def test_every_layout_gives_the_loss_and_gradients_of_peft(checkpoint, engine, n
     reference = oracles.train_adapter(folder, "peft", tiny.ORDERS[5:7])
     expected_loss = oracles.loss(reference, oracles.tokenizer_of(folder), ROWS)
     expected_loss.backward()
-    expected = flat(
-        {
-            path: [
-                module.lora_A.default.weight.grad.numpy(),
-                module.lora_B.default.weight.grad.numpy(),
-            ]
-            for path, module in reference.named_modules()
-            if hasattr(module, "lora_A")
-        }
-    )
+    trained = (pair for pair in reference.named_parameters() if pair[1].requires_grad)
+    expected = flat({name: parameter.grad.numpy() for name, parameter in trained})
     assert np.abs(expected).max() > 1e-2
 
     loaded = harness.load(engine, folder, "peft")
@@ -66,13 +57,15 @@ def test_dropout_acts_in_training_only_and_checkpointing_changes_nothing(checkpo
     examples = harness.examples(folder, ROWS[:2])
     [batch] = pack(examples, "tree", 2048)
 
-    plain = harness.load(engine, folder, "peft", dropout=0.5)
+    plain = harness.load(engine, folder, "peft", lora={"dropout": 0.5})
+    plain.seed_dropout(7)
     first, second = (step(plain, examples, "tree", 2048) for _ in range(2))
     assert abs(first[0] - expected) > 1e-3
     assert abs(first[0] - second[0]) > 1e-4
     assert -plain.forward(batch).mean() == pytest.approx(expected, abs=1e-5)
 
-    checkpointed = harness.load(engine, folder, "peft", dropout=0.5, gradient_checkpointing=True)
+    checkpointed = harness.load(engine, folder, "peft", lora={"dropout": 0.5}, train=CHECKPOINTING)
+    checkpointed.seed_dropout(7)
     np.testing.assert_allclose(
         step(checkpointed, examples, "tree", 2048)[1], first[1], atol=1e-5, rtol=0
     )
@@ -81,7 +74,7 @@ def test_dropout_acts_in_training_only_and_checkpointing_changes_nothing(checkpo
 def test_checkpointing_runs_each_torch_layer_twice(checkpoint):
     folder = checkpoint("llama")
     oracles.train_adapter(folder, "peft", ROWS[:1])
-    loaded = harness.load("torch", folder, "peft", gradient_checkpointing=True)
+    loaded = harness.load("torch", folder, "peft", train=CHECKPOINTING)
     calls = []
     loaded.network.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     step(loaded, harness.examples(folder, ROWS[:1]), "tree", 2048)

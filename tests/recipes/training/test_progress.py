@@ -1,11 +1,10 @@
 from remotetune.recipes.training.progress import WIDTH_VARIABLE, Progress
-from remotetune.recipes.training.result import StepMetrics
 
 
 def shown(capsys):
     with Progress(3) as progress:
         for step in (1, 2, 3):
-            progress.show(StepMetrics(step, 1 / step, 0.1, 1.0, 0.0), 1234)
+            progress.show({"step": step, "loss": 1 / step}, 1234)
     return capsys.readouterr().err
 
 

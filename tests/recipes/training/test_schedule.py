@@ -2,7 +2,8 @@ import pytest
 import torch
 import transformers
 
-from remotetune.recipes.config import TrainConfig
+from remotetune import TuningConfig
+from remotetune.recipes.sections import TrainConfig
 from remotetune.recipes.training.schedule import Schedule, default_learning_rate
 
 
@@ -43,4 +44,8 @@ def test_a_single_step_learns():
 
 def test_the_default_rate_falls_with_the_models_width():
     widths = (576, 2048, 4096, 16384, None)
-    assert [default_learning_rate(width) for width in widths] == [1e-3, 4e-4, 2e-4, 1e-4, 2e-4]
+    rates = [default_learning_rate(width, TuningConfig()) for width in widths]
+    assert rates == [1e-3, 4e-4, 2e-4, 1e-4, 2e-4]
+    gentler = ({"task": "dpo"}, {"lora": {"rank": 0}}, {"task": "dpo", "lora": {"rank": 0}})
+    rates = [default_learning_rate(4096, TuningConfig(**settings)) for settings in gentler]
+    assert rates == pytest.approx([2e-5, 2e-5, 2e-6])

@@ -12,8 +12,9 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from remotetune import urls
 from remotetune.errors import TargetError
-from remotetune.execution import data, exceptions, pickling, protocol
+from remotetune.execution import exceptions, pickling, protocol
 from remotetune.execution.host import context, distributed
 from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec
 from remotetune.execution.secrets import Masker
@@ -76,7 +77,7 @@ def _run(spec: Spec, folder: AttemptFolder, rank: int, briefing: Briefing) -> An
     def locate(location: str) -> Path:
         if "://" in location:
             scratch = tempfile.mkdtemp(dir=folder.path, prefix=f"data-{rank}-")
-            return data.download(location, Path(scratch))
+            return urls.download(location, Path(scratch))
         digest, _, name = location.partition("/")
         return Path(briefing.content[digest], name)
 

@@ -1,29 +1,31 @@
 """Tokenizes a set of rows, and accounts for those that `max_length` cuts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from remotetune.errors import DataError
-from remotetune.recipes.data.rows import Row
-from remotetune.recipes.data.tokenize import Codec, Example
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.tokenize import Example
 from remotetune.recipes.notices import notice
 
 
 @dataclass(frozen=True)
 class Examples:
-    """`truncated` rows lost the end of their answer; `dropped` rows lost all of it."""
+    """`truncated` rows lost some tokens; `dropped` rows lost their whole answer."""
 
     kept: list[Example]
     truncated: int
     dropped: int
 
 
-def tokenize_rows(rows: Sequence[Row], codec: Codec, kind: str) -> Examples:
-    examples = [codec.example(row) for row in rows]
+def tokenize_rows(
+    rows: Sequence[Row], tokenize: Callable[[Row], Example], max_length: int, kind: str
+) -> Examples:
+    examples = [tokenize(row) for row in rows]
     kept = [example for example in examples if example.runs]
     dropped = [row.place for row, example in zip(rows, examples, strict=True) if not example.runs]
     truncated = sum(example.truncated for example in kept)
-    limit = f"max_length={codec.max_length}"
+    limit = f"max_length={max_length}"
     if dropped and not kept:
         raise DataError(
             f"{limit} cuts off the whole answer of all {len(rows):,} {kind} rows.\n"
@@ -35,5 +37,5 @@ def tokenize_rows(rows: Sequence[Row], codec: Codec, kind: str) -> Examples:
             f"which are left out (the first is {dropped[0]})."
         )
     if truncated:
-        notice(f"{limit} cuts the answer short in {truncated:,} of {len(rows):,} {kind} rows.")
+        notice(f"A length limit cuts {truncated:,} of {len(rows):,} {kind} rows short ({limit}).")
     return Examples(kept, truncated, len(dropped))

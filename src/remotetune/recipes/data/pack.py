@@ -5,14 +5,15 @@ token is computed once. The tree is laid out depth first, so the tokens that may
 `i` are those from `i` up to `subtree_end[i]`. The other two layouts are forests of the same kind.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
-from remotetune.recipes.config import Packing
 from remotetune.recipes.data.tokenize import Example, Tokens, shared_length
+from remotetune.recipes.sections import Packing
 
 Indices = npt.NDArray[np.int32]
 
@@ -26,17 +27,17 @@ class Bin:
     positions: Indices
     subtree_end: Indices
     # For each label: the node that predicts it (an index into the flattened tokens), the token to
-    # predict, and the row that it came from. A shared node has a label for each of its rows.
+    # predict, and its run, counted over all the examples. A shared node has a label for each run.
     nodes: Indices
     targets: Indices
-    rows: Indices
+    runs: Indices
     # Each line's length before its padding, or None if the bin is packed.
     lengths: Indices | None = None
 
 
 @dataclass(frozen=True)
 class _Run:
-    row: int
+    number: int
     tokens: Tokens
 
     @property
@@ -45,27 +46,49 @@ class _Run:
         return self.tokens.ids[:-1]
 
 
-def pack(examples: Sequence[Example], packing: Packing, bin_tokens: int) -> Iterator[Bin]:
-    """Bins of at most `bin_tokens`. A row that is longer than that gets a bin of its own."""
-    runs = [_Run(row, run) for row, example in enumerate(examples) for run in example.runs]
+def pack(
+    examples: Sequence[Example],
+    packing: Packing,
+    bin_tokens: int,
+    *,
+    paired: bool = False,
+    share: slice = slice(None),
+) -> Iterator[Bin]:
+    """Bins of at most `bin_tokens`, for the examples in `share`. A longer row gets its own.
+
+    With `paired`, an example's runs stay in one bin, since its loss needs them all.
+    """
+    numbers = itertools.count()
+    groups = [[_Run(next(numbers), run) for run in example.runs] for example in examples][share]
+    if not paired:
+        groups = [[run] for group in groups for run in group]
     if packing == "none":
-        return _padded_bins(sorted(runs, key=lambda run: -len(run.inputs)), bin_tokens)
+        return _padded_bins(sorted(groups, key=lambda group: -_width(group)), bin_tokens)
     if packing == "tree":
         # Dictionary order is the trie's depth-first order.
-        runs.sort(key=lambda run: run.inputs.astype(">u4").tobytes())
-    return _packed_bins(runs, bin_tokens, share=packing == "tree")
+        groups.sort(key=lambda group: group[0].inputs.astype(">u4").tobytes())
+    return _packed_bins(groups, bin_tokens, merge=packing == "tree")
 
 
-def _packed_bins(runs: list[_Run], bin_tokens: int, *, share: bool) -> Iterator[Bin]:
+def _packed_bins(groups: list[list[_Run]], bin_tokens: int, *, merge: bool) -> Iterator[Bin]:
+    def following(last: _Run | None, group: list[_Run]) -> tuple[list[tuple[_Run, int]], int]:
+        """Each run with what it shares with the one before, and the tokens that they add."""
+        linked = [
+            (run, shared_length(before.inputs, run.inputs) if merge and before else 0)
+            for before, run in zip([last, *group], group, strict=False)
+        ]
+        return linked, sum(len(run.inputs) - shared for run, shared in linked)
+
     members: list[tuple[_Run, int]] = []
     size = 0
-    for run in runs:
-        shared = shared_length(members[-1][0].inputs, run.inputs) if share and members else 0
-        if members and size + len(run.inputs) - shared > bin_tokens:
+    for group in groups:
+        linked, added = following(members[-1][0] if members else None, group)
+        if members and size + added > bin_tokens:
             yield _tree(members, size)
-            members, size, shared = [], 0, 0
-        members.append((run, shared))
-        size += len(run.inputs) - shared
+            members, size = [], 0
+            linked, added = following(None, group)
+        members += linked
+        size += added
     if members:
         yield _tree(members, size)
 
@@ -86,12 +109,17 @@ def _tree(members: list[tuple[_Run, int]], size: int) -> Bin:
     return Bin(tokens, positions, subtree_end, *_labels([run for run, _ in members], paths))
 
 
-def _padded_bins(runs: list[_Run], bin_tokens: int) -> Iterator[Bin]:
+def _width(group: list[_Run]) -> int:
+    return max(len(run.inputs) for run in group)
+
+
+def _padded_bins(groups: list[list[_Run]], bin_tokens: int) -> Iterator[Bin]:
     start = 0
-    while start < len(runs):
-        width = len(runs[start].inputs)
-        members = runs[start : start + max(1, bin_tokens // width)]
-        start += len(members)
+    while start < len(groups):
+        width = _width(groups[start])
+        taken = groups[start : start + max(1, bin_tokens // (width * len(groups[start])))]
+        start += len(taken)
+        members = [run for group in taken for run in group]
         lengths = np.array([len(run.inputs) for run in members], np.int32)
         tokens = np.zeros((len(members), width), np.int32)
         for line, run in enumerate(members):
@@ -106,5 +134,5 @@ def _padded_bins(runs: list[_Run], bin_tokens: int) -> Iterator[Bin]:
 def _labels(runs: list[_Run], paths: list[Indices]) -> tuple[Indices, Indices, Indices]:
     nodes = [path[run.tokens.learned[1:]] for run, path in zip(runs, paths, strict=True)]
     targets = [run.tokens.ids[run.tokens.learned] for run in runs]
-    rows = np.repeat([run.row for run in runs], [len(part) for part in nodes])
-    return np.concatenate(nodes), np.concatenate(targets), rows.astype(np.int32)
+    numbers = np.repeat([run.number for run in runs], [len(part) for part in nodes])
+    return np.concatenate(nodes), np.concatenate(targets), numbers.astype(np.int32)

@@ -24,15 +24,14 @@ class Record:
 
 
 def read_records(path: Path) -> list[Record]:
-    readers = {".json": _json, ".jsonl": _json_lines, ".ndjson": _json_lines, ".csv": _csv}
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
         raise DataError(f"{path} {found}.\n  Give a JSON, JSON Lines or CSV file on this machine.")
-    if path.suffix.lower() not in readers:
+    if path.suffix.lower() not in SUFFIXES:
         raise DataError(
-            f"{path.name} is not a known kind of file.\n  Use one of: {', '.join(readers)}"
+            f"{path.name} is not a known kind of file.\n  Use one of: {', '.join(SUFFIXES)}"
         )
-    records = list(readers[path.suffix.lower()](_text(path), path.name))
+    records = list(_READERS[path.suffix.lower()](_text(path), path.name))
     if not records:
         raise DataError(f"{path.name} has no rows.")
     return records
@@ -112,3 +111,7 @@ def _csv(text: str, name: str) -> Iterator[Record]:
             f"{name}, line {line}, is not valid CSV: {error}.\n"
             "  Close each quoted cell, and double any quote inside one."
         ) from None
+
+
+_READERS = {".json": _json, ".jsonl": _json_lines, ".ndjson": _json_lines, ".csv": _csv}
+SUFFIXES = tuple(_READERS)

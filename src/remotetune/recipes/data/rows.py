@@ -1,36 +1,19 @@
-"""Turns records of any known shape into rows: a conversation, or plain text."""
+"""Reads a file as the rows of a task, and reports the bad ones together."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from remotetune.errors import DataError
-from remotetune.recipes.config import DataConfig, Role
+from remotetune.recipes.config import TaskName
 from remotetune.recipes.data.columns import match_columns
-from remotetune.recipes.data.messages import (
-    BadRowError,
-    Message,
-    as_messages,
-    as_text,
-    decoded,
-    holds_messages,
-    with_system,
-)
+from remotetune.recipes.data.messages import BadRowError
 from remotetune.recipes.data.read import Record, read_records
+from remotetune.recipes.data.shapes import Cells, Row
+from remotetune.recipes.sections import DataConfig
 
 _PROBLEMS_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Row:
-    """Either `text`, learned whole, or `messages`, of which those at `answers` are learned."""
-
-    place: str
-    text: str | None = None
-    messages: tuple[Message, ...] = ()
-    answers: tuple[int, ...] = ()
-    tools: list[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,15 +22,31 @@ class Table:
     unused_columns: list[str]
 
 
-def load_table(path: Path, settings: DataConfig) -> Table:
+def load_table(path: Path, settings: DataConfig, task: TaskName = "sft") -> Table:
     records = read_records(path)
-    tables = [record.values for record in records if isinstance(record.values, dict)]
-    found = list(dict.fromkeys(name for table in tables for name in table))
-    columns = match_columns(path.name, found, settings.columns) if tables else {}
+    found, named = _columns(records), settings.columns
+    if settings.answer_marker and task == "sft" and not named:
+        # Such a file often keeps the columns that its text was made from.
+        text = next((name for name in found if name.strip().lower() == "text"), None)
+        named = {"text": text} if text else {}
+    columns = match_columns(path.name, found, named, task) if found else {}
+    if settings.answer_marker and found and (task != "sft" or "text" not in columns):
+        raise DataError(
+            f"data.answer_marker is for sft on a text column, and {path.name} is read by "
+            f"{', '.join(columns.values())}.\n"
+            "  Leave it out, or name the column in data.columns.text."
+        )
     rows, problems = [], []
     for record in records:
         try:
-            rows.append(_row(record, f"{path.name}, {record.place}", columns, settings.system))
+            if record.problem or not isinstance(record.values, dict):
+                kind = type(record.values).__name__
+                raise BadRowError(record.problem or f"a {kind}, not a table of columns")
+            if not columns:
+                raise BadRowError("a table with no columns")
+            rows.append(
+                Cells(f"{path.name}, {record.place}", record.values, columns, settings).row()
+            )
         except BadRowError as error:
             problems.append(f"{record.place}: {error}")
     if problems:
@@ -59,48 +58,16 @@ def load_table(path: Path, settings: DataConfig) -> Table:
     return Table(rows, [name for name in found if name not in (*columns.values(), "tools", "")])
 
 
-def question(prompt: str, system: str | None) -> tuple[Message, ...]:
-    return tuple(with_system([{"role": "user", "content": prompt}], system))
+def fitting_task(path: Path, settings: DataConfig, tasks: Sequence[TaskName]) -> TaskName:
+    """The first of these that the file has the columns for, or else the first."""
+    found = _columns(read_records(path))
+    for task in tasks:
+        with contextlib.suppress(DataError):
+            match_columns(path.name, found, settings.columns, task)
+            return task
+    return tasks[0]
 
 
-def _row(record: Record, place: str, columns: Mapping[Role, str], system: str | None) -> Row:
-    values = record.values
-    if record.problem or not isinstance(values, dict):
-        raise BadRowError(record.problem or f"a {type(values).__name__}, not a table of columns")
-
-    def text(role: Role, *, required: bool = True) -> str:
-        cell = as_text(values.get(columns.get(role)))
-        if required and not cell.strip():
-            raise BadRowError(f"{columns[role]!r} is missing or empty")
-        return cell
-
-    def turns(role: Role, speaker: str, extra: str = "") -> list[Message]:
-        if holds_messages(cell := values.get(columns[role])):
-            return as_messages(cell)
-        return [
-            {"role": speaker, "content": text(role) + (f"\n\n{extra}" if extra.strip() else "")}
-        ]
-
-    if "text" in columns:
-        return Row(place, text=text("text"))
-    if "messages" in columns:
-        context, learned = [], as_messages(values.get(columns["messages"]))
-    else:
-        context = turns(
-            "prompt" if "prompt" in columns else "instruction",
-            "user",
-            text("input", required=False),
-        )
-        learned = turns("completion" if "completion" in columns else "output", "assistant")
-    messages = with_system([*context, *learned], text("system", required=False) or system)
-    answers = tuple(
-        index
-        for index in range(max(1, len(messages) - len(learned)), len(messages))
-        if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0
-    )
-    if not answers:
-        raise BadRowError("no assistant message follows a prompt, so there is nothing to learn")
-    tools = decoded(values.get("tools")) or None
-    if not isinstance(tools, list | None):
-        raise BadRowError("'tools' is not a JSON list")
-    return Row(place, None, tuple(messages), answers, tools)
+def _columns(records: Sequence[Record]) -> list[str]:
+    tables = (record.values for record in records if isinstance(record.values, dict))
+    return list(dict.fromkeys(name for table in tables for name in table))

@@ -7,7 +7,7 @@ from typing import Any
 
 from remotetune.errors import DataError, ModelError
 from remotetune.recipes.data.messages import Message
-from remotetune.recipes.data.rows import Row
+from remotetune.recipes.data.shapes import Row
 
 _PLAIN = (
     "{% for message in messages %}"

@@ -10,8 +10,11 @@ import numpy.typing as npt
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.messages import Message
-from remotetune.recipes.data.rows import Row
+from remotetune.recipes.data.shapes import Row
 from remotetune.recipes.data.template import Template, plain_template
+
+# Token ids, and whether each is learned.
+Marked = tuple[list[int], list[bool]]
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,10 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Example:
-    """A row as the model sees it: one run, or one per answer if the template rewrites history."""
+    """A row as the model sees it: one run, or one per answer if the template rewrites history.
+
+    A preference pair has two, the chosen one first.
+    """
 
     runs: tuple[Tokens, ...]
     truncated: bool
@@ -50,7 +56,8 @@ class Codec:
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise ModelError(
-                "The tokenizer has no end token.\n  Use a causal language model's tokenizer."
+                "The tokenizer has no end token.\n"
+                "  Use a causal language model, or for an encoder task='classify'."
             )
         self.tokenizer = tokenizer
         # The most positions that the model has, and the most tokens that are kept of a row.
@@ -70,16 +77,21 @@ class Codec:
         return sorted({*self._declared_ends, self._turn_end})
 
     def example(self, row: Row) -> Example:
-        if row.text is not None:
-            ids = self.text_prompt(row.text)
-            if not self._declared_ends.intersection(self._ids(row.text.rstrip())[-1:]):
-                ids.append(self.tokenizer.eos_token_id)
-            runs = [(ids, [False] + [True] * (len(ids) - 1))]
-        else:
-            runs = self._conversation(row)
-        kept = (self._cut(ids, learned) for ids, learned in runs)
+        runs = self.runs(row)
+        kept = (self.cut(ids, learned) for ids, learned in runs)
         truncated = any(len(ids) > self.max_length for ids, _ in runs)
         return Example(tuple(run for run in kept if run), truncated)
+
+    def runs(self, row: Row, *, separators: bool = False) -> list[Marked]:
+        """With `separators`, what a template writes after an answer's end token is learned too."""
+        if row.text is None:
+            return self._conversation(row, separators)
+        if row.starts:
+            return [self._answers_in(row.text, row.starts)]
+        ids = self.text_prompt(row.text)
+        if not self._declared_ends.intersection(self._ids(row.text.rstrip())[-1:]):
+            ids.append(self.tokenizer.eos_token_id)
+        return [(ids, [False] + [True] * (len(ids) - 1))]
 
     def chat_prompt(self, messages: Sequence[Message], tools: list[Any] | None = None) -> list[int]:
         return self._ids(self._template.prompt(messages, tools, "A prompt"))
@@ -94,15 +106,43 @@ class Codec:
         length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
         return str(self.tokenizer.decode(ids[:length], skip_special_tokens=True))
 
-    def _conversation(self, row: Row) -> list[tuple[list[int], list[bool]]]:
+    def _answers_in(self, text: str, starts: Sequence[int]) -> Marked:
+        """Each answer runs from its character to its end token.
+
+        A marker may be other tokens in context than alone, so it is never looked for as tokens.
+        """
+        spans = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        ).get("offset_mapping")
+        if spans is None:
+            raise ModelError(
+                "This tokenizer gives no character offsets, which an answer in plain text needs.\n"
+                "  Give the rows as messages, or name a fast tokenizer in model.tokenizer."
+            )
+        ids, ends = self.text_prompt(text), self.end_tokens
+        added = len(ids) - len(spans)
+        # A token that straddles the start belongs to the answer.
+        edges = np.searchsorted([end for _, end in spans], starts, side="right") + added
+        firsts = np.maximum(edges, 1).tolist()
+        if not set(ends).intersection(ids[firsts[-1] :]):
+            ids.append(self.tokenizer.eos_token_id)
+        learned = [False] * len(ids)
+        for first, limit in zip(firsts, [*firsts[1:], len(ids)], strict=True):
+            # With no end token before the next marker, an answer cannot be told from what follows.
+            last = next((index for index in range(first, limit) if ids[index] in ends), first - 1)
+            learned[first : last + 1] = [True] * (last + 1 - first)
+        return ids, learned
+
+    def _conversation(self, row: Row, separators: bool) -> list[Marked]:
         """Each answer after exactly the prompt that the model would be given for it."""
-        runs: list[tuple[list[int], list[bool]]] = []
+        runs: list[Marked] = []
         for index in row.answers:
             prompt, answer = self._template.turn(row, index)
             ids = self._ids(prompt + answer)
             # A token that straddles the prompt's end belongs to the answer.
             start = max(1, shared_length(self._ids(prompt), ids))
-            ids = ids[:start] + self._closed(ids[start:])
+            closed = ids[:start] + self._closed(ids[start:])
+            ids = max(ids, closed, key=len) if separators else closed
             learned = [False] * start + [True] * (len(ids) - start)
             if runs and ids[: len(runs[-1][0])] == runs[-1][0]:
                 earlier = runs.pop()[1]
@@ -127,20 +167,23 @@ class Codec:
     def _ids(self, text: str) -> list[int]:
         # A template writes its own start token, so the tokenizer must not add another.
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if max(ids, default=0) >= self._embeddings:
-            raise ModelError(
-                f"The token {self.tokenizer.decode([max(ids)])!r} has the id {max(ids)}, and the "
-                f"model has only {self._embeddings} embeddings.\n"
-                "  Use the model's own tokenizer, or take that token out of the data."
-            )
+        check_embedded(ids, self.tokenizer, self._embeddings)
         return ids
 
-    def _cut(self, ids: list[int], learned: list[bool]) -> Tokens | None:
+    def cut(self, ids: list[int], learned: list[bool]) -> Tokens | None:
         places = np.flatnonzero(learned[: self.max_length])
         if not places.size:
             return None
         end = places[-1] + 1
         return Tokens(np.array(ids[:end], np.int32), np.array(learned[:end]))
+
+
+def check_embedded(ids: Sequence[int], tokenizer: Any, embeddings: int) -> None:
+    if max(ids, default=0) >= embeddings:
+        raise ModelError(
+            f"The token {tokenizer.decode([max(ids)])!r} has the id {max(ids)}, and the model has "
+            f"only {embeddings} embeddings.\n  Take that token out of the data."
+        )
 
 
 def shared_length(first: npt.ArrayLike, second: npt.ArrayLike) -> int:

@@ -1,19 +1,23 @@
 """Chooses an engine and loads it. jax and torch are imported only inside their own folders."""
 
+import importlib
 import os
 from importlib.util import find_spec
+from typing import Any
 
-from remotetune.errors import ModelError, missing_extra
-from remotetune.recipes.config import EngineName
+from remotetune.errors import ConfigError, ModelError, missing_extra
+from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.engines.jax.architecture import check_model_type
 from remotetune.recipes.models import Model
-from remotetune.recipes.team import ALONE, Team
+from remotetune.recipes.sections import TORCH_OPTIMIZERS
+from remotetune.recipes.team import ALONE, Team, place_in_launch
 
 _MODULES: dict[EngineName, tuple[str, ...]] = {
     "torch": ("torch", "transformers", "peft", "accelerate"),
     "jax": ("jax", "flax", "optax", "qwix", "tunix", "transformers"),
 }
+_used: list[EngineName] = []
 
 
 def choose(asked: str, *, on_tpu: bool | None = None, installed: bool = True) -> EngineName:
@@ -23,34 +27,67 @@ def choose(asked: str, *, on_tpu: bool | None = None, installed: bool = True) ->
     wanted = "jax" if asked == "auto" and on_tpu else asked
     candidates = [name for name in _MODULES if wanted in (name, "auto")]
     for name in candidates:
-        if not installed or all(map(find_spec, _MODULES[name])):
+        if not installed or is_installed(name):
             return name
     raise missing_extra(candidates[0], f"The {candidates[0]} engine")
 
 
-def check_supports(name: EngineName, model: Model, *, installed: bool = True) -> None:
-    """Refuse what config.json alone shows that the engine cannot run."""
+def is_installed(name: EngineName) -> bool:
+    return all(map(find_spec, _MODULES[name]))
+
+
+def last_used() -> EngineName | None:
+    return _used[0] if _used else None
+
+
+def check_supports(
+    name: EngineName, model: Model, config: TuningConfig, *, installed: bool = True
+) -> None:
+    """Refuse what config.json and the settings alone show that the engine cannot run."""
+    optimizer = config.train.optimizer
+    needs_bitsandbytes = model.settings.quantize != "none" or optimizer in TORCH_OPTIMIZERS
     if name == "jax":
         check_model_type(model)
+        if optimizer in TORCH_OPTIMIZERS:
+            raise ConfigError(
+                f"{optimizer} comes from bitsandbytes, and the engine is JAX.\n"
+                "  Use adamw or adafactor, or pass engine='torch'."
+            )
+        if config.device != "auto":
+            raise ConfigError(
+                f"device={config.device!r} is for the torch engine.\n"
+                "  Leave it out, and choose JAX's platform with JAX_PLATFORMS."
+            )
     elif model.config.get("is_encoder_decoder"):
         raise ModelError(
             f"{model.settings.name} is an encoder-decoder ({model.type}).\n"
-            "  Use a causal language model."
+            "  Use a causal language model, or for classify an encoder."
         )
-    elif installed and model.settings.quantize != "none" and not find_spec("bitsandbytes"):
-        raise missing_extra(name, f"bitsandbytes, which {model.settings.quantize} needs,")
+    elif (config.mesh.fsdp or 1) * (config.mesh.tp or 1) > 1:
+        raise ConfigError(
+            "The torch engine does not shard a model, so it takes no mesh.fsdp or mesh.tp.\n"
+            "  Pass engine='jax', or leave them out."
+        )
+    elif installed and needs_bitsandbytes and not find_spec("bitsandbytes"):
+        raise missing_extra(name, "bitsandbytes, for quantisation and its optimizers,")
 
 
-def join(rank: int, size: int) -> Team:
-    """Only the JAX engine runs on several hosts."""
+def join(name: EngineName, device: str) -> Team:
+    """The processes that were launched together, which all have to call this."""
+    rank, size = place_in_launch()
     if size == 1:
         return ALONE
-    from remotetune.recipes.engines.jax import hosts
+    if name == "jax":
+        from remotetune.recipes.engines.jax import hosts
 
-    return hosts.join(rank, size)
+        return hosts.join(rank, size)
+    from remotetune.recipes.engines.torch import processes
+
+    return processes.join(device)
 
 
 def load(name: EngineName, setup: EngineSetup) -> Engine:
+    _used[:] = [name]
     if name == "jax":
         from remotetune.recipes.engines.jax.engine import JaxEngine
 
@@ -58,3 +95,9 @@ def load(name: EngineName, setup: EngineSetup) -> Engine:
     from remotetune.recipes.engines.torch.engine import TorchEngine
 
     return TorchEngine(setup)
+
+
+def blocks(name: EngineName) -> Any:
+    """The engine's side of the building blocks."""
+    _used[:] = [name]
+    return importlib.import_module(f"{__name__}.{name}.blocks")

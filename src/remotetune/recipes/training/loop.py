@@ -1,128 +1,125 @@
-"""The training loop, written once for both engines."""
+"""The training loop, written once for every task and both engines."""
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
 
 import numpy as np
 
 from remotetune.errors import TrainingError
-from remotetune.recipes.config import Packing, TuningConfig
+from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.data import split
-from remotetune.recipes.data.pack import Bin, pack
-from remotetune.recipes.data.tokenize import Example
 from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.notices import notice
-from remotetune.recipes.team import ALONE, Team
+from remotetune.recipes.tasks.base import Scores, Task
+from remotetune.recipes.training.checkpoint import State
+from remotetune.recipes.training.layout import Layout
 from remotetune.recipes.training.progress import Progress
-from remotetune.recipes.training.result import StepMetrics
+from remotetune.recipes.training.result import Line, finite
 from remotetune.recipes.training.schedule import Schedule
 
 MOST_SKIPS_IN_A_ROW = 10
+SECONDS_BETWEEN_CHECKPOINTS = 600
+# float16 gradients are scaled up so that they do not round to zero.
+LARGEST_LOSS_SCALE = 2.0**16
+STEPS_BETWEEN_DOUBLINGS = 200
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How rows become bins. It changes speed and memory, and not the loss."""
+class Loop:
+    engine: Engine
+    task: Task
+    layout: Layout
+    config: TuningConfig
 
-    packing: Packing
-    bin_tokens: int
-    team: Team
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.config.train, len(self.task.training.kept))
 
-    @classmethod
-    def choose(
-        cls, engine: Engine, config: TuningConfig, examples: Sequence[Example], team: Team = ALONE
-    ) -> Self:
-        bin_tokens = config.train.micro_batch_tokens or (512 if engine.device.is_cpu else 2048)
-        packing = config.data.packing
-        longest = max(len(run.ids) for example in examples for run in example.runs)
-        fullest = min(bin_tokens, sum(example.tokens for example in examples))
-        if packing != "none" and not engine.can_pack(fullest, longest):
-            notice("This model gives other results for packed rows, so rows are padded instead.")
-            packing = "none"
-        return cls(packing, bin_tokens, team)
+    def batches(self, start: int, stop: int) -> Iterator[list[int]]:
+        """The rows of each step after `start`, up to `stop`."""
+        config, rows = self.config, len(self.task.training.kept)
+        order = split.batches(
+            rows, config.train.batch_size, shuffle=config.data.shuffle, seed=config.seed
+        )
+        return itertools.islice(order, start, min(stop, self.schedule.steps))
 
-    def bins(self, examples: Sequence[Example]) -> Iterator[Bin]:
-        """This host's share of them."""
-        return pack(self.team.share(examples), self.packing, self.bin_tokens)
-
-
-@dataclass(frozen=True)
-class Totals:
-    steps: int
-    skipped_steps: int
-    train_loss: float
-    eval_loss: float | None
-    tokens_per_second: float
-
-
-def mean_loss(engine: Engine, layout: Layout, examples: Sequence[Example]) -> float | None:
-    """The mean negative log-likelihood per learned token, if there is one and it is finite."""
-    total = sum(engine.forward(batch).sum(dtype=np.float64) for batch in layout.bins(examples))
-    labels = sum(example.labels for example in examples)
-    return _finite(-layout.team.sum(float(total)) / labels) if examples else None
-
-
-def train(
-    engine: Engine,
-    layout: Layout,
-    config: TuningConfig,
-    examples: Sequence[Example],
-    held_out: Sequence[Example],
-    record: Callable[[StepMetrics], None],
-) -> Totals:
-    settings = config.train
-    schedule = Schedule(settings, len(examples))
-    order = split.batches(
-        len(examples), settings.batch_size, shuffle=config.data.shuffle, seed=config.seed
-    )
-    losses: list[float] = []
-    tokens, busy, skips_in_a_row, eval_loss = 0, 0.0, 0, None
-    if schedule.warmup_steps > schedule.steps:
-        notice("The warm-up is longer than the run, so the learning rate never reaches its peak.")
-    started = time.monotonic()
-    with Progress(schedule.steps) as progress:
-        for step, indices in enumerate(itertools.islice(order, schedule.steps), 1):
-            rows = [examples[index] for index in indices]
-            rate = schedule.learning_rate(step)
-            step_started = time.monotonic()
-            # Every bin is weighted by the whole batch, so that its size does not matter.
-            weight = 1 / sum(row.labels for row in rows)
-            parts = [engine.forward_backward(batch, weight) for batch in layout.bins(rows)]
-            loss, norm = layout.team.sum(sum(map(float, parts))), engine.gradient_norm()
-            skipped = not math.isfinite(loss + norm)
-            if skipped:
-                engine.discard_gradient()
-                notice(f"Step {step} is skipped, because its loss or gradient is not finite.")
-            else:
-                limit = settings.max_grad_norm or math.inf
-                engine.optim_step(rate, limit / norm if norm > limit else 1.0)
-                losses.append(loss)
-            busy += time.monotonic() - step_started
-            tokens += sum(row.tokens for row in rows)
-
-            due = step == schedule.steps or (
-                settings.eval_every and step % settings.eval_every == 0
+    def run(
+        self, state: State, record: Callable[[Line], None], save: Callable[[], None], traces: Path
+    ) -> None:
+        """Take the steps that `state` has not, and keep it up to date."""
+        settings, schedule = self.config.train, self.schedule
+        if schedule.warmup_steps > schedule.steps:
+            notice(
+                "The warm-up is longer than the run, so the learning rate never reaches its peak."
             )
-            eval_loss = mean_loss(engine, layout, held_out) if due else None
-            elapsed = time.monotonic() - started
-            metrics = StepMetrics(
-                step, _finite(loss), rate, _finite(norm), elapsed, eval_loss, skipped
-            )
-            record(metrics)
-            progress.show(metrics, tokens / busy)
-            skips_in_a_row = skips_in_a_row + 1 if skipped else 0
-            if skips_in_a_row == MOST_SKIPS_IN_A_ROW:
-                raise _diverged(f"{skips_in_a_row} steps in a row, up to step {step}")
-    steps = schedule.steps
-    if 2 * len(losses) < steps:
-        raise _diverged(f"{steps - len(losses)} of {steps} steps")
-    if held_out and eval_loss is None:
-        raise _diverged("the eval rows at the end")
-    return Totals(steps, steps - len(losses), sum(losses) / len(losses), eval_loss, tokens / busy)
+        if late := [step for step in settings.profile_steps if step > schedule.steps]:
+            notice(f"The run has {schedule.steps} steps, so step {late[0]} is not profiled.")
+        saved_at = time.monotonic()
+        started = saved_at - (state.history[-1]["elapsed"] if state.history else 0)
+        with Progress(schedule.steps, state.step) as progress:
+            for step, rows in enumerate(self.batches(state.step, schedule.steps), state.step + 1):
+                with contextlib.ExitStack() as stack:
+                    if step in settings.profile_steps:
+                        stack.enter_context(self.engine.profiling(traces / f"step-{step}"))
+                    step_started = time.monotonic()
+                    line = self._step(step, rows, state)
+                    state.busy_seconds += time.monotonic() - step_started
+                state.tokens += sum(self.task.training.kept[row].tokens for row in rows)
+                if step == schedule.steps or schedule.is_due(settings.eval_every, step):
+                    line |= finite(self.task.evaluate(self.engine, self.layout))
+                line["elapsed"] = time.monotonic() - started
+                state.history.append(line)
+                record(line)
+                progress.show(line, state.tokens_per_second)
+
+                recent = state.history[-MOST_SKIPS_IN_A_ROW:]
+                if sum("skipped" in line for line in recent) == MOST_SKIPS_IN_A_ROW:
+                    raise _diverged(f"{MOST_SKIPS_IN_A_ROW} steps in a row, up to step {step}")
+                is_late = time.monotonic() > saved_at + SECONDS_BETWEEN_CHECKPOINTS
+                if schedule.is_due(settings.save_every, step) or (
+                    settings.save_every is None and is_late
+                ):
+                    save()
+                    saved_at = time.monotonic()
+        if 2 * len(state.losses) < state.step:
+            raise _diverged(f"{state.step - len(state.losses)} of {state.step} steps")
+        if self.task.held_out and state.history[-1].get("eval_loss") is None:
+            raise _diverged("the eval rows at the end")
+
+    def _step(self, step: int, rows: list[int], state: State) -> Line:
+        engine, rate = self.engine, self.schedule.learning_rate(step)
+        scale = 1.0
+        if engine.dtype == "float16":
+            growth = 2 if step % STEPS_BETWEEN_DOUBLINGS == 0 else 1
+            scale = min((state.loss_scale or LARGEST_LOSS_SCALE) * growth, LARGEST_LOSS_SCALE)
+        scores, norm = self._gradient(step, rows, scale)
+        # An overflow costs another try and not the step, so the curve is that of float32.
+        while scale > 1 and math.isfinite(scores["loss"]) and not math.isfinite(norm):
+            engine.discard_gradient()
+            scale /= 2
+            scores, norm = self._gradient(step, rows, scale)
+        line: Line = {"step": step, **finite(scores | {"learning_rate": rate, "grad_norm": norm})}
+        if engine.dtype == "float16":
+            state.loss_scale = line["loss_scale"] = scale
+        if math.isfinite(scores["loss"] + norm):
+            limit = self.config.train.max_grad_norm or math.inf
+            engine.optim_step(rate, (limit / norm if norm > limit else 1.0) / scale)
+            return line
+        engine.discard_gradient()
+        notice(f"Step {step} is skipped, because its loss or gradient is not finite.")
+        return line | {"skipped": True}
+
+    def _gradient(self, step: int, rows: list[int], scale: float) -> tuple[Scores, float]:
+        # Drawn from the step, so that a resumed run needs no stored random state.
+        entropy = np.random.SeedSequence([self.config.seed, step, self.layout.team.rank])
+        self.engine.seed_dropout(int(entropy.generate_state(1)[0]) >> 1)
+        scores = self.task.accumulate(self.engine, self.layout, rows, scale)
+        return scores, self.engine.gradient_norm() / scale
 
 
 def _diverged(when: str) -> TrainingError:
@@ -130,7 +127,3 @@ def _diverged(when: str) -> TrainingError:
         f"The loss or gradient was not finite for {when}.\n"
         "  Lower train.learning_rate, or set model.dtype='float32'."
     )
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

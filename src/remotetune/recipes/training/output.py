@@ -1,51 +1,118 @@
 """A run's output folder. Nothing in one is ever overwritten."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import os
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import filelock
 
-from remotetune.errors import ConfigError, OutputError
+from remotetune import urls
+from remotetune.errors import OutputError
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.notices import notice
-from remotetune.recipes.training.result import Sample, StepMetrics, TuningResult
+from remotetune.recipes.training import checkpoint
+from remotetune.recipes.training.bucket import Bucket
+from remotetune.recipes.training.result import ADAPTER, MODEL, Line, Sample, TuningResult
 
 FORMAT_VERSION = 1
 
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.json"
-ADAPTER = "adapter"
+MERGED = "merged"
+PROFILE = "profile"
+TENSORBOARD = "tensorboard"
 # Written last, so that it marks the run as finished.
 SUMMARY = "summary.json"
 _LOCK = ".lock"
-_OURS = (METRICS, SAMPLES, ADAPTER, SUMMARY, CONFIG)
-
-
-def output_path(config: TuningConfig) -> Path:
-    if config.output and "://" in config.output:
-        raise ConfigError(f"output is {config.output}, and this version writes only to folders.")
-    if config.output:
-        return Path(config.output).expanduser().absolute()
-    # Inside a job, the job's own output folder is the one that is kept.
-    parent = Path(os.environ.get("REMOTETUNE_JOB_OUTPUT", "outputs")).absolute()
-    return (
-        parent
-        / f"{Path(config.model.name).name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    )
+# What a resumed run writes again.
+_REMADE = (SAMPLES, ADAPTER, MODEL, MERGED, TENSORBOARD)
+_OURS = (METRICS, *_REMADE, PROFILE, checkpoint.FOLDER, SUMMARY, CONFIG)
 
 
 @dataclass(frozen=True)
 class OutputFolder:
+    """With a bucket, the output is what is there, and the folder is a copy to work in."""
+
     path: Path
+    bucket: Bucket | None = None
+
+    @classmethod
+    def of(cls, config: TuningConfig, path: Path | None = None) -> Self:
+        """`path` is the folder to use, whatever the settings say."""
+        output = urls.without_file_scheme(config.output or "")
+        is_url = "://" in output
+        if output and not is_url:
+            return cls(path or Path(output).expanduser().absolute())
+        # Inside a job, the job's own output folder is the one that is kept.
+        parent = Path(os.environ.get("REMOTETUNE_JOB_OUTPUT", "outputs")).absolute()
+        stem = Path(urls.shown(output) if is_url else config.model.name).name
+        path = path or parent / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        return cls(path, Bucket(output, path) if is_url else None)
+
+    @property
+    def location(self) -> str:
+        """Where the user has asked for the output to be."""
+        return urls.shown(self.bucket.url) if self.bucket else str(self.path)
+
+    @property
+    def checkpoints(self) -> checkpoint.Checkpoints:
+        return checkpoint.Checkpoints(self.path)
+
+    def fetch(self, identity: Mapping[str, Any], *, checkpoints: bool) -> None:
+        """Copy this run's result from the bucket, or else its checkpoints. Refuse another's."""
+        if not self.bucket:
+            return
+        names = [name for name in self.bucket.names() if name.partition("/")[0] in _OURS]
+        if not names:
+            return
+        if CONFIG not in names:
+            raise self._foreign(names[0].partition("/")[0])
+        with tempfile.TemporaryDirectory() as scratch:
+            theirs = OutputFolder(Path(scratch), bucket := Bucket(self.bucket.url, Path(scratch)))
+            bucket.pull([CONFIG])
+            theirs._check_same_run(identity)
+        saved = [name for name in names if name.startswith(f"{checkpoint.FOLDER}/")]
+        if SUMMARY in names:
+            self.bucket.pull(sorted(set(names) - set(saved), key=_in_order))
+        elif checkpoints:
+            whole = [
+                name for name in saved if f"{os.path.dirname(name)}/{checkpoint.STATE}" in saved
+            ]
+            self.bucket.pull([CONFIG, *whole])
+
+    def publish(self) -> None:
+        """Bring the bucket up to date."""
+        if not self.bucket:
+            return
+        files = (path.relative_to(self.path) for path in self.path.rglob("*") if path.is_file())
+        names = [
+            file.as_posix()
+            for file in files
+            if file.parts[0] in (*_OURS, "wandb") and not any(part[0] == "." for part in file.parts)
+        ]
+        # Checkpoints are not fetched with a finished run, so their absence would mean nothing.
+        pruned = (TENSORBOARD, *[checkpoint.FOLDER] * (self.path / checkpoint.FOLDER).exists())
+        try:
+            self.bucket.push(
+                sorted(names, key=_in_order), lambda name: name.partition("/")[0] in pruned
+            )
+        except OutputError as error:
+            raise OutputError(f"{error}\n  The run's files are kept in {self.path}.") from None
+
+    def try_publishing(self) -> None:
+        try:
+            self.publish()
+        except OutputError as error:
+            notice(f"Warning: {error}")
 
     def check(self, identity: Mapping[str, Any]) -> TuningResult | None:
         """Refuse unless the run with this identity may write here. Return it if it is finished."""
@@ -54,7 +121,7 @@ class OutputFolder:
         else:
             self._check_same_run(identity)
             if (self.path / SUMMARY).exists():
-                notice(f"{self.path} holds this run, finished. Nothing is trained again.")
+                notice(f"{self.location} holds this run, finished. Nothing is trained again.")
                 return self.result()
         nearest = next(
             folder for folder in (self.path, *self.path.parents) if os.path.exists(folder)
@@ -92,7 +159,10 @@ class OutputFolder:
 
     def set_aside_unfinished(self) -> None:
         """Move what an interrupted run left into a folder of its own."""
-        if (self.path / CONFIG).exists() and not (self.path / SUMMARY).exists():
+        begun = any((self.path / name).exists() for name in (METRICS, checkpoint.FOLDER))
+        if not begun:
+            (self.path / CONFIG).unlink(missing_ok=True)
+        elif not (self.path / SUMMARY).exists():
             names = (self.path / f"interrupted-{number}" for number in itertools.count(1))
             aside = next(name for name in names if not name.exists())
             aside.mkdir()
@@ -101,17 +171,23 @@ class OutputFolder:
                     (self.path / name).rename(aside / name)
             notice(f"An unfinished run's files are moved to {aside}, and training starts again.")
 
+    def rewind(self, state: checkpoint.State) -> None:
+        """Go back to a checkpoint. The steps after it are taken and logged again."""
+        for name in _REMADE:
+            if (self.path / name).is_dir():
+                shutil.rmtree(self.path / name)
+            (self.path / name).unlink(missing_ok=True)
+        for trace in (self.path / PROFILE).glob("step-*"):
+            if int(trace.name.removeprefix("step-")) > state.step:
+                shutil.rmtree(trace)
+        (self.path / METRICS).write_text("".join(json.dumps(line) + "\n" for line in state.history))
+
     def write(self, name: str, values: object) -> None:
         partial = self.path / f".{name}.partial"
         partial.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", "utf-8")
         partial.replace(self.path / name)
 
-    def record(self, metrics: StepMetrics) -> None:
-        line = dataclasses.asdict(metrics)
-        if metrics.eval_loss is None:
-            del line["eval_loss"]
-        if not metrics.skipped:
-            del line["skipped"]
+    def record(self, line: Line) -> None:
         with (self.path / METRICS).open("a") as file:
             file.write(json.dumps(line) + "\n")
 
@@ -119,11 +195,12 @@ class OutputFolder:
         try:
             history = [json.loads(line) for line in (self.path / METRICS).read_bytes().splitlines()]
             samples = [Sample(**sample) for sample in self.read(SAMPLES)]
-            next((self.path / ADAPTER).iterdir())
-            return TuningResult(self.path, self.read(SUMMARY), history, samples)
+            result = TuningResult(self.path, self.read(SUMMARY), history, samples)
+            next(result.adapter.iterdir())
+            return result
         except (OSError, ValueError, TypeError, StopIteration) as error:
             raise OutputError(
-                f"{self.path} holds a finished run, but part of it is missing or damaged: "
+                f"{self.location} holds a finished run, but part of it is missing or damaged: "
                 f"{error!r}\n  Choose another output to train it again."
             ) from None
 
@@ -143,7 +220,7 @@ class OutputFolder:
             raise self._foreign(CONFIG) from None
         if theirs is None:
             raise OutputError(
-                f"{self.path} is in format {version}, and this remotetune reads formats up to "
+                f"{self.location} is in format {version}, and this remotetune reads formats up to "
                 f"{FORMAT_VERSION}.\n  Upgrade remotetune, or choose another output."
             )
         self.check_identity(theirs, identity)
@@ -157,14 +234,20 @@ class OutputFolder:
         )
         if differences:
             raise OutputError(
-                f"{self.path} holds a run with other settings:{differences}\n"
+                f"{self.location} holds a run with other settings:{differences}\n"
                 "  Choose another output. To train its adapter further, also pass that as "
                 "model.adapter."
             )
 
     def _foreign(self, name: str) -> OutputError:
         return OutputError(
-            f"{self.path} holds a {name} that is not from a run of ours, and would be "
+            f"{self.location} holds a {name} that is not from a run of ours, and would be "
             "overwritten.\n"
             "  Choose another output."
         )
+
+
+def _in_order(name: str) -> tuple[int, str]:
+    """A bucket has no renaming, so what vouches for other files goes after them."""
+    places = {CONFIG: 0, SUMMARY: 3}
+    return places.get(name, 2 if name.endswith(f"/{checkpoint.STATE}") else 1), name

@@ -8,7 +8,9 @@ from typing import Any
 
 import yaml
 
+from remotetune import urls
 from remotetune.recipes.run import Run
+from remotetune.recipes.training.loop import Loop
 from remotetune.recipes.training.output import FORMAT_VERSION
 from remotetune.version import __version__
 
@@ -18,13 +20,24 @@ _PACKAGES = {
 }
 
 
-def stored_config(run: Run, resolved: dict[str, Any]) -> dict[str, Any]:
-    """`resolved` holds, by dotted name, what the run made of settings that were left open."""
+def stored_config(run: Run, loop: Loop) -> dict[str, Any]:
+    """The settings, with what the run made of those that were left open."""
     # This file is meant to be shared, and a variable or an index's URL may be private.
     settings = run.config.model_dump(mode="json", exclude={"env", "requirements"})
-    for name, value in resolved.items():
-        section, _, key = name.rpartition(".")
-        (settings[section] if section else settings)[key] = value
+    engine, layout = loop.engine, loop.layout
+    settings["engine"] = run.engine
+    settings["model"] |= {"dtype": engine.dtype, "revision": run.model.base.revision}
+    settings["data"] |= {"max_length": loop.task.max_length, "packing": layout.packing}
+    if engine.initial:
+        settings["lora"] |= {"rank": engine.initial.rank, "alpha": engine.initial.alpha}
+    settings["train"] |= {
+        "steps": loop.schedule.steps,
+        "epochs": None,
+        "micro_batch_tokens": layout.bin_tokens,
+    }
+    for section, key in (("data", "path"), ("data", "eval"), ("model", "adapter")):
+        if "://" in str(settings[section][key]):
+            settings[section][key] = urls.shown(settings[section][key])
     versions = {"python": platform.python_version(), "remotetune": __version__}
     for package in _PACKAGES[run.engine]:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -39,11 +52,12 @@ def stored_config(run: Run, resolved: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_card(run: Run, summary: dict[str, Any]) -> str:
-    base = run.model.base.name
+    base, config = run.model.base.name, run.config
+    is_adapter = config.lora.rank > 0
     header: dict[str, Any] = {
-        "library_name": "peft",
-        "pipeline_tag": "text-generation",
-        "tags": ["lora", "remotetune"],
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-classification" if run.labels else "text-generation",
+        "tags": [*["lora"] * is_adapter, config.task, "remotetune"],
     }
     if not os.path.isabs(base):  # The hub rejects a card whose base model is a folder.
         header["base_model"] = base
@@ -57,10 +71,27 @@ def model_card(run: Run, summary: dict[str, Any]) -> str:
         facts["Eval loss"] = (
             f"{summary['eval_loss_before']:.4f} before, {summary['eval_loss']:.4f} after"
         )
+    if summary.get("eval_accuracy") is not None:
+        facts["Eval accuracy"] = f"{summary['eval_accuracy']:.1%}"
+    title = "LoRA adapter for" if is_adapter else "Tuned from"
     return (
-        f"---\n{yaml.safe_dump(header)}---\n\n# LoRA adapter for {os.path.basename(base)}\n\n"
+        f"---\n{yaml.safe_dump(header)}---\n\n# {title} {os.path.basename(base)}\n\n"
         "Tuned with remotetune. The base model's licence applies.\n\n"
         + "".join(f"- {name}: {value}\n" for name, value in facts.items())
-        + "\n```python\nfrom peft import AutoPeftModelForCausalLM\n\n"
-        'model = AutoPeftModelForCausalLM.from_pretrained("path/to/adapter")\n```\n'
+        + f"\n```python\n{_loading_code(run, is_adapter)}\n```\n"
     )
+
+
+def _loading_code(run: Run, is_adapter: bool) -> str:
+    kind = "SequenceClassification" if run.labels else "CausalLM"
+    package, name = (
+        ("peft", f"AutoPeftModelFor{kind}")
+        if is_adapter
+        else ("transformers", f"AutoModelFor{kind}")
+    )
+    arguments = '"path/to/this/folder"'
+    if run.labels and is_adapter:
+        names, pad = dict(enumerate(run.labels)), run.model.tokenizer.pad_token_id
+        parts = (arguments, f"id2label={names!r}", f"pad_token_id={pad}")
+        arguments = "\n" + "".join(f"    {part},\n" for part in parts)
+    return f"from {package} import {name}\n\nmodel = {name}.from_pretrained({arguments})"

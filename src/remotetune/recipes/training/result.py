@@ -1,21 +1,21 @@
 """What a run gives back."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+ADAPTER = "adapter"
+MODEL = "model"
 
-@dataclass(frozen=True)
-class StepMetrics:
-    """A line of metrics.jsonl. A value that is not finite is None, since JSON has no NaN."""
+# A line of metrics.jsonl.
+Line = dict[str, Any]
 
-    step: int
-    loss: float | None
-    learning_rate: float
-    grad_norm: float | None
-    elapsed: float
-    eval_loss: float | None = None
-    skipped: bool = False
+
+def finite(values: Mapping[str, float]) -> Line:
+    """A value that is not finite becomes None, since JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -39,5 +39,6 @@ class TuningResult:
 
     @property
     def adapter(self) -> Path:
-        """A standard PEFT adapter, with the tokenizer and a model card."""
-        return self.output / "adapter"
+        """A PEFT adapter with the tokenizer and a model card, or with rank 0 a whole model."""
+        is_whole = self.metrics.get("weights") == MODEL
+        return self.output / (MODEL if is_whole else ADAPTER)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from remotetune.errors import ConfigError
 from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.rows import Row, question
+from remotetune.recipes.data.shapes import Row, question
 from remotetune.recipes.data.tokenize import Codec
 from remotetune.recipes.engines.base import Engine, Sampling
 
-_BY_DEFAULT = 3
+BY_DEFAULT = 3
 _AT_ONCE = 16
 _TEXT_SHOWN = 200
 
@@ -25,20 +25,21 @@ class Prompt:
 
 def choose_prompts(config: TuningConfig, rows: Sequence[Row], codec: Codec) -> list[Prompt]:
     if config.samples is None:
-        prompts = (_from_row(row, codec) for row in rows[: 10 * _BY_DEFAULT])
-        return [prompt for prompt in prompts if 0 < len(prompt.ids) < codec.max_length][
-            :_BY_DEFAULT
-        ]
+        prompts = (_from_row(row, codec) for row in rows[: 10 * BY_DEFAULT])
+        return [prompt for prompt in prompts if 0 < len(prompt.ids) < codec.max_length][:BY_DEFAULT]
     # A model that learns plain text continues the prompt, and has no turn to answer.
-    if rows[0].text is not None:
-        return checked([Prompt(text, codec.text_prompt(text)) for text in config.samples], codec)
-    system = config.data.system
-    return checked(
-        [Prompt(text, codec.chat_prompt(question(text, system))) for text in config.samples], codec
-    )
+    return given(config.samples, codec, config.data.system, template=rows[0].text is None)
 
 
-def checked(prompts: list[Prompt], codec: Codec) -> list[Prompt]:
+def given(
+    texts: Sequence[str], codec: Codec, system: str | None, *, template: bool
+) -> list[Prompt]:
+    prompts = [
+        Prompt(
+            text, codec.chat_prompt(question(text, system)) if template else codec.text_prompt(text)
+        )
+        for text in texts
+    ]
     for prompt in prompts:
         if not 0 < len(prompt.ids) < codec.context:
             raise ConfigError(
@@ -66,6 +67,9 @@ def answers(
 
 
 def _from_row(row: Row, codec: Codec) -> Prompt:
+    if row.text is not None and row.starts:
+        opening, answer = row.text[: row.starts[-1]], row.text[row.starts[-1] :]
+        return Prompt(opening, codec.text_prompt(opening), answer)
     if row.text is not None:
         text = row.text[: 2 * _TEXT_SHOWN]
         opening = text[: len(text) // 2].rsplit(" ", 1)[0]

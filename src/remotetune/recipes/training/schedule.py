@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from remotetune.recipes.config import TrainConfig
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.sections import Interval, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Schedule:
         warmup = self.train.warmup
         return _ceiling(warmup * self.steps if warmup < 1 else warmup)
 
+    def is_due(self, interval: Interval, step: int) -> bool:
+        every = self.steps_per_epoch if interval == "epoch" else interval
+        return bool(every and step % every == 0)
+
     def learning_rate(self, step: int) -> float:
         """Steps count from 1, and none has a rate of zero."""
         train, warmup = self.train, self.warmup_steps
@@ -41,9 +46,13 @@ class Schedule:
         return train.learning_rate * factors[train.schedule]
 
 
-def default_learning_rate(width: int | None) -> float:
-    """The customary 2e-4 suits a width of 4096, and narrower models take a higher rate."""
-    return min(max(2e-4 * 4096 / (width or 4096), 1e-4), 1e-3)
+def default_learning_rate(width: int | None, config: TuningConfig) -> float:
+    """The customary 2e-4 suits a width of 4096, and narrower models take a higher rate.
+
+    Training every weight takes a tenth of that, and so does dpo.
+    """
+    tenths = (config.task == "dpo") + (config.lora.rank == 0)
+    return min(max(2e-4 * 4096 / (width or 4096), 1e-4), 1e-3) / 10.0**tenths
 
 
 def _ceiling(value: float) -> int:

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from remotetune.errors import ModelError
-from remotetune.recipes.adapter import Shapes
 from remotetune.recipes.models import Model
+from remotetune.recipes.outline import Shapes
 
 _FAMILIES = {
     "llama": "llama",
@@ -26,7 +26,11 @@ class Architecture:
     dtype: str
     # Where transformers puts the decoder in the model, which PEFT's names start with.
     prefix: str
+    # With the new tokens, and as the files have it.
     vocabulary: int
+    stored_vocabulary: int
+    # How many labels a classifier has, and otherwise 0.
+    classes: int
     width: int
     mlp_width: int
     heads: int
@@ -42,7 +46,7 @@ class Architecture:
     frequencies: tuple[tuple[float, ...], ...]
 
     @classmethod
-    def of(cls, model: Model, dtype: str) -> Self:
+    def of(cls, model: Model, dtype: str, classes: int = 0) -> Self:
         check_model_type(model)
         family = _FAMILIES[model.type]
         outer = model.load_config()
@@ -68,7 +72,9 @@ class Architecture:
             family=family,
             dtype=dtype,
             prefix="model.language_model" if model.type == "gemma3" else "model",
-            vocabulary=config.vocab_size,
+            vocabulary=model.embeddings,
+            stored_vocabulary=config.vocab_size,
+            classes=classes,
             width=config.hidden_size,
             mlp_width=config.intermediate_size,
             heads=config.num_attention_heads,
@@ -92,6 +98,15 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def has_token_head(self) -> bool:
+        """One that is not the embeddings."""
+        return not (self.tied_head or self.classes)
+
+    @property
+    def normalises_heads(self) -> bool:
+        return self.family in ("qwen3", "gemma3")
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
@@ -160,5 +175,5 @@ def _frequencies(model: Model, rope: dict[str, Any], head_dim: int) -> tuple[flo
 def _refusal(model: Model, what: str) -> ModelError:
     return ModelError(
         f"The JAX engine cannot run {model.settings.name}: it does not support {what}.\n"
-        "  The torch engine runs any causal model of transformers: pass engine='torch'."
+        "  The torch engine runs transformers' causal models and encoders: pass engine='torch'."
     )

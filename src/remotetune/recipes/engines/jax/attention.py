@@ -35,7 +35,7 @@ def rotation(positions: jax.Array, frequencies: jax.Array) -> Rotation:
 
 
 def rms_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> RMSNorm:
-    """Serves Gemma too, whose own norm in Tunix has a fixed epsilon; see `weights.py`."""
+    """Serves Gemma too, whose own norm in Tunix has a fixed epsilon; see `slots.py`."""
     return RMSNorm(
         width, norm_eps=shape.norm_eps, rngs=rngs, dtype=shape.dtype, param_dtype=jnp.float32
     )
@@ -56,7 +56,7 @@ class Attention(nnx.Module):
         self.k_proj = linear(shape, "self_attn.k_proj", rngs)
         self.v_proj = linear(shape, "self_attn.v_proj", rngs)
         self.o_proj = linear(shape, "self_attn.o_proj", rngs)
-        self.normalises = shape.family in ("qwen3", "gemma3")
+        self.normalises = shape.normalises_heads
         if self.normalises:
             self.q_norm = rms_norm(shape, shape.head_dim, rngs)
             self.k_norm = rms_norm(shape, shape.head_dim, rngs)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from tunix.models.gemma3 import model as gemma3
 from tunix.models.qwen3 import model as qwen3
 
-from remotetune.recipes.engines.jax import lora
+from remotetune.recipes.engines.jax import lora, sharding
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.attention import (
     Attention,
@@ -81,6 +82,7 @@ class Decoder(nnx.Module):
         """Makes the structure, with one layer's shapes. `weights.py` fills it."""
         self.config = shape
         self.rules = rules
+        self.mesh: Any = None
         size = (shape.vocabulary, shape.width)
         if shape.family == "gemma3":
             self.embedder = gemma3.Embedder(*size, rngs=rngs, param_dtype=shape.dtype)
@@ -90,8 +92,14 @@ class Decoder(nnx.Module):
             )
         self.layers = lora.apply(new_layer(shape, rngs), shape, rules, rngs)
         self.final_norm = rms_norm(shape, shape.width, rngs)
-        if not shape.tied_head:
+        if shape.has_token_head:
             self.lm_head = nnx.Param(jnp.zeros(size, shape.dtype))
+        if shape.classes:
+            self.score = nnx.Param(jnp.zeros((shape.classes, shape.width)))
+        if rules.tokens:
+            self.input_rows = nnx.LoRAParam(jnp.zeros((len(rules.tokens), shape.width)))
+        if rules.tokens and shape.has_token_head:
+            self.output_rows = nnx.LoRAParam(jnp.zeros((len(rules.tokens), shape.width)))
 
     def __call__(
         self,
@@ -121,9 +129,9 @@ class Decoder(nnx.Module):
                 cache.positions, positions, cache.layers.used[0], 1
             )
         distance = positions[:, :, None] - seen[:, None, :]
-        graph, adapters, frozen = nnx.split(self.layers, nnx.LoRAParam, ...)
-        # The adapter is kept in float32, and computes in the model's type.
-        adapters = jax.tree.map(lambda matrix: matrix.astype(shape.dtype), adapters)
+        # What is trained is kept in float32, and computes in the model's type. Norms stay wide.
+        graph, norms, rest = nnx.split(self.layers, nnx.PathContains("w"), ...)
+        rest = jax.tree.map(lambda x: x.astype(shape.dtype) if x.dtype == jnp.float32 else x, rest)
 
         def run_layer(x: jax.Array, parts: Any) -> tuple[jax.Array, LayerCache | None]:
             state, frequencies, window, layer_cache, key = parts
@@ -131,7 +139,10 @@ class Decoder(nnx.Module):
             if key is not None:
                 layer = lora.with_dropout(layer, shape, self.rules, key)
             layer_cache, x = layer(
-                x, rotation(positions, frequencies), layer_cache, mask & (distance < window)
+                sharding.by_token(self.mesh, x),
+                rotation(positions, frequencies),
+                layer_cache,
+                mask & (distance < window),
             )
             return x, layer_cache
 
@@ -139,9 +150,9 @@ class Decoder(nnx.Module):
         policy = None if checkpointing else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
         x, layer_caches = jax.lax.scan(
             jax.checkpoint(run_layer, policy=policy, prevent_cse=False),
-            self.embedder.encode(tokens),
+            self._embed(tokens),
             (
-                (adapters, frozen),
+                (norms, rest),
                 jnp.array(shape.frequencies, jnp.float32),
                 jnp.array(shape.windows),
                 None if cache is None else cache.layers,
@@ -151,8 +162,17 @@ class Decoder(nnx.Module):
         return self.final_norm(x), None if cache is None else Cache(layer_caches, seen)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        head = self.embedder.input_embedding if self.config.tied_head else self.lm_head
-        logits = jnp.einsum("...d,vd->...v", hidden, head[...], preferred_element_type=jnp.float32)
+        def times(head: nnx.Variable) -> jax.Array:
+            matrix = head[...].astype(hidden.dtype)
+            return jnp.einsum("...d,vd->...v", hidden, matrix, preferred_element_type=jnp.float32)
+
+        if self.config.classes:
+            return times(self.score)
+        tied = self.config.tied_head
+        logits = times(self.embedder.input_embedding if tied else self.lm_head)
+        if tokens := self.rules.tokens:
+            rows = self.input_rows if tied else self.output_rows
+            logits = logits.at[..., np.array(tokens)].set(times(rows))
         cap = self.config.logit_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
 
@@ -163,3 +183,15 @@ class Decoder(nnx.Module):
             jnp.zeros(size, dtype), jnp.zeros(size, dtype), jnp.zeros(shape.layers, jnp.int32)
         )
         return Cache(layers, jnp.zeros((batch_size, cache_size), jnp.int32))
+
+    def _embed(self, tokens: jax.Array) -> jax.Array:
+        shape = self.config
+        x = self.embedder.encode(tokens).astype(shape.dtype)
+        if not self.rules.tokens:
+            return x
+        trained = jnp.array(self.rules.tokens)
+        places = jnp.searchsorted(trained, tokens).clip(max=len(trained) - 1)
+        rows = self.input_rows[...][places].astype(shape.dtype)
+        if shape.family == "gemma3":  # As its embedder does.
+            rows *= jnp.sqrt(shape.width).astype(shape.dtype)
+        return jnp.where((trained[places] == tokens)[..., None], rows, x)

@@ -1,168 +1,242 @@
 """The `Engine` protocol on JAX."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any, SupportsFloat
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 import optax
 from flax import nnx
-from jax.flatten_util import ravel_pytree
 
-from remotetune.recipes.adapter import Adapter
+from remotetune.recipes import export, mesh
 from remotetune.recipes.data.pack import Bin
 from remotetune.recipes.engines import base
-from remotetune.recipes.engines.jax import lora, loss
+from remotetune.recipes.engines.jax import devices, scoring, sharding, slots, weights
 from remotetune.recipes.engines.jax.architecture import Architecture
+from remotetune.recipes.engines.jax.decoder import Decoder
+from remotetune.recipes.engines.jax.optimizers import Arrays, Optimizer
 from remotetune.recipes.engines.jax.sampler import TokenSampler
-from remotetune.recipes.engines.jax.weights import load_decoder
+from remotetune.recipes.team import Vector
+from remotetune.recipes.tensors import Tensors
 
 
 class JaxEngine:
+    # What is trained, and the gradient added up for it.
+    _weights: Arrays
+    _gradient: Arrays
+
     def __init__(self, setup: base.EngineSetup) -> None:
         self._setup = setup
-        self._device = jax.local_devices()[0]
-        self.device = base.Device(
-            self._device.device_kind, self._device.platform == "cpu", jax.local_device_count()
-        )
-        self.dtype = _dtype(setup.model.settings.dtype, self._device)
+        config, model, local = setup.config, setup.model, jax.local_devices()
+        self.mesh = mesh.fit(config.mesh, len(local), setup.team.size)
+        self._mesh = sharding.make_mesh(self.mesh, local)
+        idle = len(local) - math.prod(self.mesh)
+        self.device = base.Device(local[0].device_kind, local[0].platform == "cpu", idle)
+        self.dtype = devices.choose_dtype(model.settings.dtype)
         # Accelerators multiply float32 in fewer bits unless they are told not to.
         self._precision = "highest" if self.dtype == "float32" else None
         self._chunk = base.head_chunk(self.device)
 
-        shape = Architecture.of(setup.model, self.dtype)
-        self.shapes = shape.shapes
-        self._initial = setup.make_adapter(self.shapes)
-        rules = lora.rules_for(shape, setup.model.settings.quantize, self._initial, setup.dropout)
-        self.decoder = load_decoder(setup.model.repository, shape, rules)
-        lora.put(self.decoder.layers, shape, rules, self._initial.weights if self._initial else {})
-        self._graph, self._adapters, self._frozen = nnx.split(self.decoder, nnx.LoRAParam, ...)
+        shape = Architecture.of(model, self.dtype, len(setup.labels))
+        # Whatever is trained is kept in float32, and computes in the narrow type.
+        stored = "float32" if setup.trains_every_weight else None
+        self.decoder = weights.load_decoder(
+            model, shape, self._mesh, stored=stored, seed=config.seed
+        )
+        self._weight_bytes = sum(map(_stored_bytes, jax.tree.leaves(nnx.state(self.decoder))))
+        self.outline = weights.outline(self.decoder, setup.labels, model.new_tokens)
+        self.initial = setup.make_adapter(self.outline)
+        if self.initial:
+            self.decoder = weights.with_adapter(self.decoder, self.initial, config.lora.dropout)
+        self._split(nnx.Param if setup.trains_every_weight else nnx.LoRAParam)
         self._sampler = TokenSampler(self.decoder)
 
-        self._optimizer = optax.chain(
-            optax.scale_by_adam(*base.ADAM_BETAS, base.ADAM_EPSILON),
-            optax.add_decayed_weights(setup.weight_decay),
+        self._optimizer = Optimizer(self._slots, config.train)
+        self._moments = self._optimizer.init(self._weights)
+        self.seed_dropout(config.seed)
+        self.discard_gradient()
+        options = {"xla_gpu_deterministic_ops": True} if config.train.deterministic else None
+        jit = functools.partial(jax.jit, compiler_options=options)
+        placed = jax.tree.map(lambda array: array.sharding, (self._weights, self._moments))
+        self._score = jit(self._score_labels)
+        self._classify = jit(self._score_classes)
+        self._accumulate = jit(
+            self._add_gradient, static_argnums=0, donate_argnums=1, out_shardings=(placed[0], None)
         )
-        self._moments = self._optimizer.init(self._adapters)
-        self._passes = 0
-        self._gradient: nnx.State = optax.tree.zeros_like(self._adapters)
-        self._score = jax.jit(self._score_labels)
-        self._accumulate = jax.jit(self._add_gradient, donate_argnums=0)
-        self._update = jax.jit(self._apply_gradient, donate_argnums=(0, 1))
+        self._update = jit(
+            self._apply_gradient, donate_argnums=(0, 1, 2), out_shardings=(placed[0], *placed)
+        )
 
     def can_pack(self, bin_tokens: int, longest_row: int) -> bool:
         return True
 
-    def forward(self, batch: Bin) -> npt.NDArray[np.float32]:
-        with jax.default_matmul_precision(self._precision):
-            scores = self._score(self._adapters, self._frozen, loss.padded(batch, self._chunk))
-        return np.asarray(scores)[: len(batch.nodes)]
+    def forward(self, batch: Bin) -> Vector:
+        return self._run(self._score, batch)
 
-    def forward_backward(self, batch: Bin, weight: float) -> SupportsFloat:
-        self._passes += 1
-        with jax.default_matmul_precision(self._precision):
-            self._gradient, value = self._accumulate(
-                self._gradient,
-                self._adapters,
-                self._frozen,
-                loss.padded(batch, self._chunk),
-                weight,
-                self._passes,
-            )
-        result: SupportsFloat = value
-        return result
-
-    def gradient_norm(self) -> float:
-        if self._setup.team.size > 1:
-            flat, unflatten = ravel_pytree(self._gradient)
-            self._gradient = unflatten(jnp.asarray(self._setup.team.total(np.asarray(flat))))
-        return float(_norm(self._gradient))
-
-    def optim_step(self, learning_rate: float, gradient_scale: float) -> None:
-        self._gradient, self._moments, self._adapters = self._update(
-            self._gradient, self._moments, self._adapters, learning_rate, gradient_scale
-        )
-
-    def discard_gradient(self) -> None:
-        self._gradient = optax.tree.zeros_like(self._adapters)
-
-    def adapter(self) -> Adapter:
-        assert self._initial
-        weights = lora.take(self._adapters, self.decoder.config, self.decoder.rules)
-        return dataclasses.replace(
-            self._initial, weights={name: weights[name] for name in self._initial.weights}
-        )
+    def classify(self, batch: Bin) -> Vector:
+        return self._run(self._classify, batch)
 
     def generate(self, prompts: Sequence[list[int]], sampling: base.Sampling) -> list[list[int]]:
         with jax.default_matmul_precision(self._precision):
-            return self._sampler.generate(self._adapters, prompts, sampling)
+            return self._sampler.generate(self._tree.unflatten(self._weights), prompts, sampling)
+
+    def seed_dropout(self, seed: int) -> None:
+        self._seed, self._passes = seed, 0
+
+    def forward_backward(self, batch: Bin, loss: base.Loss) -> Callable[[], Vector]:
+        self._passes += 1
+        runs = len(loss.terms)
+        with jax.default_matmul_precision(self._precision):
+            self._gradient, scores = self._accumulate(
+                loss.formula,
+                self._gradient,
+                self._weights,
+                self._frozen,
+                scoring.padded(batch, self._chunk),
+                np.pad(loss.terms, ((0, scoring.rounded(runs) - runs), (0, 0))),
+                np.array([self._seed, self._passes], np.int32),
+            )
+        return lambda: np.asarray(scores)[: len(batch.nodes)]
+
+    def gradient_norm(self) -> float:
+        if self._setup.team.size > 1:
+            flat = np.concatenate([np.asarray(part).ravel() for part in self._gradient])
+            ends = np.cumsum([part.size for part in self._gradient])
+            totals = np.split(self._setup.team.total(flat), ends[:-1])
+            self._gradient = [
+                sharding.place(total.reshape(part.shape), part.sharding)
+                for total, part in zip(totals, self._gradient, strict=True)
+            ]
+        return float(_norm(self._gradient))
+
+    def optim_step(self, learning_rate: float, gradient_scale: float) -> None:
+        self._gradient, self._weights, self._moments = self._update(
+            self._gradient, self._weights, self._moments, learning_rate, gradient_scale
+        )
+
+    def discard_gradient(self) -> None:
+        self._gradient = [jnp.zeros_like(array) for array in self._weights]
+
+    def trained(self) -> Tensors:
+        return self._named(self._weights)
+
+    def moments(self) -> Tensors:
+        moments = self._optimizer.moments(self._moments)
+        return {
+            key: value for key, value in moments.items() if key.rpartition(".")[0] in self._names
+        }
+
+    def restore(self, trained: Tensors, moments: Tensors) -> None:
+        for index, slot in enumerate(self._slots):
+            where = self._weights[index].sharding
+            self._weights[index] = sharding.place(slot.join(trained), where)
+        nnx.update(self.decoder, self._tree.unflatten(self._weights))  # Lets the old ones go.
+        self._moments = self._optimizer.restored(self._moments, moments)
+
+    def save_model(self, folder: Path) -> None:
+        changes = export.replacements(self.trained())
+        export.write_model(self._setup.model, changes, self._setup.labels, "float32", folder)
+
+    @contextlib.contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # A step that compiles would fill the trace with calls.
+        with jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
+            yield
+            jax.block_until_ready(self._weights)
+
+    def trainable_parameters(self) -> int:
+        return sum(
+            math.prod(slot.shape) * len(self._names.intersection(slot.names))
+            for slot in self._slots
+        )
 
     def weight_bytes(self) -> int:
-        return sum(array.on_device_size_in_bytes() for array in jax.tree.leaves(self._frozen))
+        return self._weight_bytes
 
-    def peak_memory_bytes(self) -> int:
-        return int(
-            (self._device.memory_stats() or {}).get("peak_bytes_in_use")
-            or base.process_peak_bytes()
+    def memory(self) -> base.DeviceMemory:
+        return max(devices.memory(), key=lambda usage: (usage.peak_bytes, usage.used_bytes))
+
+    def _split(self, kind: type) -> None:
+        """Take the arrays of this kind out of the decoder, as a list with a slot for each."""
+        shape, rules = self.decoder.config, self.decoder.rules
+        self._graph, trained, self._frozen = nnx.split(self.decoder, kind, ...)
+        by_path = {
+            s.path: s for s in (*slots.model_slots(shape), *slots.adapter_slots(shape, rules))
+        }
+        leaves, self._tree = jax.tree.flatten_with_path(trained)
+        self._slots = [by_path[tuple(part.key for part in path[:-1])] for path, _ in leaves]
+        self._weights = [array for _, array in leaves]
+        # An adapter may leave out some layers of a slot.
+        every = (name for slot in self._slots for name in slot.names)
+        self._names = set(self.initial.tensors() if self.initial else every)
+
+    def _named(self, arrays: Arrays) -> Tensors:
+        parts = (slot.split(array) for slot, array in zip(self._slots, arrays, strict=True))
+        return {name: x for part in parts for name, x in part.items() if name in self._names}
+
+    def _run(self, function: Any, batch: Bin) -> Vector:
+        with jax.default_matmul_precision(self._precision):
+            scores = function(self._weights, self._frozen, scoring.padded(batch, self._chunk))
+        return np.asarray(scores)[: len(batch.nodes)]
+
+    def _merged(self, trained: Arrays, frozen: nnx.State) -> Decoder:
+        decoder: Decoder = nnx.merge(self._graph, self._tree.unflatten(trained), frozen)
+        return decoder
+
+    def _score_labels(self, trained: Arrays, frozen: nnx.State, batch: scoring.Batch) -> jax.Array:
+        decoder = self._merged(trained, frozen)
+        return scoring.with_frozen_head(
+            decoder, scoring.states(decoder, batch), batch, self._chunk, slopes=False
         )
 
-    def _score_labels(self, adapters: nnx.State, frozen: nnx.State, batch: loss.Batch) -> jax.Array:
-        return loss.log_probabilities(
-            nnx.merge(self._graph, adapters, frozen), batch, self._chunk, training=False
-        )
+    def _score_classes(self, trained: Arrays, frozen: nnx.State, batch: scoring.Batch) -> jax.Array:
+        decoder = self._merged(trained, frozen)
+        return jax.nn.log_softmax(decoder.logits(scoring.states(decoder, batch)))
 
     def _add_gradient(
         self,
-        total: nnx.State,
-        adapters: nnx.State,
+        formula: Callable[[Any, Any, Any], Any],
+        total: Arrays,
+        trained: Arrays,
         frozen: nnx.State,
-        batch: loss.Batch,
-        weight: float,
-        number: int,
-    ) -> tuple[nnx.State, jax.Array]:
-        setup = self._setup
+        batch: scoring.Batch,
+        terms: jax.Array,
+        draw: jax.Array,
+    ) -> tuple[Arrays, jax.Array]:
+        setup, config = self._setup, self._setup.config
+        has_dropout = self.initial and config.lora.dropout
+        key = jax.random.fold_in(jax.random.key(draw[0]), draw[1]) if has_dropout else None
+        trains_head = setup.trains_every_weight or setup.labels or self.decoder.rules.tokens
+        score = scoring.with_trained_head if trains_head else scoring.with_frozen_head
 
-        def weighted_loss(adapters: nnx.State) -> jax.Array:
-            scores = loss.log_probabilities(
-                nnx.merge(self._graph, adapters, frozen),
-                batch,
-                self._chunk,
-                training=True,
-                dropout_key=jax.random.fold_in(jax.random.key(setup.seed), number)
-                if setup.dropout
-                else None,
-                checkpointing=setup.gradient_checkpointing,
+        def value(trained: Arrays) -> tuple[jax.Array, jax.Array]:
+            decoder = self._merged(trained, frozen)
+            hidden = scoring.states(
+                decoder, batch, dropout_key=key, checkpointing=config.train.gradient_checkpointing
             )
-            return -weight * scores.sum()
+            scores = score(decoder, hidden, batch, self._chunk)
+            return formula(jnp, jax.ops.segment_sum(scores, batch.runs, len(terms)), terms), scores
 
-        value, gradient = jax.value_and_grad(weighted_loss)(adapters)
-        return optax.tree.add(total, gradient), value
+        gradient, scores = jax.grad(value, has_aux=True)(trained)
+        return optax.tree.add(total, gradient), scores
 
     def _apply_gradient(
-        self,
-        gradient: nnx.State,
-        moments: Any,
-        adapters: nnx.State,
-        learning_rate: float,
-        scale: float,
-    ) -> tuple[nnx.State, Any, nnx.State]:
-        direction, moments = self._optimizer.update(
-            optax.tree.scale(scale, gradient), moments, adapters
-        )
-        adapters = optax.tree.add_scale(adapters, -learning_rate, direction)
-        return jax.tree.map(jnp.zeros_like, gradient), moments, adapters
+        self, gradient: Arrays, trained: Arrays, moments: list[Any], rate: float, scale: float
+    ) -> tuple[Arrays, Arrays, list[Any]]:
+        stepped = self._optimizer.step(optax.tree.scale(scale, gradient), moments, trained, rate)
+        return jax.tree.map(jnp.zeros_like, gradient), *stepped
 
 
 _norm = jax.jit(optax.tree.norm)
 
 
-def _dtype(asked: str, device: Any) -> str:
-    if asked != "auto":
-        return asked
-    # NVIDIA's chips have bfloat16 from compute capability 8.
-    capability = str(getattr(device, "compute_capability", "8")).partition(".")[0]
-    old_gpu = capability.isdigit() and int(capability) < 8
-    return "float32" if device.platform == "cpu" or old_gpu else "bfloat16"
+def _stored_bytes(array: jax.Array) -> int:
+    """Once, however many devices have a copy."""
+    shards = (shard for shard in array.addressable_shards if shard.replica_id == 0)
+    return sum(shard.data.on_device_size_in_bytes() for shard in shards)

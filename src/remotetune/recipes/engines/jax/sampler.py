@@ -9,7 +9,7 @@ from tunix.generate.sampler import CacheConfig, Sampler
 
 from remotetune.recipes.engines.base import Sampling
 from remotetune.recipes.engines.jax.decoder import Decoder
-from remotetune.recipes.engines.jax.loss import rounded
+from remotetune.recipes.engines.jax.scoring import rounded
 
 
 class _Ids:
@@ -42,13 +42,13 @@ class TokenSampler:
         self._samplers: dict[tuple[int, ...], Any] = {}
 
     def generate(
-        self, adapters: nnx.State, prompts: Sequence[list[int]], sampling: Sampling
+        self, trained: nnx.State, prompts: Sequence[list[int]], sampling: Sampling
     ) -> list[list[int]]:
         shape = self._decoder.config
         longest = rounded(max(map(len, prompts)))
         size = longest + sampling.max_new_tokens
         # Samplers hold the decoder's own variables, so they see this update.
-        nnx.update(self._decoder, adapters)
+        nnx.update(self._decoder, trained)
         key = (size, *sampling.end_tokens)
         if key not in self._samplers:
             cache = CacheConfig(size, shape.layers, shape.kv_heads, shape.head_dim)

@@ -1,7 +1,6 @@
-"""Fills a decoder from Hugging Face safetensors, quantising one matrix at a time."""
+"""Fills a decoder from Hugging Face safetensors, and adds an adapter to one."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,65 +8,100 @@ import jax.numpy as jnp
 import numpy as np
 import qwix
 from flax import nnx
-from safetensors import SafetensorError, safe_open
+from jax.sharding import Mesh
 
-from remotetune.errors import ModelError
-from remotetune.recipes.engines.jax import lora
+from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.engines.jax import lora, sharding, slots
 from remotetune.recipes.engines.jax.architecture import Architecture
-from remotetune.recipes.engines.jax.decoder import Decoder, layer_norms
-from remotetune.recipes.hub import Repository
+from remotetune.recipes.engines.jax.decoder import Decoder
+from remotetune.recipes.models import Model
+from remotetune.recipes.outline import Outline, new_head_tensor
+from remotetune.recipes.shards import Shards
+from remotetune.recipes.tensors import Tensor, Tensors, grown
 
 
-def load_decoder(repository: Repository, shape: Architecture, rules: lora.Rules) -> Decoder:
-    """The adapter's matrices are left for `lora.put`."""
-    read = _Checkpoint(repository).read
-    decoder: Decoder = nnx.eval_shape(lambda: Decoder(shape, rules, nnx.Rngs(0)))
-    layers = decoder.layers
+def load_decoder(
+    model: Model, shape: Architecture, mesh: Mesh, *, stored: str | None = None, seed: int = 0
+) -> Decoder:
+    """Quantises a matrix at a time. The weights are kept as `stored`, or else as they compute."""
+    shards = Shards(model.repository)
+    decoder = _structure(shape, lora.Rules(model.settings.quantize), mesh)
+    tables = slots.table_slots(shape).values()
 
-    def table(name: str) -> nnx.Param:
-        return nnx.Param(
-            jnp.asarray(read(name, (shape.vocabulary, shape.width)).astype(shape.dtype))
-        )
+    def read(slot: slots.Slot, name: str) -> Tensor:
+        if slot in tables:
+            table = shards.expect(name, (shape.stored_vocabulary, shape.width))
+            return grown(table, shape.vocabulary)
+        if name == slots.HEAD and shards.shapes.get(name) != slot.shape:
+            return new_head_tensor(name, slot.shape, seed)
+        return slot.inward(shards.expect(name, slot.shape))
 
-    def norm(name: str, width: int) -> Any:
-        # Gemma multiplies by one plus its weight.
-        return read(f"{name}.weight", (width,)).astype(np.float32) + (shape.family == "gemma3")
-
-    def stacked(load: Callable[[str], Any]) -> Any:
-        parts = [load(f"layers.{index}") for index in range(shape.layers)]
-        return jax.tree.map(lambda *arrays: nnx.Param(jnp.asarray(np.stack(arrays))), *parts)
-
-    def fill_norm(module: Any, name: str, width: int) -> None:
-        module.w = stacked(lambda layer: norm(f"{layer}.{name}", width))
-
-    def fill_linear(module: Any, name: str, inputs: int, outputs: int) -> None:
-        store = _storage(module.kernel, shape.dtype)
-        module.kernel = stacked(
-            lambda layer: store(read(f"{layer}.{name}.weight", (outputs, inputs)).T)
-        )
-        if module.use_bias:
-            module.bias = stacked(
-                lambda layer: read(f"{layer}.{name}.bias", (outputs,)).astype(shape.dtype)
+    def fill(slot: slots.Slot) -> None:
+        def join(*arrays: Any) -> nnx.Param:
+            array = np.stack(arrays) if slot.is_stacked else arrays[0]
+            return nnx.Param(
+                sharding.place(array, sharding.of_weight(mesh, slot.path, array.shape))
             )
 
-    decoder.embedder.input_embedding = table("embed_tokens.weight")
-    decoder.final_norm.w = nnx.Param(jnp.asarray(norm("norm", shape.width)))
-    if not shape.tied_head:
-        decoder.lm_head = table("lm_head.weight")
-    for ours, theirs in layer_norms(shape).items():
-        fill_norm(getattr(layers, ours), theirs, shape.width)
-    if layers.attn.normalises:
-        for name in ("q_norm", "k_norm"):
-            fill_norm(getattr(layers.attn, name), f"self_attn.{name}", shape.head_dim)
-    for name, sizes in shape.projections.items():
-        fill_linear(lora.module(layers, name), name, *sizes)
+        parent, attribute = slot.parent(decoder), slot.path[-1]
+        is_wide = slot.is_norm or slot.names == (slots.HEAD,)
+        store = _storage(
+            getattr(parent, attribute), "float32" if is_wide else stored or shape.dtype
+        )
+        parts = [store(read(slot, name)) for name in slot.names]
+        setattr(parent, attribute, jax.tree.map(join, *parts))
+
+    for slot in slots.model_slots(shape):
+        fill(slot)
+    return decoder
+
+
+def outline(decoder: Decoder, labels: tuple[str, ...], new_tokens: Sequence[int]) -> Outline:
+    shape = decoder.config
+
+    def rows(tokens: Sequence[int]) -> Tensors:
+        take = jax.jit(
+            lambda table: table[np.array(tokens)], out_shardings=sharding.replicated(decoder.mesh)
+        )
+        return {
+            slot.names[0].removesuffix(".weight"): np.array(
+                take(array_at(decoder, slot)), np.float32
+            )
+            for slot in slots.table_slots(shape).values()
+        }
+
+    head = {slots.HEAD: np.array(decoder.score[...])} if labels else {}
+    return Outline(shape.shapes, labels, head, shape.vocabulary, new_tokens, rows)
+
+
+def with_adapter(decoder: Decoder, adapter: Adapter, dropout: float) -> Decoder:
+    """Another decoder, which shares this one's weights."""
+    shape, mesh = decoder.config, decoder.mesh
+    rules = lora.rules_for(shape, decoder.rules.quantize, adapter, dropout)
+    adapted = _structure(shape, rules, mesh)
+    for slot in slots.model_slots(shape):
+        setattr(slot.parent(adapted), slot.path[-1], getattr(slot.parent(decoder), slot.path[-1]))
+    values = adapter.tensors()
+    for slot in slots.adapter_slots(shape, rules):
+        array = sharding.place(slot.join(values), sharding.replicated(mesh))
+        setattr(slot.parent(adapted), slot.path[-1], nnx.LoRAParam(array))
+    return adapted
+
+
+def array_at(decoder: Decoder, slot: slots.Slot) -> jax.Array:
+    return getattr(slot.parent(decoder), slot.path[-1]).get_value()
+
+
+def _structure(shape: Architecture, rules: lora.Rules, mesh: Mesh) -> Decoder:
+    decoder: Decoder = nnx.eval_shape(lambda: Decoder(shape, rules, nnx.Rngs(0)))
+    decoder.mesh = mesh
     return decoder
 
 
 def _storage(abstract: Any, dtype: str) -> Callable[[Any], Any]:
-    """Converts a matrix to the form that Qwix chose for this kernel, in host memory."""
+    """Converts a tensor to the form that Qwix chose for it, in host memory."""
     if isinstance(abstract, nnx.Param):
-        return lambda matrix: matrix.astype(dtype)
+        return lambda tensor: tensor.astype(dtype, copy=False)
     how = abstract.how
 
     @jax.jit
@@ -81,46 +115,3 @@ def _storage(abstract: Any, dtype: str) -> Callable[[Any], Any]:
         )
 
     return lambda matrix: abstract.replace(array=jax.device_get(quantise(matrix)))
-
-
-class _Checkpoint:
-    def __init__(self, repository: Repository) -> None:
-        self._name = repository.name
-        single = repository.file("model.safetensors")
-        index = (
-            {} if single else repository.json("model.safetensors.index.json").get("weight_map", {})
-        )
-        paths = [repository.file(name) for name in sorted(set(index.values()))] or [single]
-        if None in paths:
-            raise ModelError(
-                f"{self._name} has no complete set of safetensors files, which the JAX engine "
-                "reads.\n  For weights in another format, pass engine='torch'."
-            )
-        try:
-            files = [safe_open(path, "numpy") for path in paths]
-        except SafetensorError as error:
-            raise ModelError(
-                f"The weights of {self._name} are damaged: {error}\n  Fetch them again."
-            ) from None
-        self._tensors = {
-            _within_decoder(key): functools.partial(file.get_tensor, key)
-            for file in files
-            for key in list(file.keys())
-        }
-
-    def read(self, name: str, expected: tuple[int, ...]) -> Any:
-        tensor = self._tensors[name]() if name in self._tensors else None
-        if tensor is None or tensor.shape != expected:
-            found = "is missing" if tensor is None else f"has the shape {tensor.shape}"
-            raise ModelError(
-                f"The weights of {self._name} do not match its config.json: {name} should have the "
-                f"shape {expected}, and {found}.\n  Fetch or save the model again."
-            )
-        return tensor
-
-
-def _within_decoder(key: str) -> str:
-    """Checkpoints nest the decoder under `model` and `language_model`, in either order."""
-    while key.startswith(("model.", "language_model.")):
-        key = key.partition(".")[2]
-    return key

@@ -1,93 +1,127 @@
-"""Loads a transformers model, quantised if asked, and puts a PEFT adapter on it."""
+"""Loads a transformers model: quantised if asked, with room for new tokens, or with a new head."""
 
+import contextlib
 import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import peft
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
-from transformers.pytorch_utils import Conv1D
+import transformers
 
-from remotetune.errors import ConfigError, ModelError
-from remotetune.recipes.adapter import Adapter, Shapes
+from remotetune.errors import ModelError
 from remotetune.recipes.models import Model
 from remotetune.recipes.notices import without_loading_bars
+from remotetune.recipes.outline import new_head_tensor
+
+# What transformers' classifiers call the parts of their heads.
+_HEADS = ["score", "classifier", "pre_classifier", "head", "pooler", r".*\.pooler"]
 
 
-def load_model(model: Model, device: torch.device, dtype: torch.dtype) -> Any:
-    arguments: dict[str, Any] = {
-        "dtype": dtype,
-        "device_map": {"": device},
-        "output_loading_info": True,
-    }
-    if model.settings.quantize == "nf4":
-        arguments["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )
-    elif model.settings.quantize == "int8":
-        arguments["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
-        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
+def load_model(
+    model: Model,
+    device: torch.device,
+    dtype: torch.dtype,
+    labels: Sequence[str] = (),
+    seed: int = 0,
+) -> Any:
+    """With `labels` it is a classifier, and `seed` draws what the files lack of its head."""
+    for name in ("autograd._functions", "backends.cpu.ops"):
+        logging.getLogger(f"bitsandbytes.{name}").addFilter(_is_news)
+    arguments = _quantisation(model.settings.quantize, dtype, bool(labels))
+    arguments |= {"dtype": dtype, "device_map": {"": device}, "output_loading_info": True}
     if getattr(model.load_config().get_text_config(), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"  # sdpa silently ignores the cap.
-    with without_loading_bars():
-        network, report = model.load_with(AutoModelForCausalLM, "weights", **arguments)
-    if missing := sorted(report["missing_keys"]):
+    loader: Any = transformers.AutoModelForCausalLM
+    if labels:
+        loader = transformers.AutoModelForSequenceClassification
+        arguments |= {
+            "id2label": dict(enumerate(labels)),
+            "label2id": {label: number for number, label in enumerate(labels)},
+            "problem_type": "single_label_classification",
+            "ignore_mismatched_sizes": True,
+        }
+    with without_loading_bars(), _without_load_report():
+        network, report = model.load_with(loader, "weights", **arguments)
+    absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    head = head_parameters(network) if labels else {}
+    if missing := sorted(absent - head.keys()):
         # transformers fills these at random, and an adapter trained on that fits nothing.
         raise ModelError(
-            f"{model.settings.name} lacks {len(missing)} weight(s) of a causal language model, "
-            f"such as {missing[0]}.\n  Use a complete causal language model."
+            f"{model.settings.name} lacks {len(missing)} weight(s) that its config.json calls for, "
+            f"such as {missing[0]}.\n  Use a complete model that suits the task."
         )
+    network.requires_grad_(False)
+    for name in absent:
+        head[name].copy_(torch.from_numpy(new_head_tensor(name, tuple(head[name].shape), seed)))
+    _make_room(network, model.embeddings)
     for module in network.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # On such a CPU, bitsandbytes repacks the weights at evaluation and training then fails.
             module.support_avx512bf16_for_cpu = False
-    # A model's own sampling defaults, such as a repetition penalty, would set the engines apart.
-    network.generation_config = GenerationConfig()
+    if labels:
+        network.config.get_text_config().pad_token_id = model.tokenizer.pad_token_id
     return network.requires_grad_(False).eval()
 
 
-def _is_not_about_casting(record: logging.LogRecord) -> bool:
-    """bitsandbytes would say this at every int8 product."""
-    return "inputs will be cast" not in record.getMessage()
+def head_parameters(classifier: Any) -> dict[str, torch.Tensor]:
+    """What lies outside the backbone, and BERT's pooler, which many checkpoints lack."""
+    backbone = set(classifier.base_model.parameters())
+    return {
+        name: parameter
+        for name, parameter in classifier.named_parameters()
+        if parameter not in backbone or ".pooler." in name
+    }
 
 
-def linear_shapes(network: Any) -> Shapes:
-    """The linear modules of the language model's layers, without the head or an image encoder."""
-    inside = set(network.get_decoder().modules()) - {network.get_output_embeddings()}
-    # A Mamba mixer's fused kernel reads this weight past its adapter, so PEFT refuses it.
-    inside -= {getattr(m, "out_proj", None) for m in inside if type(m).__name__.endswith("Mixer")}
-    shapes = {}
-    for name, module in network.named_modules():
-        if module in inside and isinstance(module, torch.nn.Linear):
-            shapes[name] = (module.in_features, module.out_features)
-        elif module in inside and isinstance(module, Conv1D):
-            shapes[name] = (module.nx, module.nf)
-    return shapes
+def weight_bytes(network: Any) -> int:
+    """transformers' own figure leaves out the scales of quantised weights."""
+    total = int(network.get_memory_footprint())
+    for parameter in network.parameters():
+        state = getattr(parameter, "quant_state", None)
+        scales = getattr(state, "absmax", getattr(parameter, "SCB", None))
+        total += 0 if scales is None else scales.nbytes
+    return total
 
 
-def apply_adapter(network: Any, adapter: Adapter, dropout: float) -> dict[str, tuple[Any, Any]]:
-    """Add the adapter in place, and return each module's A and B as float32 parameters."""
-    config = peft.LoraConfig(
-        r=adapter.rank,
-        lora_alpha=adapter.alpha,
-        lora_dropout=dropout,
-        target_modules=list(adapter.weights),
-        fan_in_fan_out=any(
-            isinstance(network.get_submodule(name), Conv1D) for name in adapter.weights
-        ),
-    )
+def _quantisation(kind: str, dtype: torch.dtype, classifies: bool) -> dict[str, Any]:
+    if kind == "none":
+        return {}
+    if kind == "nf4":
+        how = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+    else:
+        how = {"load_in_8bit": True}
+    spared = _HEADS if classifies else None
+    return {
+        "quantization_config": transformers.BitsAndBytesConfig(llm_int8_skip_modules=spared, **how)
+    }
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """bitsandbytes says the first at every int8 product, and the second of a kernel not used."""
+    return not any(text in record.getMessage() for text in ("inputs will be cast", "CPU gemm_4bit"))
+
+
+@contextlib.contextmanager
+def _without_load_report() -> Iterator[None]:
+    """It lists a new head as missing. What matters in it is checked here, and refused."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_other)
     try:
-        peft.inject_adapter_in_model(config, network)
-    except ValueError as error:
-        raise ConfigError(
-            f"PEFT cannot adapt this model: {error}\n  Name other modules in lora.targets."
-        ) from None
-    parameters = {}
-    for name, matrices in adapter.weights.items():
-        layer = network.get_submodule(name)
-        # Autocast narrows the input anyway, so PEFT's float32 copy of it would be wasted.
-        layer.cast_input_dtype_enabled = False
-        parameters[name] = (layer.lora_A["default"].weight, layer.lora_B["default"].weight)
-        for parameter, matrix in zip(parameters[name], matrices, strict=True):
-            parameter.data = torch.tensor(matrix, device=parameter.device)
-    return parameters
+        yield
+    finally:
+        logger.removeFilter(is_other)
+
+
+def _make_room(network: Any, embeddings: int) -> None:
+    """A new token starts as the mean of the others. transformers would draw it at random."""
+    known = len(network.get_input_embeddings().weight)
+    if embeddings <= known:
+        return
+    network.resize_token_embeddings(embeddings, mean_resizing=False)
+    for table in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
+        for parameter in table.parameters():
+            parameter.data[known:] = parameter.data[:known].mean(0, dtype=torch.float32)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from remotetune.recipes.data.pack import Bin
 
@@ -13,6 +14,7 @@ class Scorer:
         self._network = network
         self._config = network.config.get_text_config()
         self._head = network.get_output_embeddings()
+        self._dtype = network.get_input_embeddings().weight.dtype
         self._chunk = chunk
         self.chunked = self._head is not None
 
@@ -26,18 +28,28 @@ class Scorer:
             logits = self._network(**self._inputs(batch)).logits
             return _scores(logits.flatten(0, 1)[nodes], targets)
         hidden = self.hidden(batch).flatten(0, 1)[nodes]
+        if hidden.requires_grad and any(p.requires_grad for p in self._head.parameters()):
+            # A head that is trained needs its logits again in the backward pass.
+            parts = zip(hidden.split(self._chunk), targets.split(self._chunk), strict=True)
+            return torch.cat(
+                [checkpoint(self._chunk_scores, *part, use_reentrant=False) for part in parts]
+            )
         chunks = zip(hidden.detach().split(self._chunk), targets.split(self._chunk), strict=True)
         if not hidden.requires_grad:
-            return torch.cat([_scores(self.logits(states), wanted) for states, wanted in chunks])
+            return torch.cat([self._chunk_scores(*part) for part in chunks])
         # A label depends on one hidden state alone, so its gradient is a vector. Taking that while
         # the chunk's logits exist means that they are neither kept nor computed twice.
         scores, slopes = [], []
         for states, wanted in chunks:
-            part = _scores(self.logits(states.requires_grad_()), wanted)
+            part = self._chunk_scores(states.requires_grad_(), wanted)
             slopes.append(torch.autograd.grad(part.sum(), states)[0])
             scores.append(part.detach())
         # Adds zero, with the right gradient.
         return torch.cat(scores) + ((hidden - hidden.detach()) * torch.cat(slopes)).sum(1)
+
+    def signature(self, batch: Bin) -> torch.Tensor:
+        """Something for each label that shows what its node has seen."""
+        return self.log_probabilities(batch)
 
     def hidden(self, batch: Bin) -> torch.Tensor:
         """What the model gives its head, whatever it does to get there."""
@@ -61,6 +73,9 @@ class Scorer:
         if cap := getattr(self._config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
         return logits
+
+    def _chunk_scores(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return _scores(self.logits(hidden), targets)
 
     def _inputs(self, batch: Bin) -> dict[str, Any]:
         inputs = {"input_ids": self._tensor(batch.tokens), "use_cache": False}
@@ -89,7 +104,7 @@ class Scorer:
 
     def _additive(self, allowed: torch.Tensor) -> torch.Tensor:
         """Eager attention would add a boolean mask to its scores, and be silently wrong."""
-        dtype = self._network.get_input_embeddings().weight.dtype
+        dtype = self._dtype
         return torch.zeros_like(allowed, dtype=dtype).masked_fill_(
             ~allowed, torch.finfo(dtype).min
         )[None, None]

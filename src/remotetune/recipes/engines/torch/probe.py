@@ -51,10 +51,10 @@ def packing_matches(
         for _ in range(count)
     ]
     [packed] = pack(rows, "tree", count * length)
-    last = packed.rows == packed.rows[-1]
-    [alone] = pack([rows[packed.rows[-1]]], "none", length)
+    last = packed.runs == packed.runs[-1]
+    [alone] = pack([rows[packed.runs[-1]]], "none", length)
     try:
-        together = scorer.log_probabilities(packed).cpu()[last]
+        together = scorer.signature(packed).cpu()[last]
     except (
         RuntimeError,
         ValueError,
@@ -66,7 +66,7 @@ def packing_matches(
         if is_out_of_memory(error):
             raise
         return False
-    return float((together - scorer.log_probabilities(alone).cpu()).abs().mean()) < tolerance
+    return float((together - scorer.signature(alone).cpu()).abs().mean()) < tolerance
 
 
 def _random_ids(network: Any, generator: np.random.Generator, count: int) -> Any:

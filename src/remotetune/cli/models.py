@@ -1,0 +1,167 @@
+"""The commands for a tuned model: `sample`, `predict`, `evaluate`, `merge` and `push`."""
+
+import argparse
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import remotetune
+from remotetune.cli.printing import (
+    AddCommand,
+    add_json_flag,
+    as_text,
+    one_line,
+    print_json,
+    print_table,
+)
+from remotetune.errors import ConfigError
+
+T = TypeVar("T")
+
+# The sections of the settings that each command takes as flags, such as `--model.quantize`.
+SECTIONS = {
+    "sample": ("model",),
+    "predict": ("model",),
+    "evaluate": ("model", "data", "dpo"),
+    "merge": ("model",),
+}
+
+
+def add_commands(add: AddCommand) -> None:
+    def command(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> Any:
+        flags = ", ".join(f"--{section}.KEY" for section in SECTIONS[name])
+        parser = add(name, help=summary, epilog=f"It also takes {flags}, as `tune --help` lists.")
+        parser.add_argument("--model", help="a hub name or a folder; by default the adapter's own")
+        parser.add_argument("--adapter", help="a folder, hub name, URL or .tar.gz")
+        if name != "merge":
+            parser.add_argument("--engine", default="auto", choices=["auto", "jax", "torch"])
+            parser.add_argument("--device", default="auto", help="a torch device")
+        add_json_flag(parser)
+        parser.set_defaults(run=run)
+        return parser
+
+    sample = command("sample", "answer prompts", _sample)
+    sample.add_argument(
+        "texts", nargs="*", metavar="PROMPT", help="or one a line, on standard input"
+    )
+    sample.add_argument("--system", help="the system prompt")
+    sample.add_argument("--no-template", action="store_true", help="continue each prompt as it is")
+    sample.add_argument("--max-new-tokens", "--max_new_tokens", type=int, default=256)
+    sample.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
+    sample.add_argument("--top-p", "--top_p", type=float, default=1.0)
+    sample.add_argument("--top-k", "--top_k", type=int)
+    sample.add_argument("--seed", type=int, default=0)
+
+    predict = command("predict", "label texts with a classifier", _predict)
+    predict.add_argument(
+        "texts", nargs="*", metavar="TEXT", help="or one a line, on standard input"
+    )
+
+    evaluate = command("evaluate", "measure the loss on a data file", _evaluate)
+    evaluate.add_argument("--data", help="a JSON, JSON Lines or CSV file or URL")
+    evaluate.add_argument(
+        "--task", choices=["sft", "dpo", "classify"], help="by default the adapter's"
+    )
+    evaluate.add_argument("--reference", help="for dpo, the adapter that the run continued from")
+
+    merge = command("merge", "add an adapter into its model", _merge)
+    merge.add_argument("--output", required=True, help="the folder to write")
+    merge.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    merge.add_argument("--overwrite", action="store_true", help="replace an earlier model there")
+
+    push = add("push", help="upload an adapter or a model to the Hugging Face Hub")
+    push.add_argument("folder", help="a run's output, an adapter or a model")
+    push.add_argument("repository", help="as in user/name")
+    push.add_argument("--public", action="store_true", help="a new repository is private otherwise")
+    add_json_flag(push)
+    push.set_defaults(run=_push)
+
+
+def _sample(arguments: argparse.Namespace) -> None:
+    names = ("system", "max_new_tokens", "temperature", "top_p", "top_k", "seed")
+    options = {name: getattr(arguments, name) for name in names}
+    answers = _quietly(
+        remotetune.recipes.sample,
+        _sections(arguments)["model"],
+        _texts(arguments),
+        template=not arguments.no_template,
+        **_where(arguments),
+        **options,
+    )
+    if arguments.json:
+        print_json(answers)
+    else:
+        print("\n\n".join(map(as_text, answers)))
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    model, texts = _sections(arguments)["model"], _texts(arguments)
+    predictions = _quietly(remotetune.recipes.predict, model, texts, **_where(arguments))
+    if arguments.json:
+        print_json([dataclasses.asdict(prediction) for prediction in predictions])
+    else:
+        for found, text in zip(predictions, texts, strict=True):
+            print(one_line(found.label), f"{found.probability:.3f}", one_line(text), sep="\t")
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    sections = _sections(arguments)
+    scores = _quietly(
+        remotetune.recipes.evaluate,
+        sections["model"],
+        sections["data"],
+        dpo=sections["dpo"],
+        task=arguments.task,
+        reference=arguments.reference,
+        **_where(arguments),
+    )
+    if arguments.json:
+        print_json(scores)
+    else:
+        print_table([(name, round(value, 4)) for name, value in scores.items()])
+
+
+def _merge(arguments: argparse.Namespace) -> None:
+    model = _sections(arguments)["model"]
+    if not (adapter := arguments.adapter or model.get("adapter")):
+        raise ConfigError("There is no adapter to merge.\n  Name one with --adapter.")
+    options = {"dtype": arguments.dtype, "overwrite": arguments.overwrite}
+    folder = _quietly(remotetune.recipes.merge, model, adapter, arguments.output, **options)
+    print_json({"output": folder}) if arguments.json else print(folder)
+
+
+def _push(arguments: argparse.Namespace) -> None:
+    url = _quietly(
+        remotetune.recipes.push,
+        arguments.folder,
+        arguments.repository,
+        private=not arguments.public,
+    )
+    print_json({"url": url}) if arguments.json else print(url)
+
+
+def _sections(arguments: argparse.Namespace) -> dict[str, Any]:
+    from remotetune.recipes.settings import from_text
+
+    given = from_text(arguments.settings)
+    return {name: given.get(name) or {} for name in SECTIONS[arguments.command]}
+
+
+def _where(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("adapter", "engine", "device")}
+
+
+def _texts(arguments: argparse.Namespace) -> list[str]:
+    piped = [] if arguments.texts or sys.stdin.isatty() else sys.stdin
+    if texts := arguments.texts or [line.rstrip("\r\n") for line in piped if line.strip()]:
+        return texts
+    raise ConfigError(
+        "There is no text.\n  Give it as arguments, or a line each on standard input."
+    )
+
+
+def _quietly(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    with contextlib.redirect_stdout(sys.stderr):  # Whatever a library prints is not the result.
+        return function(*args, **kwargs)

@@ -1,0 +1,33 @@
+"""`remotetune sagemaker`."""
+
+import argparse
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from remotetune.cli.printing import AddCommand, add_json_flag, print_json
+
+
+def add_commands(add: AddCommand) -> None:
+    parser = add("sagemaker", help="tune as the entry point of a SageMaker training container")
+    parser.add_argument("action", nargs="?", choices=["train"], help="SageMaker passes this")
+    parser.add_argument(
+        "--root",
+        type=Path,
+        default=os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"),
+        help="the folder with input/, model/ and output/ [%(default)s]",
+    )
+    add_json_flag(parser)
+    parser.set_defaults(run=_train)
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from remotetune.sagemaker.job import train
+
+    with contextlib.redirect_stdout(sys.stderr):
+        metrics = train(arguments.root).metrics
+    if arguments.json:
+        print_json(metrics)
+    else:  # For the regular expressions of a job's metric definitions.
+        print("\n".join(f"{name}={value};" for name, value in metrics.items()))

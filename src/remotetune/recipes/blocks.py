@@ -1,0 +1,133 @@
+"""The building blocks, for a trainer of your own: Tunix's `PeftTrainer`, or one of TRL's."""
+
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from remotetune.errors import ConfigError, ModelError
+from remotetune.recipes import engines, folders
+from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.config import EngineName, TuningConfig
+from remotetune.recipes.engines.base import DeviceMemory
+from remotetune.recipes.inference import Location, Section
+from remotetune.recipes.models import Model
+from remotetune.recipes.outline import Outline
+from remotetune.recipes.sources import find_adapter
+
+EngineChoice = Literal["auto", "jax", "torch"]
+
+# Where each model of `load_model` and `apply_lora` came from.
+_origins: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+
+
+def build_mesh(
+    *,
+    dp: int | None = None,
+    fsdp: int | None = None,
+    tp: int | None = None,
+    engine: EngineChoice = "auto",
+) -> Any:
+    """A mesh with the axes dp, fsdp and tp. Devices that are left over go to fsdp, or else to dp.
+
+    This is a `jax.sharding.Mesh` of the job's devices, or a torch `DeviceMesh` of its processes.
+    `auto` is JAX if that is installed. Call it where the devices are.
+    """
+    config = TuningConfig(mesh={"dp": dp, "fsdp": fsdp, "tp": tp}, engine=engine)
+    name = "jax" if engine == "auto" and engines.is_installed("jax") else engine
+    return engines.blocks(engines.choose(name)).build_mesh(config.mesh)
+
+
+def load_model(model: Section, *, engine: EngineChoice = "auto", mesh: Any = None) -> Any:
+    """A Flax NNX module with the call of Tunix's models, or a transformers model.
+
+    `model` is a name or that section of the settings, so it may be quantised. A JAX `mesh`
+    chooses that engine, and the weights load straight into their shards.
+    """
+    config = TuningConfig(model=model, engine=engine)
+    if config.model.adapter:
+        raise ConfigError("load_model() takes no adapter.\n  Pass it to apply_lora(adapter=...).")
+    name = engines.choose(_engine_of(mesh) if mesh is not None and engine == "auto" else engine)
+    if mesh is not None and (name, _engine_of(mesh)) != ("jax", "jax"):
+        raise ConfigError(
+            "load_model() shards over a JAX mesh, on the JAX engine.\n"
+            "  On torch, give the mesh to fully_shard() after apply_lora()."
+        )
+    origin = Model.open(config.model)
+    engines.check_supports(name, origin, config)
+    loaded = engines.blocks(name).load_model(origin, mesh)
+    _origins[loaded] = origin
+    return loaded
+
+
+def load_tokenizer(model: Section) -> Any:
+    """The tokenizer of a run: with any added tokens, a chat template and a pad token."""
+    engines.choose("auto")
+    return _ready_tokenizer(Model.open(TuningConfig(model=model).model))
+
+
+def apply_lora(
+    model: Any,
+    *,
+    rank: int = 16,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    targets: str | Sequence[str] = "all-linear",
+    seed: int = 0,
+    adapter: Location | None = None,
+) -> Any:
+    """The model with a new adapter, or with `adapter`: from Qwix on JAX, a `PeftModel` on torch.
+
+    With the same seed, the adapter starts as that of a run on either engine.
+    """
+    lora = {"rank": rank, "alpha": alpha, "dropout": dropout, "targets": targets}
+    config = TuningConfig(lora=lora, seed=seed)
+    if not config.lora.rank:
+        raise ConfigError("rank is 0.\n  To train every weight, give the trainer the model itself.")
+    parent = Adapter.load(find_adapter(str(adapter))) if adapter else None
+
+    def make(outline: Outline) -> Adapter:
+        return parent.fitted_to(outline) if parent else Adapter.new(config.lora, outline, seed)
+
+    origin = _origin(model)
+    adapted = engines.blocks(_engine_of(model)).apply_lora(model, origin, make, config.lora.dropout)
+    _origins[adapted] = origin
+    return adapted
+
+
+def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Path:
+    """Write what `apply_lora` added as a PEFT adapter, with the tokenizer. Returns the folder."""
+    origin = _origin(model)
+    with folders.writing(output, overwrite=overwrite, inputs=[origin.repository.name]) as paths:
+        engines.blocks(_engine_of(model)).save_adapter(model, origin, paths[0])
+        _ready_tokenizer(origin).save_pretrained(paths[0])
+    return paths[1]
+
+
+def memory_usage(*, engine: EngineChoice = "auto") -> list[DeviceMemory]:
+    """The memory of each of this host's devices. `auto` is the engine that is in use."""
+    name = TuningConfig(engine=engine).engine
+    if name == "auto" and (used := engines.last_used()):
+        name = used
+    usage: list[DeviceMemory] = engines.blocks(engines.choose(name)).memory_usage()
+    return usage
+
+
+def _engine_of(value: object) -> EngineName:
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    return "torch" if "torch" in packages else "jax"
+
+
+def _origin(model: Any) -> Model:
+    try:
+        return _origins[model]
+    except (KeyError, TypeError):
+        raise ModelError(
+            f"This {type(model).__name__} is not from load_model() or apply_lora().\n"
+            "  Pass the object that they returned. A trainer updates it in place."
+        ) from None
+
+
+def _ready_tokenizer(model: Model) -> Any:
+    model.ensure_padding()
+    return model.load_codec(2).tokenizer

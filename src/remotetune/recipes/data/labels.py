@@ -1,0 +1,74 @@
+"""A classifier's labels, and its texts as tokens."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from remotetune.errors import DataError
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.tokenize import Example, Tokens, check_embedded
+
+_SHOWN = 8
+
+
+def choose_labels(
+    rows: Sequence[Row],
+    eval_rows: Sequence[Row],
+    inherited: Sequence[str],
+    config: Mapping[str, Any],
+) -> tuple[str, ...]:
+    """The parent adapter's, or the model's if they cover the rows', or the rows' own in order."""
+    found = {row.label for row in rows if row.label}
+    own = config.get("id2label") or {}
+    if inherited:
+        labels = tuple(inherited)
+    elif found <= set(own.values()):
+        labels = tuple(own[number] for number in sorted(own, key=int))
+    else:
+        are_numbers = all(label.removeprefix("-").isdecimal() for label in found)
+        labels = tuple(sorted(sorted(found), key=int) if are_numbers else sorted(found))
+    if len(labels) < 2:
+        raise DataError(
+            f"Every row has the label {labels[0]!r}.\n  Check the column in data.columns.label."
+        )
+    check_labels([*rows, *eval_rows], labels)
+    return labels
+
+
+def check_labels(rows: Sequence[Row], labels: Sequence[str]) -> None:
+    known = set(labels)
+    if strangers := [row for row in rows if row.label not in known]:
+        listing = ", ".join(labels[:_SHOWN]) + ", ..." * (len(labels) > _SHOWN)
+        raise DataError(
+            f"{strangers[0].place} has the label {strangers[0].label!r}, and {len(strangers):,} "
+            f"row(s) in all have one that the classifier lacks.\n  It has: {listing}\n"
+            "  Mend those rows, or train a new classifier on rows with every label."
+        )
+
+
+class LabelCodec:
+    """A row is its text as transformers' own pipeline encodes it, and then its label's number."""
+
+    def __init__(
+        self, tokenizer: Any, labels: Sequence[str], max_length: int, embeddings: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._numbers = {label: number for number, label in enumerate(labels)}
+        self._embeddings = embeddings
+        # RoBERTa has two positions that no token can take, which only its tokenizer knows.
+        self.max_length: int = min(max_length, tokenizer.model_max_length)
+
+    def example(self, row: Row) -> Example:
+        ids = self._tokenizer.encode(row.text, verbose=False)
+        if truncated := len(ids) > self.max_length:
+            ids = self._tokenizer.encode(row.text, truncation=True, max_length=self.max_length)
+        # transformers reads a decoder at the last token that is not the pad token.
+        while len(ids) > 1 and ids[-1] == self._tokenizer.pad_token_id:
+            ids.pop()
+        if not ids:
+            raise DataError(f"{row.place} has no tokens.\n  Give it a text.")
+        check_embedded(ids, self._tokenizer, self._embeddings)
+        label = 0 if row.label is None else self._numbers[row.label]
+        tokens = Tokens(np.array([*ids, label], np.int32), np.arange(len(ids) + 1) == len(ids))
+        return Example((tokens,), truncated)

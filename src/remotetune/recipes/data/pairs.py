@@ -1,0 +1,40 @@
+"""Tokenizes a preference pair, with separate limits for the prompt and the answers."""
+
+import sys
+
+from remotetune.errors import DataError
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.tokenize import Codec, Example, Marked
+from remotetune.recipes.sections import DpoConfig
+
+
+def pair_example(row: Row, codec: Codec, settings: DpoConfig) -> Example:
+    assert row.rejected
+    sides = [_one_run(side, codec) for side in (row, row.rejected)]
+    prompt = min(learned.index(True) for _, learned in sides)
+    # A prompt loses its opening, but not the start token, which models lean on.
+    surplus = max(0, prompt - (settings.max_prompt_length or prompt))
+    spared = int(sides[0][0][0] == codec.tokenizer.bos_token_id and prompt - surplus > 1)
+    end = prompt + (settings.max_completion_length or sys.maxsize - prompt)
+    runs = [
+        codec.cut(
+            ids[:spared] + ids[spared + surplus : end],
+            learned[:spared] + learned[spared + surplus : end],
+        )
+        for ids, learned in sides
+    ]
+    longest = max(len(ids) for ids, _ in sides)
+    truncated = surplus > 0 or longest > min(end, codec.max_length)
+    whole = tuple(run for run in runs if run)
+    return Example(whole if len(whole) == 2 else (), truncated)
+
+
+def _one_run(row: Row, codec: Codec) -> Marked:
+    # TRL counts the separator after an answer, and a pair's loss is meant to be TRL's.
+    first, *others = codec.runs(row, separators=True)
+    if others:
+        raise DataError(
+            f"{row.place} has answers of several turns, and the model's chat template rewrites "
+            "earlier turns.\n  Let the two conversations differ in their last turn alone."
+        )
+    return first

@@ -1,0 +1,78 @@
+"""The building blocks on JAX: a mesh, and a decoder that Tunix's trainer and sampler can drive."""
+
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from remotetune.errors import ConfigError, ModelError
+from remotetune.recipes import mesh as meshes
+from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.engines.base import DeviceMemory
+from remotetune.recipes.engines.jax import devices, hosts, sharding, slots, weights
+from remotetune.recipes.engines.jax.architecture import Architecture
+from remotetune.recipes.engines.jax.decoder import Decoder
+from remotetune.recipes.models import Model
+from remotetune.recipes.outline import Outline
+from remotetune.recipes.sections import MeshConfig
+from remotetune.recipes.tensors import Tensors
+
+# The adapter that each decoder began with.
+_adapters: weakref.WeakKeyDictionary[Decoder, Adapter] = weakref.WeakKeyDictionary()
+
+
+def build_mesh(settings: MeshConfig) -> Mesh:
+    hosts.start()
+    return sharding.make_mesh(meshes.fit(settings, jax.device_count()), jax.devices())
+
+
+def load_model(model: Model, mesh: Any) -> Decoder:
+    hosts.start()
+    if mesh is None:
+        mesh = sharding.make_mesh(meshes.MeshSizes(1, 1, 1), jax.local_devices())
+    if not set(mesh.axis_names) <= set(meshes.AXES):
+        raise ConfigError(
+            f"The mesh has the axes {', '.join(mesh.axis_names)}.\n"
+            "  Name them dp, fsdp and tp, or use build_mesh()."
+        )
+    # The same devices, with every axis that the weights are laid over.
+    absent = [axis for axis in meshes.AXES if axis not in mesh.axis_names]
+    mesh = Mesh(mesh.devices[(..., *[None] * len(absent))], (*mesh.axis_names, *absent))
+    shape = Architecture.of(model, devices.choose_dtype(model.settings.dtype))
+    return weights.load_decoder(model, shape, mesh)
+
+
+def apply_lora(
+    decoder: Decoder, model: Model, make: Callable[[Outline], Adapter], dropout: float
+) -> Decoder:
+    if decoder in _adapters:
+        raise ModelError("This model has an adapter already.\n  Pass the one from load_model().")
+    if dropout:
+        raise ConfigError(
+            "Qwix's dropout would stay on in evaluation and sampling.\n"
+            "  Leave dropout out, or tune with recipes.sft(), which turns it off there."
+        )
+    adapter = make(weights.outline(decoder, (), model.new_tokens))
+    adapted = weights.with_adapter(decoder, adapter, 0)
+    _adapters[adapted] = adapter
+    return adapted
+
+
+def save_adapter(decoder: Decoder, model: Model, folder: Path) -> None:
+    if decoder not in _adapters:
+        raise ModelError("This model has no adapter.\n  Pass the one that apply_lora() returned.")
+    values: Tensors = {}
+    for slot in slots.adapter_slots(decoder.config, decoder.rules):
+        whole = jax.device_put(weights.array_at(decoder, slot), sharding.replicated(decoder.mesh))
+        values |= slot.split(whole)
+    outline = weights.outline(decoder, (), model.new_tokens)
+    adapter = _adapters[decoder].holding(values)
+    adapter.save(folder, base=model.base, dropout=0, outline=outline)
+
+
+def memory_usage() -> list[DeviceMemory]:
+    hosts.start()
+    return devices.memory()

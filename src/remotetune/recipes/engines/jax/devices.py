@@ -1,0 +1,40 @@
+"""What JAX's devices can do, and what they hold."""
+
+import collections
+from typing import Any
+
+import jax
+import psutil
+
+from remotetune.recipes.engines import base
+
+
+def choose_dtype(asked: str) -> str:
+    if asked != "auto":
+        return asked
+    device = jax.local_devices()[0]
+    # NVIDIA's chips have bfloat16 from compute capability 8.
+    capability = str(getattr(device, "compute_capability", "8")).partition(".")[0]
+    old_gpu = capability.isdigit() and int(capability) < 8
+    return "float32" if device.platform == "cpu" or old_gpu else "bfloat16"
+
+
+def memory() -> list[base.DeviceMemory]:
+    held: collections.Counter[Any] = collections.Counter()
+    if jax.default_backend() == "cpu":  # It keeps no figures, so its arrays are counted.
+        buffers = {
+            (shard.device, shard.data.unsafe_buffer_pointer()): shard.data.nbytes
+            for array in jax.live_arrays()
+            if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+            for shard in array.addressable_shards
+        }
+        for (device, _), count in buffers.items():
+            held[device] += count
+    usage = []
+    for device in jax.local_devices():
+        figures = device.memory_stats() or {"bytes_limit": psutil.virtual_memory().total}
+        used = figures.get("bytes_in_use", held[device])
+        peak = figures.get("peak_bytes_in_use") or base.process_peak_bytes()
+        name = f"{device.platform}:{device.id}"
+        usage.append(base.DeviceMemory(name, used, peak, figures.get("bytes_limit")))
+    return usage

@@ -1,0 +1,94 @@
+"""Puts an `Adapter` on a transformers model with PEFT, and finds what is trained."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import peft
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from remotetune.errors import ConfigError
+from remotetune.recipes.adapter import Adapter, head_key, matrix_key, rows_key
+from remotetune.recipes.engines.torch.loading import head_parameters
+from remotetune.recipes.engines.torch.optimizers import as_numpy
+from remotetune.recipes.outline import Outline
+from remotetune.recipes.tensors import Tensors
+
+Parameters = dict[str, torch.Tensor]
+
+
+def outline(network: Any, labels: tuple[str, ...], new_tokens: Sequence[int]) -> Outline:
+    head = head_parameters(network) if labels else {}
+    embeddings, output = network.get_input_embeddings(), network.get_output_embeddings()
+    is_apart = not labels and output is not None and output.weight is not embeddings.weight
+    names = {module: name for name, module in network.named_modules()}
+    tables = {names[table]: table.weight for table in [embeddings, *[output] * is_apart]}
+
+    def rows(tokens: Sequence[int]) -> Tensors:
+        return {name: as_numpy(weight[list(tokens)]) for name, weight in tables.items()}
+
+    linears = {k: v for k, v in _linears(network).items() if f"{k}.weight" not in head}
+    initial = {name: as_numpy(parameter) for name, parameter in head.items()}
+    return Outline(linears, labels, initial, len(embeddings.weight), new_tokens, rows)
+
+
+def attach(
+    network: Any, adapter: Adapter, dropout: float, inject: Callable[[Any], object] | None = None
+) -> Parameters:
+    """Add the adapter in place, and return its float32 parameters under PEFT's names.
+
+    `inject` takes PEFT's configuration, and adds the layers in another way than the plain one.
+    """
+    config = peft.LoraConfig(
+        task_type=None if adapter.labels else "CAUSAL_LM",
+        r=adapter.rank,
+        lora_alpha=adapter.alpha,
+        lora_dropout=dropout,
+        target_modules=list(adapter.weights),
+        fan_in_fan_out=any(isinstance(network.get_submodule(n), Conv1D) for n in adapter.weights),
+        trainable_token_indices={name: list(adapter.tokens) for name in adapter.rows} or None,
+    )
+    try:
+        inject(config) if inject else peft.inject_adapter_in_model(config, network)
+    except ValueError as error:
+        raise ConfigError(
+            f"PEFT cannot adapt this model: {error}\n  Name other modules in lora.targets."
+        ) from None
+    parameters = {head_key(name): network.get_parameter(name) for name in adapter.head}
+    for name in adapter.weights:
+        layer = network.get_submodule(name)
+        parameters[matrix_key(name, "A")] = layer.lora_A["default"].weight
+        parameters[matrix_key(name, "B")] = layer.lora_B["default"].weight
+    for name in adapter.rows:
+        tokens = network.get_submodule(name).token_adapter
+        parameters[rows_key(name)] = tokens.trainable_tokens_delta["default"]
+    for name, value in adapter.tensors().items():
+        parameters[name].data = torch.tensor(value, device=parameters[name].device)
+        parameters[name].requires_grad_()
+    return parameters
+
+
+def every_weight(network: Any) -> Parameters:
+    """Without an image encoder, which text never reaches."""
+    named = dict(network.named_parameters())
+    if any(".language_model." in name for name in named):
+        named = {
+            name: parameter
+            for name, parameter in named.items()
+            if ".language_model." in name or not name.startswith("model.")
+        }
+    return {name: parameter.requires_grad_() for name, parameter in named.items()}
+
+
+def _linears(network: Any) -> dict[str, tuple[int, int]]:
+    """The linear modules of the language model's layers, without the head or an image encoder."""
+    inside = set(network.get_decoder().modules()) - {network.get_output_embeddings()}
+    # A Mamba mixer's fused kernel reads this weight past its adapter, so PEFT refuses it.
+    inside -= {getattr(m, "out_proj", None) for m in inside if type(m).__name__.endswith("Mixer")}
+    shapes = {}
+    for name, module in network.named_modules():
+        if module in inside and isinstance(module, torch.nn.Linear):
+            shapes[name] = (module.in_features, module.out_features)
+        elif module in inside and isinstance(module, Conv1D):
+            shapes[name] = (module.nx, module.nf)
+    return shapes

@@ -1,0 +1,36 @@
+"""The log-probabilities of a bin's classes, from a transformers classifier."""
+
+from typing import Any
+
+import torch
+
+from remotetune.recipes.data.pack import Bin
+from remotetune.recipes.engines.torch.loss import Scorer
+
+
+class ClassScorer(Scorer):
+    def __init__(self, network: Any) -> None:
+        super().__init__(network, chunk=0)
+        # A decoder is read at a row's last token, through a head of this name.
+        self.is_decoder = isinstance(getattr(network, "score", None), torch.nn.Linear)
+
+    def log_probabilities(self, batch: Bin) -> torch.Tensor:
+        return self.classes(batch).gather(1, self._tensor(batch.targets)[:, None])[:, 0]
+
+    def classes(self, batch: Bin) -> torch.Tensor:
+        if self.is_decoder:
+            logits = self._network.score(self._last_states(batch))
+        else:
+            inputs = self._inputs(batch)
+            del inputs["use_cache"]
+            logits = self._network(**inputs).logits
+        return logits.float().log_softmax(1)
+
+    def signature(self, batch: Bin) -> torch.Tensor:
+        """A new head is too small to show a leak, so the probe looks beneath it."""
+        states = self._last_states(batch).float()
+        return states / states.square().mean(1, keepdim=True).sqrt()
+
+    def _last_states(self, batch: Bin) -> torch.Tensor:
+        states = self._network.base_model(**self._inputs(batch))[0]
+        return states.flatten(0, 1)[self._tensor(batch.nodes)]

@@ -1,0 +1,76 @@
+"""Finds the device to run on, by name or by what is there, and says what it can do."""
+
+import contextlib
+import importlib
+import os
+
+import psutil
+import torch
+from accelerate import utils as accelerate
+
+from remotetune.errors import ConfigError
+from remotetune.recipes.engines import base
+
+
+def find(name: str) -> torch.device:
+    """Each process of a launch takes the device of its local rank."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind = name.partition(":")[0]
+    with contextlib.suppress(ImportError):  # Such a plug-in teaches torch the name.
+        importlib.import_module(f"torch_{kind}")
+    # accelerate loads the plug-ins of the devices that it knows.
+    is_available = getattr(accelerate, f"is_{kind}_available", lambda: True)
+    try:
+        if not is_available():
+            raise RuntimeError("accelerate finds none")
+        device = torch.device(name)
+        if kind not in ("cpu", "mps") and device.index is None:
+            device = torch.device(kind, _own_index(kind))
+        accelerate.send_to_device(torch.zeros(1), device).item()
+    except Exception as error:  # Each back end has errors of its own.
+        raise ConfigError(
+            f"torch cannot use the device {name!r} here: {str(error).splitlines()[0][:200]}\n"
+            "  Install that device's build of torch or its plug-in, or leave device out."
+        ) from None
+    if device.index is not None and hasattr(
+        backend := torch.get_device_module(device), "set_device"
+    ):
+        backend.set_device(device)
+    return device
+
+
+def describe(device: torch.device) -> base.Device:
+    if device.type != "cuda":
+        return base.Device(device.type, device.type == "cpu", 0)
+    in_use = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    idle = max(0, torch.cuda.device_count() - in_use)
+    return base.Device(torch.cuda.get_device_name(device), False, idle)
+
+
+def choose_dtype(asked: str, device: torch.device) -> str:
+    if asked != "auto":
+        return asked
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if has_bfloat16 else "float32"
+
+
+def memory(device: torch.device) -> base.DeviceMemory:
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "max_memory_allocated"):
+        used = psutil.Process().memory_info().rss
+        peak = max(used, base.process_peak_bytes())
+        return base.DeviceMemory(str(device), used, peak, psutil.virtual_memory().total)
+    is_cuda = device.type == "cuda"
+    return base.DeviceMemory(
+        str(device),
+        int(backend.memory_allocated(device)),
+        int(backend.max_memory_allocated(device)),
+        torch.cuda.get_device_properties(device).total_memory if is_cuda else None,
+    )
+
+
+def _own_index(kind: str) -> int:
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    return int(getattr(torch.get_device_module(kind), "current_device", int)())

@@ -1,0 +1,88 @@
+"""Writes a plain Hugging Face model folder: a base model with some of its tensors changed."""
+
+import copy
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from remotetune.recipes.models import Model
+from remotetune.recipes.shards import Shards, write_shards
+from remotetune.recipes.tensors import Tensor, grown
+
+# Makes a tensor from the stored one, if there is one.
+Change = Callable[[Any], Tensor]
+
+# What predicts tokens, which a classifier has no use for.
+_TOKEN_HEADS = {"lm_head", "cls", "vocab_transform", "vocab_layer_norm", "vocab_projector"}
+_COMPANIONS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+
+
+def write_model(
+    model: Model, changes: Mapping[str, Change], labels: Sequence[str], dtype: str, folder: Path
+) -> None:
+    """`changes` goes by the names of the loaded model."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_shards(_tensors(model, changes, bool(labels), dtype), folder)
+    config = copy.deepcopy(model.config)
+    config.get("text_config", config)["vocab_size"] = model.embeddings
+    for table in (config, *(value for key, value in config.items() if key.endswith("_config"))):
+        if isinstance(table, dict):
+            table.pop("torch_dtype", None)
+            table["dtype"] = dtype
+    if labels:
+        config |= _as_classifier(model, labels)
+        config.get("text_config", config)["pad_token_id"] = model.tokenizer.pad_token_id
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    copy_companions(model, folder)
+
+
+def copy_companions(model: Model, folder: Path) -> None:
+    """What a model has besides its weights, configuration and tokenizer."""
+    code = model.repository.python_files() if "auto_map" in model.config else []
+    for name in (*_COMPANIONS, *code):
+        if path := model.repository.file(name):
+            shutil.copyfile(path, folder / name)
+
+
+def _tensors(
+    model: Model, changes: Mapping[str, Change], classifies: bool, dtype: str
+) -> Iterator[tuple[str, Tensor]]:
+    shards = Shards(model.repository)
+    stored = {shards.key(name) or name: change for name, change in changes.items()}
+    is_tied = getattr(model.load_config(), "tie_word_embeddings", False)
+    for key in dict.fromkeys([*shards.shapes, *stored]):
+        # A stored copy of a tied head would no longer equal the embeddings.
+        spare = classifies or (is_tied and key.endswith("lm_head.weight"))
+        if spare and key not in stored and _TOKEN_HEADS & set(key.split(".")):
+            continue
+        tensor = shards.read(key) if key in shards.shapes else None
+        if key in stored:
+            tensor = stored[key](tensor)
+        assert tensor is not None
+        if key.endswith("lm_head.bias"):
+            tensor = grown(tensor, model.embeddings)
+        is_count = np.issubdtype(tensor.dtype, np.integer) or tensor.dtype == bool
+        yield key, tensor if is_count else tensor.astype(dtype, copy=False)
+
+
+def _as_classifier(model: Model, labels: Sequence[str]) -> dict[str, Any]:
+    from transformers.models.auto import modeling_auto
+
+    known = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    return {
+        "architectures": [known.get(model.type, "AutoModelForSequenceClassification")],
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: number for number, label in enumerate(labels)},
+        "problem_type": "single_label_classification",
+    }
+
+
+def replacements(values: Mapping[str, Tensor]) -> dict[str, Change]:
+    def giving(value: Tensor) -> Change:
+        return lambda stored: value
+
+    return {name: giving(value) for name, value in values.items()}

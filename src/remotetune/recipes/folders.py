@@ -1,0 +1,60 @@
+"""Writes a folder beside its place and renames it in, so that it is whole or absent."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from remotetune import urls
+from remotetune.errors import OutputError
+
+# A folder of a model or an adapter has one of these.
+_SIGNS = ("*.safetensors", "*.bin")
+
+
+@contextlib.contextmanager
+def writing(
+    output: str | os.PathLike[str], *, overwrite: bool, inputs: Iterable[str | None] = ()
+) -> Iterator[tuple[Path, Path]]:
+    """Gives the folder to fill, and what it will be called. `inputs` are never replaced."""
+    name = urls.without_file_scheme(os.fspath(output))
+    if "://" in name:
+        raise OutputError(f"The output is a URL, {urls.shown(name)}.\n  Name a folder here.")
+    final = Path(name).expanduser().resolve()
+    _check(final, overwrite, [Path(path).resolve() for path in inputs if path])
+    partial, old = (
+        final.with_name(f".{final.name}.{kind}-{os.urandom(4).hex()}") for kind in ("new", "old")
+    )
+    try:
+        partial.mkdir(parents=True)
+        yield partial, final
+        if overwrite and final.exists():
+            final.rename(old)
+        partial.replace(final)
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write {final}: {error}\n  Make room, or choose another."
+        ) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _check(final: Path, overwrite: bool, inputs: list[Path]) -> None:
+    if final.is_file():
+        raise OutputError(f"{final} is a file.\n  Choose another output.")
+    if not final.is_dir() or not any(final.iterdir()):
+        return
+    if any(path.is_relative_to(final) for path in inputs if path.exists()):
+        raise OutputError(f"{final} holds the model or the adapter.\n  Choose another output.")
+    if not overwrite:
+        raise OutputError(
+            f"{final} is not empty.\n"
+            "  Choose another output, or replace it with overwrite=True or --overwrite."
+        )
+    if not any(any(final.glob(sign)) for sign in _SIGNS) or Path.cwd().is_relative_to(final):
+        raise OutputError(
+            f"{final} is not just an earlier model, so it is not replaced.\n"
+            "  Choose another output."
+        )

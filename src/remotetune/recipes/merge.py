@@ -1,0 +1,155 @@
+"""Adds an adapter into its model's weights, with NumPy and a tensor at a time."""
+
+import functools
+import math
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from remotetune.errors import ConfigError, ModelError, missing_extra
+from remotetune.recipes import export, folders
+from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.inference import Location, Section, open_tuned
+from remotetune.recipes.models import Model
+from remotetune.recipes.notices import notice
+from remotetune.recipes.shards import Shards
+from remotetune.recipes.tensors import Tensor, grown
+
+# These store a linear module as [inputs, outputs].
+_TRANSPOSED_TYPES = ("gpt2", "openai-gpt")
+_NF4_BLOCK = 64
+# The sixteen values of nf4, to the precision that a report needs.
+_NF4 = np.array([
+    -1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0,
+    0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1,
+], np.float32)  # fmt: skip
+
+
+def merge(
+    model: Section,
+    adapter: Location,
+    output: Location,
+    *,
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    overwrite: bool = False,
+) -> Path:
+    """Write a plain Hugging Face model with its tokenizer, and return its folder.
+
+    float32 keeps the adapter's logits. The other types halve the size, and round part of it away.
+    """
+    if dtype not in ("float32", "bfloat16", "float16"):
+        raise ConfigError(f"dtype is {dtype!r}.\n  Choose float32, bfloat16 or float16.")
+    if not find_spec("transformers"):
+        raise missing_extra("torch", "transformers, which reads the tokenizer,")
+    base, loaded, source = open_tuned(TuningConfig(model=model), adapter)
+    if loaded is None:
+        raise ModelError(
+            f"{os.fspath(adapter)} is a whole model, and not an adapter.\n  Use it as it is."
+        )
+    inputs = (base.repository.name, base.vocabulary.name, source)
+    with folders.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
+        write_merged(base, loaded, dtype, partial)
+    return final
+
+
+def check_mergeable(model: Model) -> None:
+    if model.config.get("quantization_config"):
+        raise ModelError(
+            f"{model.settings.name} is stored quantised, so nothing can be added to its weights.\n"
+            "  Merge into the unquantised model that it was made from."
+        )
+
+
+def write_merged(model: Model, adapter: Adapter, dtype: str, folder: Path) -> None:
+    check_mergeable(model)
+    shards, drift = Shards(model.repository), _Drift(dtype, adapter.quantize)
+    transposed = model.type in _TRANSPOSED_TYPES
+
+    def add(a: Tensor, b: Tensor, stored: Tensor) -> Tensor:
+        weight = (stored.T if transposed else stored).astype(np.float32)
+        change = adapter.alpha / adapter.rank * (b @ a)
+        drift.add(weight, change)
+        total: Tensor = weight + change
+        return total.T if transposed else total
+
+    def put(rows: Tensor, stored: Tensor) -> Tensor:
+        table = grown(stored.astype(np.float32), model.embeddings)
+        table[list(adapter.tokens)] = rows
+        return table
+
+    changes: dict[str, export.Change] = {}
+    for module, (a, b) in adapter.weights.items():
+        shape = (a.shape[1], len(b)) if transposed else (len(b), a.shape[1])
+        if shards.shapes.get(shards.key(f"{module}.weight") or "") != shape:
+            raise ModelError(
+                f"The adapter does not fit {model.settings.name}, whose files have no "
+                f"{module}.weight with the shape {shape}.\n"
+                "  Use the model that the adapter was trained on."
+            )
+        changes[f"{module}.weight"] = functools.partial(add, a, b)
+    for table, rows in adapter.rows.items():
+        if shards.key(f"{table}.weight"):  # A tied head is not stored.
+            changes[f"{table}.weight"] = functools.partial(put, rows)
+    changes |= export.replacements(adapter.head)
+    if adapter.labels:
+        model.ensure_padding()
+    export.write_model(model, changes, adapter.labels, dtype, folder)
+    model.tokenizer.save_pretrained(folder)
+    drift.report()
+
+
+@dataclass
+class _Drift:
+    """How far the merged weights are from those that the adapter was trained with."""
+
+    dtype: str
+    quantize: str
+    # Sums of squares.
+    weights: float = 0.0
+    change: float = 0.0
+    rounding: float = 0.0
+    quantising: float = 0.0
+
+    def add(self, weight: Tensor, change: Tensor) -> None:
+        self.weights += _squares(weight)
+        self.change += _squares(change)
+        if self.dtype != "float32":
+            exact = weight + change
+            self.rounding += _squares(exact.astype(self.dtype).astype(np.float32) - exact)
+        if self.quantize != "none":
+            self.quantising += _squares(_quantised(weight, self.quantize) - weight)
+
+    def report(self) -> None:
+        if self.rounding and self.change:
+            notice(
+                f"Drift: rounding to {self.dtype} moves the weights by "
+                f"{math.sqrt(self.rounding / self.change):.1%} of the adapter's own change. "
+                "float32 keeps all of it."
+            )
+        if self.quantising:
+            notice(
+                f"Drift: the adapter was trained on {self.quantize} weights, and is added to the "
+                f"unquantised ones, which differ by "
+                f"{math.sqrt(self.quantising / self.weights):.1%}. "
+                "`remotetune evaluate` shows what that does to the loss."
+            )
+
+
+def _quantised(weight: Tensor, kind: str) -> Tensor:
+    blocks = weight.reshape(-1, math.gcd(weight.shape[1], _NF4_BLOCK)) if kind == "nf4" else weight
+    scales = np.maximum(np.abs(blocks).max(1, keepdims=True), np.finfo(np.float32).tiny)
+    if kind == "nf4":
+        levels = _NF4[np.searchsorted((_NF4[1:] + _NF4[:-1]) / 2, blocks / scales)]
+    else:
+        levels = np.round(blocks / scales * 127) / 127
+    result: Tensor = (levels * scales).reshape(weight.shape)
+    return result
+
+
+def _squares(tensor: Tensor) -> float:
+    return float(np.vdot(tensor, tensor))

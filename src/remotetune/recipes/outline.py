@@ -1,0 +1,71 @@
+"""The parts of a loaded model that an adapter attaches to, under Hugging Face's names."""
+
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from remotetune.errors import ConfigError, suggestion
+from remotetune.recipes.tensors import Tensor, Tensors
+
+# For each module that can take an adapter, its (inputs, outputs).
+Shapes = Mapping[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Outline:
+    linears: Shapes
+    # A classifier's labels, and its head as it starts.
+    labels: tuple[str, ...]
+    head: Tensors
+    # How many tokens have an embedding, and which of them the model has never seen.
+    embeddings: int
+    new_tokens: Sequence[int]
+    # Copies some tokens' rows from the embeddings, and from the output head unless it is tied.
+    rows: Callable[[Sequence[int]], Tensors]
+
+    def targeted(self, targets: Sequence[str]) -> list[str]:
+        chosen = set()
+        for target in targets:
+            found = {
+                name
+                for name in self.linears
+                if target == "all-linear" or f".{name}".endswith(f".{target}")
+            }
+            if not found:
+                known = sorted(set(map(_short, self.linears)))
+                raise ConfigError(
+                    f"lora.targets names {target!r}, which is not a linear module in this model's "
+                    f"layers.{suggestion(target, known)}\n"
+                    f"  Choose all-linear, or from: {', '.join(known)}"
+                )
+            chosen |= found
+        return [name for name in self.linears if name in chosen]
+
+    def shortest_names(self, modules: Collection[str]) -> list[str]:
+        """Short names such as `q_proj`, unless PEFT would match other modules by them."""
+        short = set(map(_short, modules))
+        matched = {name for name in self.linears if _short(name) in short}
+        # An image encoder beside the language model uses the same short names.
+        beside_images = any("language_model" in name for name in self.linears)
+        return sorted(short if matched == set(modules) and not beside_images else modules)
+
+    @property
+    def head_modules(self) -> list[str]:
+        """The head's top modules. BERT keeps its pooler inside the encoder."""
+        return sorted(
+            {"pooler" if ".pooler." in name else name.partition(".")[0] for name in self.head}
+        )
+
+
+def new_head_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """transformers' usual start, but drawn by NumPy, so that it is the same on every engine."""
+    if len(shape) == 1:
+        return np.full(shape, name.endswith("weight"), np.float32)
+    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return generator.normal(0, 0.02, shape).astype(np.float32)
+
+
+def _short(module: str) -> str:
+    return module.rpartition(".")[2]

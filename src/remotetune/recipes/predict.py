@@ -1,0 +1,61 @@
+"""A classifier's labels for texts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from remotetune.errors import ModelError
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.inference import Inference, Location, Section
+from remotetune.recipes.memory import explaining_memory_errors
+from remotetune.recipes.tasks.classify import Classify
+from remotetune.recipes.training.layout import Layout
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The likeliest label with its probability, and every label's."""
+
+    label: str
+    probability: float
+    probabilities: dict[str, float] = field(repr=False)
+
+
+def predict(
+    model: Section,
+    texts: Sequence[str],
+    *,
+    adapter: Location | None = None,
+    engine: Literal["auto", "jax", "torch"] = "auto",
+    device: str = "auto",
+    max_length: int = 2048,
+) -> list[Prediction]:
+    """Classify each text, with an adapter from `classify` or with a whole classifier."""
+    config = TuningConfig(
+        model=model,
+        engine=engine,
+        device=device,
+        samples=texts if isinstance(texts, str) else list(texts),
+        data={"max_length": max_length},
+    )
+    inference = Inference.open(config, adapter)
+    if not (labels := inference.labels):
+        raise ModelError(
+            f"Neither {inference.model.settings.name} nor an adapter has labels.\n"
+            "  Pass the adapter of a run with task='classify', or use sample() for answers."
+        )
+    task = Classify(config, inference.model, [], [], labels)
+    if not task.questions:
+        return []
+    with explaining_memory_errors():
+        loaded = inference.load_engine()
+        layout = Layout.choose(loaded, config, task.questions)
+        chances = np.exp(task.log_probabilities(loaded, layout, task.questions))
+    return [
+        Prediction(
+            labels[row.argmax()], float(row.max()), dict(zip(labels, row.tolist(), strict=True))
+        )
+        for row in chances
+    ]

@@ -1,0 +1,261 @@
+"""The sections of `TuningConfig`: each setting with its default and its limits."""
+
+import contextlib
+import os
+import re
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Packing = Literal["tree", "concat", "none"]
+Role = Literal[
+    "messages",
+    "prompt",
+    "completion",
+    "instruction",
+    "input",
+    "output",
+    "text",
+    "system",
+    "chosen",
+    "rejected",
+    "label",
+]
+OptimizerName = Literal[
+    "adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "sgd", "adafactor"
+]
+
+# bitsandbytes' forms of AdamW.
+TORCH_OPTIMIZERS = ("adamw_8bit", "paged_adamw", "paged_adamw_8bit")
+
+
+def path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _number_or_path(value: object) -> object:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return float(value)
+    return path_as_text(value)
+
+
+def separated(value: object) -> object:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _step_numbers(value: object) -> object:
+    if isinstance(value, str) and (span := re.fullmatch(r"(\d+)-(\d{1,9})", value.strip())):
+        steps = range(int(span[1]), int(span[2]) + 1)
+        if not 0 < len(steps) <= 1000:
+            raise ValueError("should run upwards, over at most 1,000 steps")
+        return list(steps)
+    return [value] if isinstance(value, int) else separated(value)
+
+
+def _interval(value: object, parse: pydantic.ValidatorFunctionWrapHandler) -> object:
+    try:
+        return parse(value)
+    except pydantic.ValidationError:
+        raise ValueError("should be a number of steps, or 'epoch'") from None
+
+
+Location = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
+Names = Annotated[tuple[str, ...], BeforeValidator(separated)]
+Count = Annotated[int, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1)]
+Interval = Annotated[
+    Annotated[int, Field(ge=0)] | Literal["epoch"] | None, pydantic.WrapValidator(_interval)
+]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelConfig(Section):
+    name: Location = Field(default=DEFAULT_MODEL, description="a Hugging Face name or a folder")
+    revision: str | None = Field(default=None, description="a branch, tag or commit")
+    tokenizer: Location | None = Field(
+        default=None, description="another name or folder for the tokenizer"
+    )
+    add_tokens: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = Field(
+        default=(), description="tokens to add to the vocabulary, whose embeddings are trained"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto", description="auto is bfloat16 on accelerators that have it, else float32"
+    )
+    quantize: Literal["none", "nf4", "int8"] = Field(
+        default="none", description="how to store the frozen weights"
+    )
+    adapter: Location | None = Field(
+        default=None,
+        description="a PEFT adapter to continue from: a folder, hub name, URL or .tar.gz",
+    )
+    trust_remote_code: bool = Field(default=False, description="run the model's own Python code")
+
+
+class DataConfig(Section):
+    path: Location | None = Field(
+        default=None,
+        description="a JSON, JSON Lines or CSV file or URL; none is the built-in example",
+    )
+    eval: Annotated[float | str | None, BeforeValidator(_number_or_path)] = Field(
+        default=None,
+        description="a file, or a fraction to hold out; by default a tenth, up to 100 rows",
+    )
+    columns: dict[Role, str] = Field(
+        default={}, description="role to column, as in data.columns.prompt"
+    )
+    system: str | None = Field(default=None, description="the system prompt of rows that have none")
+    answer_marker: Text | None = Field(
+        default=None, description="in text rows, only what follows this is learned"
+    )
+    template: bool = Field(
+        default=True,
+        description="false joins a text prompt and its answer without the chat template",
+    )
+    max_length: int = Field(default=2048, ge=2, description="tokens kept of each row")
+    shuffle: bool = Field(default=True, description="draw a new row order for each epoch")
+    packing: Packing = Field(default="tree", description="how the rows of a step are laid out")
+
+    @pydantic.field_validator("eval")
+    @classmethod
+    def _is_fraction(cls, value: float | str | None) -> float | str | None:
+        if isinstance(value, float) and not 0 <= value < 1:
+            raise ValueError("should be a file, or a fraction from 0 to below 1")
+        return value
+
+
+class LoraConfig(Section):
+    rank: int = Field(default=16, ge=0, description="the adapter's rank; 0 trains every weight")
+    alpha: float | None = Field(
+        default=None, gt=0, description="the adapter's scale; twice the rank by default"
+    )
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="dropout on the adapter's input")
+    targets: Names = Field(
+        default=("all-linear",),
+        min_length=1,
+        description="all-linear, or Hugging Face module names",
+    )
+
+    @property
+    def resolved_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
+
+
+class TrainConfig(Section):
+    steps: Count | None = Field(default=None, description="optimizer steps, instead of epochs")
+    epochs: float | None = Field(
+        default=None, gt=0, description="passes over the rows; one by default"
+    )
+    batch_size: Count = Field(default=8, description="rows per optimizer step")
+    micro_batch_tokens: Count | None = Field(
+        default=None,
+        description="tokens per forward pass; 512 on a CPU and 2048 elsewhere by default",
+    )
+    learning_rate: float | None = Field(
+        default=None,
+        ge=0,
+        description="the peak rate; by default it follows the task and the model's width",
+    )
+    schedule: Literal["cosine", "linear", "constant", "step"] = Field(
+        default="cosine", description="how the rate falls after the warm-up"
+    )
+    warmup: float = Field(default=0.05, ge=0, description="steps, or below 1 a fraction of the run")
+    decay_every: Count | None = Field(
+        default=None, description="steps between the step schedule's drops; an epoch by default"
+    )
+    decay_factor: float = Field(default=0.85, gt=0, le=1, description="the size of those drops")
+    weight_decay: float = Field(
+        default=0.0, ge=0, description="decoupled weight decay, except on norms and biases"
+    )
+    max_grad_norm: float | None = Field(
+        default=1.0, ge=0, description="the gradient is clipped to this; 0 for no clipping"
+    )
+    optimizer: OptimizerName = Field(
+        default="adamw", description="the paged and 8-bit ones need torch"
+    )
+    gradient_checkpointing: bool = Field(
+        default=False, description="recompute each layer to save memory"
+    )
+    eval_every: Interval = Field(
+        default=None, description="steps between evaluations, or epoch, besides the first and last"
+    )
+    save_every: Interval = Field(
+        default=None,
+        description="steps between checkpoints, or epoch; ten minutes by default, and 0 for none",
+    )
+    keep: Count = Field(default=2, description="how many checkpoints are kept")
+    deterministic: bool = Field(
+        default=False, description="on a GPU, use only kernels that repeat their results"
+    )
+    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_step_numbers)] = Field(
+        default=(), description="steps to trace with the profiler, as in 3,5 or 3-5"
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if self.warmup >= 1 and self.warmup % 1:
+            raise ValueError("warmup should be a whole number of steps, or a fraction below 1")
+        return self
+
+
+class DpoConfig(Section):
+    beta: float = Field(default=0.1, gt=0, description="higher stays closer to the reference")
+    loss: Literal["sigmoid", "robust", "hinge", "ipo", "apo_zero", "apo_down"] = Field(
+        default="sigmoid", description="the preference loss"
+    )
+    label_smoothing: float = Field(
+        default=0.0, ge=0, lt=0.5, description="the share of flipped pairs that robust allows for"
+    )
+    reference_free: bool = Field(default=False, description="compare with no reference model")
+    max_prompt_length: Count | None = Field(
+        default=None, description="tokens kept of a prompt, from its end"
+    )
+    max_completion_length: Count | None = Field(
+        default=None, description="tokens kept of each answer, from its start"
+    )
+
+
+class MeshConfig(Section):
+    dp: Count | None = Field(default=None, description="copies of the model")
+    fsdp: Count | None = Field(
+        default=None,
+        description="devices that split the weights and the tokens; by default the rest",
+    )
+    tp: Count | None = Field(default=None, description="devices that split each matrix product")
+
+
+class WandbConfig(Section):
+    project: Text | None = Field(default=None, description="WANDB_PROJECT or remotetune by default")
+
+
+class MlflowConfig(Section):
+    tracking_uri: Text | None = Field(default=None, description="MLFLOW_TRACKING_URI by default")
+    experiment: Text | None = Field(
+        default=None, description="MLFLOW_EXPERIMENT_NAME or remotetune by default"
+    )
+    system_metrics: bool = Field(default=True, description="log each host's load and memory")
+    register_as: Text | None = Field(
+        default=None, description="register the result as a version of this model"
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _holds_no_password(self) -> Self:
+        if urlsplit(self.tracking_uri or "").password:
+            raise ValueError(
+                "tracking_uri holds a password, and settings are stored. "
+                "Put it in MLFLOW_TRACKING_URI"
+            )
+        return self

@@ -1,0 +1,95 @@
+"""A model's safetensors files, read and written a tensor at a time."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from remotetune.errors import ModelError
+from remotetune.recipes import tensors
+from remotetune.recipes.hub import Repository
+from remotetune.recipes.tensors import Tensor, Tensors
+
+SHARD_BYTES = 2**30
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_WRAPPERS = ("model.", "language_model.")
+
+
+class Shards:
+    def __init__(self, repository: Repository) -> None:
+        self._name = repository.name
+        single = repository.file(_SINGLE)
+        index = {} if single else repository.json(_INDEX).get("weight_map", {})
+        paths = [repository.file(name) for name in sorted(set(index.values()))] or [single]
+        self._files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path in paths:
+            if path is None:
+                raise ModelError(
+                    f"{self._name} has no complete set of safetensors files, which merging and "
+                    "the JAX engine read.\n  Save it again with transformers, or to tune it as "
+                    "it is, pass engine='torch'."
+                )
+            with tensors.opened(path) as file:
+                for key in list(file.keys()):
+                    self._files[key] = path
+                    self.shapes[key] = tuple(file.get_slice(key).get_shape())
+        self._keys = {_unwrapped(key): key for key in self._files}
+
+    def key(self, name: str) -> str | None:
+        """The stored name of a loaded model's tensor. A bare backbone is stored with no prefix."""
+        return self._keys.get(_unwrapped(name)) or self._keys.get(name.partition(".")[2])
+
+    def read(self, key: str) -> Tensor:
+        # Opened each time, so that what has been read does not stay mapped.
+        with tensors.opened(self._files[key]) as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+    def expect(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        key = self.key(name)
+        if key is None or self.shapes[key] != shape:
+            found = "is missing" if key is None else f"has the shape {self.shapes[key]}"
+            raise ModelError(
+                f"The weights of {self._name} do not match its config.json: {name} should have the "
+                f"shape {shape}, and {found}.\n  Fetch or save the model again."
+            )
+        return self.read(key)
+
+
+def write_shards(named: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Holds one shard in memory at a time."""
+    written: list[list[str]] = []
+    held: Tensors = {}
+    size = total = 0
+
+    def flush() -> None:
+        tensors.write(held, folder / f"{len(written)}.partial")
+        written.append(list(held))
+        held.clear()
+
+    for key, tensor in named:
+        if held and size + tensor.nbytes > SHARD_BYTES:
+            flush()
+            size = 0
+        held[key] = tensor
+        size, total = size + tensor.nbytes, total + tensor.nbytes
+    flush()
+
+    count = len(written)
+    places: dict[str, str] = {}
+    for number, keys in enumerate(written):
+        name = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else _SINGLE
+        (folder / f"{number}.partial").rename(folder / name)
+        places |= dict.fromkeys(keys, name)
+    if count > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _unwrapped(key: str) -> str:
+    """Checkpoints nest a decoder under `model` and `language_model`, in either order."""
+    while key.startswith(_WRAPPERS):
+        key = key.partition(".")[2]
+    return key

@@ -1,0 +1,82 @@
+"""Brings a run's inputs to this machine, from wherever the settings say that they are."""
+
+import atexit
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from remotetune import urls
+from remotetune.errors import ModelError
+from remotetune.recipes import archive
+from remotetune.recipes.adapter import CONFIG_FILE
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.hub import local_folder
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where a run's inputs are on this machine. The settings keep the names that the user gave."""
+
+    data: Path
+    eval: Path | None
+    # A folder or a hub name.
+    adapter: str | None
+    # Copies of the folders that the settings name, on a host that does not have those.
+    model: Path | None = None
+    tokenizer: Path | None = None
+
+    @classmethod
+    def of(cls, config: TuningConfig) -> Self:
+        assert config.data.path
+        held_out, adapter = config.data.eval, config.model.adapter
+        return cls(
+            local_path(config.data.path),
+            local_path(held_out) if isinstance(held_out, str) else None,
+            adapter and find_adapter(adapter),
+        )
+
+
+def local_path(name: str) -> Path:
+    """What a URL names is fetched, and kept until this process ends."""
+    name = urls.without_file_scheme(name)
+    return urls.download(name, _scratch()) if "://" in name else Path(name).expanduser().absolute()
+
+
+def find_adapter(name: str) -> str:
+    """The adapter's own folder, or its hub name."""
+    if "://" not in name and not name.endswith(archive.SUFFIXES) and not local_folder(name):
+        return name
+    return str(folder_holding(local_path(name), CONFIG_FILE))
+
+
+def folder_holding(path: Path, filename: str) -> Path:
+    """The folder nearest the top of a folder or archive that has this file, or else the top."""
+    if (path / filename).is_file():
+        return path
+    if path.is_dir():
+        archives = [entry for entry in path.iterdir() if entry.name.endswith(archive.SUFFIXES)]
+        if len(archives) == 1 and not any(path.glob(f"*/{filename}")):
+            return folder_holding(archives[0], filename)
+        top = path
+    elif path.is_file():
+        archive.unpack(path, top := _scratch())
+    else:
+        raise ModelError(f"There is no folder or archive {path}.\n  Check the path.")
+    for depth in range(4):
+        found = sorted(file.parent for file in top.glob("*/" * depth + filename))
+        if len(found) > 1:
+            names = ", ".join(str(folder.relative_to(top)) for folder in found[:5])
+            raise ModelError(f"{path} has {filename} in several folders: {names}.\n  Name one.")
+        if found:
+            return found[0]
+    if top != path and not (top / "config.json").is_file():
+        raise ModelError(f"{path} holds no {filename}.\n  Check that it is the right archive.")
+    return top
+
+
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="remotetune-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -1,0 +1,23 @@
+"""What is learned: answers, preferences or labels. The loop and the engines serve all three."""
+
+from collections.abc import Sequence
+
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.models import Model
+from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.tasks.classify import Classify
+from remotetune.recipes.tasks.dpo import Dpo
+from remotetune.recipes.tasks.sft import Sft
+
+
+def create(
+    config: TuningConfig,
+    model: Model,
+    train_rows: Sequence[Row],
+    eval_rows: Sequence[Row],
+    labels: Sequence[str],
+) -> Task:
+    if config.task == "classify":
+        return Classify(config, model, train_rows, eval_rows, labels)
+    return (Dpo if config.task == "dpo" else Sft)(config, model, train_rows, eval_rows)

@@ -1,0 +1,70 @@
+"""What a task offers. By default it raises the log-probability of its examples' labels."""
+
+import abc
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from remotetune.recipes.data.examples import tokenize_rows
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.tokenize import Example
+from remotetune.recipes.engines.base import Engine, Loss
+from remotetune.recipes.tensors import Tensors
+from remotetune.recipes.training.layout import Layout
+from remotetune.recipes.training.samples import Prompt
+
+# Metrics by name.
+Scores = dict[str, float]
+
+
+class Task(abc.ABC):
+    # Whether an example's loss needs all its runs at once.
+    paired: ClassVar[bool] = False
+
+    prompts: list[Prompt]
+
+    def __init__(
+        self,
+        tokenize: Callable[[Row], Example],
+        max_length: int,
+        train_rows: Sequence[Row],
+        eval_rows: Sequence[Row],
+    ) -> None:
+        self.max_length = max_length
+        self.training = tokenize_rows(train_rows, tokenize, max_length, "training")
+        self.held_out = tokenize_rows(eval_rows, tokenize, max_length, "eval").kept
+
+    def begin(self, engine: Engine, layout: Layout, steps: Iterable[list[int]]) -> Scores:
+        """Look at the model before it is trained on these rows, and return its eval scores."""
+        return self.evaluate(engine, layout)
+
+    def accumulate(self, engine: Engine, layout: Layout, rows: list[int], scale: float) -> Scores:
+        """Add up the gradient of `scale` times these rows' loss. Returns `loss`, unscaled."""
+        examples = [self.training.kept[row] for row in rows]
+        # Every bin is weighted by the whole batch, so that its size does not matter.
+        labels = sum(example.labels for example in examples)
+        terms = np.full((sum(len(e.runs) for e in examples), 1), scale / labels, np.float32)
+        sums = layout.backward(engine, examples, Loss(weighted_surprise, terms))
+        return {"loss": -float(sums.sum(dtype=np.float64)) / labels}
+
+    def evaluate(self, engine: Engine, layout: Layout) -> Scores:
+        if not self.held_out:
+            return {}
+        total = float(layout.forward(engine, self.held_out).sum(dtype=np.float64))
+        return {"eval_loss": -total / sum(example.labels for example in self.held_out)}
+
+    @abc.abstractmethod
+    def answers(self, engine: Engine, layout: Layout) -> list[str]:
+        """What the model makes of each of `prompts`."""
+
+    def state(self) -> Tensors:
+        """What `begin` has found and a resumed run needs."""
+        return {}
+
+    def restore(self, state: Tensors) -> None:
+        assert not state
+
+
+def weighted_surprise(xp: Any, sums: Any, terms: Any) -> Any:
+    return -(terms[:, 0] * sums).sum()

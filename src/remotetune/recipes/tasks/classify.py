@@ -1,0 +1,62 @@
+"""Classification: one label for each text, from a head on the model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.labels import LabelCodec, check_labels
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.tokenize import Example
+from remotetune.recipes.engines.base import Engine
+from remotetune.recipes.models import Model
+from remotetune.recipes.tasks.base import Scores, Task
+from remotetune.recipes.tensors import Tensor
+from remotetune.recipes.training import samples
+from remotetune.recipes.training.layout import Layout
+
+
+class Classify(Task):
+    def __init__(
+        self,
+        config: TuningConfig,
+        model: Model,
+        train_rows: Sequence[Row],
+        eval_rows: Sequence[Row],
+        labels: Sequence[str],
+    ) -> None:
+        check_labels(eval_rows, labels)
+        model.ensure_padding()
+        self._labels = labels
+        longest = min(config.data.max_length, model.context)
+        codec = LabelCodec(model.tokenizer, labels, longest, model.embeddings)
+        super().__init__(codec.example, codec.max_length, train_rows, eval_rows)
+        if config.samples is None:
+            rows = eval_rows or train_rows
+            # Spread out, since such files are often sorted by label.
+            rows = rows[:: max(1, len(rows) // samples.BY_DEFAULT)][: samples.BY_DEFAULT]
+        else:
+            rows = [Row(f"Text {number}", text) for number, text in enumerate(config.samples, 1)]
+        self.prompts = [samples.Prompt(row.text or "", [], row.label) for row in rows]
+        self.questions = [codec.example(row) for row in rows]
+
+    def evaluate(self, engine: Engine, layout: Layout) -> Scores:
+        if not self.held_out:
+            return {}
+        scores = self.log_probabilities(engine, layout, self.held_out)
+        wanted = np.array([example.runs[0].ids[-1] for example in self.held_out])
+        return {
+            "eval_loss": -float(scores[np.arange(len(wanted)), wanted].mean(dtype=np.float64)),
+            "eval_accuracy": float((scores.argmax(1) == wanted).mean()),
+        }
+
+    def answers(self, engine: Engine, layout: Layout) -> list[str]:
+        scores = self.log_probabilities(engine, layout, self.questions)
+        return [self._labels[number] for number in scores.argmax(1)]
+
+    def log_probabilities(self, engine: Engine, layout: Layout, rows: Sequence[Example]) -> Tensor:
+        """Of each label, for each row."""
+        scores = np.zeros((len(rows), len(self._labels)), np.float32)
+        for batch in layout.bins(rows):
+            scores[batch.runs] = engine.classify(batch)
+        return layout.team.total(scores) if rows else scores

@@ -1,0 +1,102 @@
+"""Direct preference optimisation.
+
+The reference is the model as the run finds it, with any parent adapter. Its log-probabilities are
+taken once, before the first step, so there is no second model and no second pass in later epochs.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.pairs import pair_example
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.tokenize import Example
+from remotetune.recipes.engines.base import Engine, Loss
+from remotetune.recipes.models import Model
+from remotetune.recipes.notices import counting, notice
+from remotetune.recipes.tasks.base import Scores
+from remotetune.recipes.tasks.preference import REFERENCE, Preference
+from remotetune.recipes.tasks.sft import Sft
+from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.training.layout import Layout
+
+
+class Dpo(Sft):
+    paired = True
+
+    def __init__(
+        self,
+        config: TuningConfig,
+        model: Model,
+        train_rows: Sequence[Row],
+        eval_rows: Sequence[Row],
+    ) -> None:
+        super().__init__(config, model, train_rows, eval_rows)
+        self._formula = Preference(config.dpo)
+        pairs = [*self.training.kept, *self.held_out]
+        # Each answer's log-probability under the reference.
+        self._reference = np.zeros((len(self.training.kept), 2), np.float32)
+        self._eval_reference = np.zeros((len(self.held_out), 2), np.float32)
+        if config.dpo.label_smoothing and config.dpo.loss != "robust":
+            notice(f"As in TRL, {config.dpo.loss} ignores dpo.label_smoothing. robust uses it.")
+        if same := sum(np.array_equal(pair.runs[0].ids, pair.runs[1].ids) for pair in pairs):
+            notice(
+                f"In {same:,} of {len(pairs):,} pairs the answers are the same. They teach "
+                "nothing, and count as misses in the accuracy."
+            )
+
+    def begin(self, engine: Engine, layout: Layout, steps: Iterable[list[int]]) -> Scores:
+        is_free = self._config.dpo.reference_free
+        for rows in counting([] if is_free else list(steps), "Scoring the reference"):
+            # In the bins of the step itself, so that the first margins are exactly zero.
+            pairs = [self.training.kept[row] for row in rows]
+            self._reference[rows] = layout.forward(engine, pairs).reshape(-1, 2)
+        sums = layout.forward(engine, self.held_out)
+        if not is_free:
+            self._eval_reference = sums.reshape(-1, 2)
+        return self._eval_scores(sums)
+
+    def accumulate(self, engine: Engine, layout: Layout, rows: list[int], scale: float) -> Scores:
+        pairs = [self.training.kept[row] for row in rows]
+        terms = _terms(pairs, self._reference[rows], scale / len(pairs))
+        return self._scores(layout.backward(engine, pairs, Loss(self._formula, terms)), terms)
+
+    def evaluate(self, engine: Engine, layout: Layout) -> Scores:
+        return self._eval_scores(layout.forward(engine, self.held_out))
+
+    def state(self) -> Tensors:
+        return {"reference": self._reference, "eval_reference": self._eval_reference}
+
+    def restore(self, state: Tensors) -> None:
+        self._reference, self._eval_reference = state["reference"], state["eval_reference"]
+
+    def _tokenize(self, row: Row) -> Example:
+        return pair_example(row, self._codec, self._config.dpo)
+
+    def _eval_scores(self, sums: Tensor) -> Scores:
+        if not self.held_out:
+            return {}
+        scores = self._scores(sums, _terms(self.held_out, self._eval_reference, 1))
+        return {
+            "eval_loss": scores["loss"],
+            "eval_accuracy": scores["reward_accuracy"],
+            "eval_reward_margin": scores["reward_margin"],
+        }
+
+    def _scores(self, sums: Tensor, terms: Tensor) -> Scores:
+        with np.errstate(all="ignore"):  # The loop deals with a loss that is not finite.
+            losses = self._formula.of_each_pair(np, sums.astype(np.float64), terms)
+            rewards = self._config.dpo.beta * (sums - terms[:, REFERENCE]).reshape(-1, 2)
+            margins = rewards[:, 0] - rewards[:, 1]
+            return {
+                "loss": float(losses.mean()),
+                "reward_margin": float(margins.mean()),
+                "reward_accuracy": float((margins > 0).mean(dtype=np.float64)),
+            }
+
+
+def _terms(pairs: Sequence[Example], reference: Tensor, weight: float) -> Tensor:
+    lengths = np.array([run.learned.sum() for pair in pairs for run in pair.runs])
+    columns = np.full(len(lengths), weight), reference.ravel(), 1 / lengths
+    return np.stack(columns, axis=1).astype(np.float32)

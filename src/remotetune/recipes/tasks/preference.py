@@ -1,0 +1,42 @@
+"""DPO's losses, written once for NumPy, torch and JAX. `xp` is the array library."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from remotetune.recipes.sections import DpoConfig
+
+# The columns of a `Loss`'s terms. Runs alternate: chosen, rejected.
+WEIGHT, REFERENCE, PER_TOKEN = range(3)
+
+
+@dataclass(frozen=True)
+class Preference:
+    settings: DpoConfig
+
+    def __call__(self, xp: Any, sums: Any, terms: Any) -> Any:
+        return (terms[::2, WEIGHT] * self.of_each_pair(xp, sums, terms)).sum()
+
+    def of_each_pair(self, xp: Any, sums: Any, terms: Any) -> Any:
+        kind, beta, flips = self.settings.loss, self.settings.beta, self.settings.label_smoothing
+        gains = sums - terms[:, REFERENCE]
+        chosen, rejected = beta * gains[::2], beta * gains[1::2]
+        margin = chosen - rejected
+
+        def softplus(x: Any) -> Any:
+            return xp.logaddexp(x, xp.zeros_like(x))
+
+        def sigmoid(x: Any) -> Any:
+            return xp.exp(-softplus(-x))
+
+        if kind == "sigmoid":
+            return softplus(-margin)
+        if kind == "robust":
+            return ((1 - flips) * softplus(-margin) - flips * softplus(margin)) / (1 - 2 * flips)
+        if kind == "hinge":
+            return (1 - margin) * (margin < 1)
+        if kind == "ipo":
+            means = gains * terms[:, PER_TOKEN]
+            return (means[::2] - means[1::2] - 1 / (2 * beta)) ** 2
+        if kind == "apo_zero":
+            return sigmoid(-chosen) + sigmoid(rejected)
+        return sigmoid(chosen) + sigmoid(-margin)

@@ -1,0 +1,36 @@
+"""Supervised tuning: learn each row's answer."""
+
+from collections.abc import Sequence
+
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.tokenize import Example
+from remotetune.recipes.engines.base import Engine, Sampling
+from remotetune.recipes.models import Model
+from remotetune.recipes.notices import notice
+from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.training import samples
+from remotetune.recipes.training.layout import Layout
+
+
+class Sft(Task):
+    def __init__(
+        self,
+        config: TuningConfig,
+        model: Model,
+        train_rows: Sequence[Row],
+        eval_rows: Sequence[Row],
+    ) -> None:
+        self._config = config
+        self._codec = codec = model.load_codec(config.data.max_length)
+        if not codec.has_own_template and train_rows and train_rows[0].text is None:
+            notice("The model has no chat template, so a plain one is used and saved with it.")
+        super().__init__(self._tokenize, codec.max_length, train_rows, eval_rows)
+        self.prompts = samples.choose_prompts(config, eval_rows or train_rows, codec)
+
+    def answers(self, engine: Engine, layout: Layout) -> list[str]:
+        sampling = Sampling(self._config.sample_tokens, self._codec.end_tokens)
+        return samples.answers(engine, self._codec, self.prompts, sampling)
+
+    def _tokenize(self, row: Row) -> Example:
+        return self._codec.example(row)

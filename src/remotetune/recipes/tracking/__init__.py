@@ -1,0 +1,97 @@
+"""Sends a run's metrics to trackers. None of them can stop the run or hold it up."""
+
+import os
+from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
+from types import TracebackType
+from typing import Any, Self
+
+from remotetune.errors import missing_extra
+from remotetune.recipes.config import TrackerName, TuningConfig
+from remotetune.recipes.notices import notice
+from remotetune.recipes.team import Team
+from remotetune.recipes.tracking import mlflow, tensorboard, wandb
+from remotetune.recipes.tracking.base import TrackedRun, Tracker
+from remotetune.recipes.tracking.courier import Courier
+from remotetune.recipes.training.checkpoint import State
+from remotetune.recipes.training.output import OutputFolder
+from remotetune.recipes.training.result import Line, TuningResult
+from remotetune.variables import user_variables
+
+# What says where to track and is no credential. A job gets these without being asked.
+ADDRESSES: dict[TrackerName, tuple[str, ...]] = {
+    "wandb": tuple(f"WANDB_{key}" for key in ("MODE", "PROJECT", "ENTITY", "BASE_URL", "NAME")),
+    "mlflow": ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"),
+    "tensorboard": (),
+}
+CREDENTIALS: dict[TrackerName, tuple[str, ...]] = {
+    "wandb": ("WANDB_API_KEY",),
+    "mlflow": ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"),
+    "tensorboard": (),
+}
+
+
+def check_installed(names: Iterable[TrackerName]) -> None:
+    for name in names:
+        # With no key wandb is off, and so is not needed.
+        if not find_spec(name) and not (name == "wandb" and wandb.why_off()):
+            raise missing_extra(name, f"The {name} tracker")
+
+
+class Trackers:
+    def __init__(
+        self,
+        config: TuningConfig,
+        settings: Mapping[str, Any],
+        state: State,
+        folder: OutputFolder,
+        team: Team,
+    ) -> None:
+        """`settings` is what config.json holds."""
+        title = os.path.basename((config.output or folder.location).rstrip("/"))
+        run = TrackedRun(state.run_id, title, folder.path, config, settings, state.step)
+        self._result: TuningResult | None = None
+        self._couriers = []
+        for name in dict.fromkeys(config.track):
+            for variable, value in user_variables().items():  # The clients do not read .env.
+                if variable.startswith(f"{name.upper()}_") and value:
+                    os.environ.setdefault(variable, value)
+            if tracker := _create(name, run, team):
+                self._couriers.append(Courier(name, tracker, _opening(state) + state.history))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        for courier in self._couriers:
+            courier.end(self._result)
+        for courier in self._couriers:
+            courier.wait()
+
+    def log(self, line: Line) -> None:
+        for courier in self._couriers:
+            courier.add(line)
+
+    def finish(self, result: TuningResult) -> None:
+        """Without this, the tracked run ends as failed."""
+        self._result = result
+
+
+def _create(name: TrackerName, run: TrackedRun, team: Team) -> Tracker | None:
+    reasons = {"wandb": wandb.why_off(), "mlflow": mlflow.why_off(run.config.mlflow)}
+    if reason := reasons.get(name):
+        notice(f"{name} is off: {reason}.")
+        return None
+    if name == "mlflow" and team.leads:
+        return mlflow.Mlflow(run)
+    if name == "mlflow" and run.config.mlflow.system_metrics:
+        return mlflow.HostMonitor(run, team.rank)
+    if not team.leads:
+        return None
+    return wandb.Wandb(run) if name == "wandb" else tensorboard.TensorBoard(run)
+
+
+def _opening(state: State) -> list[Line]:
+    return [{"step": 0, **state.scores_before}] if state.scores_before else []

@@ -1,0 +1,89 @@
+"""Feeds one tracker from a thread, and catches up after the tracker has been down."""
+
+import contextlib
+import re
+import threading
+import time
+
+from remotetune.recipes.notices import notice
+from remotetune.recipes.tracking.base import Tracker
+from remotetune.recipes.training.result import Line, TuningResult
+
+SECONDS_BETWEEN_TRIES = 30.0
+# How long the end of a run waits for the last metrics, and then for a model's upload.
+SECONDS_FOR_METRICS = 30.0
+SECONDS_FOR_CLOSING = 1800.0
+
+_LINES_AT_ONCE = 50
+
+
+class Courier:
+    def __init__(self, name: str, tracker: Tracker, lines: list[Line]) -> None:
+        self._name = name
+        self._tracker = tracker
+        self._lines = lines
+        self._result: TuningResult | None = None
+        self._deadline = 0.0
+        self._has_warned = False
+        self._news, self._ending, self._delivered = (threading.Event() for _ in range(3))
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def add(self, line: Line) -> None:
+        self._lines.append(line)
+        self._news.set()
+
+    def end(self, result: TuningResult | None) -> None:
+        self._result, self._deadline = result, time.monotonic() + SECONDS_FOR_METRICS
+        self._ending.set()
+        self._news.set()
+
+    def wait(self) -> None:
+        if self._delivered.wait(max(0, self._deadline - time.monotonic())):
+            self._thread.join(SECONDS_FOR_CLOSING if self._result else SECONDS_FOR_METRICS)
+        if self._thread.is_alive():
+            self._warn("it does not answer")
+
+    def _work(self) -> None:
+        while True:
+            is_last_try = self._ending.is_set()
+            try:
+                self._deliver()
+                break
+            except Exception as error:  # Each client has errors of its own.
+                self._warn(error)
+            if is_last_try:
+                self._delivered.set()
+                return
+            self._ending.wait(SECONDS_BETWEEN_TRIES)
+        self._delivered.set()
+        try:
+            self._tracker.close(self._result)
+        except Exception as error:
+            self._has_warned = False
+            self._warn(error)
+
+    def _deliver(self) -> None:
+        last = self._tracker.open()
+        sent = sum(line["step"] <= last for line in list(self._lines))
+        while True:
+            self._news.clear()
+            is_ending = self._ending.is_set()
+            while lines := self._lines[sent : sent + _LINES_AT_ONCE]:
+                # A resumed run repeats the steps after its checkpoint, which the tracker may have.
+                if fresh := [line for line in lines if line["step"] > last]:
+                    self._tracker.log(fresh)
+                sent += len(lines)
+            if is_ending:
+                return
+            self._news.wait()
+
+    def _warn(self, problem: object) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            reason = re.sub(r"://[^/\s]*@", "://", " ".join(str(problem).split()))[:300]
+            with contextlib.suppress(ValueError):  # The run may have ended, and closed the stream.
+                notice(
+                    f"Warning: cannot track with {self._name}: {reason or repr(problem)}\n"
+                    "  The run is not affected, and metrics.jsonl has every step."
+                )

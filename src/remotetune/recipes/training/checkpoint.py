@@ -1,0 +1,137 @@
+"""What a resume needs, in one format for both engines."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from remotetune.errors import OutputError
+from remotetune.recipes import tensors
+from remotetune.recipes.notices import notice
+from remotetune.recipes.tensors import Tensors
+from remotetune.recipes.training.result import Line
+
+FORMAT_VERSION = 1
+
+FOLDER = "checkpoints"
+# It holds the other files' digests, and goes to a bucket last.
+STATE = "state.json"
+_PARTS = ("weights", "optimizer", "task")
+
+
+@dataclass
+class State:
+    """How far a run has come."""
+
+    # Names the run in the trackers.
+    run_id: str
+    # The model's commit, which a branch may since have left.
+    revision: str | None
+    scores_before: Line
+    # By prompt, since a resume may ask others.
+    answers_before: dict[str, str]
+    memory_before_bytes: int
+    history: list[Line] = field(default_factory=list)
+    busy_seconds: float = 0.0
+    tokens: int = 0
+    loss_scale: float | None = None
+
+    @property
+    def step(self) -> int:
+        return len(self.history)
+
+    @property
+    def losses(self) -> list[float]:
+        return [line["loss"] for line in self.history if "skipped" not in line]
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.busy_seconds
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state: State
+    # Under PEFT's names, or Hugging Face's when every weight is trained.
+    weights: Tensors
+    # Under a weight's name and then the moment's, such as `.exp_avg`.
+    optimizer: Tensors
+    task: Tensors
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The checkpoints of an output folder."""
+
+    output: Path
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        """A failure leaves the earlier ones as they are, and the run going."""
+        path = self.output / FOLDER / f"step-{checkpoint.state.step:06}"
+        partial = path.with_name(".partial")
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            digests = {}
+            for part in _PARTS:
+                tensors.write(getattr(checkpoint, part), partial / f"{part}.safetensors")
+                digests[part] = _digest(partial / f"{part}.safetensors")
+            state = dataclasses.asdict(checkpoint.state)
+            stored = {"format_version": FORMAT_VERSION, "sha256": digests, "state": state}
+            (partial / STATE).write_text(json.dumps(stored) + "\n")
+            for written in partial.iterdir():
+                with written.open("rb") as file:
+                    os.fsync(file.fileno())
+            shutil.rmtree(path, ignore_errors=True)  # A damaged one that was passed over.
+            partial.rename(path)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            notice(f"Warning: cannot save the checkpoint {path}: {error}")
+            return
+        every = self._newest_first()
+        for old in every[every.index(path) + keep :]:
+            shutil.rmtree(old, ignore_errors=True)
+
+    def latest(self) -> tuple[Path, State] | None:
+        """The newest one that is whole."""
+        for path in self._newest_first():
+            try:
+                return path, _verified_state(path)
+            except OutputError:
+                raise
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                notice(f"Warning: the checkpoint {path} is damaged, and is passed over: {error}")
+        return None
+
+    def load(self) -> Checkpoint | None:
+        if not (found := self.latest()):
+            return None
+        path, state = found
+        return Checkpoint(state, *(tensors.read(path / f"{part}.safetensors") for part in _PARTS))
+
+    def _newest_first(self) -> list[Path]:
+        paths = (self.output / FOLDER).glob("step-*")
+        named = [path for path in paths if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(named, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def _verified_state(path: Path) -> State:
+    stored = json.loads((path / STATE).read_bytes())
+    if stored["format_version"] > FORMAT_VERSION:
+        raise OutputError(
+            f"{path} is in format {stored['format_version']}, and this remotetune reads formats "
+            f"up to {FORMAT_VERSION}.\n  Upgrade remotetune."
+        )
+    for part in _PARTS:
+        if _digest(path / f"{part}.safetensors") != stored["sha256"][part]:
+            raise ValueError(f"{part}.safetensors is not what was written")
+    return State(**stored["state"])
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,82 @@
+"""Writes what a finished run leaves: its weights, samples, model card and summary."""
+
+import dataclasses
+import statistics
+from typing import Any
+
+from remotetune.recipes import export
+from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.engines.base import Engine
+from remotetune.recipes.merge import write_merged
+from remotetune.recipes.notices import notice
+from remotetune.recipes.run import Run
+from remotetune.recipes.training import output, provenance
+from remotetune.recipes.training.checkpoint import State
+from remotetune.recipes.training.loop import Loop
+from remotetune.recipes.training.output import OutputFolder
+from remotetune.recipes.training.result import ADAPTER, MODEL, Sample
+
+
+def save_weights(run: Run, engine: Engine, folder: OutputFolder) -> None:
+    path = folder.path / (ADAPTER if engine.initial else MODEL)
+    if engine.initial:
+        dropout = run.config.lora.dropout
+        _adapter(run, engine).save(
+            path, base=run.model.base, dropout=dropout, outline=engine.outline
+        )
+    else:
+        engine.save_model(path)
+        export.copy_companions(run.model, path)
+    run.model.tokenizer.save_pretrained(path)
+
+
+def describe(run: Run, loop: Loop, state: State, answers: list[str], folder: OutputFolder) -> None:
+    """Ends with the summary, which marks the run as finished."""
+    engine, task = loop.engine, loop.task
+    answered = (
+        Sample(prompt.shown, state.answers_before.get(prompt.shown, ""), answer, prompt.expected)
+        for prompt, answer in zip(task.prompts, answers, strict=True)
+    )
+    folder.write(output.SAMPLES, [dataclasses.asdict(sample) for sample in answered])
+    summary = _summary(run, loop, state)
+    card = folder.path / (ADAPTER if engine.initial else MODEL) / "README.md"
+    card.write_text(provenance.model_card(run, summary), "utf-8")
+    if run.config.merge and engine.initial:
+        write_merged(run.model, _adapter(run, engine), "float32", folder.path / output.MERGED)
+    elif run.config.merge:
+        notice(f"There is nothing to merge, since {MODEL}/ is a whole model.")
+    folder.write(output.SUMMARY, summary)
+
+
+def _adapter(run: Run, engine: Engine) -> Adapter:
+    assert engine.initial
+    trained = engine.initial.holding(engine.trained())
+    return dataclasses.replace(trained, task=run.config.task, quantize=run.config.model.quantize)
+
+
+def _summary(run: Run, loop: Loop, state: State) -> dict[str, Any]:
+    engine, training = loop.engine, loop.task.training
+    memory = engine.memory()
+    accuracy = {} if run.config.task == "sft" else {"eval_accuracy": None}
+    return {
+        "steps": state.step,
+        "skipped_steps": state.step - len(state.losses),
+        "train_loss": statistics.fmean(state.losses),
+        "eval_loss_before": state.scores_before.get("eval_loss"),
+        "eval_loss": None,
+        **accuracy,
+        **{key: value for key, value in state.history[-1].items() if key.startswith("eval_")},
+        "tokens_per_second": state.tokens_per_second,
+        "memory_before_bytes": state.memory_before_bytes,
+        "memory_after_bytes": memory.used_bytes,
+        "peak_memory_bytes": memory.peak_bytes,
+        "weight_bytes": engine.weight_bytes(),
+        "trainable_parameters": engine.trainable_parameters(),
+        "train_rows": len(training.kept),
+        "eval_rows": len(loop.task.held_out),
+        "truncated_rows": training.truncated,
+        "dropped_rows": training.dropped,
+        "weights": ADAPTER if engine.initial else MODEL,
+        "engine": run.engine,
+        "device": engine.device.name,
+    }

@@ -1,0 +1,144 @@
+"""A run from start to end: load, resume or begin, train, save, publish."""
+
+import contextlib
+import io
+import os
+import tempfile
+from pathlib import Path
+
+from remotetune.errors import RemoteTuneError
+from remotetune.recipes import engines, example, tasks, tracking
+from remotetune.recipes.engines.base import Engine, EngineSetup
+from remotetune.recipes.memory import explaining_memory_errors
+from remotetune.recipes.notices import notice, size
+from remotetune.recipes.push import push
+from remotetune.recipes.run import Run
+from remotetune.recipes.team import Team
+from remotetune.recipes.training import output, products, provenance
+from remotetune.recipes.training.checkpoint import Checkpoint, State
+from remotetune.recipes.training.layout import Layout
+from remotetune.recipes.training.loop import Loop
+from remotetune.recipes.training.output import OutputFolder
+from remotetune.recipes.training.result import Line, TuningResult, finite
+
+
+def carry_out(run: Run, folder: OutputFolder) -> TuningResult:
+    """Of several processes, the first alone speaks and writes. All return its result."""
+    team = engines.join(run.engine, run.config.device)
+    result = None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(explaining_memory_errors())
+        if team.leads:
+            folder.fetch(run.identity, checkpoints=True)
+            if not (result := folder.check(run.identity)):
+                stack.enter_context(folder.claimed())
+                # Another run may have come and gone before the claim.
+                result = folder.check(run.identity)
+        else:
+            folder = OutputFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        if team.broadcast(result is None):
+            _train(run, folder, team)
+        if team.leads:
+            folder.publish()
+            result = folder.result()
+            _push(run, result)
+    shared: TuningResult = team.broadcast(result)
+    return shared
+
+
+def _train(run: Run, folder: OutputFolder, team: Team) -> None:
+    config = run.config
+    saved: Checkpoint | None = team.broadcast(folder.checkpoints.load())
+    run = run.at_revision(saved.state.revision) if saved else run
+    data = "the built-in example" if config.data.path == example.DATA else run.sources.data.name
+    notice(
+        f"Tuning {config.model.name} on {data}: {len(run.train_rows):,} rows, and "
+        f"{len(run.eval_rows):,} for evaluation."
+    )
+    if run.unused_columns:
+        notice(f"These columns are not used: {', '.join(run.unused_columns)}.")
+    task = tasks.create(config, run.model, run.train_rows, run.eval_rows, run.labels)
+    engine = _load_engine(run, team)
+    examples = [*task.training.kept, *task.held_out]
+    loop = Loop(
+        engine, task, Layout.choose(engine, config, examples, team, paired=task.paired), config
+    )
+    settings = provenance.stored_config(run, loop)
+    if saved:
+        engine.restore(saved.weights, saved.optimizer)
+        task.restore(saved.task)
+        state, saved = saved.state, None  # Its arrays may be as large as the model.
+        folder.rewind(state)
+        notice(f"Resuming after step {state.step}.")
+    else:
+        folder.set_aside_unfinished()
+        folder.write(output.CONFIG, settings)
+        folder.publish()  # A bucket that cannot be written shows now.
+        state = _begin(run, loop)
+
+    def save() -> None:
+        if team.leads:
+            checkpoint = Checkpoint(state, engine.trained(), engine.moments(), task.state())
+            folder.checkpoints.save(checkpoint, config.train.keep)
+            folder.try_publishing()
+
+    with tracking.Trackers(config, settings, state, folder, team) as trackers:
+
+        def record(line: Line) -> None:
+            folder.record(line)
+            trackers.log(line)
+
+        loop.run(state, record, save, folder.path / output.PROFILE)
+        # Saved before anything else can fail.
+        if team.leads:
+            products.save_weights(run, engine, folder)
+        answers = task.answers(engine, loop.layout)
+        if team.leads:
+            products.describe(run, loop, state, answers, folder)
+            folder.try_publishing()
+            trackers.finish(folder.result())
+
+
+def _begin(run: Run, loop: Loop) -> State:
+    task, engine, layout = loop.task, loop.engine, loop.layout
+    used = engine.memory().used_bytes
+    run_id = layout.team.broadcast(os.urandom(8).hex())
+    scores = task.begin(engine, layout, loop.batches(0, loop.schedule.steps_per_epoch))
+    if scores:
+        notice(f"Before tuning, the eval loss is {scores['eval_loss']:.4f}.")
+    answers = dict(
+        zip((prompt.shown for prompt in task.prompts), task.answers(engine, layout), strict=True)
+    )
+    return State(run_id, run.model.repository.revision, finite(scores), answers, used)
+
+
+def _load_engine(run: Run, team: Team) -> Engine:
+    config = run.config
+    engine = engines.load(
+        run.engine, EngineSetup(run.model, run.make_adapter, config, run.labels, team)
+    )
+    stored = config.model.quantize if config.model.quantize != "none" else engine.dtype
+    notice(
+        f"Loaded with {run.engine} on {engine.device.name}: {size(engine.weight_bytes())} of "
+        f"{stored if config.lora.rank else 'float32'} weights, and "
+        f"{engine.trainable_parameters():,} parameters to train."
+    )
+    if new := run.model.new_tokens:
+        notice(f"The embeddings of {len(new):,} new token(s) are trained too.")
+    if team.size > 1:
+        notice(f"Each of the {team.size} processes takes its share of every batch.")
+    if engine.mesh != (1, 1, 1):
+        axes = engine.mesh._replace(dp=engine.mesh.dp * team.size)._asdict()
+        notice(f"The mesh is {', '.join(f'{axis}={count}' for axis, count in axes.items())}.")
+    if idle := engine.device.idle:
+        notice(f"{idle} of this host's devices stay idle.")
+    return engine
+
+
+def _push(run: Run, result: TuningResult) -> None:
+    if repository := run.config.push_to_hub:
+        try:
+            notice(f"Pushed to {push(result.output, repository)}.")
+        except RemoteTuneError as error:
+            notice(f"Warning: the run is finished and kept. {error}")

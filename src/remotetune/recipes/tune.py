@@ -1,0 +1,38 @@
+"""The three ways to tune, in this process."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from remotetune.errors import ConfigError
+from remotetune.recipes.config import TaskName
+from remotetune.recipes.run import Run
+from remotetune.recipes.settings import ConfigSource, resolve
+from remotetune.recipes.sources import Sources
+from remotetune.recipes.training.output import OutputFolder
+from remotetune.recipes.training.result import TuningResult
+from remotetune.recipes.training.stages import carry_out
+
+
+def sft(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
+    """Tune a model on a data file's answers. Takes what `run_tuning` takes."""
+    return _tune("sft", config, settings)
+
+
+def dpo(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
+    """Tune a model to prefer each row's chosen answer. Takes what `run_tuning` takes."""
+    return _tune("dpo", config, settings)
+
+
+def classify(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
+    """Tune a model to give each text its label. Takes what `run_tuning` takes."""
+    return _tune("classify", config, settings)
+
+
+def _tune(task: TaskName, source: ConfigSource, settings: Mapping[str, Any]) -> TuningResult:
+    config = resolve(source, settings, task=task)
+    if config.task != task:
+        raise ConfigError(
+            f"The settings have task={config.task!r}, and this is recipes.{task}().\n"
+            f"  Call recipes.{config.task}(), or leave task out."
+        )
+    return carry_out(Run.check(config, Sources.of(config)), OutputFolder.of(config))

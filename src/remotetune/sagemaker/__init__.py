@@ -1,0 +1,1 @@
+"""Tuning as a SageMaker training job: its folders, hyperparameters and results."""

@@ -1,0 +1,97 @@
+"""Runs one training job, in this process."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import traceback
+from pathlib import Path
+from typing import Any
+
+from remotetune.errors import RemoteTuneError
+from remotetune.recipes import archive
+from remotetune.recipes.config import TaskName, TuningConfig
+from remotetune.recipes.data.rows import fitting_task
+from remotetune.recipes.run import Run
+from remotetune.recipes.settings import resolve
+from remotetune.recipes.sources import Sources, folder_holding
+from remotetune.recipes.team import place_in_launch
+from remotetune.recipes.training.output import MERGED, OutputFolder
+from remotetune.recipes.training.result import TuningResult
+from remotetune.recipes.training.stages import carry_out
+from remotetune.sagemaker.container import Container
+from remotetune.sagemaker.hyperparameters import to_settings
+
+METRICS_FILE = "training-metrics.json"
+METRICS_VERSION = 1
+
+
+def train(root: Path) -> TuningResult:
+    """Whatever goes wrong is also written to the failure file, which SageMaker shows."""
+    container = Container(root)
+    failure = container.output / "failure"
+    try:
+        failure.unlink(missing_ok=True)
+        container.join_instances()
+        run = _checked_run(container)
+        result = carry_out(run, OutputFolder.of(run.config))
+        if place_in_launch()[0] == 0:
+            _deliver(container, run, result)
+    except Exception as error:
+        # SageMaker shows the first 1,024 characters, so the cause comes first.
+        trace = "" if isinstance(error, RemoteTuneError) else traceback.format_exc()
+        with contextlib.suppress(OSError):
+            failure.parent.mkdir(parents=True, exist_ok=True)
+            failure.write_text(f"{type(error).__name__}: {error}\n{trace}", "utf-8")
+        raise
+    return result
+
+
+def _checked_run(container: Container) -> Run:
+    settings = to_settings(container.config("hyperparameters.json"), place_in_launch()[1])
+    settings.setdefault("output", str(container.run))
+    TuningConfig(**settings)  # A bad hyperparameter is named before anything is read.
+    _add_data(container, settings.setdefault("data", {}))
+    model = settings.setdefault("model", {})
+    channel = container.channel("base_model")
+    weights = folder_holding(channel, "config.json") if channel else None
+    if channel:  # With a name too, the adapter names that as its base.
+        model.setdefault("name", str(channel))
+    if parent := container.channel("parent_model", "parent_model_artifact"):
+        model.setdefault("adapter", str(parent))
+    config = resolve(None, settings)
+    sources = dataclasses.replace(Sources.of(config), model=weights)
+    if "task" not in settings:
+        tasks: list[TaskName] = ["dpo"] if "dpo" in settings else ["dpo", "sft"]
+        task = fitting_task(sources.data, config.data, tasks)
+        config = config.model_copy(update={"task": task})
+    return Run.check(config, sources)
+
+
+def _add_data(container: Container, data: dict[str, Any]) -> None:
+    """A relative name is looked for in the channels."""
+    channels = [container.channel("training", "train"), container.channel("validation", "eval")]
+    for key in data.keys() & {"path", "eval"}:
+        found = (channel / str(data[key]) for channel in channels if channel)
+        data[key] = next((path for path in found if path.is_file()), data[key])
+    if "path" not in data:
+        data["path"] = container.training_file()
+    if "eval" not in data:
+        data["eval"] = container.eval_file(besides=data["path"])
+
+
+def _deliver(container: Container, run: Run, result: TuningResult) -> None:
+    merged = result.output / MERGED
+    shutil.copytree(
+        merged if merged.is_dir() else result.adapter, container.model, dirs_exist_ok=True
+    )
+    metrics = {
+        "format_version": METRICS_VERSION,
+        "task": run.config.task,
+        **result.metrics,
+        "history": result.history,
+    }
+    container.output.mkdir(parents=True, exist_ok=True)
+    for folder in (container.model, container.output):
+        (folder / METRICS_FILE).write_text(json.dumps(metrics, indent=2) + "\n")
+    archive.pack(container.model, container.output / "model.tar.gz")

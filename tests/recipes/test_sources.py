@@ -1,0 +1,80 @@
+import gzip
+import io
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from remotetune import errors, recipes
+from remotetune.recipes import archive
+from tests import oracles, tiny
+
+
+def member(name, kind=tarfile.REGTYPE, size=0, link=""):
+    info = tarfile.TarInfo(name)
+    info.type, info.size, info.linkname = kind, size, link
+    return info
+
+
+def packed(members):
+    """Headers alone, so that a huge member costs nothing to make."""
+    Path("a.tar.gz").write_bytes(gzip.compress(b"".join(info.tobuf() for info in members), 1))
+    return Path("a.tar.gz")
+
+
+def test_an_adapter_is_the_same_as_a_folder_url_or_archive(checkpoint):
+    folder = checkpoint("llama")
+    adapted = oracles.train_adapter(folder, "my run/adapter", tiny.ORDERS[:2])
+    for name, inner in (("flat.tar.gz", "."), ("nested.tgz", "model/adapter")):
+        with tarfile.open(name, "w:gz") as tar:
+            tar.add("my run/adapter", inner)
+    data = tiny.write_rows("a.jsonl", tiny.ORDERS[:2])
+    expected = oracles.loss(adapted, oracles.tokenizer_of(folder), tiny.ORDERS[:2]).item()
+    uris = [Path(name).absolute().as_uri() for name in ("my run/adapter", "flat.tar.gz")]
+    for adapter in ("my run", "flat.tar.gz", "nested.tgz", *uris):
+        scores = recipes.evaluate({"dtype": "float32"}, data, adapter=adapter)
+        assert scores["eval_loss"] == pytest.approx(expected, abs=1e-5), adapter
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ([member("a", tarfile.SYMTYPE, link="b")], "is a link"),
+        ([member("b"), member("a", tarfile.LNKTYPE, link="b")], "is a link"),
+        ([member("a", tarfile.CHRTYPE)], "is a device"),
+        ([member("a", tarfile.FIFOTYPE)], "is a device"),
+        ([member("a/../../escaped")], "leads out"),
+        ([member("/escaped")], "leads out"),
+        ([member("a", size=20 * 2**30 + 1)], "over 20 GiB"),
+        ([member(f"{n}", tarfile.DIRTYPE) for n in range(20_001)], "over 20,000 members"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_dangerous_archive_is_refused(members, message):
+    with pytest.raises(errors.ModelError, match=message):
+        archive.unpack(packed(members), Path("out"))
+    assert not Path("escaped").exists()
+
+
+def test_an_archive_at_the_limit_of_members_is_taken():
+    folders = [member(f"{n}", tarfile.DIRTYPE) for n in range(19_999)]
+    archive.unpack(packed([*folders, member("last")]), Path("out"))
+    assert Path("out/last").is_file()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-40], lambda b: b[:-8] + bytes(8), lambda b: b"no"]
+)
+def test_a_damaged_archive_is_refused(damage):
+    with tarfile.open("a.tar.gz", "w:gz") as tar:
+        tar.addfile(member("a", size=4), io.BytesIO(b"data"))
+    Path("a.tar.gz").write_bytes(damage(Path("a.tar.gz").read_bytes()))
+    with pytest.raises(errors.ModelError, match="Cannot unpack"):
+        archive.unpack(Path("a.tar.gz"), Path("out"))
+
+
+def test_an_archive_with_no_adapter_or_two_says_so():
+    for names, message in (("a", "holds no adapter_config"), ("ab", "several folders: a, b")):
+        file = "x" if names == "a" else "adapter_config.json"
+        with pytest.raises(errors.ModelError, match=message):
+            recipes.sample("m", ["a"], adapter=packed([member(f"{n}/{file}") for n in names]))

@@ -1,0 +1,134 @@
+import json
+import shutil
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from remotetune import errors
+from remotetune.recipes import tensors
+from remotetune.recipes.training import loop
+from remotetune.recipes.training.checkpoint import Checkpoints
+from tests import oracles, tiny
+from tests.recipes.curves import assert_same_curve, column
+
+TRAIN = {"steps": 6, "batch_size": 2, "learning_rate": 1e-3, "save_every": 2}
+
+
+def weights(result):
+    [path] = result.adapter.glob("*.safetensors")
+    return path.read_bytes()
+
+
+def saved_steps(output):
+    return sorted(int(path.name[5:]) for path in Path(output, "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings"),
+    [
+        ("torch", {"lora": {"dropout": 0.3}, "model": {"dtype": "float16"}}),
+        ("jax", {"lora": {"dropout": 0.3, "targets": ["layers.1.mlp.up_proj"]}}),
+        ("torch", {"task": "dpo", "model": {"adapter": "parent"}}),
+        ("torch", {"lora": {"rank": 0}, "train": TRAIN | {"optimizer": "adamw_8bit"}}),
+    ],
+)
+def test_a_resumed_run_ends_with_the_same_bytes(
+    tune, interrupt, checkpoint, capsys, engine, settings
+):
+    oracles.train_adapter(checkpoint("llama"), "parent", tiny.ORDERS[:2])
+    settings = {"engine": engine, "train": TRAIN, **settings}
+    whole = tune(**settings)
+    interrupt(5, output="run", **settings)
+    resumed = tune(output="run", **settings)
+    assert "Resuming after step 4" in capsys.readouterr().err
+    assert weights(resumed) == weights(whole)
+    assert column(resumed, "step") == [1, 2, 3, 4, 5, 6]
+    assert column(resumed) == column(whole)
+    assert column(resumed, "elapsed") == sorted(column(resumed, "elapsed"))
+    assert resumed.metrics["eval_loss_before"] == whole.metrics["eval_loss_before"]
+    assert saved_steps("run") == [4, 6]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task": "classify", "train": TRAIN},
+        {"lora": {"rank": 0}, "train": TRAIN | {"optimizer": "adafactor"}},
+    ],
+    ids=["adamw", "adafactor"],
+)
+def test_a_run_moves_from_one_engine_to_the_other_and_back(tune, interrupt, settings):
+    interrupt(3, "gemma3_text-unusual", output="run", engine="torch", **settings)
+    interrupt(5, "gemma3_text-unusual", output="run", engine="jax", **settings)
+    resumed = tune("gemma3_text-unusual", output="run", engine="torch", **settings)
+    assert_same_curve(resumed, tune("gemma3_text-unusual", **settings), 1e-3)
+
+
+def test_a_damaged_checkpoint_is_passed_over(tune, interrupt, capsys):
+    interrupt(5, output="run", train=TRAIN)
+    path = Path("run/checkpoints/step-000004/optimizer.safetensors")
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    assert weights(tune(output="run", train=TRAIN)) == weights(tune(train=TRAIN))
+    said = capsys.readouterr().err
+    assert "step-000004 is damaged" in said
+    assert "Resuming after step 2" in said
+
+
+def test_a_checkpoint_that_cannot_be_written_costs_a_warning(tune, monkeypatch, capsys):
+    def write(values, path, real=tensors.write):
+        if ".partial" in path.parts and (path.parents[1] / "step-000002").exists():
+            path = Path("/dev/full/no")
+        real(values, path)
+
+    monkeypatch.setattr(tensors, "write", write)
+    assert saved_steps(tune(train=TRAIN).output) == [2]
+    assert "cannot save the checkpoint" in capsys.readouterr().err
+
+
+def test_checkpoints_come_by_the_clock_unless_a_number_or_epoch_is_named(tune, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    train = {"steps": 4, "batch_size": 10, "keep": 3}
+    assert saved_steps(tune(train=train).output) == [2, 3, 4]
+    assert saved_steps(tune(train=train | {"save_every": "epoch"}).output) == [2, 4]
+    assert not (tune(train=train | {"save_every": 0}).output / "checkpoints").exists()
+
+
+def test_a_checkpoint_of_format_1_loads_and_a_later_one_asks_for_an_upgrade():
+    shutil.copytree(Path(__file__).parents[2] / "fixtures/checkpoint-1", "run")
+    loaded = Checkpoints(Path("run")).load()
+    assert loaded.state.step == 2
+    assert {f"{name}.exp_avg_sq" for name in loaded.weights} < loaded.optimizer.keys()
+    assert loaded.task["reference"].shape == (20, 2)
+    state = Path("run/checkpoints/step-000002/state.json")
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 2}))
+    with pytest.raises(errors.OutputError, match="Upgrade"):
+        Checkpoints(Path("run")).load()
+
+
+def test_a_run_resumes_from_its_bucket_alone(tune, interrupt, bucket, capsys):
+    store = fsspec.filesystem("s3")
+    store.put_file(tiny.write_rows("rows.jsonl", tiny.ORDERS[:20]), f"{bucket}/rows.jsonl")
+    settings = {
+        "train": TRAIN,
+        "data": {"path": f"{bucket}/rows.jsonl"},
+        "output": f"{bucket}/run/",
+    }
+    interrupt(5, **settings)
+    shutil.rmtree("outputs")
+    resumed = tune(**settings)
+    assert "Resuming after step 4" in capsys.readouterr().err
+    stored = store.cat_file(f"{bucket}/run/adapter/adapter_model.safetensors")
+    assert stored == weights(resumed) == weights(tune(train=TRAIN))
+
+    assert tune(**settings).history == resumed.history
+    assert "Nothing is trained again" in capsys.readouterr().err
+    kept = store.ls(f"{bucket}/run/checkpoints", refresh=True)
+    assert [name.rpartition("/")[2] for name in kept] == ["step-000004", "step-000006"]
+    with pytest.raises(errors.OutputError, match=r"s3://\S+/run/ holds a run with other settings"):
+        tune(**settings, seed=1)
+    with pytest.raises(errors.OutputError, match=r"Cannot \w+ (to )?s3://absent/run"):
+        tune(output="s3://absent/run")
+    store.pipe_file(f"{bucket}/theirs/adapter/mine", b"mine")
+    with pytest.raises(errors.OutputError, match="not from a run of ours"):
+        tune(output=f"{bucket}/theirs")
