@@ -50,8 +50,10 @@ def train_adapter(folder, output, rows, **lora):
     config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **lora}
     model = peft.get_peft_model(load(folder), peft.LoraConfig(task_type="CAUSAL_LM", **config))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-2)
+    tokenizer = tokenizer_of(folder)
+    tokenizer.chat_template = tokenizer.chat_template or "{{ messages[0].content }}"
     for _ in range(3):
-        loss(model, tokenizer_of(folder), rows).backward()
+        loss(model, tokenizer, rows).backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(output)

@@ -64,7 +64,7 @@ def test_a_bfloat16_base_loses_nothing_in_float32_and_reports_its_drift_otherwis
     )
     reported = float(re.search(r"by ([\d.]+)% of the adapter", capsys.readouterr().err)[1])
     assert reported == pytest.approx(
-        100 * (narrow - exact).norm() / (exact - base).norm(), abs=0.06
+        100 * float((narrow - exact).norm() / (exact - base).norm()), abs=0.06
     )
 
 
@@ -78,7 +78,7 @@ def test_a_qlora_adapter_goes_into_the_unquantised_weights_and_says_so(tune, che
     bnb = bitsandbytes.functional
     error = bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4")) - weight
     reported = float(re.search(r"nf4 weights.* differ by ([\d.]+)%", capsys.readouterr().err)[1])
-    assert reported == pytest.approx(100 * error.norm() / weight.norm(), abs=0.06)
+    assert reported == pytest.approx(100 * float(error.norm() / weight.norm()), abs=0.06)
 
 
 def test_a_large_model_is_never_in_memory_whole(monkeypatch):

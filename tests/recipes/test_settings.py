@@ -104,5 +104,6 @@ def test_a_bad_file_is_refused(name, text, message):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs" / "tuning.md").read_text()
+    pages = (Path(__file__).parents[2] / "docs").glob("*.md")
+    manual = "".join(page.read_text() for page in pages)
     assert [name for name in setting_fields() if f"`{name}`" not in manual] == []

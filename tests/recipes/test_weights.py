@@ -107,13 +107,23 @@ def test_new_tokens_are_trained_saved_merged_and_continued(tune, checkpoint, nam
     assert child.metrics["eval_loss_before"] == pytest.approx(expected, abs=1e-4)
 
 
-def test_full_tuning_grows_the_tables(tune, engine):
+def test_full_tuning_grows_the_tables_and_keeps_float32_weights_in_bfloat16(tune, engine):
     data = dict.fromkeys(("path", "eval"), tiny.write_rows("new.jsonl", WITH_NEW))
-    result = tune("qwen2", engine=engine, model={"add_tokens": NEW}, lora={"rank": 0}, data=data)
-    loss = oracles.loss(
-        oracles.load(result.adapter), oracles.tokenizer_of(result.adapter), WITH_NEW
+    model = {"add_tokens": NEW, "dtype": "bfloat16"}
+    result = tune(
+        "qwen2",
+        engine=engine,
+        model=model,
+        lora={"rank": 0},
+        data=data,
+        samples=["Hi"],
+        sample_tokens=2,
     )
-    assert result.metrics["eval_loss"] == pytest.approx(loss.item(), abs=1e-4)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(result.adapter)
+    assert (saved.dtype, saved.config.vocab_size) == (torch.float32, 450)
+    loss = oracles.loss(saved, oracles.tokenizer_of(result.adapter), WITH_NEW)
+    assert result.metrics["eval_loss"] == pytest.approx(loss.item(), rel=1e-2)
+    assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]
 
 
 @pytest.mark.filterwarnings("ignore:Paged optimizers")

@@ -76,7 +76,7 @@ def test_the_engines_agree_on_a_decoder(tune, rank):
 
 def test_a_quantised_encoder_learns_its_rows(tune):
     data = {"eval": "train.jsonl"}
-    train = {"steps": 40, "batch_size": 20, "learning_rate": 1e-2}
+    train = {"steps": 80, "batch_size": 20, "learning_rate": 1e-2}
     result = tune("distilbert", task="classify", model={"quantize": "nf4"}, data=data, train=train)
     assert result.metrics["eval_accuracy"] >= 0.9
 

@@ -77,7 +77,7 @@ def follows_trl(tune, folder, rows, dpo, *, engine="torch", data=()):
         np.testing.assert_allclose(column(ours, key), [t[name] for t in theirs], atol=1e-4, rtol=0)
     np.testing.assert_allclose(column(ours, "grad_norm"), [t["grad_norm"] for t in theirs], 1e-3)
     assert column(ours, "reward_accuracy")[1:] == [t["rewards/accuracies"] for t in theirs[1:]]
-    assert abs(column(ours)[0] - column(ours)[-1]) > 0.05, "the policy has to move"
+    assert column(ours, "reward_margin")[-1] > 0.05, "the policy has to move"
     return ours
 
 
@@ -173,7 +173,7 @@ def test_evaluate_gives_the_runs_own_scores_against_the_parent(tune, checkpoint)
 
 
 def test_full_tuning_starts_at_ln_2_and_learns(tune):
-    result = tune(task="dpo", lora={"rank": 0}, train={"steps": 3, "learning_rate": 1e-4})
+    result = tune(task="dpo", lora={"rank": 0}, train={"steps": 5, "learning_rate": 1e-4})
     assert column(result)[0] == pytest.approx(math.log(2))
     assert result.metrics["eval_loss"] < 0.5
     assert Path(result.adapter, "model.safetensors").exists()

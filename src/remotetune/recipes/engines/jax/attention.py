@@ -81,10 +81,13 @@ class Attention(nnx.Module):
             keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, keys, cache.used, axis=1)
             values = jax.lax.dynamic_update_slice_in_dim(cache.values, values, cache.used, axis=1)
             cache = LayerCache(keys, values, cache.used + x.shape[1])
-        mixed = jax.nn.dot_product_attention(
-            queries, keys, values, mask=mask[:, None], scale=self.scale
+        # JAX asks for a float16 product that only GPUs have.
+        lacks_type = x.dtype == jnp.float16 and jax.default_backend() != "gpu"
+        parts = (
+            part.astype(jnp.float32) if lacks_type else part for part in (queries, keys, values)
         )
-        return cache, self.o_proj(mixed.reshape(*x.shape[:2], -1))
+        mixed = jax.nn.dot_product_attention(*parts, mask=mask[:, None], scale=self.scale)
+        return cache, self.o_proj(mixed.astype(x.dtype).reshape(*x.shape[:2], -1))
 
 
 def _rotate(x: jax.Array, turn: Rotation) -> jax.Array:

@@ -177,7 +177,8 @@ class Decoder(nnx.Module):
         return cap * jnp.tanh(logits / cap) if cap else logits
 
     def init_cache(self, batch_size: int, cache_size: int, dtype: Any) -> Cache:
-        shape = self.config
+        # The sampler passes a weight's type, and trained weights are wider than they compute.
+        shape, dtype = self.config, self.config.dtype
         size = (shape.layers, batch_size, cache_size, shape.kv_heads, shape.head_dim)
         layers = LayerCache(
             jnp.zeros(size, dtype), jnp.zeros(size, dtype), jnp.zeros(shape.layers, jnp.int32)

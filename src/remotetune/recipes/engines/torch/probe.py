@@ -70,7 +70,7 @@ def packing_matches(
 
 
 def _random_ids(network: Any, generator: np.random.Generator, count: int) -> Any:
-    vocabulary = network.get_input_embeddings().num_embeddings
+    vocabulary = len(network.get_input_embeddings().weight)
     # The ends of a vocabulary hold special tokens, which a model may treat apart.
     return generator.integers(vocabulary // 8, vocabulary // 2, count, dtype=np.int32)
 
