@@ -40,7 +40,7 @@ class HostMonitor:
     def open(self) -> int:
         self._connect()
         for _ in range(_SECONDS_FOR_THE_FIRST_HOST):
-            if (found := self._find()) and found.info.status == "RUNNING":
+            if found := self._find():
                 self._watch(found.info.run_id)
                 return -1
             time.sleep(1)

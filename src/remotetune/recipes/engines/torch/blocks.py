@@ -46,6 +46,10 @@ def apply_lora(
         made.append(peft.get_peft_model(network, config, revision=model.base.revision))
 
     adapters.attach(network, adapter, dropout, wrap)
+    head = network.get_output_embeddings()
+    if adapter.rows and not hasattr(head, "bias"):
+        # TRL reads the head's bias, which PEFT's wrapper for new tokens does not pass on.
+        vars(head)["bias"] = head.token_adapter.base_layer.bias
     return made[0]
 
 
