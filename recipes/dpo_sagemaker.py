@@ -1,4 +1,4 @@
-"""DPO as a SageMaker training job. With no --image, its container is rehearsed on the target.
+"""DPO as a SageMaker training job. With no --image, its container is rehearsed on this machine.
 
 The image needs remotetune[torch,s3], and ENTRYPOINT ["remotetune", "sagemaker"].
 """
@@ -40,7 +40,7 @@ values = {
 hyperparameters = {name: json.dumps(value) for name, value in values.items()}
 
 
-@remote(capture_env_vars=["HF_*"])
+@remote(target="simulate", capture_env_vars=["HF_*"])
 def rehearse(data: Path) -> dict:
     root = context().output_dir
     (root / "input/config").mkdir(parents=True, exist_ok=True)

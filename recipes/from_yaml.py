@@ -1,6 +1,7 @@
 """Train what a YAML file describes: classifier.yaml or full_tuning.yaml, beside this script.
 
 `remotetune tune FILE` runs the same. A variable such as REMOTETUNE_MODEL overrides the file.
+Both files ask for two hosts: set REMOTETUNE_TARGET to simulate or a cluster, or REMOTETUNE_HOSTS=1.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Your own remote function around a recipe: QLoRA at several learning rates.
 
 python recipes/sweep.py DATA [MODEL]
+
+For another machine, list remotetune[torch] in your project's requirements.
 """
 
 import sys

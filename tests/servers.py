@@ -78,12 +78,17 @@ def hub():
             for line in map(json.loads, body.splitlines()) if "/commit/" in self.path else ():
                 if line["key"] == "file":
                     files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
             commit = {"commitUrl": f"{url}/me/tuned/commit/{'a' * 40}", "commitOid": "a" * 40}
             return self.answer(200, commit)
 
         def do_GET(self):
             name = self.path.rpartition("/")[2]
-            if name in files:
+            if "/tree/" in self.path:
+                listed = [{"type": "file", "path": path, "size": 1, "oid": ""} for path in files]
+                self.answer(200, listed)
+            elif name in files:
                 self.answer(200, files[name], ETag=f'"{name}"')
             else:
                 self.answer(404, {}, **{"X-Error-Code": "EntryNotFound"})

@@ -66,6 +66,12 @@ def test_predict(checkpoint, call):
     assert printed == f"{found['label']}\t{found['probability']:.3f}\ta lamp\n"
 
 
+def on_hub(url):
+    others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    off = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
+    return others | off | {"HF_ENDPOINT": url, "HF_HOME": "hub"}
+
+
 def test_a_pushed_adapter_is_private_whole_and_loads_by_its_name(checkpoint):
     data = tiny.write_rows("a.jsonl", tiny.ORDERS[:4])
     program = """
@@ -84,16 +90,9 @@ def test_a_pushed_adapter_is_private_whole_and_loads_by_its_name(checkpoint):
         del os.environ["HF_TOKEN"]
         assert cli.main(["push", "run", "me/tuned"]) == 2
     """
-    programs.write({"program.py": program})
+    programs.write({"program.py": program, "run/private.safetensors": "mine"})
     with servers.hub() as (url, created, files):
-        others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        ours = {
-            "HF_ENDPOINT": url,
-            "HF_HOME": "hub",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_DISABLE_XET": "1",
-        }
-        printed = programs.python("program.py", checkpoint("llama"), data, env=others | ours)
+        printed = programs.python("program.py", checkpoint("llama"), data, env=on_hub(url))
     assert "Warning: the run is finished and kept. Cannot push to me/tuned" in printed
     assert f"{url}/me/tuned\n" in printed
     assert float(printed.splitlines()[-3]) == pytest.approx(0, abs=1e-6)
@@ -102,3 +101,13 @@ def test_a_pushed_adapter_is_private_whole_and_loads_by_its_name(checkpoint):
         ("tuned", True)
     ]
     assert sorted(files) == sorted(os.listdir("run/adapter"))
+
+
+def test_a_pushed_model_takes_the_place_of_an_earlier_ones_weights(checkpoint):
+    folder = checkpoint("qwen3")
+    with servers.hub() as (url, _, files):
+        files |= {"model.safetensors": b"earlier", "LICENSE": b""}
+        arguments = ("-m", "remotetune", "push", folder, "me/tuned")
+        programs.python(*arguments, env=on_hub(url) | {"HF_TOKEN": "hf_writer"})
+    assert sorted(files) == sorted(["LICENSE", *os.listdir(folder)])
+    assert "model.safetensors" not in files

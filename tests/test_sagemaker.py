@@ -70,6 +70,7 @@ def test_hyperparameters_mean_the_same_however_they_are_quoted(quote, monkeypatc
         ({"n_epoch": "1"}, "Did you mean 'n_epochs'"),
         ({"gradient_accumulation_steps": "0"}, "whole number from 1"),
         ({"gradient_accumulation_steps": "2", "train.batch_size": "4"}, "Give it or them"),
+        ({"n_epochs": "2", "train.steps": "4"}, "Give one"),
     ],
 )
 def test_a_bad_hyperparameter_is_named(given, message):
@@ -113,6 +114,22 @@ def test_a_job_continues_from_the_archive_of_the_one_before(checkpoint, monkeypa
     )
     assert scores["eval_loss"] == pytest.approx(metrics["eval_loss"], abs=1e-5)
     assert not Path("out/failure").exists()
+
+
+def test_each_channel_serves_its_own_file_and_a_variable_names_the_task(checkpoint, monkeypatch):
+    given = {"base_model": checkpoint("distilbert"), "data.eval": "a.jsonl", "train.steps": 1}
+    lay_out(given, {"training/a.jsonl": tiny.LABELLED, "validation/a.jsonl": tiny.LABELLED[:3]})
+    monkeypatch.setenv("REMOTETUNE_TASK", "classify")
+    assert cli.main(["sagemaker", "--root", "ml"]) == 0
+    metrics = json.loads(Path("ml/model/training-metrics.json").read_text())
+    assert (metrics["task"], metrics["eval_rows"]) == ("classify", 3)
+
+
+def test_instances_that_torchrun_has_not_joined_are_refused(monkeypatch):
+    programs.write({"ml/input/config/resourceconfig.json": '{"hosts": ["a", "b"]}'})
+    monkeypatch.setenv("GROUP_WORLD_SIZE", "1")
+    assert cli.main(["sagemaker", "--root", "ml"]) == 2
+    assert "--nnodes" in Path("ml/output/failure").read_text()
 
 
 def test_two_instances_train_together_and_the_first_delivers(checkpoint):

@@ -158,3 +158,14 @@ def test_a_lost_job_resumes_by_itself_and_a_cancelled_one_in_the_next_call(setti
     result = second.result()
     assert f"Resuming after step {saved(first)}." in "\n".join(second.logs())
     assert_same_curve(result, recipes.sft(**settings | {"output": None}), 1e-5)
+
+
+def test_a_job_goes_on_past_a_damaged_checkpoint_and_says_how_to_merge_later(settings, capsys):
+    settings["train"]["save_every"] = 1
+    whole = recipes.sft(**settings, output="run")
+    Path("run/summary.json").unlink()
+    Path("run/checkpoints/step-000003/weights.safetensors").write_text("torn")
+    assert_same_curve(run_tuning(**settings, output="run"), whole, 1e-6)
+    assert "Resuming after step 2" in capsys.readouterr().err
+    run_tuning(**settings, output="run", merge=True)
+    assert "remotetune merge --adapter" in capsys.readouterr().err

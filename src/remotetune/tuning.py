@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import shlex
 import shutil
 import sys
 from collections.abc import Mapping
@@ -23,11 +24,12 @@ from remotetune.recipes import mesh, tracking
 from remotetune.recipes.config import Placement, TuningConfig
 from remotetune.recipes.hub import local_folder
 from remotetune.recipes.notices import notice
+from remotetune.recipes.push import push_result
 from remotetune.recipes.run import Run
 from remotetune.recipes.settings import ConfigSource, resolve
 from remotetune.recipes.sources import Sources
 from remotetune.recipes.training import checkpoint
-from remotetune.recipes.training.output import CONFIG, FORMAT_VERSION, OutputFolder
+from remotetune.recipes.training.output import CONFIG, FORMAT_VERSION, MERGED, OutputFolder
 from remotetune.recipes.training.progress import WIDTH_VARIABLE
 from remotetune.recipes.training.result import TuningResult
 from remotetune.recipes.training.stages import carry_out
@@ -81,6 +83,16 @@ class _Launch:
         self._run = self._check(on_tpu=accelerator.kind == "tpu" if accelerator else None)
         self.folder.fetch(self._run.identity, checkpoints=False)
         self.finished = self.folder.check(self._run.identity) or self._salvage()
+        if self.finished:
+            self._follow_up(self.finished)
+
+    def _follow_up(self, result: TuningResult) -> None:
+        """What a later call may add to a finished run. A merge needs the model's weights here."""
+        merged = result.output / MERGED
+        if self._config.merge and self._config.lora.rank and not merged.exists():
+            words = ["--adapter", str(result.adapter), "--output", str(merged)]
+            notice(f"It has no merged model. For one: remotetune merge {shlex.join(words)}")
+        push_result(result, self._config.push_to_hub)
 
     def _check(self, *, on_tpu: bool | None) -> Run:
         here = not builds_environment(self._target, self._options)
@@ -162,6 +174,7 @@ class _Launch:
             "output": bucket.url if bucket else str(self.folder.path),
             "model": model,
             "env": {},
+            "mlflow": tracking.mlflow.for_job(run.config, is_here=self._target.is_local),
         }
         adapter = run.sources.adapter
         arguments: dict[str, Any] = {

@@ -41,8 +41,11 @@ def reaching(url: str, verb: str, kind: type[RemoteTuneError]) -> Iterator[None]
             "  Install it, or add it to the job's requirements."
         ) from None
     except Exception as error:
+        reason, parts = repr(error), urlsplit(url)
+        for secret in filter(None, (parts.query, parts.password)):
+            reason = reason.replace(secret, "***")
         raise kind(
-            f"Cannot {verb} {shown(url)}: {error!r}\n"
+            f"Cannot {verb} {shown(url)}: {reason}\n"
             "  Check the address and the credentials. A job gets those through capture_env_vars."
         ) from None
 

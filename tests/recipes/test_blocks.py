@@ -1,3 +1,5 @@
+import os
+
 import datasets
 import numpy as np
 import peft
@@ -120,3 +122,24 @@ def test_a_mesh_that_does_not_fit_or_a_strangers_model_is_refused():
         recipes.build_mesh(tp=64)
     with pytest.raises(errors.ModelError, match="not from load_model"):
         recipes.apply_lora(torch.nn.Linear(1, 1))
+
+
+def test_a_continued_adapter_keeps_its_tokenizer(tune, checkpoint):
+    parent = tune(model={"add_tokens": ["<tool>"]}).adapter
+    model = recipes.apply_lora(recipes.load_model(checkpoint("llama")), adapter=parent)
+    saved = oracles.tokenizer_of(recipes.save_adapter(model, "saved"))
+    assert saved.encode("<tool>", add_special_tokens=False) == [440]
+
+
+def test_of_two_processes_one_saves_and_both_get_its_error(checkpoint):
+    def work(folder, output):
+        model = recipes.apply_lora(recipes.load_model(folder, engine="torch"))
+        recipes.save_adapter(model, f"{output}/adapter")
+        settings = {"model": folder, "train": {"steps": 1}, "samples": [], "engine": "torch"}
+        with pytest.raises(errors.OutputError, match="not a writable folder"):
+            recipes.sft(**settings, output=f"{folder}/config.json/run")
+        return recipes.sft(**settings, output=f"{output}/run").metrics["steps"]
+
+    job = remote(work, hosts=2, accelerator="cpu", target="simulate")
+    assert job(checkpoint("llama"), os.getcwd()) == 1
+    assert peft.PeftConfig.from_pretrained("adapter").r == 16

@@ -7,6 +7,7 @@ from pathlib import Path
 import bitsandbytes
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -15,6 +16,7 @@ from remotetune.recipes import shards
 from tests import oracles, programs, tiny
 
 IDS = np.random.default_rng(0).integers(4, 400, (2, 30)).tolist()
+OLD = {"old/model.safetensors": "old", "old/config.json": "{}"}
 
 
 @pytest.fixture
@@ -100,22 +102,27 @@ def test_a_large_model_is_never_in_memory_whole(monkeypatch):
 
 def test_nothing_is_overwritten_unasked_and_an_input_never(adapted):
     base = shutil.copytree(adapted[0], "base")
-    programs.write({"notes/mine.txt": "mine", "old/model.safetensors": "old", "file": ""})
+    programs.write({"notes/train.bin": "mine", "file": "", **OLD})
+    shutil.copytree("old", "project")
+    programs.write({"project/notes/mine.txt": "mine"})
     for output, overwrite, message in [
         ("old", False, "overwrite=True"),
         ("notes", True, "not just an earlier model"),
+        ("project", True, "not just an earlier model"),
         ("file", True, "is a file"),
         *((name, True, "holds the model or the adapter") for name in ("base", "peft", ".")),
     ]:
         with pytest.raises(errors.OutputError, match=message):
             recipes.merge(base, "peft", output, overwrite=overwrite)
+    with pytest.raises(errors.OutputError, match="holds the model or the adapter"):
+        recipes.merge(base, shutil.make_archive("old/a", "gztar", "peft"), "old", overwrite=True)
     assert Path("old/model.safetensors").read_text() == "old"
     assert oracles.load(recipes.merge(base, "peft", "old", overwrite=True)).config.vocab_size == 448
     assert not list(Path().glob(".*"))
 
 
 def test_a_failed_merge_leaves_the_old_folder_and_nothing_else(adapted, checkpoint):
-    programs.write({"old/model.safetensors": "old"})
+    programs.write(OLD)
     with pytest.raises(errors.ModelError, match="does not fit"):
         recipes.merge(checkpoint("qwen3"), "peft", "old", overwrite=True)
     assert sorted(map(str, Path().iterdir())) == ["old", "peft"]
@@ -127,3 +134,60 @@ def test_a_failed_merge_leaves_the_old_folder_and_nothing_else(adapted, checkpoi
     )
     with pytest.raises(errors.ModelError, match="unquantised model"):
         recipes.merge("base", "peft", "new")
+
+
+@pytest.mark.parametrize("stored", ["head alone", "another head", "a copy"])
+def test_a_head_that_the_config_calls_tied_is_dropped_only_if_it_is_a_copy(checkpoint, stored):
+    path = Path(shutil.copytree(checkpoint("llama"), "base"), "model.safetensors")
+    weights = safetensors.torch.load_file(path)
+    table = weights["model.embed_tokens.weight"]
+    weights["lm_head.weight"] = table.flip(0) if stored == "another head" else table.clone()
+    if stored == "head alone":
+        del weights["model.embed_tokens.weight"]
+    safetensors.torch.save_file(weights, path, {"format": "pt"})
+    settings = {"name": "base", "add_tokens": [f"<{n}>" for n in range(9)], "dtype": "float32"}
+    data = tiny.write_rows("a.jsonl", [{"prompt": "<8>", "completion": "<8>"}])
+    result = recipes.sft(model=settings, data={"path": data, "eval": data}, samples=[], merge=True)
+    merged = result.output / "merged"
+    rows = [{"prompt": "<8>", "completion": "<8>"}]
+    loss = oracles.loss(oracles.load(merged), oracles.tokenizer_of(merged), rows)
+    assert loss.item() == pytest.approx(result.metrics["eval_loss"], abs=1e-4)
+
+
+def test_the_tables_grow_with_a_tokenizer_whose_new_rows_were_not_trained(adapted):
+    larger = tiny.tokenizer()
+    larger.add_tokens([f"<{number}>" for number in range(12)])
+    larger.save_pretrained("peft")
+    logits = oracles.logits(oracles.load(recipes.merge(adapted[0], "peft", "merged")), IDS)
+    assert logits.shape[-1] == 452
+    np.testing.assert_allclose(logits[..., :448], oracles.logits(adapted[1], IDS), atol=1e-4)
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_saved_model_stops_at_the_end_token_that_it_was_taught(tune, checkpoint, rank):
+    path = Path(shutil.copytree(checkpoint("llama"), "base"), "generation_config.json")
+    path.write_text(json.dumps({"eos_token_id": 3}))
+    result = tune(model={"name": "base"}, lora={"rank": rank}, merge=True)
+    saved = oracles.load(result.output / ("merged" if rank else "model"))
+    assert saved.generation_config.eos_token_id == [2, 3]
+
+
+def test_a_run_refuses_a_merge_early_and_one_that_fails_costs_no_training(
+    tune, checkpoint, monkeypatch, capsys
+):
+    weights = Path(shutil.copytree(checkpoint("llama"), "base"), "model.safetensors")
+    weights.rename("base/pytorch_model.bin")
+    with pytest.raises(errors.ModelError, match="without merge"):
+        tune(model={"name": "base"}, merge=True, output="run")
+    assert not Path("run").exists()
+
+    with monkeypatch.context() as patched:
+        patched.setattr(
+            "remotetune.recipes.export.write_shards", lambda *_: Path("/dev/full").write_text("x")
+        )
+        with pytest.raises(errors.OutputError, match="adapter is kept, but the merge failed"):
+            tune(merge=True, output="run")
+    result = tune(merge=True, output="run")
+    assert "Nothing is trained again" in capsys.readouterr().err
+    expected = oracles.logits(oracles.load(checkpoint("llama"), result.adapter), IDS)
+    np.testing.assert_allclose(oracles.logits(oracles.load("run/merged"), IDS), expected, atol=1e-4)

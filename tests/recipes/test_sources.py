@@ -78,3 +78,11 @@ def test_an_archive_with_no_adapter_or_two_says_so():
         file = "x" if names == "a" else "adapter_config.json"
         with pytest.raises(errors.ModelError, match=message):
             recipes.sample("m", ["a"], adapter=packed([member(f"{n}/{file}") for n in names]))
+
+
+def test_a_password_in_a_url_is_neither_shown_nor_stored(tune):
+    with pytest.raises(errors.DataError, match="Cannot fetch") as caught:
+        tune(data={"path": "http://me:hunter2@127.0.0.1/a.jsonl"})
+    assert "hunter2" not in str(caught.value)
+    result = tune(output="memory://me:hunter2@bucket/run")
+    assert "hunter2" not in (result.output / "config.json").read_text()

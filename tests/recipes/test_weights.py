@@ -150,6 +150,17 @@ def test_float16_scales_its_loss_and_loses_no_step_to_an_overflow(tune, engine, 
     assert_same_curve(wide, narrow, 0.02)
 
 
+def test_a_skipped_float16_step_leaves_the_scale_as_it_was(tune, monkeypatch):
+    def gradient(self, step, *rest, real=loop.Loop._gradient):
+        scores, norm = real(self, step, *rest)
+        return scores, np.nan if step == 2 else norm
+
+    monkeypatch.setattr(loop.Loop, "_gradient", gradient)
+    monkeypatch.setattr(loop, "LARGEST_LOSS_SCALE", 64.0)
+    result = tune(model={"dtype": "float16"}, train={"steps": 3, "batch_size": 1})
+    assert column(result, "loss_scale") == [64, 1, 64]
+
+
 def test_without_scaling_a_small_float16_gradient_would_vanish(tune, monkeypatch):
     def norm(dtype):
         result = tune(task="dpo", model={"dtype": dtype}, dpo={"beta": 1e-7}, train={"steps": 1})

@@ -127,6 +127,8 @@ def _merge(arguments: argparse.Namespace) -> None:
     model = _sections(arguments)["model"]
     if not (adapter := arguments.adapter or model.get("adapter")):
         raise ConfigError("There is no adapter to merge.\n  Name one with --adapter.")
+    if "dtype" in model:
+        raise ConfigError("A merge computes in float32.\n  Name the type to store in --dtype.")
     options = {"dtype": arguments.dtype, "overwrite": arguments.overwrite}
     folder = _quietly(remotetune.recipes.merge, model, adapter, arguments.output, **options)
     print_json({"output": folder}) if arguments.json else print(folder)

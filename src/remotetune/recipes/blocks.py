@@ -1,5 +1,6 @@
 """The building blocks, for a trainer of your own: Tunix's `PeftTrainer`, or one of TRL's."""
 
+import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from remotetune.recipes.inference import Location, Section
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline
 from remotetune.recipes.sources import find_adapter
+from remotetune.recipes.team import place_in_launch
 
 EngineChoice = Literal["auto", "jax", "torch"]
 
@@ -84,22 +86,33 @@ def apply_lora(
     config = TuningConfig(lora=lora, seed=seed)
     if not config.lora.rank:
         raise ConfigError("rank is 0.\n  To train every weight, give the trainer the model itself.")
-    parent = Adapter.load(find_adapter(str(adapter))) if adapter else None
+    source = find_adapter(str(adapter)) if adapter else None
+    parent = Adapter.load(source) if source else None
 
     def make(outline: Outline) -> Adapter:
         return parent.fitted_to(outline) if parent else Adapter.new(config.lora, outline, seed)
 
     origin = _origin(model)
     adapted = engines.blocks(_engine_of(model)).apply_lora(model, origin, make, config.lora.dropout)
-    _origins[adapted] = origin
+    # An adapter goes on with its own tokens and template, unless the settings name others.
+    keeps_own = source and not origin.settings.add_tokens
+    _origins[adapted] = Model.open(origin.settings, source) if keeps_own else origin
     return adapted
 
 
 def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Path:
-    """Write what `apply_lora` added as a PEFT adapter, with the tokenizer. Returns the folder."""
+    """Write what `apply_lora` added as a PEFT adapter, with the tokenizer. Returns the folder.
+
+    Of several processes, each has to call this, and the first writes.
+    """
     origin = _origin(model)
+    save = engines.blocks(_engine_of(model)).save_adapter
+    if place_in_launch()[0]:
+        with tempfile.TemporaryDirectory() as scratch:
+            save(model, origin, Path(scratch))  # This may gather the shards of all.
+        return Path(output).expanduser().resolve()
     with folders.writing(output, overwrite=overwrite, inputs=[origin.repository.name]) as paths:
-        engines.blocks(_engine_of(model)).save_adapter(model, origin, paths[0])
+        save(model, origin, paths[0])
         _ready_tokenizer(origin).save_pretrained(paths[0])
     return paths[1]
 

@@ -51,9 +51,23 @@ def evaluate(
     work = tasks.create(config, inference.model, [], rows, inference.labels)
     with explaining_memory_errors():
         if task == "dpo" and not config.dpo.reference_free:
-            parent = Adapter.load(find_adapter(str(reference))) if reference else None
-            _score(dataclasses.replace(inference, adapter=parent), work, as_reference=True)
+            _score(_reference(inference, adapter, reference), work, as_reference=True)
         return _score(inference, work) | {"eval_rows": len(work.held_out)}
+
+
+def _reference(tuned: Inference, adapter: Location | None, parent: Location | None) -> Inference:
+    settings = tuned.config.model
+    if tuned.adapter or not (adapter or settings.adapter):
+        loaded = Adapter.load(find_adapter(str(parent))) if parent else None
+        return dataclasses.replace(tuned, adapter=loaded)
+    # Every weight was trained, so the reference is another model.
+    if "name" not in settings.model_fields_set:
+        raise ConfigError(
+            "DPO's reference is the model that this one was tuned from.\n  Name it as the model."
+        )
+    same_tokens = {"tokenizer": tuned.model.vocabulary.name, "adapter": None}
+    config = tuned.config.model_copy(update={"model": settings.model_copy(update=same_tokens)})
+    return Inference.open(config, parent)
 
 
 def _score(inference: Inference, task: Task, *, as_reference: bool = False) -> dict[str, Any]:

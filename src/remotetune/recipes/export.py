@@ -1,7 +1,9 @@
 """Writes a plain Hugging Face model folder: a base model with some of its tensors changed."""
 
+import contextlib
 import copy
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from remotetune.errors import RemoteTuneError
+from remotetune.recipes.hub import Repository
 from remotetune.recipes.models import Model
 from remotetune.recipes.shards import Shards, write_shards
 from remotetune.recipes.tensors import Tensor, grown
@@ -16,6 +20,12 @@ from remotetune.recipes.tensors import Tensor, grown
 # Makes a tensor from the stored one, if there is one.
 Change = Callable[[Any], Tensor]
 
+HEAD = "lm_head.weight"
+
+# What has a row for each token.
+_TABLES = re.compile(
+    r"\b(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)\.(weight|bias)$"
+)
 # What predicts tokens, which a classifier has no use for.
 _TOKEN_HEADS = {"lm_head", "cls", "vocab_transform", "vocab_layer_norm", "vocab_projector"}
 _COMPANIONS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
@@ -37,15 +47,28 @@ def write_model(
         config |= _as_classifier(model, labels)
         config.get("text_config", config)["pad_token_id"] = model.tokenizer.pad_token_id
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    copy_companions(model, folder)
+    copy_companions(model, folder, classifies=bool(labels))
 
 
-def copy_companions(model: Model, folder: Path) -> None:
+def copy_companions(model: Model, folder: Path, *, classifies: bool) -> None:
     """What a model has besides its weights, configuration and tokenizer."""
     code = model.repository.python_files() if "auto_map" in model.config else []
     for name in (*_COMPANIONS, *code):
         if path := model.repository.file(name):
             shutil.copyfile(path, folder / name)
+    if not classifies and model.tokenizer.chat_template:
+        _declare_end_tokens(model, folder)
+
+
+def _declare_end_tokens(model: Model, folder: Path) -> None:
+    """`generate` has to stop at the end of a turn, which a base model may not know of."""
+    path = folder / "generation_config.json"
+    settings = Repository(str(folder.absolute()), None).json(path.name)
+    known = settings.get("eos_token_id", [])
+    with contextlib.suppress(RemoteTuneError):  # A template that we could not train with.
+        ends = model.load_codec(2).end_tokens
+        if set(ends) - set([known] if isinstance(known, int) else known or ()):
+            path.write_text(json.dumps(settings | {"eos_token_id": ends}, indent=2) + "\n")
 
 
 def _tensors(
@@ -53,20 +76,30 @@ def _tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     shards = Shards(model.repository)
     stored = {shards.key(name) or name: change for name, change in changes.items()}
-    is_tied = getattr(model.load_config(), "tie_word_embeddings", False)
+    # A stored copy of a tied head would no longer equal the embeddings.
+    twin = _copy_of_embeddings(model, shards)
     for key in dict.fromkeys([*shards.shapes, *stored]):
-        # A stored copy of a tied head would no longer equal the embeddings.
-        spare = classifies or (is_tied and key.endswith("lm_head.weight"))
-        if spare and key not in stored and _TOKEN_HEADS & set(key.split(".")):
+        spare = key == twin or (classifies and _TOKEN_HEADS & set(key.split(".")))
+        if spare and key not in stored:
             continue
         tensor = shards.read(key) if key in shards.shapes else None
         if key in stored:
             tensor = stored[key](tensor)
         assert tensor is not None
-        if key.endswith("lm_head.bias"):
+        if _TABLES.search(key) and "vision" not in key:
             tensor = grown(tensor, model.embeddings)
         is_count = np.issubdtype(tensor.dtype, np.integer) or tensor.dtype == bool
         yield key, tensor if is_count else tensor.astype(dtype, copy=False)
+
+
+def _copy_of_embeddings(model: Model, shards: Shards) -> str | None:
+    """transformers unties a head that is stored with other values, whatever the config says."""
+    head = shards.key(HEAD)
+    if not head or not getattr(model.load_config(), "tie_word_embeddings", False):
+        return None
+    tables = (key for key in shards.shapes if key != head and _TABLES.search(key))
+    is_copy = any(np.array_equal(shards.read(key), shards.read(head)) for key in tables)
+    return head if is_copy else None
 
 
 def _as_classifier(model: Model, labels: Sequence[str]) -> dict[str, Any]:

@@ -9,8 +9,14 @@ from pathlib import Path
 from remotetune import urls
 from remotetune.errors import OutputError
 
-# A folder of a model or an adapter has one of these.
-_SIGNS = ("*.safetensors", "*.bin")
+# The one subfolder that a tokenizer may be saved with.
+_TEMPLATES = "additional_chat_templates"
+
+
+def holds_weights(folder: Path, *patterns: str) -> bool:
+    """Whether this is the folder of a model or an adapter, with weights in such files."""
+    described = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    return described and any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 @contextlib.contextmanager
@@ -22,7 +28,7 @@ def writing(
     if "://" in name:
         raise OutputError(f"The output is a URL, {urls.shown(name)}.\n  Name a folder here.")
     final = Path(name).expanduser().resolve()
-    _check(final, overwrite, [Path(path).resolve() for path in inputs if path])
+    _check(final, overwrite, [Path(path).expanduser().resolve() for path in inputs if path])
     partial, old = (
         final.with_name(f".{final.name}.{kind}-{os.urandom(4).hex()}") for kind in ("new", "old")
     )
@@ -53,7 +59,8 @@ def _check(final: Path, overwrite: bool, inputs: list[Path]) -> None:
             f"{final} is not empty.\n"
             "  Choose another output, or replace it with overwrite=True or --overwrite."
         )
-    if not any(any(final.glob(sign)) for sign in _SIGNS) or Path.cwd().is_relative_to(final):
+    has_more = any(entry.is_dir() and entry.name != _TEMPLATES for entry in final.iterdir())
+    if has_more or not holds_weights(final, "*.safetensors", "*.bin") or final == Path.cwd():
         raise OutputError(
             f"{final} is not just an earlier model, so it is not replaced.\n"
             "  Choose another output."

@@ -1,5 +1,6 @@
 """A model, tokenizer or adapter, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -57,13 +58,25 @@ class Repository:
         except (ValueError, TypeError) as error:
             raise ModelError(f"{filename} of {self.name} is not a JSON table: {error}") from None
 
-    def python_files(self) -> list[str]:
-        from huggingface_hub import list_repo_files
+    def lacks(self, filename: str) -> bool:
+        """Fetches nothing, and is false if the hub cannot be asked."""
+        from huggingface_hub import file_exists
 
         if os.path.isabs(self.name):
-            names = os.listdir(self.name)
-        else:
-            names = list_repo_files(self.name, revision=self.revision, token=token())
+            return self.file(filename) is None
+        with contextlib.suppress(Exception):  # The client passes on those of its transport.
+            return not file_exists(self.name, filename, revision=self.revision, token=token())
+        return False
+
+    def python_files(self) -> list[str]:
+        """If the hub cannot be asked, those that have been fetched."""
+        from huggingface_hub import list_repo_files
+
+        config = self.file("config.json")
+        names = os.listdir(config.parent) if config else []
+        if not os.path.isabs(self.name):
+            with contextlib.suppress(Exception):
+                names = list_repo_files(self.name, revision=self.revision, token=token())
         return [name for name in names if name.endswith(".py") and "/" not in name]
 
     def fingerprint(self) -> str | None:

@@ -66,6 +66,7 @@ def open_tuned(
     if "name" not in settings.model_fields_set:
         stored = Repository.open(source, None, holding=CONFIG_FILE).json(CONFIG_FILE)
         base = {"name": stored.get("base_model_name_or_path"), "revision": stored.get("revision")}
+        base["revision"] = settings.revision or base["revision"]
         settings = settings.model_copy(update=base) if base["name"] else settings
     return Model.open(settings, source), Adapter.load(source), source
 

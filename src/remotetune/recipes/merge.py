@@ -17,7 +17,7 @@ from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.inference import Location, Section, open_tuned
 from remotetune.recipes.models import Model
 from remotetune.recipes.notices import notice
-from remotetune.recipes.shards import Shards
+from remotetune.recipes.shards import Shards, check_safetensors
 from remotetune.recipes.tensors import Tensor, grown
 
 # These store a linear module as [inputs, outputs].
@@ -51,7 +51,7 @@ def merge(
         raise ModelError(
             f"{os.fspath(adapter)} is a whole model, and not an adapter.\n  Use it as it is."
         )
-    inputs = (base.repository.name, base.vocabulary.name, source)
+    inputs = (base.repository.name, base.vocabulary.name, source, os.fspath(adapter))
     with folders.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
         write_merged(base, loaded, dtype, partial)
     return final
@@ -63,6 +63,7 @@ def check_mergeable(model: Model) -> None:
             f"{model.settings.name} is stored quantised, so nothing can be added to its weights.\n"
             "  Merge into the unquantised model that it was made from."
         )
+    check_safetensors(model.repository)
 
 
 def write_merged(model: Model, adapter: Adapter, dtype: str, folder: Path) -> None:
@@ -93,8 +94,11 @@ def write_merged(model: Model, adapter: Adapter, dtype: str, folder: Path) -> No
             )
         changes[f"{module}.weight"] = functools.partial(add, a, b)
     for table, rows in adapter.rows.items():
-        if shards.key(f"{table}.weight"):  # A tied head is not stored.
-            changes[f"{table}.weight"] = functools.partial(put, rows)
+        # Of embeddings and a head that are tied, either one may be what is stored.
+        for name in (f"{table}.weight", export.HEAD):
+            if shards.key(name):
+                changes[name] = functools.partial(put, rows)
+                break
     changes |= export.replacements(adapter.head)
     if adapter.labels:
         model.ensure_padding()

@@ -59,7 +59,7 @@ class Model:
     @property
     def width(self) -> int | None:
         config = self.config.get("text_config") or self.config
-        sizes = (config.get(key) for key in ("hidden_size", "n_embd", "d_model"))
+        sizes = (config.get(key) for key in ("hidden_size", "n_embd", "d_model", "dim"))
         return next((size for size in sizes if isinstance(size, int)), None)
 
     def load_config(self) -> Any:

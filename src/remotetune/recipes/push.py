@@ -3,8 +3,11 @@
 import os
 from pathlib import Path
 
-from remotetune.errors import ConfigError, OutputError
+from remotetune.errors import ConfigError, OutputError, RemoteTuneError
 from remotetune.recipes import hub
+from remotetune.recipes.folders import holds_weights
+from remotetune.recipes.notices import notice
+from remotetune.recipes.training.result import ADAPTER, MODEL, TuningResult
 
 
 def push(folder: str | os.PathLike[str], repository: str, *, private: bool = True) -> str:
@@ -16,8 +19,8 @@ def push(folder: str | os.PathLike[str], repository: str, *, private: bool = Tru
     from huggingface_hub import HfApi
 
     given = Path(folder).expanduser()
-    places = (given, given / "adapter", given / "model")
-    found = next((place for place in places if any(place.glob("*.safetensors"))), None)
+    places = (given / ADAPTER, given / MODEL, given)
+    found = next((place for place in places if holds_weights(place, "*.safetensors")), None)
     if found is None:
         raise OutputError(
             f"{given} holds no adapter or model.\n  Name the output of a finished run or a merge."
@@ -31,6 +34,8 @@ def push(folder: str | os.PathLike[str], repository: str, *, private: bool = Tru
             folder_path=found,
             commit_message="Upload with remotetune",
             ignore_patterns=[".*", "*/.*"],
+            # transformers would prefer an earlier push's single file to this one's shards.
+            delete_patterns="model*.safetensors*" if any(found.glob("model*")) else None,
         )
     except Exception as error:  # The client passes on those of its transport.
         raise OutputError(
@@ -38,6 +43,15 @@ def push(folder: str | os.PathLike[str], repository: str, *, private: bool = Tru
             f"  Check that HF_TOKEN may write there, then: remotetune push {given} {repository}"
         ) from None
     return str(created)
+
+
+def push_result(result: TuningResult, repository: str | None) -> None:
+    """A run's own push, whose failure is no failure of the run."""
+    if repository:
+        try:
+            notice(f"Pushed to {push(result.adapter, repository)}.")
+        except RemoteTuneError as error:
+            notice(f"Warning: the run is finished and kept. {error}")
 
 
 def check_push(repository: str) -> None:

@@ -26,11 +26,7 @@ class Shards:
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in paths:
             if path is None:
-                raise ModelError(
-                    f"{self._name} has no complete set of safetensors files, which merging and "
-                    "the JAX engine read.\n  Save it again with transformers, or to tune it as "
-                    "it is, pass engine='torch'."
-                )
+                raise _no_safetensors(self._name)
             with tensors.opened(path) as file:
                 for key in list(file.keys()):
                     self._files[key] = path
@@ -56,6 +52,19 @@ class Shards:
                 f"shape {shape}, and {found}.\n  Fetch or save the model again."
             )
         return self.read(key)
+
+
+def check_safetensors(repository: Repository) -> None:
+    """Fetches no weights."""
+    if repository.lacks(_SINGLE) and repository.lacks(_INDEX):
+        raise _no_safetensors(repository.name)
+
+
+def _no_safetensors(name: str) -> ModelError:
+    return ModelError(
+        f"{name} has no complete set of safetensors files, which merging and the JAX engine read.\n"
+        "  Save it again with transformers, or tune it with engine='torch' and without merge."
+    )
 
 
 def write_shards(named: Iterable[tuple[str, Tensor]], folder: Path) -> None:

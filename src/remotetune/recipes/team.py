@@ -3,17 +3,20 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
+from remotetune.errors import RemoteTuneError
+
+T = TypeVar("T")
 Vector = npt.NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Team:
-    """Every member has to call `total` and `broadcast`, in the same order."""
+    """Every member has to call `total`, `broadcast` and `by_leader`, in the same order."""
 
     rank: int
     size: int
@@ -29,6 +32,18 @@ class Team:
     @property
     def share(self) -> slice:
         return slice(self.rank, None, self.size)
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """The first member does the work. Every member gets its result, or its error."""
+        try:
+            result = work() if self.leads else None
+        except RemoteTuneError as error:
+            self.broadcast(error)
+            raise
+        shared: T | RemoteTuneError = self.broadcast(result)
+        if isinstance(shared, RemoteTuneError):
+            raise shared
+        return shared
 
 
 ALONE = Team(0, 1, lambda vector: vector, lambda value: value)

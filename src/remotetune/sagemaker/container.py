@@ -75,6 +75,11 @@ class Container:
         """Give each instance of the job a rank, unless a launcher such as torchrun has."""
         resources = self.config("resourceconfig.json")
         hosts = sorted(resources.get("hosts", []))
+        if len(hosts) > 1 and os.environ.get("GROUP_WORLD_SIZE") == "1":
+            raise ConfigError(
+                f"The job has {len(hosts)} instances, and torchrun has joined only this one's "
+                "processes.\n  Give it --nnodes and a rendezvous endpoint, or use one instance."
+            )
         if len(hosts) > 1 and "RANK" not in os.environ:
             rank = hosts.index(resources["current_host"])
             os.environ.update(RANK=str(rank), WORLD_SIZE=str(len(hosts)), LOCAL_RANK="0")

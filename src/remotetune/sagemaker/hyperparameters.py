@@ -45,6 +45,8 @@ def to_settings(stored: Mapping[str, Any], processes: int) -> dict[str, Any]:
                 setting = _setting(name)
                 if (text := _unquoted(value)) is not None:
                     given[setting] = text
+    if given.keys() >= {"train.steps", "train.epochs"}:
+        raise ConfigError("n_epochs and train.steps both say how long to train.\n  Give one.")
     if given.keys() & {_ROWS, _ACCUMULATED}:
         if "train.batch_size" in given:
             raise ConfigError(

@@ -60,8 +60,10 @@ def _checked_run(container: Container) -> Run:
     if parent := container.channel("parent_model", "parent_model_artifact"):
         model.setdefault("adapter", str(parent))
     config = resolve(None, settings)
+    # A task that the settings name overrides either default.
+    is_named = config.task == resolve(None, settings, task="dpo").task
     sources = dataclasses.replace(Sources.of(config), model=weights)
-    if "task" not in settings:
+    if not is_named:
         tasks: list[TaskName] = ["dpo"] if "dpo" in settings else ["dpo", "sft"]
         task = fitting_task(sources.data, config.data, tasks)
         config = config.model_copy(update={"task": task})
@@ -72,7 +74,8 @@ def _add_data(container: Container, data: dict[str, Any]) -> None:
     """A relative name is looked for in the channels."""
     channels = [container.channel("training", "train"), container.channel("validation", "eval")]
     for key in data.keys() & {"path", "eval"}:
-        found = (channel / str(data[key]) for channel in channels if channel)
+        ordered = channels if key == "path" else channels[::-1]
+        found = (channel / str(data[key]) for channel in ordered if channel)
         data[key] = next((path for path in found if path.is_file()), data[key])
     if "path" not in data:
         data["path"] = container.training_file()

@@ -187,3 +187,8 @@ def test_a_label_is_the_same_as_text_or_as_a_number():
 def test_a_bad_pair_label_or_marker_is_refused(task, record, settings, message):
     with pytest.raises(errors.DataError, match=message):
         load_for(task, [record], **settings)
+
+
+def test_a_system_prompt_is_not_dropped_with_the_template():
+    with pytest.raises(errors.DataError, match="needs the template"):
+        load("a.json", [{"system": "Be brief", "prompt": "a", "completion": "b"}], template=False)

@@ -172,11 +172,15 @@ def test_evaluate_gives_the_runs_own_scores_against_the_parent(tune, checkpoint)
     assert {"eval_loss", "eval_accuracy", "eval_reward_margin"} < scores.keys()
 
 
-def test_full_tuning_starts_at_ln_2_and_learns(tune):
+def test_full_tuning_starts_at_ln_2_and_learns(tune, checkpoint):
     result = tune(task="dpo", lora={"rank": 0}, train={"steps": 5, "learning_rate": 1e-4})
     assert column(result)[0] == pytest.approx(math.log(2))
     assert result.metrics["eval_loss"] < 0.5
     assert Path(result.adapter, "model.safetensors").exists()
+    scores = recipes.evaluate(checkpoint("llama"), "eval.jsonl", adapter=result.adapter)
+    assert scores["eval_loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-4)
+    with pytest.raises(errors.ConfigError, match="tuned from"):
+        recipes.evaluate({}, "eval.jsonl", adapter=result.adapter)
 
 
 def test_what_cannot_be_dpo_is_refused():

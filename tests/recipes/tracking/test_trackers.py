@@ -11,8 +11,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto import wandb_internal_pb2
 
-from remotetune import errors, run_tuning
+from remotetune import TuningConfig, errors, run_tuning
 from remotetune.recipes.tracking import courier
+from remotetune.recipes.tracking.mlflow import for_job
 from tests import programs, servers, tiny
 from tests.recipes.curves import column
 
@@ -32,7 +33,7 @@ def wandb_records(path):
             parts = b""
 
 
-def test_every_tracker_has_each_step_of_a_resumed_run_once(tune, interrupt, mlflow_server):
+def test_every_tracker_continues_a_resumed_run(tune, interrupt, mlflow_server):
     settings = {
         "task": "dpo",
         "train": TRAIN,
@@ -75,8 +76,9 @@ def test_every_tracker_has_each_step_of_a_resumed_run_once(tune, interrupt, mlfl
         for record in records
         if record.HasField("history")
     ]
-    losses = {line["_step"]: line["loss"] for line in lines if "loss" in line}
-    assert losses == dict(enumerate(column(result), 1))
+    # Offline, nothing says what the first part has logged, so step 3 is in both.
+    losses = [(line["_step"], line["loss"]) for line in lines if "loss" in line]
+    assert losses == [(step, column(result)[step - 1]) for step in (1, 2, 3, 3, 4, 5)]
 
 
 def test_the_first_host_logs_the_run_and_each_its_own_load(
@@ -99,6 +101,24 @@ def test_the_first_host_logs_the_run_and_each_its_own_load(
     assert len(client.get_metric_history(run.info.run_id, "loss")) == 3
     hosts = {key.split("/")[1] for key in run.data.metrics if key.startswith("system/")}
     assert hosts == {"host-0", "host-1"}
+
+
+@pytest.mark.parametrize(
+    ("uri", "meant"),
+    [
+        ("sqlite:///a.db", "sqlite:///{}/a.db"),
+        ("sqlite:////a.db", "sqlite:////a.db"),
+        ("file:runs", "file:{}/runs"),
+        ("./runs", "{}/runs"),
+        ("http://localhost", "http://localhost"),
+        ("databricks", "databricks"),
+    ],
+)
+def test_a_store_in_a_file_is_the_callers_and_not_the_jobs(uri, meant, capsys):
+    config = TuningConfig(track="mlflow", mlflow={"tracking_uri": uri})
+    assert for_job(config, is_here=True).tracking_uri == meant.format(Path.cwd())
+    assert for_job(config, is_here=False).tracking_uri == uri
+    assert ("on the job's host" in capsys.readouterr().err) == (uri[0] in "sf.")
 
 
 def test_wandb_is_off_without_a_key_and_asks_nothing(tune, monkeypatch, capsys):

@@ -3,7 +3,8 @@ import torch
 import transformers
 
 from remotetune import TuningConfig
-from remotetune.recipes.sections import TrainConfig
+from remotetune.recipes.models import Model
+from remotetune.recipes.sections import ModelConfig, TrainConfig
 from remotetune.recipes.training.schedule import Schedule, default_learning_rate
 
 
@@ -49,3 +50,9 @@ def test_the_default_rate_falls_with_the_models_width():
     gentler = ({"task": "dpo"}, {"lora": {"rank": 0}}, {"task": "dpo", "lora": {"rank": 0}})
     rates = [default_learning_rate(4096, TuningConfig(**settings)) for settings in gentler]
     assert rates == pytest.approx([2e-5, 2e-5, 2e-6])
+
+
+def test_distilberts_width_is_read_under_its_own_name(checkpoint):
+    folder = checkpoint("distilbert")
+    model = Model.open(ModelConfig(name=folder))
+    assert model.width == model.load_config().hidden_size

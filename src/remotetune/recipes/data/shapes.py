@@ -76,6 +76,8 @@ class Cells:
         asking = self._prompt_role
         assert asking
         if self._is_text(asking) and self._is_text(role) and not self.settings.template:
+            if self._text("system", required=False) or self.settings.system:
+                raise BadRowError("a system prompt needs the template, and data.template is false")
             prompt = self._prompt_text(asking)
             return Row(self.place, prompt + self._text(role), starts=(len(prompt),))
         answer = [{"role": "assistant", "content": self._text(role)}]

@@ -48,7 +48,8 @@ class Trackers:
         team: Team,
     ) -> None:
         """`settings` is what config.json holds."""
-        title = os.path.basename((config.output or folder.location).rstrip("/"))
+        place = folder.location if folder.bucket else config.output or folder.location
+        title = os.path.basename(place.rstrip("/"))
         run = TrackedRun(state.run_id, title, folder.path, config, settings, state.step)
         self._result: TuningResult | None = None
         self._couriers = []

@@ -1,10 +1,12 @@
 """MLflow, through its client, which leaves the caller's own active run alone."""
 
 import os
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.notices import notice
 from remotetune.recipes.sections import MlflowConfig
 from remotetune.recipes.tracking.base import TrackedRun, numbers
@@ -14,10 +16,25 @@ from remotetune.variables import user_variables
 
 _ID_TAG = "remotetune.run_id"
 _SECONDS_FOR_THE_FIRST_HOST = 20
+_FILE_STORE = re.compile(r"(sqlite:///|file:(?://)?|(?!databricks))([^:]+)")
 
 
 def why_off(settings: MlflowConfig) -> str | None:
     return None if _uri(settings) else "neither mlflow.tracking_uri nor MLFLOW_TRACKING_URI is set"
+
+
+def for_job(config: TuningConfig, *, is_here: bool) -> MlflowConfig:
+    """A job has a working folder of its own, where a store in a relative path would be lost."""
+    uri = _uri(config.mlflow) if "mlflow" in config.track else None
+    if not uri or not (found := _FILE_STORE.fullmatch(uri)):
+        return config.mlflow
+    if not is_here:
+        notice(
+            f"Warning: MLflow's {uri} is a path on the job's host. Name a server to see it here."
+        )
+        return config.mlflow
+    anchored = f"{found[1] or ''}{os.path.abspath(found[2])}"
+    return config.mlflow.model_copy(update={"tracking_uri": anchored})
 
 
 def _uri(settings: MlflowConfig) -> str | None:
@@ -99,9 +116,7 @@ class Mlflow(HostMonitor):
             client.update_run(found.info.run_id, "RUNNING")
         else:
             known = client.get_experiment_by_name(self._experiment)
-            experiment = (
-                known.experiment_id if known else client.create_experiment(self._experiment)
-            )
+            experiment = known.experiment_id if known else self._create_experiment()
             found = client.create_run(
                 experiment, tags={_ID_TAG: self._run.id}, run_name=self._run.name
             )
@@ -144,6 +159,14 @@ class Mlflow(HostMonitor):
                 self._register(self._settings.register_as, result)
         finally:
             self._client.set_terminated(self._id, "FINISHED" if result else "FAILED")
+
+    def _create_experiment(self) -> Any:
+        # With no server, artifacts would go to the working folder, which a job does not keep.
+        uri = _uri(self._settings) or ""
+        database = os.path.abspath(uri.removeprefix("sqlite:///"))
+        beside = os.path.join(os.path.dirname(database), "mlruns")
+        place = beside if uri.startswith("sqlite:///") else None
+        return self._client.create_experiment(self._experiment, place)
 
     def _register(self, name: str, result: TuningResult) -> None:
         from mlflow.exceptions import MlflowException

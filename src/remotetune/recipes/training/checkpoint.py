@@ -86,7 +86,6 @@ class Checkpoints:
             for written in partial.iterdir():
                 with written.open("rb") as file:
                     os.fsync(file.fileno())
-            shutil.rmtree(path, ignore_errors=True)  # A damaged one that was passed over.
             partial.rename(path)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)

@@ -105,8 +105,10 @@ class Loop:
             scores, norm = self._gradient(step, rows, scale)
         line: Line = {"step": step, **finite(scores | {"learning_rate": rate, "grad_norm": norm})}
         if engine.dtype == "float16":
-            state.loss_scale = line["loss_scale"] = scale
+            line["loss_scale"] = scale
         if math.isfinite(scores["loss"] + norm):
+            # A skipped step says nothing of the scale, since none would have served.
+            state.loss_scale = line.get("loss_scale")
             limit = self.config.train.max_grad_norm or math.inf
             engine.optim_step(rate, (limit / norm if norm > limit else 1.0) / scale)
             return line

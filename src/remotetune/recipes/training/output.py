@@ -177,9 +177,11 @@ class OutputFolder:
             if (self.path / name).is_dir():
                 shutil.rmtree(self.path / name)
             (self.path / name).unlink(missing_ok=True)
-        for trace in (self.path / PROFILE).glob("step-*"):
-            if int(trace.name.removeprefix("step-")) > state.step:
-                shutil.rmtree(trace)
+        # A later checkpoint is one that was passed over as damaged.
+        for name in (PROFILE, checkpoint.FOLDER):
+            for path in (self.path / name).glob("step-*"):
+                if (step := path.name.removeprefix("step-")).isdecimal() and int(step) > state.step:
+                    shutil.rmtree(path)
         (self.path / METRICS).write_text("".join(json.dumps(line) + "\n" for line in state.history))
 
     def write(self, name: str, values: object) -> None:

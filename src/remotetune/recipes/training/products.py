@@ -1,12 +1,14 @@
-"""Writes what a finished run leaves: its weights, samples, model card and summary."""
+"""Writes what a finished run leaves: its weights, samples, model card, summary and merge."""
 
 import dataclasses
 import statistics
 from typing import Any
 
-from remotetune.recipes import export
+from remotetune.errors import RemoteTuneError
+from remotetune.recipes import export, folders
 from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.engines.base import Engine
+from remotetune.recipes.hub import Repository
 from remotetune.recipes.merge import write_merged
 from remotetune.recipes.notices import notice
 from remotetune.recipes.run import Run
@@ -26,7 +28,7 @@ def save_weights(run: Run, engine: Engine, folder: OutputFolder) -> None:
         )
     else:
         engine.save_model(path)
-        export.copy_companions(run.model, path)
+        export.copy_companions(run.model, path, classifies=bool(run.labels))
     run.model.tokenizer.save_pretrained(path)
 
 
@@ -41,11 +43,27 @@ def describe(run: Run, loop: Loop, state: State, answers: list[str], folder: Out
     summary = _summary(run, loop, state)
     card = folder.path / (ADAPTER if engine.initial else MODEL) / "README.md"
     card.write_text(provenance.model_card(run, summary), "utf-8")
-    if run.config.merge and engine.initial:
-        write_merged(run.model, _adapter(run, engine), "float32", folder.path / output.MERGED)
-    elif run.config.merge:
-        notice(f"There is nothing to merge, since {MODEL}/ is a whole model.")
     folder.write(output.SUMMARY, summary)
+
+
+def merge(run: Run, folder: OutputFolder) -> None:
+    """From the files of a finished run, so that a failure here costs no training."""
+    merged = folder.path / output.MERGED
+    if not run.config.merge or merged.exists():
+        return
+    if not run.config.lora.rank:
+        notice(f"There is nothing to merge, since {MODEL}/ is a whole model.")
+        return
+    adapter = Repository(str(folder.path / ADAPTER), None)
+    model = run.at_revision(folder.read(output.CONFIG)["model"]["revision"]).model
+    try:
+        with folders.writing(merged, overwrite=False) as (partial, _):
+            tuned = dataclasses.replace(model, vocabulary=adapter)
+            write_merged(tuned, Adapter.load(adapter.name), "float32", partial)
+    except RemoteTuneError as error:
+        raise type(error)(
+            f"The run is finished and its adapter is kept, but the merge failed. {error}"
+        ) from None
 
 
 def _adapter(run: Run, engine: Engine) -> Adapter:

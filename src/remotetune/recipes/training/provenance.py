@@ -38,6 +38,8 @@ def stored_config(run: Run, loop: Loop) -> dict[str, Any]:
     for section, key in (("data", "path"), ("data", "eval"), ("model", "adapter")):
         if "://" in str(settings[section][key]):
             settings[section][key] = urls.shown(settings[section][key])
+    if "://" in str(settings["output"]):
+        settings["output"] = urls.shown(settings["output"])
     versions = {"python": platform.python_version(), "remotetune": __version__}
     for package in _PACKAGES[run.engine]:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -89,9 +91,9 @@ def _loading_code(run: Run, is_adapter: bool) -> str:
         if is_adapter
         else ("transformers", f"AutoModelFor{kind}")
     )
-    arguments = '"path/to/this/folder"'
+    arguments, padding = '"path/to/this/folder"', ""
     if run.labels and is_adapter:
-        names, pad = dict(enumerate(run.labels)), run.model.tokenizer.pad_token_id
-        parts = (arguments, f"id2label={names!r}", f"pad_token_id={pad}")
-        arguments = "\n" + "".join(f"    {part},\n" for part in parts)
-    return f"from {package} import {name}\n\nmodel = {name}.from_pretrained({arguments})"
+        arguments = f"\n    {arguments},\n    id2label={dict(enumerate(run.labels))!r},\n"
+        pad = run.model.tokenizer.pad_token_id
+        padding = f"\nmodel.config.get_text_config().pad_token_id = {pad}"
+    return f"from {package} import {name}\n\nmodel = {name}.from_pretrained({arguments}){padding}"

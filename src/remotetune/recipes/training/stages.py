@@ -6,12 +6,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from remotetune.errors import RemoteTuneError
 from remotetune.recipes import engines, example, tasks, tracking
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.notices import notice, size
-from remotetune.recipes.push import push
+from remotetune.recipes.push import push_result
 from remotetune.recipes.run import Run
 from remotetune.recipes.team import Team
 from remotetune.recipes.training import output, products, provenance
@@ -25,31 +24,37 @@ from remotetune.recipes.training.result import Line, TuningResult, finite
 def carry_out(run: Run, folder: OutputFolder) -> TuningResult:
     """Of several processes, the first alone speaks and writes. All return its result."""
     team = engines.join(run.engine, run.config.device)
-    result = None
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_memory_errors())
-        if team.leads:
-            folder.fetch(run.identity, checkpoints=True)
-            if not (result := folder.check(run.identity)):
-                stack.enter_context(folder.claimed())
-                # Another run may have come and gone before the claim.
-                result = folder.check(run.identity)
-        else:
+        if not team.leads:
             folder = OutputFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        if team.broadcast(result is None):
+
+        def is_finished() -> bool:
+            folder.fetch(run.identity, checkpoints=True)
+            if folder.check(run.identity):
+                return True
+            stack.enter_context(folder.claimed())
+            # Another run may have come and gone before the claim.
+            return bool(folder.check(run.identity))
+
+        if team.by_leader(is_finished):
+            team.by_leader(lambda: products.merge(run, folder))
+        else:
             _train(run, folder, team)
-        if team.leads:
-            folder.publish()
-            result = folder.result()
-            _push(run, result)
-    shared: TuningResult = team.broadcast(result)
-    return shared
+        return team.by_leader(lambda: _publish(run, folder))
+
+
+def _publish(run: Run, folder: OutputFolder) -> TuningResult:
+    folder.publish()
+    result = folder.result()
+    push_result(result, run.config.push_to_hub)
+    return result
 
 
 def _train(run: Run, folder: OutputFolder, team: Team) -> None:
     config = run.config
-    saved: Checkpoint | None = team.broadcast(folder.checkpoints.load())
+    saved = team.by_leader(folder.checkpoints.load)
     run = run.at_revision(saved.state.revision) if saved else run
     data = "the built-in example" if config.data.path == example.DATA else run.sources.data.name
     notice(
@@ -74,7 +79,7 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
     else:
         folder.set_aside_unfinished()
         folder.write(output.CONFIG, settings)
-        folder.publish()  # A bucket that cannot be written shows now.
+        team.by_leader(folder.publish)  # A bucket that cannot be written shows now.
         state = _begin(run, loop)
 
     def save() -> None:
@@ -91,13 +96,19 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
 
         loop.run(state, record, save, folder.path / output.PROFILE)
         # Saved before anything else can fail.
-        if team.leads:
-            products.save_weights(run, engine, folder)
+        team.by_leader(lambda: products.save_weights(run, engine, folder))
+        folder.try_publishing()
         answers = task.answers(engine, loop.layout)
-        if team.leads:
+
+        def conclude() -> None:
             products.describe(run, loop, state, answers, folder)
-            folder.try_publishing()
             trackers.finish(folder.result())
+            try:
+                products.merge(run, folder)
+            finally:
+                folder.try_publishing()
+
+        team.by_leader(conclude)
 
 
 def _begin(run: Run, loop: Loop) -> State:
@@ -134,11 +145,3 @@ def _load_engine(run: Run, team: Team) -> Engine:
     if idle := engine.device.idle:
         notice(f"{idle} of this host's devices stay idle.")
     return engine
-
-
-def _push(run: Run, result: TuningResult) -> None:
-    if repository := run.config.push_to_hub:
-        try:
-            notice(f"Pushed to {push(result.output, repository)}.")
-        except RemoteTuneError as error:
-            notice(f"Warning: the run is finished and kept. {error}")

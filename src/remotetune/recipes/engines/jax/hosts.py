@@ -3,14 +3,19 @@
 import functools
 import os
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+import numpy.typing as npt
 from jax.experimental import multihost_utils
 
 from remotetune.errors import ConfigError
 from remotetune.recipes.team import Team, Vector, place_in_launch
+
+# How many 4-byte values pass through the devices at once.
+CHUNK = 2**24
 
 
 def start() -> None:
@@ -33,8 +38,10 @@ def join(rank: int, size: int) -> Team:
 
 def _total(vector: Vector) -> Vector:
     # Added up in the same order everywhere, so that the hosts' weights stay identical.
-    total: Vector = np.asarray(multihost_utils.process_allgather(vector)).sum(axis=0)
-    return total
+    def add(chunk: Any) -> Any:
+        return np.asarray(multihost_utils.process_allgather(chunk)).sum(axis=0)
+
+    return _in_chunks(add, vector.ravel()).reshape(vector.shape)
 
 
 def _broadcast(is_source: bool, value: Any) -> Any:
@@ -44,5 +51,13 @@ def _broadcast(is_source: bool, value: Any) -> Any:
     # As whole words, which pass through the sum that a broadcast is.
     packed = pickle.dumps(value) if is_source else b""
     words = np.frombuffer(packed + bytes(-len(packed) % 4), np.int32)
-    count = int(send(np.int32(len(words))))
-    return pickle.loads(send(words if is_source else np.zeros(count, np.int32)).tobytes())
+    [count] = send(np.array([len(words)], np.int64).view(np.int32)).view(np.int64)
+    received = _in_chunks(send, words if is_source else np.zeros(count, np.int32))
+    return pickle.loads(received.tobytes())
+
+
+def _in_chunks(exchange: Callable[[Any], Any], values: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    result = np.empty_like(values)
+    for start in range(0, len(values), CHUNK):
+        result[start : start + CHUNK] = exchange(values[start : start + CHUNK])
+    return result

@@ -2,6 +2,7 @@
 
 import atexit
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,13 +11,18 @@ from torch import distributed
 from remotetune.recipes.engines.torch import devices
 from remotetune.recipes.team import Team, Vector, place_in_launch
 
+# The others wait while the first process merges, uploads or pushes.
+_PATIENCE = timedelta(hours=3)
+
 
 def start(device: torch.device) -> None:
     if distributed.is_initialized():
         return
     backend = distributed.get_default_backend_for_device(device)
     alone = {"store": distributed.HashStore(), "rank": 0, "world_size": 1}
-    distributed.init_process_group(backend, **(alone if place_in_launch()[1] == 1 else {}))
+    distributed.init_process_group(
+        backend, timeout=_PATIENCE, **(alone if place_in_launch()[1] == 1 else {})
+    )
     atexit.register(_stop)
 
 
