@@ -5,13 +5,17 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraint constraints.txt $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
 
-.PHONY: demo test test-clusters test-gke lint install
+.PHONY: demo test test-long test-clusters test-gke lint install
 
 demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not long'
+
+# The scripts in recipes/, and the other runs that take several processes.
+test-long: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 # As root on Debian, with micromamba. Installs sshd, Slurm, Ray and Kubernetes, and runs them in
 # network namespaces.

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from remotetune import attach, context, remote
-from remotetune.cli import main, printing, tune
+from remotetune.cli import main, printing
+from remotetune.cli.settings import take_settings
 from remotetune.recipes.settings import from_text, resolve
 from tests import programs
 
@@ -72,7 +73,7 @@ def test_flags_become_settings():
         *("--data.system", "[be brief]", "--samples", "a, b", "--samples", "c", "--json"),
         *("--lora.targets", "q_proj,v_proj", "--env.MODE", "1"),
     ]
-    config = resolve(None, from_text(tune.take_settings(words)))
+    config = resolve(None, from_text(take_settings(words)))
     assert words == ["tune", "a.toml", "--json"]
     assert (config.model.name, config.model.quantize, config.train.gradient_checkpointing) == (
         "m",

@@ -16,6 +16,8 @@ import pytest
 from remotetune import jobs, recipes
 from tests import oracles, programs, tiny
 
+pytestmark = pytest.mark.long
+
 RECIPES = Path(__file__).parents[1] / "recipes"
 CHATS = [
     {

@@ -55,6 +55,7 @@ def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_late
     assert any("The mesh is dp=1, fsdp=4, tp=1" in line for line in job.logs())
 
 
+@pytest.mark.long
 def test_three_hosts_give_the_curve_of_one_also_when_a_host_has_no_row(settings, engine):
     settings |= {"engine": engine}
     together = run_tuning(**settings, output="run", hosts=3, accelerator="cpu", target="simulate")
@@ -126,6 +127,7 @@ def test_a_run_that_cannot_work_is_refused_before_it_ships(settings, change, err
     assert (jobs(), Path("run").exists()) == ([], False)
 
 
+@pytest.mark.long
 def test_any_mesh_gives_the_curve_of_one_device(settings):
     settings |= {"engine": "jax", "task": "dpo", "lora": {"rank": 0}}
     settings["data"] = {"path": tiny.write_rows("pairs.jsonl", tiny.PAIRS[:10])}
@@ -135,6 +137,7 @@ def test_any_mesh_gives_the_curve_of_one_device(settings):
     assert_same_curve(sharded, recipes.dpo(**settings), 1e-4, keys=["loss"])
 
 
+@pytest.mark.long
 def test_a_lost_job_resumes_by_itself_and_a_cancelled_one_in_the_next_call(settings):
     settings["train"] |= {"steps": 300, "save_every": 5, "learning_rate": 1e-3}
     settings |= {"output": "run", "lora": {"dropout": 0.1}, "retries": 1}

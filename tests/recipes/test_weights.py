@@ -120,8 +120,10 @@ def test_full_tuning_grows_the_tables_and_keeps_float32_weights_in_bfloat16(tune
         sample_tokens=2,
     )
     saved = transformers.AutoModelForCausalLM.from_pretrained(result.adapter)
-    assert (saved.dtype, saved.config.vocab_size) == (torch.float32, 450)
-    loss = oracles.loss(saved, oracles.tokenizer_of(result.adapter), WITH_NEW)
+    tokenizer = oracles.tokenizer_of(result.adapter)
+    assert saved.dtype == torch.float32
+    assert saved.config.vocab_size == len(tokenizer) > tiny.VOCABULARY
+    loss = oracles.loss(saved, tokenizer, WITH_NEW)
     assert result.metrics["eval_loss"] == pytest.approx(loss.item(), rel=1e-2)
     assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]
 

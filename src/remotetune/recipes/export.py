@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import json
-import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,18 +13,12 @@ import numpy as np
 from remotetune.errors import RemoteTuneError
 from remotetune.recipes.hub import Repository
 from remotetune.recipes.models import Model
-from remotetune.recipes.shards import Shards, write_shards
+from remotetune.recipes.shards import HEAD, Shards, is_by_token, write_shards
 from remotetune.recipes.tensors import Tensor, grown
 
 # Makes a tensor from the stored one, if there is one.
 Change = Callable[[Any], Tensor]
 
-HEAD = "lm_head.weight"
-
-# What has a row for each token.
-_TABLES = re.compile(
-    r"\b(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)\.(weight|bias)$"
-)
 # What predicts tokens, which a classifier has no use for.
 _TOKEN_HEADS = {"lm_head", "cls", "vocab_transform", "vocab_layer_norm", "vocab_projector"}
 _COMPANIONS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
@@ -77,7 +70,8 @@ def _tensors(
     shards = Shards(model.repository)
     stored = {shards.key(name) or name: change for name, change in changes.items()}
     # A stored copy of a tied head would no longer equal the embeddings.
-    twin = _copy_of_embeddings(model, shards)
+    is_tied = getattr(model.load_config(), "tie_word_embeddings", False)
+    twin = shards.key(HEAD) if is_tied and not shards.has_own_head() else None
     for key in dict.fromkeys([*shards.shapes, *stored]):
         spare = key == twin or (classifies and _TOKEN_HEADS & set(key.split(".")))
         if spare and key not in stored:
@@ -86,20 +80,10 @@ def _tensors(
         if key in stored:
             tensor = stored[key](tensor)
         assert tensor is not None
-        if _TABLES.search(key) and "vision" not in key:
+        if is_by_token(key):
             tensor = grown(tensor, model.embeddings)
         is_count = np.issubdtype(tensor.dtype, np.integer) or tensor.dtype == bool
         yield key, tensor if is_count else tensor.astype(dtype, copy=False)
-
-
-def _copy_of_embeddings(model: Model, shards: Shards) -> str | None:
-    """transformers unties a head that is stored with other values, whatever the config says."""
-    head = shards.key(HEAD)
-    if not head or not getattr(model.load_config(), "tie_word_embeddings", False):
-        return None
-    tables = (key for key in shards.shapes if key != head and _TABLES.search(key))
-    is_copy = any(np.array_equal(shards.read(key), shards.read(head)) for key in tables)
-    return head if is_copy else None
 
 
 def _as_classifier(model: Model, labels: Sequence[str]) -> dict[str, Any]:

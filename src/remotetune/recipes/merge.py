@@ -17,7 +17,7 @@ from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.inference import Location, Section, open_tuned
 from remotetune.recipes.models import Model
 from remotetune.recipes.notices import notice
-from remotetune.recipes.shards import Shards, check_safetensors
+from remotetune.recipes.shards import HEAD, Shards, check_safetensors
 from remotetune.recipes.tensors import Tensor, grown
 
 # These store a linear module as [inputs, outputs].
@@ -95,7 +95,7 @@ def write_merged(model: Model, adapter: Adapter, dtype: str, folder: Path) -> No
         changes[f"{module}.weight"] = functools.partial(add, a, b)
     for table, rows in adapter.rows.items():
         # Of embeddings and a head that are tied, either one may be what is stored.
-        for name in (f"{table}.weight", export.HEAD):
+        for name in (f"{table}.weight", HEAD):
             if shards.key(name):
                 changes[name] = functools.partial(put, rows)
                 break

@@ -1,8 +1,11 @@
 """A model's safetensors files, read and written a tensor at a time."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
+
+import numpy as np
 
 from remotetune.errors import ModelError
 from remotetune.recipes import tensors
@@ -10,9 +13,13 @@ from remotetune.recipes.hub import Repository
 from remotetune.recipes.tensors import Tensor, Tensors
 
 SHARD_BYTES = 2**30
+HEAD = "lm_head.weight"
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_BY_TOKEN = re.compile(
+    r"\b(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)\.(weight|bias)$"
+)
 _WRAPPERS = ("model.", "language_model.")
 
 
@@ -43,6 +50,16 @@ class Shards:
             tensor: Tensor = file.get_tensor(key)
         return tensor
 
+    def has_own_head(self) -> bool:
+        """Whether a head is stored that is no copy of the embeddings.
+
+        transformers then leaves the two apart, though the config may call them tied.
+        """
+        if not (head := self.key(HEAD)):
+            return False
+        tables = (key for key in self.shapes if key != head and is_by_token(key))
+        return not any(np.array_equal(self.read(key), self.read(head)) for key in tables)
+
     def expect(self, name: str, shape: tuple[int, ...]) -> Tensor:
         key = self.key(name)
         if key is None or self.shapes[key] != shape:
@@ -52,6 +69,11 @@ class Shards:
                 f"shape {shape}, and {found}.\n  Fetch or save the model again."
             )
         return self.read(key)
+
+
+def is_by_token(key: str) -> bool:
+    """Whether this tensor has a row for each token."""
+    return bool(_BY_TOKEN.search(key)) and "vision" not in key
 
 
 def check_safetensors(repository: Repository) -> None:

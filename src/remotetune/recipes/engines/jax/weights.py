@@ -10,6 +10,7 @@ import qwix
 from flax import nnx
 from jax.sharding import Mesh
 
+from remotetune.errors import ModelError
 from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.engines.jax import lora, sharding, slots
 from remotetune.recipes.engines.jax.architecture import Architecture
@@ -25,6 +26,11 @@ def load_decoder(
 ) -> Decoder:
     """Quantises a matrix at a time. The weights are kept as `stored`, or else as they compute."""
     shards = Shards(model.repository)
+    if shape.tied_head and not shape.classes and shards.has_own_head():
+        raise ModelError(
+            f"The config.json of {model.settings.name} ties the head to the embeddings, and its "
+            "files hold another head.\n  Save it again with transformers, or pass engine='torch'."
+        )
     decoder = _structure(shape, lora.Rules(model.settings.quantize), mesh)
     tables = slots.table_slots(shape).values()
 

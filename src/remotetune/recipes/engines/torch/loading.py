@@ -121,6 +121,9 @@ def _make_room(network: Any, embeddings: int) -> None:
     known = len(network.get_input_embeddings().weight)
     if embeddings <= known:
         return
+    head = network.get_output_embeddings()
+    if head is not None and head.weight is not network.get_input_embeddings().weight:
+        network.config.tie_word_embeddings = False  # Resizing would tie them by the config.
     network.resize_token_embeddings(embeddings, mean_resizing=False)
     for table in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
         for parameter in table.parameters():
