@@ -1,11 +1,14 @@
-"""What DPO and classification reach on public data.
+"""What DPO and classification reach on public data, and how exact a merge is.
 
 python benchmarks/tasks.py dpo PAIRS
 python benchmarks/tasks.py classify TRAIN TEST
+python benchmarks/tasks.py merge INSTRUCTIONS
 """
 
 import argparse
+import json
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from remotetune import run_tuning
@@ -40,9 +43,35 @@ def classify(train: str, test: str) -> None:
     print(f"Accuracy {metrics['eval_accuracy']:.1%} after {history[-1]['elapsed']:.0f} s")
 
 
+def merge(instructions: str) -> None:
+    import peft
+    import torch
+    import transformers
+
+    with tempfile.TemporaryDirectory() as output:
+        result = run_tuning(train={"steps": 10}, samples=[], merge=True, output=output)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(result.output / "merged")
+        merged = transformers.AutoModelForCausalLM.from_pretrained(result.output / "merged")
+        adapted = peft.AutoPeftModelForCausalLM.from_pretrained(result.adapter, dtype=torch.float32)
+        rows = json.loads(Path(instructions).read_bytes())[:8]
+        turns = (("user", "instruction"), ("assistant", "output"))
+        chats = [[{"role": role, "content": row[key]} for role, key in turns] for row in rows]
+
+        @torch.no_grad()
+        def logits(model: Any) -> Any:
+            inputs = (tokenizer.apply_chat_template(chat, return_tensors="pt") for chat in chats)
+            return torch.cat([model(**one).logits[0] for one in inputs])
+
+        expected = logits(adapted)
+        print(f"The adapter's largest logit: {expected.abs().max():.0f}")
+        for name, model in (("our merge", merged), ("PEFT's merge", adapted.merge_and_unload())):
+            print(f"Largest gap to {name}: {(logits(model) - expected).abs().max():.2e}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["dpo", "classify"])
+    tasks: dict[str, Any] = {"dpo": dpo, "classify": classify, "merge": merge}
+    parser.add_argument("task", choices=tasks)
     parser.add_argument("files", nargs="+")
     arguments = parser.parse_args()
-    {"dpo": dpo, "classify": classify}[arguments.task](*arguments.files)
+    tasks[arguments.task](*arguments.files)

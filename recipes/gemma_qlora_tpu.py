@@ -40,6 +40,7 @@ before, after, peak = (
     metrics[key] / 2**20
     for key in ("memory_before_bytes", "memory_after_bytes", "peak_memory_bytes")
 )
+# On a CPU, the peak is the whole process's.
 print(f"Memory per chip: {before:.1f} MiB before, {after:.1f} after, {peak:.1f} at the peak")
 print(f"Eval loss: {metrics['eval_loss_before']:.3f} -> {metrics['eval_loss']:.3f}")
 print(f"Adapter: {result.adapter}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from remotetune import attach, errors, jobs, recipes, remote, run_tuning
+from remotetune import attach, cli, errors, jobs, recipes, remote, run_tuning
 from tests import programs, tiny
 from tests.recipes.curves import assert_same_curve
 
@@ -172,3 +172,16 @@ def test_a_job_goes_on_past_a_damaged_checkpoint_and_says_how_to_merge_later(set
     assert "Resuming after step 2" in capsys.readouterr().err
     run_tuning(**settings, output="run", merge=True)
     assert "remotetune merge --adapter" in capsys.readouterr().err
+
+
+def test_ctrl_c_says_how_to_go_on_and_that_works(settings, monkeypatch, capsys):
+    def interrupt(job):
+        programs.eventually(lambda: job.status() == "succeeded")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("remotetune.execution.waiting.wait", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run_tuning(**settings)
+    advice = capsys.readouterr().err.split("`")[1].split()
+    assert cli.main(advice[1:]) == 0
+    assert run_tuning(**settings, output="FOLDER").metrics["steps"] == 3

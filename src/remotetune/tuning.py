@@ -48,7 +48,14 @@ class _RunTuning:
         example.
         """
         launch = _Launch(config, settings)
-        return launch.finished or waiting.wait(launch.job(show_bar=sys.stderr.isatty()))
+        if launch.finished:
+            return launch.finished
+        job = launch.job(show_bar=sys.stderr.isatty())
+        try:
+            return waiting.wait(job)
+        except KeyboardInterrupt:
+            notice(launch.how_to_go_on(job))
+            raise
 
     def submit(self, config: ConfigSource = None, /, **settings: Any) -> Job[TuningResult]:
         """Check the run and start it. The job's `result()` brings the output folder back."""
@@ -114,6 +121,14 @@ class _Launch:
                 }
                 self.folder.write(_JOB_FILE, claim)
             return job
+
+    def how_to_go_on(self, job: Job[TuningResult]) -> str:
+        if self._config.output:
+            return f"The same call goes on from the last checkpoint of job {job.id}, if it has one."
+        return (
+            f"To go on from the last checkpoint, run `remotetune download {job.id} FOLDER`, and "
+            "make the same call with that folder as the output."
+        )
 
     def _earlier_job(self) -> Job[TuningResult] | None:
         if not (found := self._claimant()) or found.has_stopped:

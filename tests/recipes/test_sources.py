@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 import tarfile
 from pathlib import Path
 
@@ -86,3 +87,16 @@ def test_a_password_in_a_url_is_neither_shown_nor_stored(tune):
     assert "hunter2" not in str(caught.value)
     result = tune(output="memory://me:hunter2@bucket/run")
     assert "hunter2" not in (result.output / "config.json").read_text()
+
+
+def test_with_no_model_named_a_run_continues_on_the_adapters_own(tune):
+    parent = tune()
+    settings = {"data": {"path": "train.jsonl", "eval": "eval.jsonl"}, "samples": []}
+    child = recipes.sft(model={"adapter": parent.adapter, "dtype": "float32"}, **settings)
+    assert child.metrics["eval_loss_before"] == pytest.approx(parent.metrics["eval_loss"], abs=1e-5)
+    config = parent.adapter / "adapter_config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "/x"})
+    )
+    with pytest.raises(errors.ModelError, match="the model that the adapter names"):
+        recipes.sft(model={"adapter": parent.adapter}, **settings)

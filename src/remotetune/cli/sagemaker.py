@@ -23,10 +23,13 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _train(arguments: argparse.Namespace) -> None:
+    from remotetune.recipes.team import place_in_launch
     from remotetune.sagemaker.job import train
 
     with contextlib.redirect_stdout(sys.stderr):
         metrics = train(arguments.root).metrics
+    if place_in_launch()[0]:
+        return
     if arguments.json:
         print_json(metrics)
     else:  # For the regular expressions of a job's metric definitions.

@@ -54,6 +54,7 @@ def _tune(arguments: argparse.Namespace) -> None:
 
 def _print_result(result: "remotetune.TuningResult") -> None:
     from remotetune.recipes.notices import size
+    from remotetune.recipes.training.output import MERGED
 
     for sample in result.samples:
         print()
@@ -84,6 +85,8 @@ def _print_result(result: "remotetune.TuningResult") -> None:
         ("Peak memory", size(metrics["peak_memory_bytes"])),
         (result.adapter.name.capitalize(), result.adapter),
     ]
+    if (merged := result.output / MERGED).is_dir():
+        rows.append(("Merged", merged))
     print()
     print_table(rows)
 

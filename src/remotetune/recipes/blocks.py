@@ -96,7 +96,9 @@ def apply_lora(
     adapted = engines.blocks(_engine_of(model)).apply_lora(model, origin, make, config.lora.dropout)
     # An adapter goes on with its own tokens and template, unless the settings name others.
     keeps_own = source and not origin.settings.add_tokens
-    _origins[adapted] = Model.open(origin.settings, source) if keeps_own else origin
+    # Marked as named, or the adapter's base would take its place.
+    named = origin.settings.model_copy(update={"name": origin.settings.name})
+    _origins[adapted] = Model.open(named, source) if keeps_own else origin
     return adapted
 
 

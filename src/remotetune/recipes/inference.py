@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from remotetune.errors import ConfigError
 from remotetune.recipes import engines
 from remotetune.recipes.adapter import CONFIG_FILE, Adapter
 from remotetune.recipes.config import EngineName, TuningConfig
@@ -53,21 +54,17 @@ def open_tuned(
 ) -> tuple[Model, Adapter | None, str | None]:
     """The model, the adapter and where that is.
 
-    With no model named, it is the adapter's own. A run that trained every weight gives a whole
-    model as its adapter, which then is the model.
+    A run that trained every weight gives a whole model as its adapter, which then is the model.
     """
     settings = config.model
+    if adapter and settings.adapter and os.fspath(adapter) != settings.adapter:
+        raise ConfigError("adapter and model.adapter name two adapters.\n  Give one of them.")
     given = os.fspath(adapter) if adapter else settings.adapter
     if not given:
         return Model.open(settings), None, None
     source = find_adapter(given)
     if whole := _whole_model(source):
         return Model.open(settings.model_copy(update={"name": whole})), None, source
-    if "name" not in settings.model_fields_set:
-        stored = Repository.open(source, None, holding=CONFIG_FILE).json(CONFIG_FILE)
-        base = {"name": stored.get("base_model_name_or_path"), "revision": stored.get("revision")}
-        base["revision"] = settings.revision or base["revision"]
-        settings = settings.model_copy(update=base) if base["name"] else settings
     return Model.open(settings, source), Adapter.load(source), source
 
 

@@ -28,7 +28,7 @@ def fit(mesh: MeshConfig, devices: int, hosts: int = 1) -> MeshSizes:
         raise ConfigError(
             f"The mesh {asked} does not fit {has}.\n"
             f"  Choose sizes whose product divides the devices{rule}, or leave mesh out. "
-            "target='simulate' gives an accelerator's devices on this machine."
+            "A job with target='simulate' has an accelerator's devices on this machine."
         )
     rest = devices // named
     if mesh.fsdp is None:

@@ -37,10 +37,19 @@ class Model:
         folder: Path | None = None,
         tokenizer: Path | None = None,
     ) -> Self:
-        """`folder` and `tokenizer` stand in for the folders that `settings` name."""
-        repository = vocabulary = Repository.open(
-            str(folder or settings.name), settings.revision, holding="config.json"
-        )
+        """`folder` and `tokenizer` stand in for the folders that `settings` name.
+
+        With no model named, it is the adapter's own.
+        """
+        own = _base_of(adapter, settings) if adapter else None
+        settings = own or settings
+        try:
+            repository = vocabulary = Repository.open(
+                str(folder or settings.name), settings.revision, holding="config.json"
+            )
+        except ModelError as error:
+            hint = "\n  This is the model that the adapter names. Name another as the model."
+            raise ModelError(f"{error}{hint * bool(own)}") from None
         if settings.tokenizer:
             vocabulary = Repository.open(
                 str(tokenizer or settings.tokenizer), None, holding=_TOKENIZER_FILE
@@ -55,6 +64,10 @@ class Model:
     @property
     def type(self) -> str:
         return str(self.config.get("model_type"))
+
+    @property
+    def is_encoder(self) -> bool:
+        return any(kind.endswith("ForMaskedLM") for kind in self.config.get("architectures") or ())
 
     @property
     def width(self) -> int | None:
@@ -174,3 +187,12 @@ class Model:
             raise ModelError(
                 f"Cannot load the {what} of {source.name}: {reason}\n  {advice}"
             ) from error
+
+
+def _base_of(adapter: str, settings: ModelConfig) -> ModelConfig | None:
+    if "name" in settings.model_fields_set:
+        return None
+    stored = Repository.open(adapter, None, holding=CONFIG_FILE).json(CONFIG_FILE)
+    name, revision = stored.get("base_model_name_or_path"), stored.get("revision")
+    base = {"name": name, "revision": settings.revision or revision}
+    return settings.model_copy(update=base) if name else None

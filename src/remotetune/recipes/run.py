@@ -11,6 +11,7 @@ from remotetune.recipes import engines, tracking
 from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.data import split
+from remotetune.recipes.data.columns import is_label
 from remotetune.recipes.data.labels import choose_labels
 from remotetune.recipes.data.rows import load_table
 from remotetune.recipes.data.shapes import Row
@@ -73,7 +74,13 @@ class Run:
         model = Model.open(
             config.model, sources.adapter, folder=sources.model, tokenizer=sources.tokenizer
         )
+        config = config.model_copy(update={"model": model.settings})
         engines.check_supports(engine, model, config, installed=installed)
+        if model.is_encoder and config.task != "classify":
+            raise ModelError(
+                f"{config.model.name} is an encoder, which writes no text.\n"
+                "  Pass task='classify', or another model."
+            )
         if installed:
             tracking.check_installed(config.track)
         if config.merge:
@@ -101,6 +108,25 @@ class Run:
             table.unused_columns,
             labels,
         )
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is allowed, and may well be an oversight."""
+        config, defaults = self.config, TuningConfig()
+        needs = {
+            name: f"track='{name}'" for name in ("wandb", "mlflow") if name not in config.track
+        }
+        if config.task != "dpo":
+            needs["dpo"] = "task='dpo'"
+        found = [
+            f"the {name} settings have no effect without {need}."
+            for name, need in needs.items()
+            if getattr(config, name).model_dump() != getattr(defaults, name).model_dump()
+        ]
+        learns_text = config.task == "sft" and self.train_rows[0].text is not None
+        if learns_text and any(map(is_label, self.unused_columns)):
+            found.append("this run learns to write. To learn the labels, pass task='classify'.")
+        return found
 
     def at_revision(self, revision: str | None) -> Self:
         """This run on the commit of the model that it began with."""

@@ -64,7 +64,7 @@ def _checked_run(container: Container) -> Run:
     is_named = config.task == resolve(None, settings, task="dpo").task
     sources = dataclasses.replace(Sources.of(config), model=weights)
     if not is_named:
-        tasks: list[TaskName] = ["dpo"] if "dpo" in settings else ["dpo", "sft"]
+        tasks: list[TaskName] = ["dpo"] if "dpo" in settings else ["dpo", "classify", "sft"]
         task = fitting_task(sources.data, config.data, tasks)
         config = config.model_copy(update={"task": task})
     return Run.check(config, sources)

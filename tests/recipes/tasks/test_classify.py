@@ -107,3 +107,13 @@ def test_what_cannot_classify_is_refused(tune, checkpoint):
         )
     with pytest.raises(errors.ModelError, match="has labels"):
         recipes.predict(checkpoint("llama"), ["a"])
+
+
+def test_a_forgotten_task_or_tracker_is_pointed_out(tune, capsys):
+    with pytest.raises(errors.ModelError, match=r"(?s)an encoder.*task='classify'"):
+        tune("distilbert")
+    data = {"path": tiny.write_rows("labelled.jsonl", tiny.LABELLED[:4])}
+    tune(data=data, dpo={"beta": 0.3}, mlflow={"register_as": "x"})
+    said = capsys.readouterr().err
+    assert all(cure in said for cure in ("task='classify'", "task='dpo'", "track='mlflow'"))
+    assert "wandb" not in said

@@ -40,6 +40,10 @@ _QUESTION_NAMES = ("prompt", "instruction", "question", "query", "source", "inpu
 _ANSWER_NAMES = ("completion", "output", "answer", "response", "target", "reply")
 
 
+def is_label(column: str) -> bool:
+    return column.strip().lower() in ("label", *_SYNONYMS["classify"]["label"])
+
+
 def match_columns(
     name: str, found: list[str], named: Mapping[Role, str], task: TaskName
 ) -> dict[Role, str]:
@@ -81,6 +85,7 @@ def match_columns(
         flags = " ".join(f"--data.columns.{role} {free.get(role, 'COLUMN')}" for role in roles)
         raise DataError(
             f"{name} lacks a column that {task} needs.\n{listing}\n  Name the columns: {flags}"
+            + "\n  For rows with one answer each, the task is sft." * bool(answer)
         )
     if {"chosen", "rejected"} <= free.keys():
         raise DataError(f"{name} holds preference pairs.\n{listing}\n  Pass task='dpo'.")

@@ -38,7 +38,7 @@ class Layout:
         longest = max(len(run.ids) for example in examples for run in example.runs)
         fullest = min(bin_tokens, sum(example.tokens for example in examples))
         if packing != "none" and not engine.can_pack(fullest, longest):
-            notice("This model gives other results for packed rows, so rows are padded instead.")
+            notice("This kind of model cannot take packed rows, so they are padded instead.")
             packing = "none"
         return cls(packing, bin_tokens, team, paired)
 

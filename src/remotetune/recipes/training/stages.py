@@ -63,6 +63,8 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
     )
     if run.unused_columns:
         notice(f"These columns are not used: {', '.join(run.unused_columns)}.")
+    for advice in run.warnings:
+        notice(f"Warning: {advice}")
     task = tasks.create(config, run.model, run.train_rows, run.eval_rows, run.labels)
     engine = _load_engine(run, team)
     examples = [*task.training.kept, *task.held_out]
