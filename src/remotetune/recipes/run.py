@@ -76,11 +76,6 @@ class Run:
         )
         config = config.model_copy(update={"model": model.settings})
         engines.check_supports(engine, model, config, installed=installed)
-        if model.is_encoder and config.task != "classify":
-            raise ModelError(
-                f"{config.model.name} is an encoder, which writes no text.\n"
-                "  Pass task='classify', or another model."
-            )
         if installed:
             tracking.check_installed(config.track)
         if config.merge:
@@ -93,6 +88,11 @@ class Run:
         parent = Adapter.load(sources.adapter) if sources.adapter else None
         if parent:
             _check_agrees(config, parent)
+        if model.is_encoder and config.task != "classify":
+            raise ModelError(
+                f"{config.model.name} is an encoder, which writes no text.\n"
+                "  Pass task='classify', or another model."
+            )
         labels: tuple[str, ...] = ()
         if config.task == "classify":
             labels = choose_labels(rows, eval_rows, parent.labels if parent else (), model.config)
