@@ -82,7 +82,7 @@ def test_gemma_is_tuned_with_nf4_on_a_slice_and_the_adapter_comes_back(
     there = run_tuning(**settings, output="run", target=gke.url, accelerator=accelerator)
     [job] = jobs()
     assert there.metrics["engine"] == "jax"
-    assert any("Each of the 2 hosts" in line for line in job.logs()) == (hosts == 2)
+    assert any("Each of the 2 processes" in line for line in job.logs()) == (hosts == 2)
     assert there.metrics["eval_loss"] < there.metrics["eval_loss_before"]
 
     # The adapter is the one that the same run makes here, on one host.
