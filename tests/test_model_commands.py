@@ -57,6 +57,12 @@ def test_sample_evaluate_and_merge(checkpoint, call, monkeypatch):
     assert "'model.quantize'" in call("sample", "--model.quantise", "nf4", "Hi", status=2)
 
 
+def test_evaluate_says_that_it_holds_no_rows_out(checkpoint, capsys):
+    data = {"path": tiny.write_rows("a.jsonl", tiny.ORDERS[:4]), "eval": 0.5}
+    assert recipes.evaluate(checkpoint("llama"), data)["eval_rows"] == 4
+    assert "data.eval has no effect" in capsys.readouterr().err
+
+
 def test_predict(checkpoint, call):
     data = tiny.write_rows("a.jsonl", tiny.LABELLED)
     result = recipes.classify(model=checkpoint("distilbert"), data=data, train={"steps": 1})

@@ -11,6 +11,7 @@ from remotetune.recipes.config import TaskName, TuningConfig
 from remotetune.recipes.data.rows import fitting_task, load_table
 from remotetune.recipes.inference import Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
+from remotetune.recipes.notices import notice
 from remotetune.recipes.sources import find_adapter, local_path
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.layout import Layout
@@ -38,6 +39,8 @@ def evaluate(
     if config.data.path is None:
         raise ConfigError("data has no path.\n  Name a JSON, JSON Lines or CSV file.")
     path = local_path(config.data.path)
+    if config.data.eval:
+        notice(f"Warning: data.eval has no effect here. Every row of {path.name} is scored.")
     inference = Inference.open(config, adapter)
     if task and (task == "classify") != bool(inference.labels):
         has = "is" if inference.labels else "is not"

@@ -14,7 +14,7 @@ from wandb.proto import wandb_internal_pb2
 from remotetune import TuningConfig, errors, run_tuning
 from remotetune.recipes.tracking import courier
 from remotetune.recipes.tracking.mlflow import for_job
-from tests import programs, servers, tiny
+from tests import programs, servers
 from tests.recipes.curves import column
 
 TRAIN = {"steps": 5, "batch_size": 2, "save_every": 2}
@@ -198,6 +198,8 @@ def test_a_missing_client_or_a_stored_password_is_refused_before_the_run(tune, m
     with pytest.raises(errors.ConfigError, match="MLFLOW_TRACKING_URI") as caught:
         tune(mlflow={"tracking_uri": "https://me:hunter2@localhost"})
     assert "hunter2" not in str(caught.value)
-    monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(errors.MissingExtraError, match=r"remotetune\[tensorboard\]"):
-        tune(track="tensorboard", data={"path": tiny.write_rows("a.jsonl", tiny.ORDERS[:2])})
+    for name in ("tensorboard", "mlflow", "wandb"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    with pytest.raises(errors.MissingExtraError, match=r"remotetune\[tensorboard,mlflow\]"):
+        tune(track=["tensorboard", "wandb", "mlflow"])

@@ -32,10 +32,10 @@ CREDENTIALS: dict[TrackerName, tuple[str, ...]] = {
 
 
 def check_installed(names: Iterable[TrackerName]) -> None:
-    for name in names:
-        # With no key wandb is off, and so is not needed.
-        if not find_spec(name) and not (name == "wandb" and wandb.why_off()):
-            raise missing_extra(name, f"The {name} tracker")
+    # With no key wandb is off, and so is not needed.
+    needed = [name for name in dict.fromkeys(names) if not (name == "wandb" and wandb.why_off())]
+    if missing := [name for name in needed if not find_spec(name)]:
+        raise missing_extra(",".join(missing), f"Tracking with {' and '.join(missing)}")
 
 
 class Trackers:
