@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from remotetune import urls
+from remotetune.accelerators import Kind
 from remotetune.errors import JobNotFoundError, UnreachableError
 from remotetune.execution import targets, waiting
 from remotetune.execution.bundle import without_project
@@ -29,6 +30,7 @@ from remotetune.recipes.run import Run
 from remotetune.recipes.settings import ConfigSource, resolve
 from remotetune.recipes.sources import Sources
 from remotetune.recipes.training import checkpoint
+from remotetune.recipes.training.lease import Lease
 from remotetune.recipes.training.output import CONFIG, FORMAT_VERSION, MERGED, OutputFolder
 from remotetune.recipes.training.progress import WIDTH_VARIABLE
 from remotetune.recipes.training.result import TuningResult
@@ -109,6 +111,8 @@ class _Launch:
     def job(self, *, show_bar: bool) -> Job[TuningResult]:
         """The job that is already at work for this output, or else a new one."""
         with self.folder.claimed():
+            if self.folder.bucket:
+                Lease(self.folder.bucket).wait_until_free()
             if job := self._earlier_job():
                 return job
             job = self._start(show_bar)
@@ -168,11 +172,7 @@ class _Launch:
         placement = place(self._target, options)
         if placement.kind == "tpu" and run.engine != "jax":
             run = self._check(on_tpu=True)
-        accelerator = options.resolved_accelerator()
-        if run.engine == "torch":
-            mesh.check_processes(run.config.mesh, placement.hosts)
-        elif accelerator and accelerator.kind != "cpu":
-            mesh.fit(run.config.mesh, accelerator.chips_per_host, placement.hosts)
+        self._check_mesh(run, placement.hosts, placement.kind)
         if show_bar and placement.hosts == 1:  # The log of several shows only whole lines.
             width = str(shutil.get_terminal_size().columns)
             options = options.updated(env={WIDTH_VARIABLE: width, **options.env})
@@ -207,6 +207,17 @@ class _Launch:
         else:
             self.folder.set_aside_unfinished()
         return launcher.start((), arguments, deliver_to=self.folder.path)
+
+    def _check_mesh(self, run: Run, hosts: int, kind: Kind) -> None:
+        """Where only the host knows its devices, the check is made there."""
+        accelerator = self._options.resolved_accelerator()
+        if accelerator and accelerator.kind != "cpu":
+            chips = accelerator.chips_per_host
+        elif kind == "cpu" and run.engine == "torch":
+            chips = 1
+        else:
+            return
+        mesh.Meshes(run.engine, run.model, run.config, mesh.Hardware(hosts, chips)).possible()
 
     def _folder(self, name: str | None) -> Data | Path | None:
         """A folder of weights is read in place where it can be. A hub's name needs nothing."""

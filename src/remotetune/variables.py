@@ -9,6 +9,9 @@ from dotenv import dotenv_values, find_dotenv
 from remotetune.encoding import decode
 from remotetune.errors import ConfigError
 
+# How many devices a host of the simulate target has. JAX has a variable of its own for that.
+SIMULATED_DEVICES = "REMOTETUNE_SIMULATED_DEVICES"
+
 
 def user_variables() -> dict[str, str]:
     """The environment laid over the nearest `.env`, both as they are now."""

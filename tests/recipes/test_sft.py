@@ -121,7 +121,7 @@ def test_a_step_that_is_not_finite_leaves_no_trace(tune, engine, monkeypatch):
     monkeypatch.setattr(
         kind,
         "forward_backward",
-        lambda self, batch, loss: real(self, batch, Loss(loss.formula, loss.terms * next(weights))),
+        lambda self, bins, loss: real(self, bins, Loss(loss.formula, loss.terms * next(weights))),
     )
     spoiled = tune(engine=engine, train={**train, "steps": 4})
     assert [line.get("skipped") for line in spoiled.history] == [None, True, None, None]

@@ -1,45 +1,193 @@
-"""Fits the mesh that the settings ask for to the devices that there are."""
+"""Which meshes a run can use on some devices, and which of them it takes. Imports no framework."""
 
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from remotetune.errors import ConfigError
+from remotetune.recipes.config import EngineName, TuningConfig
+from remotetune.recipes.models import Model
 from remotetune.recipes.sections import MeshConfig
 
+# Those of the building blocks, and of JAX.
 AXES = ("dp", "fsdp", "tp")
+
+# The rest of a device is for activations.
+_SHARE_FOR_WEIGHTS = 1 / 3
+_MOST_SUGGESTED = 6
+# Families whose layers have Llama's projections, and pass on nothing but the hidden state.
+_PLAIN_DECODERS = (
+    "cohere",
+    "gemma2",
+    "gemma3",
+    "gemma3_text",
+    "granite",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+)
+# The others keep state that spans a weight's rows or blocks.
+_ELEMENTWISE_OPTIMIZERS = ("adamw", "paged_adamw", "sgd")
 
 
 class MeshSizes(NamedTuple):
-    dp: int
-    fsdp: int
-    tp: int
+    dp: int = 1
+    fsdp: int = 1
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def lanes(self) -> int:
+        """How many groups of devices take rows of their own."""
+        return self.dp * self.fsdp
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self)
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.devices > self.dp
+
+    def __str__(self) -> str:
+        return f"dp={self.dp}, fsdp={self.fsdp}, tp={self.tp}" + f", pp={self.pp}" * (self.pp > 1)
 
 
-def fit(mesh: MeshConfig, devices: int, hosts: int = 1) -> MeshSizes:
-    """The sizes within one host of `devices`. Only `dp` spans hosts.
+@dataclass(frozen=True)
+class Hardware:
+    hosts: int
+    devices_per_host: int
 
-    What the named axes leave over goes to `fsdp`, or to `dp` if `fsdp` is named.
-    """
-    dp, uneven = divmod(mesh.dp or hosts, hosts)
-    named = dp * (mesh.fsdp or 1) * (mesh.tp or 1)
-    if uneven or devices % named:
+    @property
+    def devices(self) -> int:
+        return self.hosts * self.devices_per_host
+
+    def __str__(self) -> str:
+        each = f" on each of {self.hosts} hosts" * (self.hosts > 1)
+        return f"{self.devices_per_host} device(s){each}"
+
+
+def fit(mesh: MeshConfig, hardware: Hardware) -> list[MeshSizes]:
+    """Those with the sizes that are named, least split first. dp and fsdp take what is left."""
+    named = MeshSizes(*(size or 1 for _, size in mesh))
+    rest, uneven = divmod(hardware.devices, named.devices)
+    is_complete = mesh.dp and mesh.fsdp
+    if uneven or (is_complete and named.devices % hardware.hosts):
         asked = ", ".join(f"{axis}={size}" for axis, size in mesh if size)
-        has = f"{devices} device(s)" + (f" on each of {hosts} hosts" if hosts > 1 else "")
-        rule = ", with dp a multiple of the hosts" if hosts > 1 else ""
+        rule = " and is a multiple of the hosts" * (hardware.hosts > 1)
         raise ConfigError(
-            f"The mesh {asked} does not fit {has}.\n"
+            f"The mesh {asked} does not fit {hardware}.\n"
             f"  Choose sizes whose product divides the devices{rule}, or leave mesh out. "
             "A job with target='simulate' has an accelerator's devices on this machine."
         )
-    rest = devices // named
-    if mesh.fsdp is None:
-        return MeshSizes(dp, rest, mesh.tp or 1)
-    return MeshSizes(dp if mesh.dp else rest, mesh.fsdp, mesh.tp or 1)
+    if is_complete:
+        return [named]
+    shares = [1] if mesh.fsdp else [rest] if mesh.dp else _divisors(rest)
+    return [named._replace(dp=named.dp * rest // n, fsdp=named.fsdp * n) for n in shares]
 
 
-def check_processes(mesh: MeshConfig, processes: int) -> None:
-    """The torch engine has a device for each process."""
-    if mesh.dp not in (None, processes):
+@dataclass(frozen=True)
+class Meshes:
+    """Goes by config.json and the settings alone, so it can refuse before a job ships."""
+
+    engine: EngineName
+    model: Model
+    config: TuningConfig
+    hardware: Hardware
+
+    def possible(self) -> list[MeshSizes]:
+        if not any(size for _, size in self.config.mesh):
+            return list(self._workable())
+        fitting = fit(self.config.mesh, self.hardware)
+        if found := [sizes for sizes in fitting if not self._objection(sizes)]:
+            return found
+        workable = sorted(self._workable(), key=lambda sizes: sizes[::-1])
+        listed = "; ".join(map(_brief, workable[:_MOST_SUGGESTED]))
         raise ConfigError(
-            f"mesh.dp is {mesh.dp}, and the torch engine has {processes} process(es), each with "
-            f"one device.\n  Pass hosts={mesh.dp}, or start the script with torchrun."
+            f"The mesh {fitting[0]} cannot be used: {self._objection(fitting[0])}.\n"
+            f"  Leave mesh out, or use one that works on {self.hardware}: {listed}"
         )
+
+    def choose(self, need: Callable[[MeshSizes], float], memory: int | None) -> MeshSizes:
+        """The one with the least communication that fits, or else the one that comes nearest.
+
+        `need` gives the bytes that weights, gradients and moments take on a device.
+        """
+        possible = self.possible()
+        if len(possible) == 1:
+            return possible[0]
+        room = memory * _SHARE_FOR_WEIGHTS if memory else math.inf
+
+        def cost(sizes: MeshSizes) -> tuple[float, ...]:
+            without_rows = max(0, sizes.lanes - self.config.train.batch_size)
+            return max(room, need(sizes)), sizes.pp, without_rows, sizes.tp, sizes.fsdp
+
+        return min(possible, key=cost)
+
+    def _workable(self) -> Iterator[MeshSizes]:
+        """Those that use every device. tp stays within a host, whose links are the fast ones."""
+        devices = self.hardware.devices
+        across = [
+            n for n in _divisors(self.hardware.devices_per_host) if splits_heads(self.model, n)
+        ]
+        for fsdp, tp, pp in itertools.product(_divisors(devices), across, _divisors(devices)):
+            dp, uneven = divmod(devices, fsdp * tp * pp)
+            if not uneven and not self._objection(sizes := MeshSizes(dp, fsdp, tp, pp)):
+                yield sizes
+
+    def _objection(self, sizes: MeshSizes) -> str | None:
+        width = _size(self.model, "intermediate_size")
+        if self.engine == "torch" and (objection := self._torch_objection(sizes)):
+            return objection
+        if self.engine == "jax" and sizes.pp > 1:
+            return "pipeline stages need engine='torch'"
+        if width and width % sizes.tp:
+            return f"tp does not divide the width of this model's MLP, {width}"
+        return None
+
+    def _torch_objection(self, sizes: MeshSizes) -> str | None:
+        quantize, optimizer = self.config.model.quantize, self.config.train.optimizer
+        layers = _size(self.model, "num_hidden_layers")
+        splits_trained = sizes.tp > 1 or (sizes.fsdp > 1 and not self.config.lora.rank)
+        if sizes.tp * sizes.pp > 1 and self.model.type not in _PLAIN_DECODERS:
+            return f"tp and pp take {', '.join(_PLAIN_DECODERS)}, and not {self.model.type}"
+        if layers and sizes.pp > layers:
+            return f"the model has only {layers} layers for its stages"
+        if quantize != "none" and sizes.tp > 1:
+            return f"torch's tensor parallelism cannot split {quantize} weights"
+        if quantize == "int8" and sizes.fsdp > 1:
+            return "FSDP cannot split int8 weights, though it can split nf4"
+        if splits_trained and optimizer not in _ELEMENTWISE_OPTIMIZERS:
+            return f"on torch, {optimizer} cannot train weights that are split, though adamw can"
+        return None
+
+
+def splits_heads(model: Model, tp: int) -> bool:
+    """Otherwise attention is whole on each of the `tp` devices, which split only the MLP."""
+    keys = ("num_attention_heads", "num_key_value_heads")
+    return all((_size(model, key) or tp) % tp == 0 for key in keys)
+
+
+def bytes_per_weight(config: TuningConfig, dtype: str, *, quantised: bool) -> float:
+    """With its gradient and moments if it is trained. An adapter is too small to count."""
+    if not config.lora.rank:
+        return {"sgd": 8, "adafactor": 8, "adamw_8bit": 10}.get(config.train.optimizer, 16)
+    stored = {"nf4": 0.5 + 4 / 64, "int8": 1.0} if quantised else {}
+    return stored.get(config.model.quantize, 4.0 if dtype == "float32" else 2.0)
+
+
+def _size(model: Model, key: str) -> int | None:
+    size = (model.config.get("text_config") or model.config).get(key)
+    return size if isinstance(size, int) else None
+
+
+def _brief(sizes: MeshSizes) -> str:
+    named = (f"{axis}={size}" for axis, size in sizes._asdict().items() if size > 1)
+    return ", ".join(named) or "dp=1"
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]

@@ -68,12 +68,29 @@ def _interval(value: object, parse: pydantic.ValidatorFunctionWrapHandler) -> ob
         raise ValueError("should be a number of steps, or 'epoch'") from None
 
 
+def seconds_in(text: str) -> float | None:
+    """Reads a time such as 90s, 10m or 1.5h."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)", text)
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2][0]] if found else None
+
+
+def _interval_or_time(value: object, parse: pydantic.ValidatorFunctionWrapHandler) -> object:
+    with contextlib.suppress(pydantic.ValidationError):
+        parsed = parse(int(value) if isinstance(value, str) and value.isdecimal() else value)
+        if not isinstance(parsed, str) or parsed == "epoch" or seconds_in(parsed) is not None:
+            return parsed
+    raise ValueError("should be a number of steps, 'epoch', or a time such as '90s' or '10m'")
+
+
 Location = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(separated)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
 Interval = Annotated[
     Annotated[int, Field(ge=0)] | Literal["epoch"] | None, pydantic.WrapValidator(_interval)
+]
+SaveInterval = Annotated[
+    Annotated[int, Field(ge=0)] | str | None, pydantic.WrapValidator(_interval_or_time)
 ]
 
 
@@ -190,9 +207,9 @@ class TrainConfig(Section):
     eval_every: Interval = Field(
         default=None, description="steps between evaluations, or epoch, besides the first and last"
     )
-    save_every: Interval = Field(
+    save_every: SaveInterval = Field(
         default=None,
-        description="steps between checkpoints, or epoch; ten minutes by default, and 0 for none",
+        description="steps between checkpoints, epoch, or a time such as 90s; 10m by default",
     )
     keep: Count = Field(default=2, description="how many checkpoints are kept")
     deterministic: bool = Field(
@@ -229,12 +246,14 @@ class DpoConfig(Section):
 
 
 class MeshConfig(Section):
-    dp: Count | None = Field(default=None, description="copies of the model")
+    dp: Count | None = Field(
+        default=None, description="copies of the model, each with its own rows"
+    )
     fsdp: Count | None = Field(
-        default=None,
-        description="devices that split the weights and the tokens; by default the rest",
+        default=None, description="devices that split the weights, each with its own rows"
     )
     tp: Count | None = Field(default=None, description="devices that split each matrix product")
+    pp: Count | None = Field(default=None, description="stages that split the layers, on torch")
 
 
 class WandbConfig(Section):

@@ -1,7 +1,7 @@
-"""The processes of a run. Each holds the whole model, and takes its share of every batch."""
+"""The processes of a run, and what they do together."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,14 +9,17 @@ import numpy as np
 import numpy.typing as npt
 
 from remotetune.errors import RemoteTuneError
+from remotetune.recipes.tensors import Tensor, Tensors
 
 T = TypeVar("T")
 Vector = npt.NDArray[np.float32]
 
+MOST_BYTES_AT_ONCE = 2**28
+
 
 @dataclass(frozen=True)
 class Team:
-    """Every member has to call `total`, `broadcast` and `by_leader`, in the same order."""
+    """Every member has to call `total`, `broadcast`, `by_leader` and `lend`, in the same order."""
 
     rank: int
     size: int
@@ -28,10 +31,6 @@ class Team:
     @property
     def leads(self) -> bool:
         return self.rank == 0
-
-    @property
-    def share(self) -> slice:
-        return slice(self.rank, None, self.size)
 
     def by_leader(self, work: Callable[[], T]) -> T:
         """The first member does the work. Every member gets its result, or its error."""
@@ -45,6 +44,33 @@ class Team:
             raise shared
         return shared
 
+    def lend(self, tensors: Tensors) -> Mapping[str, Tensor]:
+        """The first member's tensors. Every member has to read the same ones, in the same order."""
+        is_small = sum(tensor.nbytes for tensor in tensors.values()) <= MOST_BYTES_AT_ONCE
+        lent = self.broadcast(tensors if is_small else list(tensors))
+        return lent if isinstance(lent, dict) else _OnLoan(self, lent, tensors)
+
+
+@dataclass(frozen=True)
+class _OnLoan(Mapping[str, Tensor]):
+    """Sends a tensor when it is read, so that only the first member ever holds them all."""
+
+    team: Team
+    names: list[str]
+    tensors: Tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.names:
+            raise KeyError(name)
+        tensor: Tensor = self.team.broadcast(self.tensors.get(name))
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
 
 ALONE = Team(0, 1, lambda vector: vector, lambda value: value)
 
@@ -54,3 +80,8 @@ def place_in_launch() -> tuple[int, int]:
     if "RANK" not in os.environ:
         return 0, 1
     return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def place_on_host() -> tuple[int, int]:
+    """The same among the processes of this host."""
+    return int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

@@ -44,4 +44,4 @@ def gradients(engine):
     """The gradient added up so far, under PEFT's names."""
     if hasattr(engine, "decoder"):
         return engine._named(engine._gradient)
-    return {name: p.grad.cpu().numpy() for name, p in engine._parameters.items()}
+    return {name: p.grad.cpu().numpy() for name, p in engine._spread.trained.parameters.items()}

@@ -22,8 +22,8 @@ def step(engine, examples, packing, bin_tokens):
     engine.discard_gradient()
     weight = 1 / sum(example.labels for example in examples)
     surprise = base.Loss(weighted_surprise, np.full((len(examples), 1), weight, np.float32))
-    bins = pack(examples, packing, bin_tokens)
-    loss = -weight * sum(engine.forward_backward(batch, surprise)().sum() for batch in bins)
+    rounds = [[batch] for batch in pack(examples, packing, bin_tokens)]
+    loss = -weight * sum(scores.sum() for _, scores in engine.forward_backward(rounds, surprise)())
     return loss, flat(harness.gradients(engine))
 
 
@@ -62,7 +62,7 @@ def test_dropout_acts_in_training_only_and_checkpointing_changes_nothing(checkpo
     first, second = (step(plain, examples, "tree", 2048) for _ in range(2))
     assert abs(first[0] - expected) > 1e-3
     assert abs(first[0] - second[0]) > 1e-4
-    assert -plain.forward(batch).mean() == pytest.approx(expected, abs=1e-5)
+    assert -plain.forward([[batch]])[0][1].mean() == pytest.approx(expected, abs=1e-5)
 
     checkpointed = harness.load(engine, folder, "peft", lora={"dropout": 0.5}, train=CHECKPOINTING)
     checkpointed.seed_dropout(7)

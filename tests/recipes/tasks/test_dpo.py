@@ -119,9 +119,9 @@ def test_the_prompt_is_computed_once_and_the_reference_once_for_all_epochs(tune,
     for name, bins in seen.items():
         real = getattr(TorchEngine, name)
 
-        def counted(self, batch, *rest, real=real, bins=bins):
-            bins.append(batch)
-            return real(self, batch, *rest)
+        def counted(self, rounds, *rest, real=real, bins=bins):
+            bins.extend(batch for [batch] in rounds)
+            return real(self, rounds, *rest)
 
         monkeypatch.setattr(TorchEngine, name, counted)
     rows = [{"prompt": "~" * 200, "chosen": "a", "rejected": "b"}]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from remotetune import urls
-from remotetune.errors import TargetError
+from remotetune.errors import TargetError, WorkerLostError
 from remotetune.execution import exceptions, pickling, protocol
 from remotetune.execution.host import context, distributed
 from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec
@@ -106,6 +106,8 @@ def _failure(
         if spec.script:
             return Report(now, "error", mask(f"ended its script with sys.exit({error.code!r})."))
         return Report(now, "error", mask(f"called sys.exit({error.code!r}) instead of returning."))
+    if isinstance(error, WorkerLostError):
+        return Report(now, "lost", mask(f"lost a process. {error}"))
     # Our own frames say nothing to the user.
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:

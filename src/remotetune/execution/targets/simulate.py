@@ -6,6 +6,7 @@ from remotetune.accelerators import CPU, Accelerator
 from remotetune.errors import TargetError
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.local import LocalTarget
+from remotetune.variables import SIMULATED_DEVICES
 
 # Each host is a process that may load a framework of several hundred megabytes.
 MOST_HOSTS = 32
@@ -25,5 +26,6 @@ class SimulateTarget(LocalTarget):
             )
         share = max(1, (os.cpu_count() or 1) // hosts)
         threads = {"OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS", str(share))} if hosts > 1 else {}
-        devices = {"JAX_NUM_CPU_DEVICES": str((accelerator or CPU).chips_per_host)}
+        chips = str((accelerator or CPU).chips_per_host)
+        devices = {"JAX_NUM_CPU_DEVICES": chips, SIMULATED_DEVICES: chips}
         return Placement("cpu", hosts, share, threads, CPU_ONLY | devices, gang=True)

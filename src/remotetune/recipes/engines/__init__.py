@@ -3,9 +3,11 @@
 import importlib
 import os
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from remotetune.errors import ConfigError, ModelError, missing_extra
+from remotetune.recipes import mesh
 from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.engines.jax.architecture import check_model_type
@@ -63,16 +65,23 @@ def check_supports(
             f"{model.settings.name} is an encoder-decoder ({model.type}).\n"
             "  Use a causal language model, or for classify an encoder."
         )
-    elif (config.mesh.fsdp or 1) * (config.mesh.tp or 1) > 1:
-        raise ConfigError(
-            "The torch engine does not shard a model, so it takes no mesh.fsdp or mesh.tp.\n"
-            "  Pass engine='jax', or leave them out."
-        )
     elif installed and needs_bitsandbytes and not find_spec("bitsandbytes"):
         raise missing_extra(name, "bitsandbytes, for quantisation and its optimizers,")
 
 
-def join(name: EngineName, device: str) -> Team:
+def processes_on_host(name: EngineName, config: TuningConfig) -> int:
+    """JAX drives a host's devices from one process, and torch needs a process for each."""
+    if name == "jax":
+        return 1
+    from remotetune.recipes.engines.torch import processes
+
+    hardware = mesh.Hardware(place_in_launch()[1], processes.unclaimed_devices(config.device))
+    if hardware.devices_per_host == 1:
+        return 1
+    return mesh.fit(config.mesh, hardware)[0].devices // hardware.hosts
+
+
+def join(name: EngineName, device: str, meeting: Path | None = None) -> Team:
     """The processes that were launched together, which all have to call this."""
     rank, size = place_in_launch()
     if size == 1:
@@ -83,7 +92,7 @@ def join(name: EngineName, device: str) -> Team:
         return hosts.join(rank, size)
     from remotetune.recipes.engines.torch import processes
 
-    return processes.join(device)
+    return processes.join(device, meeting)
 
 
 def load(name: EngineName, setup: EngineSetup) -> Engine:

@@ -2,11 +2,13 @@
 
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
+
+import numpy as np
 
 from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.config import TuningConfig
@@ -15,10 +17,15 @@ from remotetune.recipes.mesh import MeshSizes
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline
 from remotetune.recipes.team import ALONE, Team, Vector
-from remotetune.recipes.tensors import Tensors
+from remotetune.recipes.tensors import Tensor, Tensors
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
+
+# What a mesh works on at once: a bin for each lane, or None for a lane that has run out of rows.
+Round = Sequence[Bin | None]
+# The bins that this process answers for, with their labels' scores. No two answer for one bin.
+Scored = list[tuple[Bin, Vector]]
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,13 @@ class Loss:
     formula: Callable[[Any, Any, Any], Any]
     terms: Vector
 
+    def within(self, bins: Iterable[Bin | None]) -> Self:
+        """The part that these bins hold."""
+        is_present = np.zeros((len(self.terms), 1), bool)
+        for batch in filter(None, bins):
+            is_present[batch.runs] = True
+        return replace(self, terms=self.terms * is_present)
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -64,8 +78,8 @@ class Sampling:
 class Device:
     name: str
     is_cpu: bool
-    # How many like it the host has and the run does not use.
-    idle: int
+    # How many like it this host has, whether or not the run uses them.
+    on_host: int
 
 
 @dataclass(frozen=True)
@@ -79,9 +93,10 @@ class DeviceMemory:
 
 
 class Engine(Protocol):
+    """Every process of the team has to make the same calls, in the same order."""
+
     device: Device
     dtype: str
-    # Within this process.
     mesh: MeshSizes
     outline: Outline
     # The adapter as it was before training.
@@ -90,10 +105,10 @@ class Engine(Protocol):
     def can_pack(self, bin_tokens: int, longest_row: int) -> bool:
         """Whether packed bins of this size give what padded rows give."""
 
-    def forward(self, batch: Bin) -> Vector:
+    def forward(self, rounds: Sequence[Round]) -> Scored:
         """The log-probability of each label, without dropout."""
 
-    def classify(self, batch: Bin) -> Vector:
+    def classify(self, rounds: Sequence[Round]) -> Scored:
         """For each label's node, the log-probability of every class."""
 
     def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[list[int]]:
@@ -101,7 +116,7 @@ class Engine(Protocol):
 
     def seed_dropout(self, seed: int) -> None: ...
 
-    def forward_backward(self, batch: Bin, loss: Loss) -> Callable[[], Vector]:
+    def forward_backward(self, rounds: Sequence[Round], loss: Loss) -> Callable[[], Scored]:
         """Add the loss's gradient. What it returns waits for the labels' log-probabilities."""
 
     def gradient_norm(self) -> float:
@@ -113,12 +128,15 @@ class Engine(Protocol):
     def discard_gradient(self) -> None: ...
 
     def trained(self) -> Tensors:
-        """Copies of what is trained, under PEFT's names or, with no adapter, Hugging Face's."""
+        """Whole copies of what is trained, under PEFT's names or else Hugging Face's.
+
+        Only the first process gets them, here and from `moments`.
+        """
 
     def moments(self) -> Tensors:
         """The optimizer's state, under each weight's name and then torch's name for the moment."""
 
-    def restore(self, trained: Tensors, moments: Tensors) -> None: ...
+    def restore(self, trained: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None: ...
 
     def save_model(self, folder: Path) -> None:
         """Write the weights and configuration of a model that has no adapter."""
@@ -130,6 +148,9 @@ class Engine(Protocol):
 
     def weight_bytes(self) -> int:
         """The memory that the model takes without its adapter."""
+
+    def device_weight_bytes(self) -> int:
+        """The part of that on the fullest device."""
 
     def memory(self) -> DeviceMemory:
         """Of the fullest device."""

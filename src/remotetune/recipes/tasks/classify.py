@@ -56,7 +56,4 @@ class Classify(Task):
 
     def log_probabilities(self, engine: Engine, layout: Layout, rows: Sequence[Example]) -> Tensor:
         """Of each label, for each row."""
-        scores = np.zeros((len(rows), len(self._labels)), np.float32)
-        for batch in layout.bins(rows):
-            scores[batch.runs] = engine.classify(batch)
-        return layout.team.total(scores) if rows else scores
+        return layout.classify(engine, rows, len(self._labels))

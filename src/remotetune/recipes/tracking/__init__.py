@@ -9,7 +9,7 @@ from typing import Any, Self
 from remotetune.errors import missing_extra
 from remotetune.recipes.config import TrackerName, TuningConfig
 from remotetune.recipes.notices import notice
-from remotetune.recipes.team import Team
+from remotetune.recipes.team import Team, place_on_host
 from remotetune.recipes.tracking import mlflow, tensorboard, wandb
 from remotetune.recipes.tracking.base import TrackedRun, Tracker
 from remotetune.recipes.tracking.courier import Courier
@@ -87,8 +87,8 @@ def _create(name: TrackerName, run: TrackedRun, team: Team) -> Tracker | None:
         return None
     if name == "mlflow" and team.leads:
         return mlflow.Mlflow(run)
-    if name == "mlflow" and run.config.mlflow.system_metrics:
-        return mlflow.HostMonitor(run, team.rank)
+    if name == "mlflow" and run.config.mlflow.system_metrics and place_on_host()[0] == 0:
+        return mlflow.HostMonitor(run, team.rank // place_on_host()[1])
     if not team.leads:
         return None
     return wandb.Wandb(run) if name == "wandb" else tensorboard.TensorBoard(run)

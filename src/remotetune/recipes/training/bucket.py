@@ -1,6 +1,7 @@
 """Keeps a copy of an output folder at a URL, through fsspec."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ class Bucket:
         self._path = path
         # The size and time of each file that is the same here and there.
         self._copied: dict[str, tuple[int, int]] = {}
+        self._refusal: str | None = None
 
     def names(self) -> list[str]:
         """The files that are there."""
@@ -35,18 +37,58 @@ class Bucket:
                     filesystem.get_file(f"{root}/{name}", str(partial))
                     self._copied[name] = _stamp(partial.replace(path))
 
-    def push(self, names: list[str], is_pruned: Callable[[str], bool]) -> None:
-        """Send those that have changed, in order. Then remove the pruned ones that are not here."""
-        stale = [name for name in self.names() if is_pruned(name) and name not in names]
-        with urls.reaching(self.url, "write to", OutputError):
-            filesystem, root = self._open()
+    def push(self, names: Iterable[str]) -> None:
+        """Send those that have changed, in order."""
+        with self._writing() as (filesystem, root):
             for name in names:
-                if self._copied.get(name) != (stamp := _stamp(self._path / name)):
-                    filesystem.put_file(str(self._path / name), f"{root}/{name}")
-                    self._copied[name] = stamp
-            for name in stale:
-                filesystem.rm_file(f"{root}/{name}")
+                path = self._path / name
+                if self._copied.get(name) == (stamp := _stamp(path)):
+                    continue
+                if path.suffix == ".safetensors":
+                    filesystem.put_file(str(path), f"{root}/{name}")
+                else:  # It may grow meanwhile, and a client that has measured it would object.
+                    filesystem.pipe_file(f"{root}/{name}", path.read_bytes())
+                self._copied[name] = stamp
+
+    def remove(self, names: Iterable[str]) -> None:
+        with self._writing() as (filesystem, root):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    filesystem.rm_file(f"{root}/{name}")
                 self._copied.pop(name, None)
+
+    def read(self, name: str) -> bytes | None:
+        with urls.reaching(self.url, "read", OutputError), contextlib.suppress(FileNotFoundError):
+            filesystem, root = self._open()
+            filesystem.invalidate_cache()
+            return bytes(filesystem.cat_file(f"{root}/{name}"))
+        return None
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._writing() as (filesystem, root):
+            filesystem.pipe_file(f"{root}/{name}", content)
+
+    def create(self, name: str, content: bytes) -> bool:
+        """Write a file unless there is one."""
+        try:
+            with self._writing() as (filesystem, root):
+                filesystem.pipe_file(f"{root}/{name}", content, mode="create")
+        except OutputError:
+            if self.read(name) is not None:
+                return False
+            self.write(name, content)  # Not every store takes the condition.
+        return True
+
+    def close(self, reason: OutputError) -> None:
+        """Refuse to write from now on."""
+        self._refusal = str(reason)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[tuple[Any, str]]:
+        if self._refusal:
+            raise OutputError(self._refusal)
+        with urls.reaching(self.url, "write to", OutputError):
+            yield self._open()
 
     def _open(self) -> tuple[Any, str]:
         filesystem, root = fsspec.url_to_fs(self.url)

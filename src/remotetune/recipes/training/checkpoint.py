@@ -1,6 +1,7 @@
 """What a resume needs, in one format for both engines."""
 
 import dataclasses
+import errno
 import hashlib
 import json
 import os
@@ -18,7 +19,7 @@ from remotetune.recipes.training.result import Line
 FORMAT_VERSION = 1
 
 FOLDER = "checkpoints"
-# It holds the other files' digests, and goes to a bucket last.
+# It holds the digests, and goes to a bucket last.
 STATE = "state.json"
 _PARTS = ("weights", "optimizer", "task")
 
@@ -69,35 +70,37 @@ class Checkpoints:
 
     output: Path
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+    def save(self, checkpoint: Checkpoint) -> bool:
         """A failure leaves the earlier ones as they are, and the run going."""
         path = self.output / FOLDER / f"step-{checkpoint.state.step:06}"
         partial = path.with_name(".partial")
         try:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            digests = {}
+            state = dataclasses.asdict(checkpoint.state)
+            digests = {"state": _digest_of_state(state)}
             for part in _PARTS:
                 tensors.write(getattr(checkpoint, part), partial / f"{part}.safetensors")
                 digests[part] = _digest(partial / f"{part}.safetensors")
-            state = dataclasses.asdict(checkpoint.state)
             stored = {"format_version": FORMAT_VERSION, "sha256": digests, "state": state}
             (partial / STATE).write_text(json.dumps(stored) + "\n")
-            for written in partial.iterdir():
-                with written.open("rb") as file:
-                    os.fsync(file.fileno())
+            for written in (*partial.iterdir(), partial):
+                _flush(written)
             partial.rename(path)
+            _flush(path.parent)  # Before an older one goes.
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             notice(f"Warning: cannot save the checkpoint {path}: {error}")
-            return
-        every = self._newest_first()
-        for old in every[every.index(path) + keep :]:
+            return False
+        return True
+
+    def prune(self, keep: int, spared: Path | None = None) -> None:
+        for old in set(self.newest_first()[keep:]) - {spared}:
             shutil.rmtree(old, ignore_errors=True)
 
     def latest(self) -> tuple[Path, State] | None:
         """The newest one that is whole."""
-        for path in self._newest_first():
+        for path in self.newest_first():
             try:
                 return path, _verified_state(path)
             except OutputError:
@@ -112,10 +115,16 @@ class Checkpoints:
         path, state = found
         return Checkpoint(state, *(tensors.read(path / f"{part}.safetensors") for part in _PARTS))
 
-    def _newest_first(self) -> list[Path]:
+    def newest_first(self) -> list[Path]:
         paths = (self.output / FOLDER).glob("step-*")
-        named = [path for path in paths if re.fullmatch(r"step-\d+", path.name)]
-        return sorted(named, key=lambda path: -int(path.name.removeprefix("step-")))
+        steps = {path: step for path in paths if (step := step_of(path.name)) is not None}
+        return sorted(steps, key=lambda path: -steps[path])
+
+
+def step_of(name: str) -> int | None:
+    """Of a checkpoint's folder."""
+    found = re.fullmatch(r"step-(\d+)", name)
+    return int(found[1]) if found else None
 
 
 def _verified_state(path: Path) -> State:
@@ -128,7 +137,25 @@ def _verified_state(path: Path) -> State:
     for part in _PARTS:
         if _digest(path / f"{part}.safetensors") != stored["sha256"][part]:
             raise ValueError(f"{part}.safetensors is not what was written")
+    actual = _digest_of_state(stored["state"])
+    if stored["sha256"].get("state", actual) != actual:  # The format lets it be absent.
+        raise ValueError(f"{STATE} is not what was written")
     return State(**stored["state"])
+
+
+def _digest_of_state(state: object) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # Some network file systems cannot flush a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _digest(path: Path) -> str:

@@ -1,19 +1,23 @@
 """Runs examples through an engine in bins. That changes speed and memory, and not the loss."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.pack import Bin, pack
+from remotetune.recipes.data.pack import pack
 from remotetune.recipes.data.tokenize import Example
-from remotetune.recipes.engines.base import Engine, Loss
+from remotetune.recipes.engines.base import Engine, Loss, Round, Scored
 from remotetune.recipes.notices import notice
 from remotetune.recipes.sections import Packing
 from remotetune.recipes.team import ALONE, Team, Vector
+from remotetune.recipes.training.stopping import Stop
+
+# Agreeing whether to stop makes processes wait for each other, and empties a pipeline.
+_ROUNDS_BETWEEN_CHECKS = 4
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Layout:
     bin_tokens: int
     team: Team
     paired: bool
+    stop: Stop
 
     @classmethod
     def choose(
@@ -37,32 +42,56 @@ class Layout:
         packing = config.data.packing
         longest = max(len(run.ids) for example in examples for run in example.runs)
         fullest = min(bin_tokens, sum(example.tokens for example in examples))
-        if packing != "none" and not engine.can_pack(fullest, longest):
+        if packing != "none" and not team.broadcast(engine.can_pack(fullest, longest)):
             notice("This kind of model cannot take packed rows, so they are padded instead.")
             packing = "none"
-        return cls(packing, bin_tokens, team, paired)
-
-    def bins(self, examples: Sequence[Example]) -> Iterator[Bin]:
-        """This process's share of them."""
-        return pack(
-            examples, self.packing, self.bin_tokens, paired=self.paired, share=self.team.share
-        )
+        return cls(packing, bin_tokens, team, paired, Stop(team))
 
     def forward(self, engine: Engine, examples: Sequence[Example]) -> Vector:
         """Each run's log-probability."""
         sums = np.zeros(sum(len(example.runs) for example in examples), np.float32)
-        for batch in self.bins(examples):
-            np.add.at(sums, batch.runs, engine.forward(batch))
+        for rounds in self._rounds(engine, examples):
+            _add(sums, engine.forward(rounds))
         return self.team.total(sums) if examples else sums
+
+    def classify(self, engine: Engine, examples: Sequence[Example], classes: int) -> Vector:
+        """The log-probability of each class, for each example."""
+        scores = np.zeros((len(examples), classes), np.float32)
+        for rounds in self._rounds(engine, examples):
+            _add(scores, engine.classify(rounds))
+        return self.team.total(scores) if examples else scores
 
     def backward(self, engine: Engine, examples: Sequence[Example], loss: Loss) -> Vector:
         """Add up the loss's gradient, and return each run's log-probability."""
-        pending = []
-        for batch in self.bins(examples):
-            present = np.isin(np.arange(len(loss.terms)), batch.runs)
-            part = dataclasses.replace(loss, terms=loss.terms * present[:, None])
-            pending.append((batch, engine.forward_backward(batch, part)))
         sums = np.zeros(len(loss.terms), np.float32)
-        for batch, scores in pending:
-            np.add.at(sums, batch.runs, scores())
+        earlier: Callable[[], Scored] = list
+        for rounds in self._rounds(engine, examples):
+            # The device has its next work before we wait for the last.
+            started = engine.forward_backward(rounds, loss)
+            _add(sums, earlier())
+            earlier = started
+        _add(sums, earlier())
         return self.team.total(sums)
+
+    def _rounds(self, engine: Engine, examples: Sequence[Example]) -> Iterator[list[Round]]:
+        """A few at a time, so that a long step or evaluation can be broken off between them."""
+        count = engine.mesh.lanes
+        shares = (slice(lane, None, count) for lane in range(count))
+        lanes = [
+            pack(examples, self.packing, self.bin_tokens, paired=self.paired, share=share)
+            for share in shares
+        ]
+        rounds = itertools.zip_longest(*lanes)
+        at_once = _ROUNDS_BETWEEN_CHECKS * engine.mesh.pp if self.team.size > 1 else 1
+        for number in itertools.count():
+            some: list[Round] = list(itertools.islice(rounds, at_once))
+            if not some:
+                return
+            if number:
+                self.stop.check()
+            yield some
+
+
+def _add(sums: Vector, scored: Scored) -> None:
+    for batch, scores in scored:
+        np.add.at(sums, batch.runs, scores)

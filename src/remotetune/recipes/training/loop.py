@@ -20,10 +20,10 @@ from remotetune.recipes.training.checkpoint import State
 from remotetune.recipes.training.layout import Layout
 from remotetune.recipes.training.progress import Progress
 from remotetune.recipes.training.result import Line, finite
+from remotetune.recipes.training.saver import Saver
 from remotetune.recipes.training.schedule import Schedule
 
 MOST_SKIPS_IN_A_ROW = 10
-SECONDS_BETWEEN_CHECKPOINTS = 600
 # float16 gradients are scaled up so that they do not round to zero.
 LARGEST_LOSS_SCALE = 2.0**16
 STEPS_BETWEEN_DOUBLINGS = 200
@@ -48,9 +48,7 @@ class Loop:
         )
         return itertools.islice(order, start, min(stop, self.schedule.steps))
 
-    def run(
-        self, state: State, record: Callable[[Line], None], save: Callable[[], None], traces: Path
-    ) -> None:
+    def run(self, state: State, record: Callable[[Line], None], saver: Saver, traces: Path) -> None:
         """Take the steps that `state` has not, and keep it up to date."""
         settings, schedule = self.config.train, self.schedule
         if schedule.warmup_steps > schedule.steps:
@@ -59,8 +57,7 @@ class Loop:
             )
         if late := [step for step in settings.profile_steps if step > schedule.steps]:
             notice(f"The run has {schedule.steps} steps, so step {late[0]} is not profiled.")
-        saved_at = time.monotonic()
-        started = saved_at - (state.history[-1]["elapsed"] if state.history else 0)
+        started = time.monotonic() - (state.history[-1]["elapsed"] if state.history else 0)
         with Progress(schedule.steps, state.step) as progress:
             for step, rows in enumerate(self.batches(state.step, schedule.steps), state.step + 1):
                 with contextlib.ExitStack() as stack:
@@ -70,26 +67,31 @@ class Loop:
                     line = self._step(step, rows, state)
                     state.busy_seconds += time.monotonic() - step_started
                 state.tokens += sum(self.task.training.kept[row].tokens for row in rows)
-                if step == schedule.steps or schedule.is_due(settings.eval_every, step):
-                    line |= finite(self.task.evaluate(self.engine, self.layout))
-                line["elapsed"] = time.monotonic() - started
+                # The weights have changed, so the step counts even if its evaluation is broken off.
                 state.history.append(line)
+                line["elapsed"] = time.monotonic() - started
+                self.evaluate_if_due(state)
+                line["elapsed"] = time.monotonic() - started
                 record(line)
                 progress.show(line, state.tokens_per_second)
 
                 recent = state.history[-MOST_SKIPS_IN_A_ROW:]
                 if sum("skipped" in line for line in recent) == MOST_SKIPS_IN_A_ROW:
                     raise _diverged(f"{MOST_SKIPS_IN_A_ROW} steps in a row, up to step {step}")
-                is_late = time.monotonic() > saved_at + SECONDS_BETWEEN_CHECKPOINTS
-                if schedule.is_due(settings.save_every, step) or (
-                    settings.save_every is None and is_late
-                ):
-                    save()
-                    saved_at = time.monotonic()
+                if saver.is_due(schedule):
+                    saver.save()
+                self.layout.stop.check()
         if 2 * len(state.losses) < state.step:
             raise _diverged(f"{state.step - len(state.losses)} of {state.step} steps")
         if self.task.held_out and state.history[-1].get("eval_loss") is None:
             raise _diverged("the eval rows at the end")
+
+    def evaluate_if_due(self, state: State) -> None:
+        """Completes the last step's line."""
+        schedule, step = self.schedule, state.step
+        is_due = step == schedule.steps or schedule.is_due(self.config.train.eval_every, step)
+        if step and is_due and "eval_loss" not in state.history[-1]:
+            state.history[-1] |= finite(self.task.evaluate(self.engine, self.layout))
 
     def _step(self, step: int, rows: list[int], state: State) -> Line:
         engine, rate = self.engine, self.schedule.learning_rate(step)
@@ -118,7 +120,7 @@ class Loop:
 
     def _gradient(self, step: int, rows: list[int], scale: float) -> tuple[Scores, float]:
         # Drawn from the step, so that a resumed run needs no stored random state.
-        entropy = np.random.SeedSequence([self.config.seed, step, self.layout.team.rank])
+        entropy = np.random.SeedSequence([self.config.seed, step])
         self.engine.seed_dropout(int(entropy.generate_state(1)[0]) >> 1)
         scores = self.task.accumulate(self.engine, self.layout, rows, scale)
         return scores, self.engine.gradient_norm() / scale

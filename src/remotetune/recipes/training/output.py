@@ -1,6 +1,7 @@
 """A run's output folder. Nothing in one is ever overwritten."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -90,23 +91,42 @@ class OutputFolder:
             self.bucket.pull([CONFIG, *whole])
 
     def publish(self) -> None:
-        """Bring the bucket up to date."""
+        """Bring the bucket up to date, apart from its checkpoints."""
         if not self.bucket:
             return
-        files = (path.relative_to(self.path) for path in self.path.rglob("*") if path.is_file())
+        tops = {*_OURS, "wandb"} - {checkpoint.FOLDER}
+        files = (path for top in tops for path in (self.path / top, *(self.path / top).rglob("*")))
         names = [
-            file.as_posix()
-            for file in files
-            if file.parts[0] in (*_OURS, "wandb") and not any(part[0] == "." for part in file.parts)
+            name
+            for path in files
+            if path.is_file() and "/." not in (name := path.relative_to(self.path).as_posix())
         ]
-        # Checkpoints are not fetched with a finished run, so their absence would mean nothing.
-        pruned = (TENSORBOARD, *[checkpoint.FOLDER] * (self.path / checkpoint.FOLDER).exists())
         try:
-            self.bucket.push(
-                sorted(names, key=_in_order), lambda name: name.partition("/")[0] in pruned
-            )
+            # A resumed run writes its events anew.
+            stale = {name for name in self.bucket.names() if name.startswith(f"{TENSORBOARD}/")}
+            self.bucket.push(sorted(names, key=_in_order))
+            self.bucket.remove(stale.difference(names))
         except OutputError as error:
             raise OutputError(f"{error}\n  The run's files are kept in {self.path}.") from None
+
+    def publish_checkpoint(self, path: Path) -> None:
+        assert self.bucket
+        names = (file.relative_to(self.path).as_posix() for file in path.iterdir())
+        self.bucket.push(sorted(names, key=_in_order))
+
+    def prune_bucket(self, newest: int, keep: int) -> None:
+        """Keep whole checkpoints up to `newest`. A later one was passed over as damaged."""
+        assert self.bucket
+        steps = {
+            name: step
+            for name in self.bucket.names()
+            if name.startswith(f"{checkpoint.FOLDER}/")
+            and (step := checkpoint.step_of(name.split("/")[1])) is not None
+        }
+        whole = {step for name, step in steps.items() if name.endswith(f"/{checkpoint.STATE}")}
+        kept = sorted(step for step in whole if step <= newest)[-keep:]
+        stale = (name for name, step in steps.items() if step not in kept)
+        self.bucket.remove(sorted(stale, key=_in_order, reverse=True))
 
     def try_publishing(self) -> None:
         try:
@@ -180,9 +200,12 @@ class OutputFolder:
         # A later checkpoint is one that was passed over as damaged.
         for name in (PROFILE, checkpoint.FOLDER):
             for path in (self.path / name).glob("step-*"):
-                if (step := path.name.removeprefix("step-")).isdecimal() and int(step) > state.step:
+                if (checkpoint.step_of(path.name) or 0) > state.step:
                     shutil.rmtree(path)
-        (self.path / METRICS).write_text("".join(json.dumps(line) + "\n" for line in state.history))
+        self.write_metrics(state.history)
+
+    def write_metrics(self, lines: list[Line]) -> None:
+        (self.path / METRICS).write_text("".join(json.dumps(line) + "\n" for line in lines))
 
     def write(self, name: str, values: object) -> None:
         partial = self.path / f".{name}.partial"
@@ -190,8 +213,21 @@ class OutputFolder:
         partial.replace(self.path / name)
 
     def record(self, line: Line) -> None:
-        with (self.path / METRICS).open("a") as file:
+        """A full disk does not stop the run, since the file is written again at the end."""
+        with contextlib.suppress(OSError), (self.path / METRICS).open("a") as file:
             file.write(json.dumps(line) + "\n")
+
+    @contextlib.contextmanager
+    def explaining_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # safetensors and tokenizers have errors of their own.
+            if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+                raise
+            raise OutputError(
+                f"The run in {self.path} has run out of disk space: {error}\n  Free some, and make "
+                "the same call with this output. It goes on from its last checkpoint."
+            ) from None
 
     def result(self) -> TuningResult:
         try:

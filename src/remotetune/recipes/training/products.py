@@ -12,6 +12,7 @@ from remotetune.recipes.hub import Repository
 from remotetune.recipes.merge import write_merged
 from remotetune.recipes.notices import notice
 from remotetune.recipes.run import Run
+from remotetune.recipes.team import Team
 from remotetune.recipes.training import output, provenance
 from remotetune.recipes.training.checkpoint import State
 from remotetune.recipes.training.loop import Loop
@@ -19,15 +20,24 @@ from remotetune.recipes.training.output import OutputFolder
 from remotetune.recipes.training.result import ADAPTER, MODEL, Sample
 
 
-def save_weights(run: Run, engine: Engine, folder: OutputFolder) -> None:
+def save_weights(run: Run, engine: Engine, folder: OutputFolder, team: Team) -> None:
+    """Every process hands over its parts, and the first writes."""
     path = folder.path / (ADAPTER if engine.initial else MODEL)
     if engine.initial:
-        dropout = run.config.lora.dropout
-        _adapter(run, engine).save(
-            path, base=run.model.base, dropout=dropout, outline=engine.outline
-        )
+        trained = engine.trained()
     else:
         engine.save_model(path)
+    if not team.leads:
+        return
+    if engine.initial:
+        adapter = dataclasses.replace(
+            engine.initial.holding(trained),
+            task=run.config.task,
+            quantize=run.config.model.quantize,
+        )
+        dropout = run.config.lora.dropout
+        adapter.save(path, base=run.model.base, dropout=dropout, outline=engine.outline)
+    else:
         export.copy_companions(run.model, path, classifies=bool(run.labels))
     run.model.tokenizer.save_pretrained(path)
 
@@ -35,6 +45,7 @@ def save_weights(run: Run, engine: Engine, folder: OutputFolder) -> None:
 def describe(run: Run, loop: Loop, state: State, answers: list[str], folder: OutputFolder) -> None:
     """Ends with the summary, which marks the run as finished."""
     engine, task = loop.engine, loop.task
+    folder.write_metrics(state.history)
     answered = (
         Sample(prompt.shown, state.answers_before.get(prompt.shown, ""), answer, prompt.expected)
         for prompt, answer in zip(task.prompts, answers, strict=True)
@@ -66,12 +77,6 @@ def merge(run: Run, folder: OutputFolder) -> None:
         ) from None
 
 
-def _adapter(run: Run, engine: Engine) -> Adapter:
-    assert engine.initial
-    trained = engine.initial.holding(engine.trained())
-    return dataclasses.replace(trained, task=run.config.task, quantize=run.config.model.quantize)
-
-
 def _summary(run: Run, loop: Loop, state: State) -> dict[str, Any]:
     engine, training = loop.engine, loop.task.training
     memory = engine.memory()
@@ -89,6 +94,7 @@ def _summary(run: Run, loop: Loop, state: State) -> dict[str, Any]:
         "memory_after_bytes": memory.used_bytes,
         "peak_memory_bytes": memory.peak_bytes,
         "weight_bytes": engine.weight_bytes(),
+        "weight_bytes_per_device": engine.device_weight_bytes(),
         "trainable_parameters": engine.trainable_parameters(),
         "train_rows": len(training.kept),
         "eval_rows": len(loop.task.held_out),
@@ -97,4 +103,5 @@ def _summary(run: Run, loop: Loop, state: State) -> dict[str, Any]:
         "weights": ADAPTER if engine.initial else MODEL,
         "engine": run.engine,
         "device": engine.device.name,
+        "mesh": engine.mesh._asdict(),
     }

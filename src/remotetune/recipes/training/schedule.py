@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.sections import Interval, TrainConfig
+from remotetune.recipes.sections import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,10 @@ class Schedule:
         warmup = self.train.warmup
         return _ceiling(warmup * self.steps if warmup < 1 else warmup)
 
-    def is_due(self, interval: Interval, step: int) -> bool:
+    def is_due(self, interval: int | str | None, step: int) -> bool:
+        """Never, for an interval that is a time."""
         every = self.steps_per_epoch if interval == "epoch" else interval
-        return bool(every and step % every == 0)
+        return isinstance(every, int) and every > 0 and step % every == 0
 
     def learning_rate(self, step: int) -> float:
         """Steps count from 1, and none has a rate of zero."""

@@ -1,47 +1,72 @@
 """A run from start to end: load, resume or begin, train, save, publish."""
 
 import contextlib
+import dataclasses
+import functools
 import io
 import os
 import tempfile
 from pathlib import Path
 
-from remotetune.recipes import engines, example, tasks, tracking
+from remotetune.recipes import engines, example, mesh, tasks, tracking
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.notices import notice, size
 from remotetune.recipes.push import push_result
 from remotetune.recipes.run import Run
-from remotetune.recipes.team import Team
-from remotetune.recipes.training import output, products, provenance
+from remotetune.recipes.team import Team, place_on_host
+from remotetune.recipes.training import output, products, provenance, spawn
 from remotetune.recipes.training.checkpoint import Checkpoint, State
 from remotetune.recipes.training.layout import Layout
+from remotetune.recipes.training.lease import Lease
 from remotetune.recipes.training.loop import Loop
 from remotetune.recipes.training.output import OutputFolder
 from remotetune.recipes.training.result import Line, TuningResult, finite
+from remotetune.recipes.training.saver import Saver
+from remotetune.recipes.training.stopping import Stopped, exit_as_terminated
 
 
 def carry_out(run: Run, folder: OutputFolder) -> TuningResult:
     """Of several processes, the first alone speaks and writes. All return its result."""
-    team = engines.join(run.engine, run.config.device)
+    count = engines.processes_on_host(run.engine, run.config)
+    try:
+        if count > 1:
+            return spawn.on_each_device(functools.partial(_take_part, run, folder), count)
+        return _take_part(run, folder)
+    except Stopped:
+        exit_as_terminated()
+
+
+def _take_part(run: Run, folder: OutputFolder, meeting: Path | None = None) -> TuningResult:
+    team = engines.join(run.engine, run.config.device, meeting)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_memory_errors())
         if not team.leads:
             folder = OutputFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.enter_context(folder.explaining_a_full_disk())
+        claim = stack.enter_context(contextlib.ExitStack())
 
         def is_finished() -> bool:
-            folder.fetch(run.identity, checkpoints=True)
+            folder.fetch(run.identity, checkpoints=False)
             if folder.check(run.identity):
                 return True
-            stack.enter_context(folder.claimed())
+            claim.enter_context(folder.claimed())
+            if folder.bucket:
+                claim.enter_context(Lease(folder.bucket))
             # Another run may have come and gone before the claim.
+            folder.fetch(run.identity, checkpoints=True)
             return bool(folder.check(run.identity))
 
-        if team.by_leader(is_finished):
-            team.by_leader(lambda: products.merge(run, folder))
-        else:
-            _train(run, folder, team)
+        try:
+            if team.by_leader(is_finished):
+                team.by_leader(lambda: products.merge(run, folder))
+            else:
+                _train(run, folder, team)
+        except Stopped:
+            # Once one process has gone, a launcher soon ends the rest.
+            team.by_leader(claim.close)
+            raise
         return team.by_leader(lambda: _publish(run, folder))
 
 
@@ -54,7 +79,7 @@ def _publish(run: Run, folder: OutputFolder) -> TuningResult:
 
 def _train(run: Run, folder: OutputFolder, team: Team) -> None:
     config = run.config
-    saved = team.by_leader(folder.checkpoints.load)
+    saved = _last_checkpoint(folder, team)
     run = run.at_revision(saved.state.revision) if saved else run
     data = "the built-in example" if config.data.path == example.DATA else run.sources.data.name
     notice(
@@ -73,9 +98,10 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
     )
     settings = provenance.stored_config(run, loop)
     if saved:
-        engine.restore(saved.weights, saved.optimizer)
+        engine.restore(team.lend(saved.weights), team.lend(saved.optimizer))
         task.restore(saved.task)
         state, saved = saved.state, None  # Its arrays may be as large as the model.
+        loop.evaluate_if_due(state)
         folder.rewind(state)
         notice(f"Resuming after step {state.step}.")
     else:
@@ -84,11 +110,8 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
         team.by_leader(folder.publish)  # A bucket that cannot be written shows now.
         state = _begin(run, loop)
 
-    def save() -> None:
-        if team.leads:
-            checkpoint = Checkpoint(state, engine.trained(), engine.moments(), task.state())
-            folder.checkpoints.save(checkpoint, config.train.keep)
-            folder.try_publishing()
+    def snapshot() -> Checkpoint:
+        return Checkpoint(state, engine.trained(), engine.moments(), task.state())
 
     with tracking.Trackers(config, settings, state, folder, team) as trackers:
 
@@ -96,9 +119,13 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
             folder.record(line)
             trackers.log(line)
 
-        loop.run(state, record, save, folder.path / output.PROFILE)
+        with (
+            loop.layout.stop.watching(),
+            Saver(folder, state, snapshot, config.train, team) as saver,
+        ):
+            loop.run(state, record, saver, folder.path / output.PROFILE)
         # Saved before anything else can fail.
-        team.by_leader(lambda: products.save_weights(run, engine, folder))
+        products.save_weights(run, engine, folder, team)
         folder.try_publishing()
         answers = task.answers(engine, loop.layout)
 
@@ -111,6 +138,18 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
                 folder.try_publishing()
 
         team.by_leader(conclude)
+
+
+def _last_checkpoint(folder: OutputFolder, team: Team) -> Checkpoint | None:
+    """Only the first process gets its weights and moments."""
+    loaded: list[Checkpoint] = []
+
+    def load() -> Checkpoint | None:
+        loaded.extend(filter(None, [folder.checkpoints.load()]))
+        return dataclasses.replace(loaded[0], weights={}, optimizer={}) if loaded else None
+
+    shared = team.by_leader(load)
+    return loaded[0] if loaded else shared
 
 
 def _begin(run: Run, loop: Loop) -> State:
@@ -139,11 +178,24 @@ def _load_engine(run: Run, team: Team) -> Engine:
     )
     if new := run.model.new_tokens:
         notice(f"The embeddings of {len(new):,} new token(s) are trained too.")
-    if team.size > 1:
-        notice(f"Each of the {team.size} processes takes its share of every batch.")
-    if engine.mesh != (1, 1, 1):
-        axes = engine.mesh._replace(dp=engine.mesh.dp * team.size)._asdict()
-        notice(f"The mesh is {', '.join(f'{axis}={count}' for axis, count in axes.items())}.")
-    if idle := engine.device.idle:
-        notice(f"{idle} of this host's devices stay idle.")
+    _describe_mesh(run, engine, team)
     return engine
+
+
+def _describe_mesh(run: Run, engine: Engine, team: Team) -> None:
+    sizes, rows = engine.mesh, run.config.train.batch_size
+    hosts = max(1, team.size // place_on_host()[1])
+    if sizes.devices > 1:
+        notice(
+            f"The mesh is {sizes}, on {sizes.devices} devices{f' of {hosts} hosts' * (hosts > 1)}. "
+            f"Each holds up to {size(engine.device_weight_bytes())} of the weights."
+        )
+    if not mesh.splits_heads(run.model, sizes.tp):
+        notice(f"tp={sizes.tp} does not divide the attention heads, so it splits only the MLPs.")
+    if sizes.lanes > rows:
+        notice(
+            f"Warning: the mesh takes {sizes.lanes} rows at once, and a step has {rows}. "
+            "Raise train.batch_size to give every device work."
+        )
+    if (idle := engine.device.on_host - sizes.devices // hosts) > 0:
+        notice(f"{idle} of this host's devices stay idle.")

@@ -26,13 +26,14 @@ _adapters: weakref.WeakKeyDictionary[Decoder, Adapter] = weakref.WeakKeyDictiona
 
 def build_mesh(settings: MeshConfig) -> Mesh:
     hosts.start()
-    return sharding.make_mesh(meshes.fit(settings, jax.device_count()), jax.devices())
+    sizes = meshes.fit(settings, meshes.Hardware(jax.process_count(), jax.local_device_count()))
+    return sharding.make_mesh(sizes[-1], jax.devices())
 
 
 def load_model(model: Model, mesh: Any) -> Decoder:
     hosts.start()
     if mesh is None:
-        mesh = sharding.make_mesh(meshes.MeshSizes(1, 1, 1), jax.local_devices())
+        mesh = sharding.make_mesh(meshes.MeshSizes(), jax.local_devices())
     if not set(mesh.axis_names) <= set(meshes.AXES):
         raise ConfigError(
             f"The mesh has the axes {', '.join(mesh.axis_names)}.\n"
@@ -66,8 +67,7 @@ def save_adapter(decoder: Decoder, model: Model, folder: Path) -> None:
         raise ModelError("This model has no adapter.\n  Pass the one that apply_lora() returned.")
     values: Tensors = {}
     for slot in slots.adapter_slots(decoder.config, decoder.rules):
-        whole = jax.device_put(weights.array_at(decoder, slot), sharding.replicated(decoder.mesh))
-        values |= slot.split(whole)
+        values |= slot.split(sharding.fetch(weights.array_at(decoder, slot)))
     outline = weights.outline(decoder, (), model.new_tokens)
     adapter = _adapters[decoder].holding(values)
     adapter.save(folder, base=model.base, dropout=0, outline=outline)

@@ -110,7 +110,9 @@ class Decoder(nnx.Module):
         decode_only_last_token: bool = False,
     ) -> tuple[jax.Array, Cache | None]:
         hidden, cache = self.hidden(tokens, positions, attention_mask, cache)
-        return self.logits(hidden[:, -1:] if decode_only_last_token else hidden), cache
+        logits = self.logits(hidden[:, -1:] if decode_only_last_token else hidden)
+        # Every host reads the tokens that a sampler draws from them.
+        return logits if cache is None else sharding.everywhere(self.mesh, logits), cache
 
     def hidden(
         self,
@@ -139,7 +141,7 @@ class Decoder(nnx.Module):
             if key is not None:
                 layer = lora.with_dropout(layer, shape, self.rules, key)
             layer_cache, x = layer(
-                sharding.by_token(self.mesh, x),
+                sharding.by_line(self.mesh, x) if cache is None else x,
                 rotation(positions, frequencies),
                 layer_cache,
                 mask & (distance < window),

@@ -38,3 +38,10 @@ def memory() -> list[base.DeviceMemory]:
         name = f"{device.platform}:{device.id}"
         usage.append(base.DeviceMemory(name, used, peak, figures.get("bytes_limit")))
     return usage
+
+
+def capacity() -> int | None:
+    """Of one device. Those that stand in for chips on a CPU share the host's memory."""
+    if jax.default_backend() == "cpu":
+        return int(psutil.virtual_memory().total) // jax.local_device_count()
+    return memory()[0].limit_bytes

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,13 @@ import optax
 from flax import nnx
 
 from remotetune.recipes import export, mesh
-from remotetune.recipes.data.pack import Bin
 from remotetune.recipes.engines import base
-from remotetune.recipes.engines.jax import devices, scoring, sharding, slots, weights
+from remotetune.recipes.engines.jax import batches, devices, scoring, sharding, slots, weights
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.engines.jax.optimizers import Arrays, Optimizer
 from remotetune.recipes.engines.jax.sampler import TokenSampler
-from remotetune.recipes.team import Vector
-from remotetune.recipes.tensors import Tensors
+from remotetune.recipes.tensors import Tensor, Tensors
 
 
 class JaxEngine:
@@ -33,22 +31,23 @@ class JaxEngine:
     def __init__(self, setup: base.EngineSetup) -> None:
         self._setup = setup
         config, model, local = setup.config, setup.model, jax.local_devices()
-        self.mesh = mesh.fit(config.mesh, len(local), setup.team.size)
-        self._mesh = sharding.make_mesh(self.mesh, local)
-        idle = len(local) - math.prod(self.mesh)
-        self.device = base.Device(local[0].device_kind, local[0].platform == "cpu", idle)
+        self.device = base.Device(local[0].device_kind, local[0].platform == "cpu", len(local))
         self.dtype = devices.choose_dtype(model.settings.dtype)
         # Accelerators multiply float32 in fewer bits unless they are told not to.
         self._precision = "highest" if self.dtype == "float32" else None
         self._chunk = base.head_chunk(self.device)
 
         shape = Architecture.of(model, self.dtype, len(setup.labels))
+        meshes = mesh.Meshes("jax", model, config, mesh.Hardware(setup.team.size, len(local)))
+        need = functools.partial(weights.planned_bytes, shape, config)
+        self.mesh = meshes.choose(need, setup.team.broadcast(devices.capacity()))
+        self._mesh = sharding.make_mesh(self.mesh, jax.devices() if setup.team.size > 1 else local)
         # Whatever is trained is kept in float32, and computes in the narrow type.
         stored = "float32" if setup.trains_every_weight else None
         self.decoder = weights.load_decoder(
             model, shape, self._mesh, stored=stored, seed=config.seed
         )
-        self._weight_bytes = sum(map(_stored_bytes, jax.tree.leaves(nnx.state(self.decoder))))
+        self._weight_bytes = sharding.held_bytes(jax.tree.leaves(nnx.state(self.decoder)))
         self.outline = weights.outline(self.decoder, setup.labels, model.new_tokens)
         self.initial = setup.make_adapter(self.outline)
         if self.initial:
@@ -63,10 +62,11 @@ class JaxEngine:
         options = {"xla_gpu_deterministic_ops": True} if config.train.deterministic else None
         jit = functools.partial(jax.jit, compiler_options=options)
         placed = jax.tree.map(lambda array: array.sharding, (self._weights, self._moments))
-        self._score = jit(self._score_labels)
-        self._classify = jit(self._score_classes)
+        lanes = sharding.by_lane(self._mesh)
+        self._score = jit(self._score_labels, out_shardings=lanes)
+        self._classify = jit(self._score_classes, out_shardings=lanes)
         self._accumulate = jit(
-            self._add_gradient, static_argnums=0, donate_argnums=1, out_shardings=(placed[0], None)
+            self._add_gradient, static_argnums=0, donate_argnums=1, out_shardings=(placed[0], lanes)
         )
         self._update = jit(
             self._apply_gradient, donate_argnums=(0, 1, 2), out_shardings=(placed[0], *placed)
@@ -75,11 +75,11 @@ class JaxEngine:
     def can_pack(self, bin_tokens: int, longest_row: int) -> bool:
         return True
 
-    def forward(self, batch: Bin) -> Vector:
-        return self._run(self._score, batch)
+    def forward(self, rounds: Sequence[base.Round]) -> base.Scored:
+        return self._run(self._score, rounds)
 
-    def classify(self, batch: Bin) -> Vector:
-        return self._run(self._classify, batch)
+    def classify(self, rounds: Sequence[base.Round]) -> base.Scored:
+        return self._run(self._classify, rounds)
 
     def generate(self, prompts: Sequence[list[int]], sampling: base.Sampling) -> list[list[int]]:
         with jax.default_matmul_precision(self._precision):
@@ -88,30 +88,27 @@ class JaxEngine:
     def seed_dropout(self, seed: int) -> None:
         self._seed, self._passes = seed, 0
 
-    def forward_backward(self, batch: Bin, loss: base.Loss) -> Callable[[], Vector]:
-        self._passes += 1
-        runs = len(loss.terms)
-        with jax.default_matmul_precision(self._precision):
-            self._gradient, scores = self._accumulate(
-                loss.formula,
-                self._gradient,
-                self._weights,
-                self._frozen,
-                scoring.padded(batch, self._chunk),
-                np.pad(loss.terms, ((0, scoring.rounded(runs) - runs), (0, 0))),
-                np.array([self._seed, self._passes], np.int32),
-            )
-        return lambda: np.asarray(scores)[: len(batch.nodes)]
+    def forward_backward(
+        self, rounds: Sequence[base.Round], loss: base.Loss
+    ) -> Callable[[], base.Scored]:
+        spare = batches.rounded(len(loss.terms)) - len(loss.terms)
+        started = []
+        for bins in rounds:
+            self._passes += 1
+            with jax.default_matmul_precision(self._precision):
+                self._gradient, scores = self._accumulate(
+                    loss.formula,
+                    self._gradient,
+                    self._weights,
+                    self._frozen,
+                    batches.feed(bins, self._chunk, self._mesh),
+                    np.pad(loss.within(bins).terms, ((0, spare), (0, 0))),
+                    np.array([self._seed, self._passes], np.int32),
+                )
+            started.append((bins, scores))
+        return lambda: [pair for one in started for pair in batches.collect(*one)]
 
     def gradient_norm(self) -> float:
-        if self._setup.team.size > 1:
-            flat = np.concatenate([np.asarray(part).ravel() for part in self._gradient])
-            ends = np.cumsum([part.size for part in self._gradient])
-            totals = np.split(self._setup.team.total(flat), ends[:-1])
-            self._gradient = [
-                sharding.place(total.reshape(part.shape), part.sharding)
-                for total, part in zip(totals, self._gradient, strict=True)
-            ]
         return float(_norm(self._gradient))
 
     def optim_step(self, learning_rate: float, gradient_scale: float) -> None:
@@ -126,12 +123,13 @@ class JaxEngine:
         return self._named(self._weights)
 
     def moments(self) -> Tensors:
-        moments = self._optimizer.moments(self._moments)
         return {
-            key: value for key, value in moments.items() if key.rpartition(".")[0] in self._names
+            key: value
+            for key, value in self._optimizer.moments(self._moments)
+            if self._setup.team.leads and key.rpartition(".")[0] in self._names
         }
 
-    def restore(self, trained: Tensors, moments: Tensors) -> None:
+    def restore(self, trained: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
         for index, slot in enumerate(self._slots):
             where = self._weights[index].sharding
             self._weights[index] = sharding.place(slot.join(trained), where)
@@ -140,7 +138,8 @@ class JaxEngine:
 
     def save_model(self, folder: Path) -> None:
         changes = export.replacements(self.trained())
-        export.write_model(self._setup.model, changes, self._setup.labels, "float32", folder)
+        if self._setup.team.leads:
+            export.write_model(self._setup.model, changes, self._setup.labels, "float32", folder)
 
     @contextlib.contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:
@@ -157,7 +156,10 @@ class JaxEngine:
         )
 
     def weight_bytes(self) -> int:
-        return self._weight_bytes
+        return self._weight_bytes[0]
+
+    def device_weight_bytes(self) -> int:
+        return self._weight_bytes[1]
 
     def memory(self) -> base.DeviceMemory:
         return max(devices.memory(), key=lambda usage: (usage.peak_bytes, usage.used_bytes))
@@ -177,25 +179,27 @@ class JaxEngine:
         self._names = set(self.initial.tensors() if self.initial else every)
 
     def _named(self, arrays: Arrays) -> Tensors:
-        parts = (slot.split(array) for slot, array in zip(self._slots, arrays, strict=True))
-        return {name: x for part in parts for name, x in part.items() if name in self._names}
+        parts = (slot.split(sharding.fetch(x)) for slot, x in zip(self._slots, arrays, strict=True))
+        kept = self._names if self._setup.team.leads else ()
+        return {name: x for part in parts for name, x in part.items() if name in kept}
 
-    def _run(self, function: Any, batch: Bin) -> Vector:
+    def _run(self, function: Any, rounds: Sequence[base.Round]) -> base.Scored:
+        fed = (batches.feed(bins, self._chunk, self._mesh) for bins in rounds)
         with jax.default_matmul_precision(self._precision):
-            scores = function(self._weights, self._frozen, scoring.padded(batch, self._chunk))
-        return np.asarray(scores)[: len(batch.nodes)]
+            scores = [function(self._weights, self._frozen, batch) for batch in fed]
+        return [pair for one in zip(rounds, scores, strict=True) for pair in batches.collect(*one)]
 
     def _merged(self, trained: Arrays, frozen: nnx.State) -> Decoder:
         decoder: Decoder = nnx.merge(self._graph, self._tree.unflatten(trained), frozen)
         return decoder
 
-    def _score_labels(self, trained: Arrays, frozen: nnx.State, batch: scoring.Batch) -> jax.Array:
+    def _score_labels(self, trained: Arrays, frozen: nnx.State, batch: batches.Batch) -> jax.Array:
         decoder = self._merged(trained, frozen)
         return scoring.with_frozen_head(
             decoder, scoring.states(decoder, batch), batch, self._chunk, slopes=False
         )
 
-    def _score_classes(self, trained: Arrays, frozen: nnx.State, batch: scoring.Batch) -> jax.Array:
+    def _score_classes(self, trained: Arrays, frozen: nnx.State, batch: batches.Batch) -> jax.Array:
         decoder = self._merged(trained, frozen)
         return jax.nn.log_softmax(decoder.logits(scoring.states(decoder, batch)))
 
@@ -205,7 +209,7 @@ class JaxEngine:
         total: Arrays,
         trained: Arrays,
         frozen: nnx.State,
-        batch: scoring.Batch,
+        batch: batches.Batch,
         terms: jax.Array,
         draw: jax.Array,
     ) -> tuple[Arrays, jax.Array]:
@@ -221,7 +225,8 @@ class JaxEngine:
                 decoder, batch, dropout_key=key, checkpointing=config.train.gradient_checkpointing
             )
             scores = score(decoder, hidden, batch, self._chunk)
-            return formula(jnp, jax.ops.segment_sum(scores, batch.runs, len(terms)), terms), scores
+            sums = jax.ops.segment_sum(scores.ravel(), batch.runs.ravel(), len(terms))
+            return formula(jnp, sums, terms), scores
 
         gradient, scores = jax.grad(value, has_aux=True)(trained)
         return optax.tree.add(total, gradient), scores
@@ -234,9 +239,3 @@ class JaxEngine:
 
 
 _norm = jax.jit(optax.tree.norm)
-
-
-def _stored_bytes(array: jax.Array) -> int:
-    """Once, however many devices have a copy."""
-    shards = (shard for shard in array.addressable_shards if shard.replica_id == 0)
-    return sum(shard.data.on_device_size_in_bytes() for shard in shards)

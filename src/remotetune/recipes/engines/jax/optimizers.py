@@ -1,6 +1,6 @@
 """Optax's optimizers over a decoder's stacked arrays, and their state under torch's names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from remotetune.recipes.engines import base
 from remotetune.recipes.engines.jax import sharding
 from remotetune.recipes.engines.jax.slots import Slot
 from remotetune.recipes.sections import TrainConfig
-from remotetune.recipes.tensors import Tensors
+from remotetune.recipes.tensors import Tensor
 
 Arrays = list[jax.Array]
 
@@ -57,18 +57,16 @@ class Optimizer:
         done = [self._by_layer(slot, one)(*rest) for slot, *rest in parts]
         return [weight for weight, _ in done], [state for _, state in done]
 
-    def moments(self, states: list[Any]) -> Tensors:
-        found = {}
+    def moments(self, states: list[Any]) -> Iterator[tuple[str, Tensor]]:
         for slot, state in zip(self._slots, states, strict=True):
             for ours, theirs in self._fields(slot).items():
-                array = np.array(getattr(state, ours))
+                array = sharding.fetch(getattr(state, ours))
                 for name, part in zip(
                     slot.names, array if slot.is_stacked else array[None], strict=True
                 ):
-                    found[f"{name}.{theirs}"] = part.T if slot.is_transposed else part
-        return found
+                    yield f"{name}.{theirs}", part.T if slot.is_transposed else part
 
-    def restored(self, states: list[Any], moments: Tensors) -> list[Any]:
+    def restored(self, states: list[Any], moments: Mapping[str, Tensor]) -> list[Any]:
         def field(slot: Slot, like: jax.Array, theirs: str) -> jax.Array:
             blank = np.zeros(like.shape[slot.is_stacked :], like.dtype)
             stored = (moments.get(f"{name}.{theirs}") for name in slot.names)

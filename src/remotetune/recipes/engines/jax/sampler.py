@@ -8,8 +8,8 @@ from flax import nnx
 from tunix.generate.sampler import CacheConfig, Sampler
 
 from remotetune.recipes.engines.base import Sampling
+from remotetune.recipes.engines.jax.batches import rounded
 from remotetune.recipes.engines.jax.decoder import Decoder
-from remotetune.recipes.engines.jax.scoring import rounded
 
 
 class _Ids:

@@ -1,39 +1,71 @@
-"""Lays a decoder's arrays and a bin's tokens over a mesh. XLA works out the communication."""
+"""Lays a decoder's arrays and a round's bins over a mesh. XLA works out the communication."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.mesh import AXES, MeshSizes
+from remotetune.recipes.tensors import Tensor
 
-_ALL = ("fsdp", "tp")
+_LANES = ("dp", "fsdp")
 # These take the split outputs of the products before them.
 _SPLIT_BY_INPUT = ("o_proj", "down_proj")
 
 
 def make_mesh(sizes: MeshSizes, devices: Sequence[Any]) -> Mesh:
-    return Mesh(np.array(devices[: math.prod(sizes)]).reshape(sizes), AXES)
+    """One that is smaller than `devices` takes the same number of them from each host."""
+    shape = sizes[: len(AXES)]
+    if sizes.devices == len(devices):  # On a TPU this follows the wiring.
+        return Mesh(create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES)
+    hosts = sorted({device.process_index for device in devices})
+    by_host = ([device for device in devices if device.process_index == host] for host in hosts)
+    taken = [own[: sizes.devices // len(hosts)] for own in by_host]
+    return Mesh(np.array(taken).reshape(shape), AXES)
 
 
-def of_weight(mesh: Mesh, path: Sequence[str], shape: Sequence[int]) -> NamedSharding:
-    """Norms, biases and adapters are small, and every device has them whole."""
-    wanted: list[Any] = []
+def weight_spec(
+    sizes: Mapping[str, int], model: Architecture, path: Sequence[str], shape: Sequence[int]
+) -> PartitionSpec:
+    """Each axis of the mesh takes the first of its dimensions that it divides, if there is one.
+
+    Norms, biases and adapters are small, and every device has them whole.
+    """
+    wanted: dict[str, tuple[int, ...]] = {}
     if path[-1] == "kernel":
-        wanted = [None, "tp", "fsdp"] if path[-2] in _SPLIT_BY_INPUT else [None, "fsdp", "tp"]
+        across, along = (1, 2) if path[-2] in _SPLIT_BY_INPUT else (2, 1)
+        cuts_a_head = path[-3] == "attn" and math.gcd(model.heads, model.kv_heads) % sizes["tp"]
+        wanted = {"tp": () if cuts_a_head else (across,), "fsdp": (along, across)}
     elif path[-1] in ("input_embedding", "lm_head"):
-        wanted = [_ALL, None] if shape[0] % _count(mesh, _ALL) == 0 else [None, _ALL]
-    return _fitted(mesh, wanted, shape)
+        wanted = {"tp": (0, 1), "fsdp": (0, 1)}
+    left = list(shape)
+    spec: list[tuple[str, ...]] = [()] * len(shape)
+    for axis, dimensions in wanted.items():
+        for dimension in [d for d in dimensions if left[d] % sizes[axis] == 0][:1]:
+            left[dimension] //= sizes[axis]
+            spec[dimension] += (axis,)
+    return PartitionSpec(*(axes or None for axes in spec))
 
 
-def by_token(mesh: Mesh, x: jax.Array) -> jax.Array:
-    """A packed bin is one line, so the data axes split its tokens."""
-    if mesh.size == 1:
+def by_lane(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(_LANES))
+
+
+def by_line(mesh: Mesh, x: jax.Array) -> jax.Array:
+    """Keeps each lane's lines on its own devices, so that it is the weights that travel."""
+    if mesh.size == 1 or len(x) % math.prod(mesh.shape[axis] for axis in _LANES):
         return x
-    return jax.lax.with_sharding_constraint(x, _fitted(mesh, [None, ("dp", "fsdp")], x.shape))
+    return jax.lax.with_sharding_constraint(x, by_lane(mesh))
+
+
+def everywhere(mesh: Mesh, x: jax.Array) -> jax.Array:
+    return x if mesh.size == 1 else jax.lax.with_sharding_constraint(x, replicated(mesh))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -45,12 +77,58 @@ def place(array: Any, where: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, where, lambda part: array[part])
 
 
-def _fitted(mesh: Mesh, wanted: Sequence[Any], shape: Sequence[int]) -> NamedSharding:
-    """An axis that does not divide evenly is not split."""
-    pairs = zip(wanted, shape, strict=False)
-    spec = (axes if axes and size % _count(mesh, axes) == 0 else None for axes, size in pairs)
-    return NamedSharding(mesh, PartitionSpec(*spec))
+def place_layers(
+    layers: Iterable[Any], count: int, where: Callable[[tuple[int, ...]], NamedSharding]
+) -> Any:
+    """Stacks `count` trees of arrays. Of each, this host keeps only what its devices take."""
+    stacks: list[_Stack] = []
+    for number, layer in enumerate(layers):
+        leaves, tree = jax.tree.flatten(layer)
+        stacks = stacks or [_Stack((count, *x.shape), x.dtype, where) for x in leaves]
+        for stack, leaf in zip(stacks, leaves, strict=True):
+            stack.fill(number, leaf)
+    return tree.unflatten(stack.placed() for stack in stacks)
 
 
-def _count(mesh: Mesh, axes: str | tuple[str, ...]) -> int:
-    return math.prod(int(mesh.shape[axis]) for axis in ((axes,) if isinstance(axes, str) else axes))
+def fetch(array: jax.Array) -> Tensor:
+    """A whole copy in this host's memory. Every host has to ask for it."""
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return np.array(array)
+    mesh = array.sharding.mesh
+    if array.ndim < 3:
+        return np.array(jax.device_put(array, replicated(mesh)))
+    # No device may have room for all the layers.
+    return np.stack([_layer(mesh, array, number) for number in range(len(array))])
+
+
+def held_bytes(arrays: Sequence[jax.Array]) -> tuple[int, int]:
+    """What they take with each shard counted once, and what they take on one device."""
+    shards = [array.addressable_data(0) for array in arrays]
+    sizes = [shard.on_device_size_in_bytes() for shard in shards]
+    counts = (array.size // shard.size for array, shard in zip(arrays, shards, strict=True))
+    return sum(size * count for size, count in zip(sizes, counts, strict=True)), sum(sizes)
+
+
+class _Stack:
+    def __init__(
+        self, shape: tuple[int, ...], dtype: Any, where: Callable[[tuple[int, ...]], NamedSharding]
+    ) -> None:
+        self._shape, self._where = shape, where(shape)
+        size = self._where.shard_shape(shape)
+        # A slice cannot be a key before Python 3.12.
+        own = {str(x): x for x in self._where.addressable_devices_indices_map(shape).values()}
+        self._shards = {key: (index[1:], np.empty(size, dtype)) for key, index in own.items()}
+
+    def fill(self, number: int, layer: Tensor) -> None:
+        for index, shard in self._shards.values():
+            shard[number] = layer[index]
+
+    def placed(self) -> jax.Array:
+        indices = self._where.addressable_devices_indices_map(self._shape)
+        shards = [jax.device_put(self._shards[str(x)][1], device) for device, x in indices.items()]
+        return jax.make_array_from_single_device_arrays(self._shape, self._where, shards)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _layer(mesh: Mesh, array: jax.Array, number: int) -> jax.Array:
+    return everywhere(mesh, array[number])

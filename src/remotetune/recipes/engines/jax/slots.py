@@ -1,7 +1,7 @@
 """Where each of Hugging Face's and PEFT's tensors lies in a decoder, and in what form."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,15 +46,15 @@ class Slot:
         tensor = tensor.astype(np.float32) + self.offset if self.offset else tensor
         return tensor.T if self.is_transposed else tensor
 
-    def join(self, tensors: Tensors) -> Tensor:
+    def join(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """An adapter that leaves a layer out has zeros there, which get no gradient."""
         parts = [
             self.inward(tensors.get(name, np.zeros(self.shape, np.float32))) for name in self.names
         ]
         return np.stack(parts) if self.is_stacked else parts[0]
 
-    def split(self, array: Any) -> Tensors:
-        parts = np.array(array if self.is_stacked else array[None]) - np.float32(self.offset)
+    def split(self, array: Tensor) -> Tensors:
+        parts = (array if self.is_stacked else array[None]) - np.float32(self.offset)
         return {
             name: part.T if self.is_transposed else part
             for name, part in zip(self.names, parts, strict=True)

@@ -1,5 +1,6 @@
 """Fills a decoder from Hugging Face safetensors, and adds an adapter to one."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import qwix
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from remotetune.errors import ModelError
 from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.engines.jax import lora, sharding, slots
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
+from remotetune.recipes.mesh import MeshSizes, bytes_per_weight
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline, new_head_tensor
 from remotetune.recipes.shards import Shards
@@ -43,23 +46,36 @@ def load_decoder(
         return slot.inward(shards.expect(name, slot.shape))
 
     def fill(slot: slots.Slot) -> None:
-        def join(*arrays: Any) -> nnx.Param:
-            array = np.stack(arrays) if slot.is_stacked else arrays[0]
-            return nnx.Param(
-                sharding.place(array, sharding.of_weight(mesh, slot.path, array.shape))
-            )
+        def where(size: tuple[int, ...]) -> NamedSharding:
+            return NamedSharding(mesh, sharding.weight_spec(mesh.shape, shape, slot.path, size))
 
         parent, attribute = slot.parent(decoder), slot.path[-1]
         is_wide = slot.is_norm or slot.names == (slots.HEAD,)
         store = _storage(
             getattr(parent, attribute), "float32" if is_wide else stored or shape.dtype
         )
-        parts = [store(read(slot, name)) for name in slot.names]
-        setattr(parent, attribute, jax.tree.map(join, *parts))
+        parts = (store(read(slot, name)) for name in slot.names)
+        if slot.is_stacked:
+            placed = sharding.place_layers(parts, len(slot.names), where)
+        else:
+            placed = sharding.place(whole := next(parts), where(whole.shape))
+        setattr(parent, attribute, jax.tree.map(nnx.Param, placed))
 
     for slot in slots.model_slots(shape):
         fill(slot)
     return decoder
+
+
+def planned_bytes(shape: Architecture, config: TuningConfig, sizes: MeshSizes) -> float:
+    """About what the weights, and the state of those that are trained, will take on a device."""
+    total, axes = 0.0, sizes._asdict()
+    for slot in slots.model_slots(shape):
+        size = (len(slot.names), *slot.shape[::-1]) if slot.is_stacked else slot.shape
+        spec = sharding.weight_spec(axes, shape, slot.path, size)
+        shards = math.prod(axes[axis] for axis in jax.tree.leaves(tuple(spec)))
+        each = bytes_per_weight(config, shape.dtype, quantised=slot.is_transposed)
+        total += each * math.prod(size) / shards
+    return total
 
 
 def outline(decoder: Decoder, labels: tuple[str, ...], new_tokens: Sequence[int]) -> Outline:

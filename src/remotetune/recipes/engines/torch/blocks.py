@@ -20,10 +20,10 @@ from remotetune.recipes.team import place_in_launch
 
 
 def build_mesh(settings: MeshConfig) -> Any:
-    sizes = meshes.fit(settings, place_in_launch()[1])
+    sizes = meshes.fit(settings, meshes.Hardware(1, place_in_launch()[1]))[-1]
     device = devices.find("auto")
     processes.start(device)
-    return init_device_mesh(device.type, tuple(sizes), mesh_dim_names=meshes.AXES)
+    return init_device_mesh(device.type, sizes[: len(meshes.AXES)], mesh_dim_names=meshes.AXES)
 
 
 def load_model(model: Model, mesh: None) -> Any:

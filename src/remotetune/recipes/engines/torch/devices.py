@@ -10,6 +10,8 @@ from accelerate import utils as accelerate
 
 from remotetune.errors import ConfigError
 from remotetune.recipes.engines import base
+from remotetune.recipes.team import place_on_host
+from remotetune.variables import SIMULATED_DEVICES
 
 
 def find(name: str) -> torch.device:
@@ -40,12 +42,22 @@ def find(name: str) -> torch.device:
     return device
 
 
+def count(name: str) -> int:
+    """How many devices the name stands for on this host."""
+    if name in ("auto", "cuda") and torch.cuda.is_available():
+        return int(torch.cuda.device_count())
+    return int(os.environ.get(SIMULATED_DEVICES, "1")) if name in ("auto", "cpu") else 1
+
+
 def describe(device: torch.device) -> base.Device:
-    if device.type != "cuda":
-        return base.Device(device.type, device.type == "cpu", 0)
-    in_use = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    idle = max(0, torch.cuda.device_count() - in_use)
-    return base.Device(torch.cuda.get_device_name(device), False, idle)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return base.Device(name, device.type == "cpu", count(device.type))
+
+
+def capacity(device: torch.device) -> int | None:
+    """Processes on a CPU share the host's memory."""
+    limit = memory(device).limit_bytes
+    return limit // place_on_host()[1] if limit and device.type == "cpu" else limit
 
 
 def choose_dtype(asked: str, device: torch.device) -> str:

@@ -1,38 +1,45 @@
 """The `Engine` protocol on torch."""
 
 import contextlib
+import functools
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from transformers import GenerationConfig
 
 from remotetune.errors import ConfigError
 from remotetune.recipes import mesh
-from remotetune.recipes.data.pack import Bin
+from remotetune.recipes.data.pack import Bin, pack
+from remotetune.recipes.data.tokenize import Example, Tokens
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.torch import adapters, devices, loading, probe, processes
 from remotetune.recipes.engines.torch.classifier import ClassScorer
+from remotetune.recipes.engines.torch.grid import Grid
 from remotetune.recipes.engines.torch.loss import Scorer
-from remotetune.recipes.engines.torch.optimizers import Optimizer, as_numpy
+from remotetune.recipes.engines.torch.optimizers import as_numpy
+from remotetune.recipes.engines.torch.spread import Spread
+from remotetune.recipes.engines.torch.trained import gathered
 from remotetune.recipes.notices import notice, without_loading_bars
-from remotetune.recipes.team import Vector
-from remotetune.recipes.tensors import Tensors
+from remotetune.recipes.team import Team, place_on_host
+from remotetune.recipes.tensors import Tensor, Tensors
+
+T = TypeVar("T")
 
 # The mean difference in a token's log-probability that rounding can explain. On SmolLM2 it is 5e-6
 # in float32, 0.025 in bfloat16 and 0.15 in int8, which rounds activations too; a leak gives 1.4.
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1, "float16": 0.1, "int8": 0.4}
+[_FILLER] = pack([Example((Tokens(np.zeros(3, np.int32), np.arange(3) == 2),), False)], "none", 2)
 
 
 class TorchEngine:
     def __init__(self, setup: base.EngineSetup) -> None:
         self._setup = setup
         config, model = setup.config, setup.model
-        mesh.check_processes(config.mesh, setup.team.size)
-        self.mesh = mesh.MeshSizes(1, 1, 1)
         if config.train.deterministic:  # cuBLAS reads this when it starts.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         self._device = devices.find(config.device)
@@ -42,24 +49,47 @@ class TorchEngine:
         self.dtype = devices.choose_dtype(model.settings.dtype, self._device)
         self._tolerance = _TOLERANCES.get(model.settings.quantize, _TOLERANCES[self.dtype])
 
+        meshes = mesh.Meshes("torch", model, config, _hardware(setup.team))
+        need = loading.planned_bytes(model, config, self.dtype)
+        self.mesh = meshes.choose(need, setup.team.broadcast(devices.capacity(self._device)))
+        if self.mesh.devices < setup.team.size:
+            raise ConfigError(
+                f"The mesh {self.mesh} has no place for all {setup.team.size} processes.\n"
+                "  Start one for each of its devices, or leave mesh out."
+            )
+        self._grid = Grid(self.mesh, self._device)
+
         # Whatever is trained is kept in float32, and computes in the narrow type.
         stored = torch.float32 if setup.trains_every_weight else getattr(torch, self.dtype)
+        # A model that is to be split may not fit on one device.
+        first_on = torch.device("cpu") if self.mesh.splits_weights else self._device
         self.network = network = loading.load_model(
-            model, self._device, stored, setup.labels, config.seed
+            model, first_on, stored, setup.labels, config.seed, for_fsdp=self.mesh.fsdp > 1
         )
         # A model's own defaults, such as a repetition penalty, would set the engines apart.
         network.generation_config = GenerationConfig()
         self._weight_bytes = loading.weight_bytes(network)
         self.outline = adapters.outline(network, setup.labels, model.new_tokens)
         self.initial = setup.make_adapter(self.outline)
-        self._parameters = adapters.every_weight(network) if setup.trains_every_weight else {}
+        trained = adapters.every_weight(network) if setup.trains_every_weight else {}
         if self.initial:
-            self._parameters = adapters.attach(network, self.initial, config.lora.dropout)
+            trained = adapters.attach(network, self.initial, config.lora.dropout)
             for name in self.initial.weights:
                 # Autocast narrows the input anyway, so PEFT's float32 copy of it would be wasted.
                 network.get_submodule(name).cast_input_dtype_enabled = False
         if config.train.gradient_checkpointing:
             _enable_checkpointing(network)
+        self._trainable = sum(parameter.numel() for parameter in trained.values())
+        self._spread = Spread(
+            network,
+            trained,
+            self._grid,
+            config.train,
+            splits_heads=mesh.splits_heads(model, self.mesh.tp),
+            shards_trained=setup.trains_every_weight,
+        )
+        added = self._spread.trained.parameters.values() if self.initial else ()
+        self._device_weight_bytes = self._grid.largest(loading.weight_bytes(network, added))
         # The model's own dropout stays off. Only these modules ever enter training mode.
         self._trained = [
             module
@@ -72,64 +102,73 @@ class TorchEngine:
     def can_pack(self, bin_tokens: int, longest_row: int) -> bool:
         if isinstance(self._scorer, ClassScorer) and not self._scorer.is_decoder:
             return False
-        with self._mode(training=False):
-            return probe.packing_matches(
-                self.network, self._scorer, bin_tokens, longest_row, self._tolerance
-            )
+        arguments = self.network, self._scorer, bin_tokens, longest_row, self._tolerance
+        return self._run(probe.packing_matches, *arguments)
 
-    def forward(self, batch: Bin) -> Vector:
-        with self._mode(training=False):
-            return as_numpy(self._scorer.log_probabilities(batch))
+    def forward(self, rounds: Sequence[base.Round]) -> base.Scored:
+        score = self._scorer.log_probabilities
+        return self._answer([(batch, self._run(score, batch)) for batch in self._own(rounds)])
 
-    def classify(self, batch: Bin) -> Vector:
+    def classify(self, rounds: Sequence[base.Round]) -> base.Scored:
         assert isinstance(self._scorer, ClassScorer)
-        with self._mode(training=False):
-            return as_numpy(self._scorer.classes(batch))
+        score = self._scorer.classes
+        return self._answer([(batch, self._run(score, batch)) for batch in self._own(rounds)])
 
     def seed_dropout(self, seed: int) -> None:
-        torch.manual_seed(seed)
+        # The processes that split a product share its input, and have to drop the same of it.
+        torch.manual_seed(seed + self._grid.lane * self.mesh.pp + self._grid.place("pp"))
 
-    def forward_backward(self, batch: Bin, loss: base.Loss) -> Callable[[], Vector]:
-        with self._mode(training=True):
-            scores = self._scorer.log_probabilities(batch).float()
-        terms, runs = (torch.tensor(x, device=self._device) for x in (loss.terms, batch.runs))
-        with self._repeatable(), torch.enable_grad():
+    def forward_backward(
+        self, rounds: Sequence[base.Round], loss: base.Loss
+    ) -> Callable[[], base.Scored]:
+        scored = []
+
+        def value(batch: Bin) -> torch.Tensor:
+            with self._mode(training=True):
+                scores = self._scorer.log_probabilities(batch).float()
+            scored.append((batch, scores.detach()))
+            part = loss.within([] if batch is _FILLER else [batch])
+            terms, runs = (torch.tensor(x, device=self._device) for x in (part.terms, batch.runs))
             sums = scores.new_zeros(len(terms)).index_add(0, runs, scores)
-            loss.formula(torch, sums, terms).backward()
-        detached = scores.detach()
-        return lambda: as_numpy(detached)
+            result: torch.Tensor = loss.formula(torch, sums, terms)
+            return result
+
+        with self._repeatable(), torch.enable_grad():
+            self._spread.train(self._own(rounds), value)
+        return lambda: self._answer(scored)
 
     def gradient_norm(self) -> float:
-        if self._setup.team.size > 1:
-            processes.add_up_gradients(list(self._parameters.values()))
-        return float(torch.nn.utils.get_total_norm(self._gradients()))
+        return self._spread.trained.gradient_norm()
 
     def optim_step(self, learning_rate: float, gradient_scale: float) -> None:
-        if gradient_scale != 1:
-            torch._foreach_mul_(self._gradients(), gradient_scale)
-        self._optimizer.step(learning_rate)
-        self.discard_gradient()
+        self._spread.trained.step(learning_rate, gradient_scale)
 
     def discard_gradient(self) -> None:
-        for parameter in self._parameters.values():
-            parameter.grad = None
+        self._spread.trained.discard_gradient()
 
     def trained(self) -> Tensors:
-        return {name: as_numpy(parameter) for name, parameter in self._parameters.items()}
+        return self._spread.trained.values()
 
     def moments(self) -> Tensors:
-        return self._optimizer.moments()
+        return self._spread.trained.moments()
 
-    def restore(self, trained: Tensors, moments: Tensors) -> None:
-        for name, parameter in self._parameters.items():
-            parameter.data.copy_(torch.tensor(trained[name]))
-        self._optimizer.restore(moments)
+    def restore(self, trained: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
+        self._spread.trained.restore(trained, moments)
 
     def save_model(self, folder: Path) -> None:
-        if self.network.can_generate():  # Ours is blank.
-            self.network.generation_config = GenerationConfig.from_model_config(self.network.config)
+        network, whole = self.network, None
+        if self.mesh.splits_weights:
+            stored = network.state_dict(keep_vars=True)
+            # A tied head is stored once, under its first name.
+            names = {tensor: name for name, tensor in reversed(stored.items())}
+            found = gathered(((name, tensor) for tensor, name in names.items()), self._grid)
+            whole = {name: torch.from_numpy(value) for name, value in found.items()}
+        if not self._setup.team.leads:
+            return
+        if network.can_generate():  # Ours is blank.
+            network.generation_config = GenerationConfig.from_model_config(network.config)
         with without_loading_bars():
-            self.network.save_pretrained(folder)
+            network.save_pretrained(folder, state_dict=whole)
 
     @contextlib.contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:
@@ -154,41 +193,50 @@ class TorchEngine:
             use_cache=True,
             **({"do_sample": True, **random} if sampling.temperature else {}),
         )
-        with (
-            self._mode(training=False),
-            torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
-        ):
+        generate = functools.partial(
+            self.network.generate,
+            input_ids=torch.tensor(ids, device=self._device),
+            attention_mask=torch.tensor(mask, device=self._device),
+            generation_config=config,
+            logits_processor=[processes.as_the_first_has] if self.mesh.splits_weights else None,
+            synced_gpus=False,
+        )
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
             torch.manual_seed(sampling.seed)
-            output = self.network.generate(
-                input_ids=torch.tensor(ids, device=self._device),
-                attention_mask=torch.tensor(mask, device=self._device),
-                generation_config=config,
-            )
-        return list(output[:, width:].tolist())
+            return list(self._run(generate)[:, width:].tolist())
 
     def trainable_parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self._parameters.values())
+        return self._trainable
 
     def weight_bytes(self) -> int:
         return self._weight_bytes
 
+    def device_weight_bytes(self) -> int:
+        return self._device_weight_bytes
+
     def memory(self) -> base.DeviceMemory:
         return devices.memory(self._device)
 
-    @cached_property
-    def _optimizer(self) -> Optimizer:
-        return Optimizer(self._parameters, self._setup.config.train)
-
     def _token_scorer(self) -> Scorer:
         scorer = Scorer(self.network, base.head_chunk(self.device))
-        with self._mode(training=False):
-            scorer.chunked = scorer.chunked and probe.head_matches(self.network, scorer)
+        matches = scorer.chunked and self._run(probe.head_matches, self.network, scorer)
+        scorer.chunked = self._setup.team.broadcast(matches)
         if not scorer.chunked:
             notice("This model's head cannot be applied in chunks, so its logits take more memory.")
         return scorer
 
-    def _gradients(self) -> list[torch.Tensor]:
-        return [p.grad for p in self._parameters.values() if p.grad is not None]
+    def _own(self, rounds: Sequence[base.Round]) -> list[Bin]:
+        """Under FSDP a lane with no rows still has to lend its shards."""
+        filler = _FILLER if self.mesh.fsdp > 1 else None
+        return [batch for bins in rounds if (batch := bins[self._grid.lane] or filler)]
+
+    def _answer(self, scored: list[tuple[Bin, torch.Tensor]]) -> base.Scored:
+        own = scored if self._grid.answers_for_lane else []
+        return [(batch, as_numpy(scores)) for batch, scores in own if batch is not _FILLER]
+
+    def _run(self, function: Callable[..., T], *arguments: Any) -> T:
+        with self._mode(training=False):
+            return self._spread.run(lambda: function(*arguments))
 
     @contextlib.contextmanager
     def _mode(self, *, training: bool) -> Iterator[None]:
@@ -214,6 +262,12 @@ class TorchEngine:
         finally:
             if is_ours:
                 torch.use_deterministic_algorithms(False)
+
+
+def _hardware(team: Team) -> mesh.Hardware:
+    """A launcher may start other numbers of processes on other hosts."""
+    on_host = math.gcd(team.broadcast(place_on_host()[1]), team.size)
+    return mesh.Hardware(team.size // on_host, on_host)
 
 
 def _enable_checkpointing(network: Any) -> None:

@@ -1,14 +1,18 @@
 """Loads a transformers model: quantised if asked, with room for new tokens, or with a new head."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 import transformers
 
 from remotetune.errors import ModelError
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.engines.torch.splitting import local
+from remotetune.recipes.mesh import MeshSizes, bytes_per_weight
 from remotetune.recipes.models import Model
 from remotetune.recipes.notices import without_loading_bars
 from remotetune.recipes.outline import new_head_tensor
@@ -23,11 +27,13 @@ def load_model(
     dtype: torch.dtype,
     labels: Sequence[str] = (),
     seed: int = 0,
+    *,
+    for_fsdp: bool = False,
 ) -> Any:
     """With `labels` it is a classifier, and `seed` draws what the files lack of its head."""
     for name in ("autograd._functions", "backends.cpu.ops"):
         logging.getLogger(f"bitsandbytes.{name}").addFilter(_is_news)
-    arguments = _quantisation(model.settings.quantize, dtype, bool(labels))
+    arguments = _quantisation(model.settings.quantize, dtype, bool(labels), for_fsdp)
     arguments |= {"dtype": dtype, "device_map": {"": device}, "output_loading_info": True}
     if getattr(model.load_config().get_text_config(), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"  # sdpa silently ignores the cap.
@@ -73,9 +79,10 @@ def head_parameters(classifier: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def weight_bytes(network: Any) -> int:
-    """transformers' own figure leaves out the scales of quantised weights."""
-    total = int(network.get_memory_footprint())
+def weight_bytes(network: Any, without: Collection[torch.Tensor] = ()) -> int:
+    """What this process holds. transformers' own figure leaves out quantised weights' scales."""
+    tensors = {*network.parameters(), *network.buffers()}.difference(without)
+    total = sum(local(tensor).nbytes for tensor in tensors)
     for parameter in network.parameters():
         state = getattr(parameter, "quant_state", None)
         scales = getattr(state, "absmax", getattr(parameter, "SCB", None))
@@ -83,11 +90,38 @@ def weight_bytes(network: Any) -> int:
     return total
 
 
-def _quantisation(kind: str, dtype: torch.dtype, classifies: bool) -> dict[str, Any]:
+def planned_bytes(model: Model, config: TuningConfig, dtype: str) -> Callable[[MeshSizes], float]:
+    """About what the weights, and the state of those that are trained, will take on a device."""
+
+    @functools.cache
+    def counts() -> tuple[int, int]:
+        loader = transformers.AutoModel if model.is_encoder else transformers.AutoModelForCausalLM
+        with torch.device("meta"):
+            empty: Any = loader.from_config(
+                model.load_config(), trust_remote_code=model.settings.trust_remote_code
+            )
+        modules = filter(None, (empty.get_input_embeddings(), empty.get_output_embeddings()))
+        tables = sum(weight.numel() for weight in {module.weight for module in modules})
+        return tables, empty.num_parameters() - tables
+
+    def on_a_device(sizes: MeshSizes) -> float:
+        tables, layers = counts()
+        whole = tables * bytes_per_weight(config, dtype, quantised=False)
+        split = layers * bytes_per_weight(config, dtype, quantised=True) / (sizes.tp * sizes.pp)
+        return (whole + split) / sizes.fsdp
+
+    return on_a_device
+
+
+def _quantisation(
+    kind: str, dtype: torch.dtype, classifies: bool, for_fsdp: bool
+) -> dict[str, Any]:
     if kind == "none":
         return {}
     if kind == "nf4":
         how = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+        if for_fsdp:  # It takes only floats, so the packed bytes pose as those.
+            how["bnb_4bit_quant_storage"] = dtype
     else:
         how = {"load_in_8bit": True}
     spared = _HEADS if classifies else None

@@ -1,15 +1,14 @@
 """The optimizers, and their state under the names of the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from transformers.optimization import Adafactor
 
 from remotetune.recipes.engines.base import ADAM_BETAS, ADAM_EPSILON
 from remotetune.recipes.sections import TORCH_OPTIMIZERS, TrainConfig
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.tensors import Tensor
 
 
 class Optimizer:
@@ -22,28 +21,30 @@ class Optimizer:
             for is_matrix in (True, False)
             if (chosen := [p for p in parameters.values() if (p.ndim > 1) == is_matrix])
         ]
-        self._inner = _create(self._kind, groups)
+        # A pipeline's stage may hold nothing that is trained.
+        self._inner = _create(self._kind, groups) if groups else None
 
-    def step(self, learning_rate: float) -> None:
+    def step(self, gradients: Mapping[str, torch.Tensor], learning_rate: float) -> None:
+        if not self._inner:
+            return
+        for name, gradient in gradients.items():
+            self._parameters[name].grad = gradient
         for group in self._inner.param_groups:
             group["lr"] = learning_rate
         self._inner.step()
+        self._inner.zero_grad()
 
-    def moments(self) -> Tensors:
-        return {
-            f"{name}.{key}": as_numpy(value)
-            if torch.is_tensor(value)
-            else np.array(value, np.int64)
-            for name, parameter in self._parameters.items()
-            for key, value in self._inner.state.get(parameter, {}).items()
-            if key != "RMS"  # Adafactor takes it anew at each step.
-        }
+    def moments(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """Each with the name of its weight, and its own."""
+        for name, parameter in self._parameters.items():
+            assert self._inner
+            for key, value in self._inner.state.get(parameter, {}).items():
+                if key != "RMS":  # Adafactor takes it anew at each step.
+                    yield name, key, torch.as_tensor(value)
 
-    def restore(self, moments: Tensors) -> None:
-        stored: dict[str, Tensors] = {}
-        for key, value in moments.items():
-            name, _, moment = key.rpartition(".")
-            stored.setdefault(name, {})[moment] = value
+    def restore(self, stored: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
+        if not self._inner:
+            return
         names = {parameter: name for name, parameter in self._parameters.items()}
         for number, group in enumerate(self._inner.param_groups):
             for index, parameter in enumerate(group["params"]):
@@ -51,19 +52,16 @@ class Optimizer:
                     continue
                 if self._kind in TORCH_OPTIMIZERS:  # It has to allocate paged memory itself.
                     self._inner.init_state(group, parameter, number, index)
-                self._fill(self._inner.state[parameter], values, parameter.device)
-
-    def _fill(self, state: dict[str, Any], values: Tensors, device: torch.device) -> None:
-        for key, value in values.items():
-            if key == "step" and self._kind == "adamw":
-                where = device if self._inner.defaults["fused"] else "cpu"
-                state[key] = torch.tensor(float(value), device=where)
-            elif key == "step":
-                state[key] = int(value)
-            elif key in state:
-                state[key].copy_(torch.tensor(value))
-            else:
-                state[key] = torch.tensor(value, device=device)
+                state = self._inner.state[parameter]
+                for key, value in values.items():
+                    if key == "step" and self._kind == "adamw":
+                        state[key] = value.float().to(parameter.device if group["fused"] else "cpu")
+                    elif key == "step":
+                        state[key] = int(value)
+                    elif key in state:
+                        state[key].copy_(value)
+                    else:
+                        state[key] = value.to(parameter.device)
 
 
 def as_numpy(tensor: torch.Tensor) -> Tensor:

@@ -1,34 +1,44 @@
 """Joins the other processes of a launch through `torch.distributed`."""
 
 import atexit
-from collections.abc import Sequence
+import os
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import distributed
 
 from remotetune.recipes.engines.torch import devices
-from remotetune.recipes.team import Team, Vector, place_in_launch
+from remotetune.recipes.team import Team, Vector, place_in_launch, place_on_host
 
 # The others wait while the first process merges, uploads or pushes.
 _PATIENCE = timedelta(hours=3)
 
 
-def start(device: torch.device) -> None:
+def start(device: torch.device, meeting: Path | None = None) -> None:
+    """The processes of one host can meet in a file. Otherwise MASTER_ADDR says where."""
     if distributed.is_initialized():
         return
+    rank, size = place_in_launch()
+    where: dict[str, Any] = {}
+    if size == 1 or meeting:
+        store = distributed.FileStore(str(meeting), size) if meeting else distributed.HashStore()
+        where = {"store": store, "rank": rank, "world_size": size}
     backend = distributed.get_default_backend_for_device(device)
-    alone = {"store": distributed.HashStore(), "rank": 0, "world_size": 1}
-    distributed.init_process_group(
-        backend, timeout=_PATIENCE, **(alone if place_in_launch()[1] == 1 else {})
-    )
+    distributed.init_process_group(backend, timeout=_PATIENCE, **where)
     atexit.register(_stop)
 
 
-def join(name: str) -> Team:
+def unclaimed_devices(name: str) -> int:
+    """How many of this host's devices a run can start processes for."""
+    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or place_on_host()[1] > 1
+    return 1 if is_launched or distributed.is_initialized() else devices.count(name)
+
+
+def join(name: str, meeting: Path | None) -> Team:
     device = devices.find(name)
-    start(device)
+    start(device, meeting)
 
     def total(vector: Vector) -> Vector:
         tensor = torch.tensor(vector, device=device)
@@ -44,12 +54,10 @@ def join(name: str) -> Team:
     return Team(distributed.get_rank(), distributed.get_world_size(), total, broadcast)
 
 
-def add_up_gradients(parameters: Sequence[torch.Tensor]) -> None:
-    for parameter in parameters:
-        if parameter.grad is None:  # This process had no row in the step.
-            parameter.grad = torch.zeros_like(parameter)
-    for work in [distributed.all_reduce(p.grad, async_op=True) for p in parameters]:
-        work.wait()
+def as_the_first_has(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """For `generate`. One that drew other tokens could end early, and leave the rest waiting."""
+    distributed.broadcast(scores := scores.contiguous(), 0)
+    return scores
 
 
 def _stop() -> None:

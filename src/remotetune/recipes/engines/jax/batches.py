@@ -1,0 +1,81 @@
+"""Puts a round's bins on their lanes' devices, in a few fixed shapes, and reads the scores back."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from remotetune.recipes.data.pack import Bin
+from remotetune.recipes.engines.base import Round, Scored
+from remotetune.recipes.engines.jax import sharding
+
+_SHORTEST = 64
+_NOTHING = Bin(*np.zeros((3, 1, 1), np.int32), *np.zeros((3, 0), np.int32))
+
+
+class Batch(NamedTuple):
+    """Padded bins, by lane. The first `labels` of a lane's nodes, targets and runs are real."""
+
+    tokens: Any
+    positions: Any
+    subtree_end: Any
+    nodes: Any
+    targets: Any
+    runs: Any
+    labels: Any
+
+
+def rounded(length: int, least: int = _SHORTEST) -> int:
+    """Each shape is compiled anew, so use 64, 96, 128, 192, 256 and so on."""
+    power = 1 << (max(length, least) - 1).bit_length()
+    return power * 3 // 4 if max(length, least) <= power * 3 // 4 else power
+
+
+def feed(bins: Round, chunk: int, mesh: Mesh) -> Batch:
+    """Every host finds the same shape, and fills only the lanes of its own devices."""
+    every = [batch or _NOTHING for batch in bins]
+    lines = rounded(max(len(batch.tokens) for batch in every), least=1)
+    length = rounded(max(batch.tokens.shape[1] for batch in every))
+    # Unused label slots cost nothing, and this many keep the labels from adding shapes.
+    labels = rounded(max(len(batch.nodes) for batch in every), least=lines * length)
+    slots = -(-labels // chunk) * chunk
+
+    @functools.cache
+    def of_lane(lane: int) -> Batch:
+        return _padded(every[lane], lines, length, slots)
+
+    def placed(field: int, shape: tuple[int, ...]) -> jax.Array:
+        return jax.make_array_from_callback(
+            (len(every), *shape),
+            sharding.by_lane(mesh),
+            lambda index: of_lane(index[0].start or 0)[field][None],
+        )
+
+    shapes = [(lines, length)] * 3 + [(slots,)] * 3 + [()]
+    return Batch(*(placed(field, shape) for field, shape in enumerate(shapes)))
+
+
+def collect(bins: Round, scores: jax.Array) -> Scored:
+    """Of the devices that share a lane, the host of the first answers for it."""
+    return [
+        (batch, np.asarray(shard.data)[0, : len(batch.nodes)])
+        for shard in scores.addressable_shards
+        if shard.replica_id == 0 and (batch := bins[shard.index[0].start or 0])
+    ]
+
+
+def _padded(batch: Bin, lines: int, length: int, slots: int) -> Batch:
+    height, width = batch.tokens.shape
+    padding = ((0, lines - height), (0, length - width))
+    spare = (0, slots - len(batch.nodes))
+    return Batch(
+        np.pad(batch.tokens, padding),
+        np.pad(batch.positions, padding),
+        np.maximum(np.pad(batch.subtree_end, padding), np.arange(1, length + 1, dtype=np.int32)),
+        np.pad(batch.nodes // width * length + batch.nodes % width, spare),
+        np.pad(batch.targets, spare),
+        np.pad(batch.runs, spare),
+        np.int32(len(batch.nodes)),
+    )

@@ -1,0 +1,53 @@
+"""A process's place in the mesh."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+
+from remotetune.recipes.mesh import MeshSizes
+
+# Neighbouring ranks share a host, so the axis that talks most comes last.
+AXES = ("pp", "dp", "fsdp", "tp")
+
+
+class Grid:
+    def __init__(self, sizes: MeshSizes, device: torch.device) -> None:
+        self.sizes = sizes
+        self.device = device
+        self.mesh: Any = None
+        if sizes.devices > 1:
+            shape = tuple(map(self.size, AXES))
+            self.mesh = init_device_mesh(device.type, shape, mesh_dim_names=AXES)
+
+    def size(self, axis: str) -> int:
+        return int(getattr(self.sizes, axis))
+
+    def place(self, axis: str) -> int:
+        return int(self.mesh.get_local_rank(axis)) if self.mesh else 0
+
+    @property
+    def lane(self) -> int:
+        return self.place("dp") * self.sizes.fsdp + self.place("fsdp")
+
+    @property
+    def answers_for_lane(self) -> bool:
+        return self.place("tp") == 0 and self.place("pp") == self.sizes.pp - 1
+
+    def is_first(self, axes: Iterable[str]) -> bool:
+        return not any(map(self.place, axes))
+
+    def rank_at(self, axis: str, place: int) -> int:
+        """Of the process that differs from this one only along `axis`."""
+        stride = math.prod(map(self.size, AXES[AXES.index(axis) + 1 :]))
+        return int(distributed.get_rank()) + (place - self.place(axis)) * stride
+
+    def largest(self, count: int) -> int:
+        if not self.mesh:
+            return count
+        tensor = torch.tensor(count, device=self.device)
+        distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
+        return int(tensor)

@@ -1,0 +1,128 @@
+"""Gives each process a run of a decoder's layers, and passes the hidden states between them.
+
+`torch.distributed.pipelining` fixes the shapes at the first step, and every bin has its own.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import distributed
+
+from remotetune.recipes.data.pack import Bin
+from remotetune.recipes.engines.torch.grid import Grid
+
+
+class _HandOver(BaseException):
+    """Ends the model's call where the next stage's layers begin."""
+
+    def __init__(self, hidden: torch.Tensor) -> None:
+        self.hidden = hidden
+
+
+class Pipeline:
+    """Every stage keeps what lies outside the layers: the embeddings, the last norm and the head.
+
+    Outside `train` the stages take turns, and all end with the model's output. So evaluation and
+    sampling call the model as they would a whole one.
+    """
+
+    def __init__(self, network: Any, grid: Grid) -> None:
+        self._grid = grid
+        self._stage, self._stages = grid.place("pp"), grid.sizes.pp
+        self._width = network.config.get_text_config().hidden_size
+        self._dtype = network.get_input_embeddings().weight.dtype
+        self._is_training = False
+        self._received: torch.Tensor | None = None
+        self.layers = layers = network.get_decoder().layers
+        owners = [number * self._stages // len(layers) for number in range(len(layers))]
+        for number, (layer, owner) in enumerate(zip(layers, owners, strict=True)):
+            if owner != self._stage:
+                for name, _ in list(layer.named_children()):
+                    delattr(layer, name)
+                layer.gradient_checkpointing = False
+                layer.forward = functools.partial(self._stand_in, number, owner)
+            if owner not in owners[number + 1 :]:
+                layer.register_forward_hook(functools.partial(self._announce, owner))
+
+    def train(
+        self,
+        bins: Sequence[Bin],
+        forward: Callable[[Callable[[], Any]], Any],
+        loss: Callable[[Bin], torch.Tensor],
+    ) -> None:
+        """Each stage starts a bin for each stage after it, then alternates forward and backward.
+
+        `loss` runs the model, within `forward`. Only the last stage gets as far as the loss.
+        """
+        running: deque[tuple[torch.Tensor | None, torch.Tensor]] = deque()
+
+        def up_to_the_next_stage(batch: Bin) -> torch.Tensor:
+            try:
+                return loss(batch)
+            except _HandOver as handed:
+                return handed.hidden
+
+        def start(batch: Bin, received: torch.Tensor | None) -> torch.Tensor:
+            self._received = None if received is None else received.requires_grad_()
+            output: torch.Tensor = forward(lambda: up_to_the_next_stage(batch))
+            running.append((received, output))
+            return output
+
+        def finish(slope: torch.Tensor | None) -> torch.Tensor | None:
+            received, output = running.popleft()
+            if output.requires_grad:  # The first stages may hold nothing that is trained.
+                torch.autograd.backward(output, slope)
+            return None if received is None else received.grad
+
+        ahead = min(self._stages - 1 - self._stage, len(bins))
+        self._is_training = True
+        try:
+            for batch in bins[:ahead]:
+                self._swap(1, start(batch, self._swap(-1, None, batch)), None)
+            slope = None
+            for batch, oldest in zip(bins[ahead:], bins, strict=False):
+                output = start(batch, self._swap(-1, slope, batch))
+                slope = finish(self._swap(1, output, oldest))
+            self._swap(-1, slope, None)
+            for oldest in bins[len(bins) - ahead :]:
+                self._swap(-1, finish(self._swap(1, None, oldest)), None)
+        finally:
+            self._is_training, self._received = False, None
+
+    def _swap(self, side: int, sent: torch.Tensor | None, wanted: Bin | None) -> Any:
+        """Send to a neighbour and receive from it at once, as either alone could wait for ever."""
+        if not 0 <= self._stage + side < self._stages:
+            return None
+        peer, group = self._grid.rank_at("pp", self._stage + side), self._grid.mesh.get_group("pp")
+        operations, received = [], None
+        if sent is not None:
+            sent = sent.detach().to(self._dtype).contiguous()
+            operations.append(distributed.P2POp(distributed.isend, sent, peer, group))
+        if wanted:
+            shape = (*wanted.tokens.shape, self._width)
+            received = torch.empty(shape, dtype=self._dtype, device=self._grid.device)
+            operations.append(distributed.P2POp(distributed.irecv, received, peer, group))
+        for work in distributed.batch_isend_irecv(operations) if operations else ():
+            work.wait()
+        return received
+
+    def _stand_in(
+        self, number: int, owner: int, hidden: torch.Tensor, *_: Any, **arguments: Any
+    ) -> torch.Tensor | None:
+        if self._is_training and owner > self._stage:
+            raise _HandOver(hidden)
+        if (cache := arguments.get("past_key_values")) is not None:
+            # The model asks the first layers of its cache how far it has come.
+            nothing = hidden[:, None, :, :1]
+            cache.update(nothing, nothing, number)
+        return self._received if self._is_training else hidden
+
+    def _announce(self, owner: int, layer: Any, _: Any, hidden: torch.Tensor) -> torch.Tensor:
+        if not self._is_training:
+            hidden = hidden.to(self._dtype).contiguous()
+            source = self._grid.rank_at("pp", owner)
+            distributed.broadcast(hidden, source, self._grid.mesh.get_group("pp"))
+        return hidden

@@ -1,0 +1,95 @@
+"""Splits a model's weights over processes, with torch's tensor parallelism and FSDP2."""
+
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from remotetune.recipes.engines.torch.grid import Grid
+
+T = TypeVar("T")
+
+# A block's first products are split by their outputs, and its last by the inputs that they give.
+_BLOCKS = {
+    "self_attn": (("q_proj", "k_proj", "v_proj"), "o_proj"),
+    "mlp": (("gate_proj", "up_proj"), "down_proj"),
+}
+
+
+class Root(torch.nn.Module):
+    """FSDP gathers weights only within a module's call, and we use the head after the model's."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+def split_products(network: Any, grid: Grid, *, attention: bool) -> None:
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    def split(projection: Any, style: Any, matrix: str) -> None:
+        names = ["base_layer", f"{matrix}.default"] if hasattr(projection, matrix) else [""]
+        for module in map(projection.get_submodule, names):
+            # Every process has loaded the weights, so none has to be sent.
+            parallelize_module(module, grid.mesh["tp"], style(), src_data_rank=None)
+
+    for layer in network.get_decoder().layers:
+        for name, (firsts, last) in _BLOCKS.items():
+            # Another stage's layer is empty.
+            if (block := getattr(layer, name, None)) and (attention or name == "mlp"):
+                for first in firsts:
+                    split(getattr(block, first), ColwiseParallel, "lora_B")
+                split(getattr(block, last), RowwiseParallel, "lora_A")
+
+
+def shard_weights(root: Root, grid: Grid, spared: Collection[torch.Tensor]) -> None:
+    """A layer goes to the device only to be sharded. `spared` stay as they are."""
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+
+    for module in root.modules():
+        _expose_scales(module)
+    for unit in (*_layers(root.network), root):
+        unit.to(grid.device)
+        fully_shard(
+            unit,
+            mesh=grid.mesh["fsdp"],
+            # The head is needed again as soon as the backward pass begins.
+            reshard_after_forward=unit is not root,
+            ignored_params=set(spared),
+        )
+        assert isinstance(unit, FSDPModule)
+        # Each lane's loss is already its share of the whole batch's.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This process's part, in the same memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _layers(network: Any) -> list[torch.nn.Module]:
+    """The repeated blocks of any architecture are the members of its outermost lists."""
+    lists: list[Any] = []
+    for name, module in network.named_modules():
+        is_inner = any(name.startswith(f"{outer}.") for outer, _ in lists)
+        if isinstance(module, torch.nn.ModuleList) and not is_inner:
+            lists.append((name, module))
+    return [layer for _, members in lists for layer in members if list(layer.parameters())]
+
+
+def _expose_scales(module: Any) -> None:
+    """bitsandbytes keeps a ninth of an nf4 matrix, its scales, where FSDP would not find them."""
+    if (state := getattr(module, "quant_state", None)) is None:
+        return
+    module.scales = torch.nn.Parameter(state.absmax, requires_grad=False)
+    state.absmax = state.absmax.new_empty(0)
+    module.register_forward_pre_hook(lambda own, _: setattr(state, "absmax", own.scales))

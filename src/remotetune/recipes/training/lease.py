@@ -1,0 +1,121 @@
+"""Holds a bucket's output for one run. A bucket has no locks, so the holder renews a file."""
+
+import contextlib
+import json
+import os
+import platform
+import threading
+import time
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import psutil
+
+from remotetune import urls
+from remotetune.errors import OutputError
+from remotetune.recipes.notices import notice
+from remotetune.recipes.training.bucket import Bucket
+
+FORMAT_VERSION = 1
+NAME = ".lock"
+SECONDS_BETWEEN_RENEWALS = 5.0
+# A file that stays the same for this many of those is a dead run's.
+_RENEWALS_MISSED = 8
+# One this old is, too, however far the two machines' clocks are apart.
+_SECONDS_SURELY_DEAD = 600
+
+
+class Lease:
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._token = os.urandom(8).hex()
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._keep, daemon=True)
+
+    def __enter__(self) -> Self:
+        self.wait_until_free()
+        # Where a store cannot create a file exclusively, the later of two writers has it.
+        if not self._bucket.create(NAME, self._record()) or not self._is_ours():
+            raise self._taken(self._bucket.read(NAME))
+        self._thread.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._ending.set()
+        self._thread.join()
+        with contextlib.suppress(OutputError):  # It runs out by itself.
+            if self._is_ours():
+                self._bucket.remove([NAME])
+
+    def wait_until_free(self) -> None:
+        """Refuse if a run is alive there, and clear away the file of a dead one."""
+        if (first := self._bucket.read(NAME)) is None:
+            return
+        if not _is_surely_dead(_holder(first)):
+            patience = SECONDS_BETWEEN_RENEWALS * _RENEWALS_MISSED
+            notice(f"Waiting up to {patience:g} s to see if another run still has this output.")
+            deadline = time.monotonic() + patience
+            while time.monotonic() < deadline:
+                time.sleep(SECONDS_BETWEEN_RENEWALS / 5)
+                if (now := self._bucket.read(NAME)) is None:
+                    return
+                if now != first:
+                    raise self._taken(now)
+        self._bucket.remove([NAME])
+
+    def _keep(self) -> None:
+        while not self._ending.wait(SECONDS_BETWEEN_RENEWALS):
+            with contextlib.suppress(OutputError):  # The bucket may be out of reach for a while.
+                stored = self._bucket.read(NAME)
+                if stored is not None and _holder(stored).get("token") != self._token:
+                    self._bucket.close(self._taken(stored))
+                    return
+                self._bucket.write(NAME, self._record())
+
+    def _is_ours(self) -> bool:
+        return _holder(self._bucket.read(NAME)).get("token") == self._token
+
+    def _record(self) -> bytes:
+        values = {
+            "format_version": FORMAT_VERSION,
+            "token": self._token,
+            "renewed": time.time(),
+            "host": platform.node(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+        }
+        return json.dumps(values).encode()
+
+    def _taken(self, stored: bytes | None) -> OutputError:
+        host = _holder(stored).get("host")
+        return OutputError(
+            f"Another run{f', on {host},' * bool(host)} is writing to "
+            f"{urls.shown(self._bucket.url)}.\n  Choose another output."
+        )
+
+
+def _holder(stored: bytes | None) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(stored or ""))
+    return {}
+
+
+def _is_surely_dead(holder: dict[str, Any]) -> bool:
+    if _machine() and holder.get("machine") == _machine():
+        try:
+            if psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+    return bool(time.time() - holder.get("renewed", time.time()) > _SECONDS_SURELY_DEAD)
+
+
+def _machine() -> str | None:
+    """The same for processes that see each other's ids. Containers may share a host's name."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    return None

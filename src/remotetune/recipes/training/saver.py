@@ -1,0 +1,117 @@
+"""Decides when a run is saved, and uploads its checkpoints while it trains on."""
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+
+from remotetune.errors import OutputError
+from remotetune.recipes.notices import notice
+from remotetune.recipes.sections import TrainConfig, seconds_in
+from remotetune.recipes.team import Team
+from remotetune.recipes.training.checkpoint import Checkpoint, State, step_of
+from remotetune.recipes.training.output import OutputFolder
+from remotetune.recipes.training.schedule import Schedule
+from remotetune.recipes.training.stopping import Stopped
+
+_BY_DEFAULT = "10m"
+# Sampling and merging follow the last step, and a stop there should not cost more than this.
+SECONDS_AT_RISK_AT_THE_END = 60.0
+
+
+class Saver:
+    """Leaving it waits for the uploads. Leaving it by `Stopped` first saves the last step."""
+
+    def __init__(
+        self,
+        folder: OutputFolder,
+        state: State,
+        snapshot: Callable[[], Checkpoint],
+        settings: TrainConfig,
+        team: Team,
+    ) -> None:
+        """Every process has to call `snapshot`, and the first gets the tensors."""
+        self._folder = folder
+        self._state = state
+        self._snapshot = snapshot
+        self._every = _BY_DEFAULT if settings.save_every is None else settings.save_every
+        self._keep = settings.keep
+        self._team = team
+        self._saved_at = time.monotonic()
+        self._lock = threading.Lock()
+        # The checkpoint that is next to go to the bucket, and the one that is on its way.
+        self._waiting: Path | None = None
+        self._sending: Path | None = None
+        self._uploader: threading.Thread | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if isinstance(error, Stopped):
+            self.save()
+        if uploader := self._uploader:
+            uploader.join()
+        if isinstance(error, Stopped) and self._is_saved():
+            notice(
+                f"Stopped by SIGTERM, and saved after step {self._state.step}. A run with the "
+                f"same settings and output goes on from there."
+            )
+        elif error is None and self._folder.bucket:
+            # Those that were overtaken while another was on its way.
+            for path in reversed(self._folder.checkpoints.newest_first()):
+                self._send(path)
+
+    def is_due(self, schedule: Schedule) -> bool:
+        """After a step. The first process's clock decides for all."""
+        step = self._state.step
+        seconds = seconds_in(str(self._every))
+        if step == schedule.steps and self._every:
+            seconds = min(SECONDS_AT_RISK_AT_THE_END, np.inf if seconds is None else seconds)
+        if schedule.is_due(self._every, step) or seconds is None:
+            return schedule.is_due(self._every, step)
+        is_late = self._team.leads and time.monotonic() >= self._saved_at + seconds
+        return bool(self._team.total(np.array([is_late], np.float32))[0])
+
+    def save(self) -> None:
+        if self._team.broadcast(self._is_saved()):
+            return
+        checkpoint, checkpoints = self._snapshot(), self._folder.checkpoints
+        if self._team.leads and checkpoints.save(checkpoint):
+            with self._lock:
+                checkpoints.prune(self._keep, spared=self._sending)
+                if self._folder.bucket:
+                    self._waiting = checkpoints.newest_first()[0]
+                    if not self._uploader:
+                        self._uploader = threading.Thread(target=self._upload, daemon=True)
+                        self._uploader.start()
+        self._saved_at = time.monotonic()
+
+    def _is_saved(self) -> bool:
+        newest = self._folder.checkpoints.newest_first()[:1]
+        return [step_of(path.name) for path in newest] == [self._state.step]
+
+    def _upload(self) -> None:
+        """Where the bucket is slower than the run, the newest checkpoint overtakes the others."""
+        while True:
+            with self._lock:
+                self._sending, self._waiting = self._waiting, None
+                self._folder.checkpoints.prune(self._keep, spared=self._sending)
+                if not (path := self._sending):
+                    self._uploader = None
+                    return
+            self._send(path)
+            self._folder.try_publishing()
+
+    def _send(self, path: Path) -> None:
+        try:
+            self._folder.publish_checkpoint(path)
+            self._folder.prune_bucket(self._state.step, self._keep)
+        except OutputError as error:
+            notice(f"Warning: {error}\n  The checkpoint is kept in {path}.")
