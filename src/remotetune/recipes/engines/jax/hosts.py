@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,10 @@ def start() -> None:
             "RANK and WORLD_SIZE name several processes, and JAX has no coordinator for them.\n"
             "  Call jax.distributed.initialize() first, or start one process."
         )
-    jax.distributed.initialize()
+    with warnings.catch_warnings():
+        # A job sets that one to keep proxies out of the way.
+        warnings.filterwarnings("ignore", r"JAX detected proxy .*: no_grpc_proxy\.")
+        jax.distributed.initialize()
 
 
 def join(rank: int, size: int) -> Team:

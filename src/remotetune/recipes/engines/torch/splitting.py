@@ -1,5 +1,6 @@
 """Splits a model's weights over processes, with torch's tensor parallelism and FSDP2."""
 
+import logging
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -35,11 +36,15 @@ def split_products(network: Any, grid: Grid, *, attention: bool) -> None:
         parallelize_module,
     )
 
+    # It advises against gathering along two axes, which only a checkpoint does.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+
     def split(projection: Any, style: Any, matrix: str) -> None:
         names = ["base_layer", f"{matrix}.default"] if hasattr(projection, matrix) else [""]
         for module in map(projection.get_submodule, names):
             # Every process has loaded the weights, so none has to be sent.
             parallelize_module(module, grid.mesh["tp"], style(), src_data_rank=None)
+            module.register_forward_hook(_arrived)
 
     for layer in network.get_decoder().layers:
         for name, (firsts, last) in _BLOCKS.items():
@@ -74,6 +79,12 @@ def shard_weights(root: Root, grid: Grid, spared: Collection[torch.Tensor]) -> N
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This process's part, in the same memory."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _arrived(module: Any, inputs: Any, output: Any) -> None:
+    """torch keeps a sum that nothing has read for ever, and a recomputed layer leaves such sums."""
+    if hasattr(output, "wait"):
+        output.wait()  # What this returns has no gradient.
 
 
 def _layers(network: Any) -> list[torch.nn.Module]:
