@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraint constraints.txt $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
 
-.PHONY: demo test test-long test-clusters test-gke lint install
+.PHONY: demo test test-long test-thorough test-clusters test-gke lint install
 
 demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
@@ -16,6 +16,10 @@ test: lint
 # The scripts in recipes/, and the other runs that take several processes.
 test-long: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
+
+# Every mesh, and twenty kills on each engine. test-long has their short forms.
+test-thorough: install
+	$(BIN)/pytest --thorough --timeout 3600 -m thorough
 
 # As root on Debian, with micromamba. Installs sshd, Slurm, Ray and Kubernetes, and runs them in
 # network namespaces.

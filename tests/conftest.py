@@ -31,6 +31,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--clusters", action="store_true", help="also test on the rig's clusters")
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked so")
     parser.addoption(
         "--gke", metavar="URL", help="test on this cluster of your own, and only there"
     )
@@ -46,6 +47,11 @@ def pytest_ignore_collect(collection_path, config):
     option = config.option
     wanted = {"clusters": option.clusters, "test_gke_contract.py": option.clusters or option.gke}
     return None if wanted.get(collection_path.name, True) else True
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.option.thorough:
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 @pytest.fixture

@@ -140,7 +140,7 @@ def test_from_yaml(simulate, checkpoint, monkeypatch, config, name, saved):
     monkeypatch.setenv("REMOTETUNE_MODEL", checkpoint(name))
     path = RECIPES / f"{config}.yaml"
     done = simulate("from_yaml.py", path)
-    assert "Each of the 2 processes" in done.stderr
+    assert "on 2 devices of 2 hosts" in done.stderr
     assert done.stdout.endswith(f"/{saved}\n")
     epochs = np.array(re.findall(r"rate (\S+), loss ([\d.]+)", done.stdout), float)
     np.testing.assert_allclose(epochs[1:, 0] / epochs[:-1, 0], 0.85, atol=0.01)

@@ -52,19 +52,7 @@ def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_late
     assert (result.metrics["engine"], result.output.parent) == ("jax", Path("outputs").absolute())
     assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]
     assert (result.adapter / "adapter_model.safetensors").is_file()
-    assert any("The mesh is dp=1, fsdp=4, tp=1" in line for line in job.logs())
-
-
-@pytest.mark.long
-def test_three_hosts_give_the_curve_of_one_also_when_a_host_has_no_row(settings, engine):
-    settings |= {"engine": engine}
-    together = run_tuning(**settings, output="run", hosts=3, accelerator="cpu", target="simulate")
-    alone = recipes.sft(**settings)
-    for key in ("loss", "grad_norm"):
-        curves = ([step[key] for step in run.history] for run in (together, alone))
-        assert next(curves) == pytest.approx(next(curves), rel=1e-4)
-    assert together.metrics["eval_loss"] == pytest.approx(alone.metrics["eval_loss"], abs=1e-4)
-    assert {line[:8] for line in jobs()[0].logs() if "step" in line} == {"[rank 0]"}
+    assert any("The mesh is dp=2, fsdp=1, tp=2" in line for line in job.logs())
 
 
 def test_a_submitted_run_holds_its_output_until_it_is_collected(settings):
@@ -109,8 +97,12 @@ def test_a_recipe_inside_a_remote_function_writes_to_the_jobs_output(checkpoint)
         ({"model": "other", "engine": "jax"}, errors.ModelError, "engine='torch'"),
         ({"output": "bad.csv/run"}, errors.OutputError, "not a writable folder"),
         ({"accelerator": "b200x16"}, errors.TargetError, "simulate"),
-        ({"mesh": {"dp": 2}, "target": "simulate"}, errors.ConfigError, "Pass hosts=2"),
-        ({"mesh": {"tp": 2}}, errors.ConfigError, "engine='jax'"),
+        ({"mesh": {"dp": 2}, "target": "simulate"}, errors.ConfigError, "dp=2 does not fit 1"),
+        (
+            {"mesh": {"pp": 2}, "target": "simulate", "accelerator": "tpu-v5litepod"},
+            errors.ConfigError,
+            "engine='torch'",
+        ),
         (
             {"mesh": {"tp": 3}, "target": "simulate", "accelerator": "tpu-v5litepod"},
             errors.ConfigError,
@@ -125,16 +117,6 @@ def test_a_run_that_cannot_work_is_refused_before_it_ships(settings, change, err
     with pytest.raises(error, match=message):
         run_tuning(**{"output": "run", **settings, **change})
     assert (jobs(), Path("run").exists()) == ([], False)
-
-
-@pytest.mark.long
-def test_any_mesh_gives_the_curve_of_one_device(settings):
-    settings |= {"engine": "jax", "task": "dpo", "lora": {"rank": 0}}
-    settings["data"] = {"path": tiny.write_rows("pairs.jsonl", tiny.PAIRS[:10])}
-    settings["train"]["learning_rate"] = 1e-4
-    mesh = {"dp": 2, "fsdp": 2, "tp": 2}
-    sharded = run_tuning(**settings, mesh=mesh, accelerator="tpu-v5e-8", target="simulate")
-    assert_same_curve(sharded, recipes.dpo(**settings), 1e-4, keys=["loss"])
 
 
 @pytest.mark.long

@@ -1,13 +1,19 @@
+import contextlib
 import json
 import os
+import re
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from safetensors.numpy import load_file
 
 from remotetune import jobs, recipes, run_tuning
-from tests import programs, tiny
+from tests import programs, runs, tiny
+from tests.recipes.curves import assert_same_curve
 
 
 @pytest.mark.xdist_group("tuning")
@@ -47,19 +53,37 @@ def test_a_laptop_with_the_core_alone_tunes_the_real_model_over_ssh():
 
 
 @pytest.mark.xdist_group("tuning")
-@pytest.mark.parametrize(
-    ("engine", "target"), [("torch", "ssh://gpubox"), ("jax", "slurm://login")]
-)
-def test_a_model_folder_travels_and_gives_the_run_made_here(checkpoint, engine, target):
+def test_a_run_sharded_over_two_ssh_hosts_outlives_a_sigterm_on_the_second(checkpoint, hosts):
+    shutil.copytree(checkpoint("llama"), "model")
+    train = {"steps": 60, "save_every": "1h"}
+    settings = runs.settings("model", model={"quantize": "nf4"}, train=train, engine="torch")
+    where = {"target": "ssh://gpubox,box1", "accelerator": "cpu", "retries": 1}
+    job = run_tuning.submit(**settings, **where, mesh={"fsdp": 2}, output="run")
+    here = recipes.sft(**settings)
+    programs.eventually(lambda: any("step 1/60" in line for line in job.logs()), seconds=300)
+    pids = subprocess.check_output(["ip", "netns", "pids", hosts["box1"].namespace]).split()
+    for pid in map(int, pids):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if re.search(rf"host.worker.*{job.id}", str(psutil.Process(pid).cmdline())):
+                os.kill(pid, signal.SIGTERM)
+    there = job.result()
+    log = "\n".join(job.logs())
+    assert "fsdp=2, tp=1, on 2 devices of 2 hosts" in log
+    assert re.search(r"(?s)saved after step (\d+)\..*Resuming after step \1\.", log)
+    assert_same_curve(there, here, 1e-4, keys=["loss"])
+
+
+@pytest.mark.xdist_group("tuning")
+def test_a_model_folder_travels_and_gives_the_run_made_here(checkpoint):
     shutil.copytree(checkpoint("llama"), "model")
     settings = {
         "model": {"name": "model", "tokenizer": "model", "quantize": "nf4"},
         "data": {"path": tiny.write_rows("train.jsonl", tiny.ORDERS[:10]), "eval": 0.2},
         "train": {"steps": 3, "batch_size": 2, "learning_rate": 1e-2},
         "samples": [],
-        "engine": engine,
+        "engine": "jax",
     }
-    there = run_tuning(**settings, output="run", target=target, accelerator="cpu")
+    there = run_tuning(**settings, output="run", target="slurm://login", accelerator="cpu")
     here = recipes.sft(**settings)
     assert there.metrics["eval_loss"] == pytest.approx(here.metrics["eval_loss"], abs=1e-5)
     stored = json.loads((there.adapter / "adapter_config.json").read_text())
@@ -82,7 +106,7 @@ def test_gemma_is_tuned_with_nf4_on_a_slice_and_the_adapter_comes_back(
     there = run_tuning(**settings, output="run", target=gke.url, accelerator=accelerator)
     [job] = jobs()
     assert there.metrics["engine"] == "jax"
-    assert any("Each of the 2 processes" in line for line in job.logs()) == (hosts == 2)
+    assert any("devices of 2 hosts" in line for line in job.logs()) == (hosts == 2)
     assert there.metrics["eval_loss"] < there.metrics["eval_loss_before"]
 
     # The adapter is the one that the same run makes here, on one host.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from remotetune.errors import RemoteTuneError
-from remotetune.recipes import archive
+from remotetune.recipes import archive, engines
 from remotetune.recipes.config import TaskName, TuningConfig
 from remotetune.recipes.data.rows import fitting_task
 from remotetune.recipes.run import Run
@@ -33,7 +33,10 @@ def train(root: Path) -> TuningResult:
     try:
         failure.unlink(missing_ok=True)
         container.join_instances()
-        run = _checked_run(container)
+        hosts = place_in_launch()[1]
+        run = _checked_run(container, hosts)
+        if (count := engines.processes_on_host(run.engine, run.config)) > 1:
+            run = _checked_run(container, hosts * count)  # A batch may be given for each device.
         result = carry_out(run, OutputFolder.of(run.config))
         if place_in_launch()[0] == 0:
             _deliver(container, run, result)
@@ -47,8 +50,8 @@ def train(root: Path) -> TuningResult:
     return result
 
 
-def _checked_run(container: Container) -> Run:
-    settings = to_settings(container.config("hyperparameters.json"), place_in_launch()[1])
+def _checked_run(container: Container, processes: int) -> Run:
+    settings = to_settings(container.config("hyperparameters.json"), processes)
     settings.setdefault("output", str(container.run))
     TuningConfig(**settings)  # A bad hyperparameter is named before anything is read.
     _add_data(container, settings.setdefault("data", {}))

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import fsspec
@@ -8,9 +9,10 @@ import pytest
 from remotetune import errors
 from remotetune.recipes import tensors
 from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.training import loop
+from remotetune.recipes.engines.torch.engine import TorchEngine
+from remotetune.recipes.training import saver
 from remotetune.recipes.training.checkpoint import Checkpoints
-from tests import oracles, tiny
+from tests import oracles, runs, tiny
 from tests.recipes.curves import assert_same_curve, column
 
 TRAIN = {"steps": 6, "batch_size": 2, "learning_rate": 1e-3, "save_every": 2}
@@ -66,33 +68,83 @@ def test_a_run_moves_from_one_engine_to_the_other_and_back(tune, interrupt, sett
     assert_same_curve(resumed, tune("gemma3_text-unusual", **settings), 1e-3)
 
 
-def test_a_damaged_checkpoint_is_passed_over(tune, interrupt, capsys):
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("optimizer.safetensors", lambda content: content[:-4] + b"oops"),
+        ("state.json", lambda content: content[:100]),
+        ("state.json", lambda content: content.replace(b'"tokens": ', b'"tokens": 1')),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over(tune, interrupt, capsys, name, damage):
     interrupt(5, output="run", train=TRAIN)
-    path = Path("run/checkpoints/step-000004/optimizer.safetensors")
-    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    path = Path("run/checkpoints/step-000004", name)
+    path.write_bytes(damage(path.read_bytes()))
     assert weights(tune(output="run", train=TRAIN)) == weights(tune(train=TRAIN))
     said = capsys.readouterr().err
     assert "step-000004 is damaged" in said
     assert "Resuming after step 2" in said
 
 
-def test_a_checkpoint_that_cannot_be_written_costs_a_warning(tune, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("method", "call", "saved"), [("forward_backward", 4, 1), ("forward", 6, 2)]
+)
+def test_sigterm_breaks_off_a_long_step_or_evaluation(tune, monkeypatch, method, call, saved):
+    # A bin for each row: three in a step, and four in an evaluation.
+    train = {"steps": 4, "batch_size": 3, "micro_batch_tokens": 8, "eval_every": 2}
+    settings = {"train": train, "lora": {"dropout": 0.3}}
+    real, calls = getattr(TorchEngine, method), []
+
+    def signalled(*arguments):
+        calls.append(None)
+        if len(calls) == call:
+            signal.raise_signal(signal.SIGTERM)
+        return real(*arguments)
+
+    monkeypatch.setattr(TorchEngine, method, signalled)
+    with runs.surviving_sigterm(), pytest.raises(SystemExit, match="143"):
+        tune(output="run", **settings)
+    assert (len(calls), saved_steps("run")) == (call, [saved])
+    resumed, whole = tune(output="run", **settings), tune(**settings)
+    assert weights(resumed) == weights(whole)
+    for ours, theirs in zip(resumed.history, whole.history, strict=True):
+        assert ours | {"elapsed": 0} == theirs | {"elapsed": 0}
+
+
+def test_a_disk_that_fills_up_keeps_the_last_checkpoint_and_the_run_goes_on_later(
+    tune, monkeypatch, capsys
+):
     def write(values, path, real=tensors.write):
-        if ".partial" in path.parts and (path.parents[1] / "step-000002").exists():
-            path = Path("/dev/full/no")
+        if Path("run/checkpoints/step-000002").exists():
+            Path("/dev/full").write_text("more")
         real(values, path)
 
-    monkeypatch.setattr(tensors, "write", write)
-    assert saved_steps(tune(train=TRAIN).output) == [2]
+    with monkeypatch.context() as patched:
+        patched.setattr(tensors, "write", write)
+        with pytest.raises(errors.OutputError, match=r"(?s)out of disk space.*last checkpoint"):
+            tune(output="run", train=TRAIN)
     assert "cannot save the checkpoint" in capsys.readouterr().err
+    assert saved_steps("run") == [2]
+    assert weights(tune(output="run", train=TRAIN)) == weights(tune(train=TRAIN))
+    assert "Resuming after step 2" in capsys.readouterr().err
 
 
-def test_checkpoints_come_by_the_clock_unless_a_number_or_epoch_is_named(tune, monkeypatch):
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    train = {"steps": 4, "batch_size": 10, "keep": 3}
-    assert saved_steps(tune(train=train).output) == [2, 3, 4]
-    assert saved_steps(tune(train=train | {"save_every": "epoch"}).output) == [2, 4]
-    assert not (tune(train=train | {"save_every": 0}).output / "checkpoints").exists()
+def test_checkpoints_come_by_the_clock_the_step_or_the_epoch(tune, monkeypatch):
+    def saved(every):
+        train = {"steps": 4, "batch_size": 10, "keep": 3, "save_every": every}
+        return sorted(int(p.name[5:]) for p in tune(train=train).output.glob("checkpoints/*"))
+
+    assert [saved(every) for every in ("0s", "epoch", "3", "1h", None)] == [
+        [2, 3, 4],
+        [2, 4],
+        [3],
+        [],
+        [],
+    ]
+    monkeypatch.setattr(saver, "SECONDS_AT_RISK_AT_THE_END", 0)
+    assert [saved(every) for every in (3, None, 0)] == [[3, 4], [4], []]
+    with pytest.raises(errors.ConfigError, match="a time such as '90s'"):
+        saved("soon")
 
 
 def test_a_checkpoint_of_format_1_loads_and_a_later_one_asks_for_an_upgrade():

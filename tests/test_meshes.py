@@ -1,0 +1,158 @@
+"""Every mesh gives the run of one device. With --thorough, that is tried on all of them."""
+
+import itertools
+import math
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from remotetune import context, errors, jobs, recipes, remote, run_tuning
+from remotetune.recipes import team, tensors
+from tests import programs, runs
+from tests.recipes.curves import assert_same_curve, column
+
+pytestmark = pytest.mark.long
+
+CHECKPOINTING = {"gradient_checkpointing": True}
+SAMPLES = {"samples": ["Two red mugs for Oslo.", "Hi"], "sample_tokens": 4}
+EVERY_WEIGHT = {"lora": {"rank": 0}, "train": {"learning_rate": 1e-4}}
+KINDS = ("dp", "fsdp", "tp", "pp")
+
+
+def tune(settings):
+    return getattr(recipes, settings["task"])(**settings)
+
+
+def in_turn(cases):
+    """Where a case has several meshes, the last process gets a SIGTERM on each but the last."""
+    team.MOST_BYTES_AT_ONCE = 2**19  # Only an adapter's state is under that.
+    results = []
+    for number, (settings, *meshes) in enumerate(cases):
+        settings = settings | {"output": context().output_dir / str(number)}
+        for mesh in meshes[:-1]:
+            fault = runs.only_on(context().world_size - 1, runs.signal_in_step(signal.SIGTERM, 2))
+            with runs.surviving_sigterm(), fault, pytest.raises(SystemExit):
+                tune(settings | {"mesh": mesh})
+        results.append(tune(settings | {"mesh": meshes[-1]}))
+    return results
+
+
+def compare(cases, **hardware):
+    """Each case is its settings and then its meshes."""
+    job = remote(in_turn, target="simulate", **hardware).submit(cases)
+    alone = {}
+    for settings, *_ in cases:
+        alone[str(settings)] = alone.get(str(settings)) or tune(settings)
+    results = job.result()
+    for (settings, *meshes), result in zip(cases, results, strict=True):
+        expected = alone[str(settings)]
+        print(settings["task"], meshes, np.abs(np.subtract(column(result), column(expected))).max())
+        assert result.metrics["mesh"].items() >= meshes[-1].items()
+        assert_same_curve(result, expected, 1e-4, keys=["loss"])
+        np.testing.assert_allclose(*(column(r, "grad_norm") for r in (result, expected)), rtol=1e-3)
+        assert result.samples == expected.samples
+        ours, theirs = (tensors.read(*r.adapter.glob("*.safetensors")) for r in (result, expected))
+        assert ours.keys() == theirs.keys()
+        assert all(np.abs(ours[name] - theirs[name]).mean() < 1e-5 for name in ours)
+    lines = list(job.logs())
+    assert sum("Resuming after step" in line for line in lines) == sum(len(c) - 2 for c in cases)
+    # JAX's transport for CPUs prints as it connects.
+    others = [line for line in lines if line.startswith("[rank") and line[:8] != "[rank 0]"]
+    assert [line for line in others if "Rank" not in line and "peer" not in line] == []
+    return results
+
+
+def share_on_a_device(result):
+    return result.metrics["weight_bytes_per_device"] / result.metrics["weight_bytes"]
+
+
+def every_mesh(devices, axes):
+    sizes = itertools.product(range(1, devices + 1), repeat=len(axes))
+    return [dict(zip(axes, each, strict=True)) for each in sizes if math.prod(each) == devices]
+
+
+def test_torch_on_two_processes_of_each_kind(checkpoint):
+    def settings(name, task="sft", **more):
+        return runs.settings(checkpoint(name), task, engine="torch", **more)
+
+    sft = settings("llama", **SAMPLES)
+    dpo = settings("llama", "dpo", train=CHECKPOINTING)
+    nf4 = settings("llama", model={"quantize": "nf4"}, train=CHECKPOINTING)
+    # One key-value head, seven layers, and a window.
+    gemma = settings("gemma3_text", train={"steps": 2}, **SAMPLES)
+    whole = settings("qwen3", **EVERY_WEIGHT)
+    tied = settings("llama", **EVERY_WEIGHT)
+    each = [{kind: 2} for kind in KINDS]
+    cases = [
+        *((task, mesh) for task in (sft, dpo) for mesh in each),
+        (nf4, {"dp": 2}, {"pp": 2}, {"fsdp": 2}),
+        (gemma, {"tp": 2}),
+        (gemma, {"pp": 2}),
+        (whole, *each, {"fsdp": 2}),
+        (tied, {"pp": 2}),
+        (settings("distilbert", "classify"), {"fsdp": 2}),
+    ]
+    results = compare(cases, hosts=2, accelerator="cpu")
+    shares = dict(zip(KINDS, map(share_on_a_device, results), strict=False))
+    assert shares["dp"] == 1 and shares["fsdp"] < 0.51 and max(shares["tp"], shares["pp"]) < 0.7
+
+
+def test_jax_on_four_devices_of_two_hosts(checkpoint):
+    sft = runs.settings(checkpoint("llama"), engine="jax", **SAMPLES)
+    dpo = runs.settings(checkpoint("qwen3"), "dpo", engine="jax", **EVERY_WEIGHT)
+    cases = [(sft, {"dp": 2, "tp": 2}), (dpo, {"fsdp": 4}, {"fsdp": 4})]
+    assert share_on_a_device(compare(cases, hosts=2, accelerator="l4x2")[1]) <= 0.3
+
+
+def test_jax_on_eight_devices_with_a_head_that_tp_does_not_divide(checkpoint):
+    dpo = runs.settings(checkpoint("gemma3_text"), "dpo", engine="jax", model={"quantize": "nf4"})
+    compare([(dpo, {"dp": 2, "fsdp": 2, "tp": 2})], accelerator="tpu-v5e-8")
+    assert any("tp=2 does not divide the attention heads" in line for line in jobs()[0].logs())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("engine", "hosts", "chips"), [("jax", 1, 4), ("jax", 1, 8), ("jax", 2, 2), ("torch", 4, 1)]
+)
+def test_every_mesh_there_is(checkpoint, engine, hosts, chips):
+    folder = checkpoint("gemma3_text-unusual")
+    tasks = [runs.settings(folder, task, engine=engine) for task in ("sft", "dpo")]
+    meshes = every_mesh(hosts * chips, KINDS[: 4 if engine == "torch" else 3])
+    cases = [(task, mesh) for task in tasks for mesh in meshes if mesh.get("pp", 1) <= 2]
+    results = compare(cases, hosts=hosts, accelerator=f"l4x{chips}")
+    shares = [share_on_a_device(r) for r in results if r.metrics["mesh"]["fsdp"] == 4]
+    assert 0 < max(shares) <= 0.3
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["cohere", "gemma2", "gemma3", "granite", "mistral", "qwen2"])
+def test_torch_splits_each_family_that_it_lists(checkpoint, name):
+    whole = runs.settings(checkpoint(name), engine="torch", **EVERY_WEIGHT, **SAMPLES)
+    compare([(whole, {kind: 2}) for kind in KINDS[1:]], hosts=2, accelerator="cpu")
+
+
+def test_torch_starts_a_process_for_each_device_and_a_lost_one_is_retried(checkpoint):
+    settings = runs.settings(checkpoint("llama"), train={"steps": 150, "save_every": 2})
+    job = run_tuning.submit(**settings, accelerator="l4x2", target="simulate", retries=1)
+    expected = tune(settings)
+    home = Path(programs.supervisor_of(job).environ()["REMOTETUNE_HOME"])
+    programs.eventually(lambda: any(home.glob("jobs/**/checkpoints/step-*")), seconds=120)
+    below = programs.supervisor_of(job).children(recursive=True)
+    spawned = [process for process in below if "training.spawn" in str(process.cmdline())]
+    assert len(spawned) == 2
+    spawned[1].kill()
+    assert_same_curve(job.result(), expected, 1e-3, keys=["loss"])
+    log = "\n".join(job.logs())
+    assert "The mesh is dp=2, fsdp=1, tp=1, on 2 devices." in log
+    assert "was killed by signal 9" in log and "Resuming after step" in log
+    assert log.count("step 150/150") == 1
+    assert not any(process.is_running() for process in spawned)
+
+
+@pytest.mark.thorough
+def test_an_error_in_a_devices_process_reaches_the_caller(checkpoint, monkeypatch):
+    monkeypatch.setenv("REMOTETUNE_SIMULATED_DEVICES", "2")
+    with pytest.raises(errors.ConfigError, match="targets names 'nope'"):
+        tune(runs.settings(checkpoint("llama"), lora={"targets": "nope"}))
