@@ -1,5 +1,7 @@
 """Runs small user programs in processes of their own."""
 
+import collections
+import os
 import re
 import shutil
 import subprocess
@@ -58,9 +60,21 @@ def command(*words, **options):
 
 
 def files_holding(text, folder):
-    found = ["grep", "--recursive", "--files-with-matches", "--devices=skip", "--no-messages"]
-    done = subprocess.run([*found, "--fixed-strings", "-e", text, folder], capture_output=True)
-    return done.stdout.decode().splitlines()
+    """uv links one file into many environments, so each file is read under only one name."""
+    listed = ["find", folder, "-type", "f", "-printf", r"%D:%i %p\0"]
+    names = collections.defaultdict(list)
+    for entry in subprocess.run(listed, capture_output=True).stdout.split(b"\0")[:-1]:
+        identity, _, path = entry.partition(b" ")
+        names[identity].append(path)
+    same = {paths[0]: paths for paths in names.values()}
+    grep = ["grep", "--files-with-matches", "--no-messages", "--fixed-strings", "-e", text]
+    done = subprocess.run(
+        ["xargs", "--null", "--no-run-if-empty", "--max-procs=2", *grep],
+        input=b"\0".join(same),
+        capture_output=True,
+        env=os.environ | {"LC_ALL": "C"},
+    )
+    return [os.fsdecode(path) for first in done.stdout.splitlines() for path in same[first]]
 
 
 def processes_holding(text):

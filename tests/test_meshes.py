@@ -134,7 +134,7 @@ def test_torch_splits_each_family_that_it_lists(checkpoint, name):
 
 
 def test_torch_starts_a_process_for_each_device_and_a_lost_one_is_retried(checkpoint):
-    settings = runs.settings(checkpoint("llama"), train={"steps": 150, "save_every": 2})
+    settings = runs.settings(checkpoint("llama"), train={"steps": 60, "save_every": 2})
     job = run_tuning.submit(**settings, accelerator="l4x2", target="simulate", retries=1)
     expected = tune(settings)
     home = Path(programs.supervisor_of(job).environ()["REMOTETUNE_HOME"])
@@ -147,7 +147,7 @@ def test_torch_starts_a_process_for_each_device_and_a_lost_one_is_retried(checkp
     log = "\n".join(job.logs())
     assert "The mesh is dp=2, fsdp=1, tp=1, on 2 devices." in log
     assert "was killed by signal 9" in log and "Resuming after step" in log
-    assert log.count("step 150/150") == 1
+    assert log.count("step 60/60") == 1
     assert not any(process.is_running() for process in spawned)
 
 

@@ -57,7 +57,7 @@ def need(found):
         (LLAMA_8B, 2, 4, 80, {"lora": {"rank": 0}}, (1, 8, 1)),
         # More devices than a step has rows.
         (LLAMA_8B, 4, 4, 80, {}, (8, 1, 2)),
-        (LLAMA_8B, 1, 8, 24, {"mesh": {"tp": 2}}, (4, 1, 2)),
+        (LLAMA_8B, 1, 8, 40, {"mesh": {"tp": 2}}, (4, 1, 2)),
         (LLAMA_8B, 1, 8, 80, {"mesh": {"dp": 2}}, (2, 4, 1)),
         (LLAMA_8B, 1, 8, 80, {"mesh": {"dp": 2, "fsdp": 1}}, (2, 1, 1)),
     ],

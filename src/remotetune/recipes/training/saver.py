@@ -1,5 +1,6 @@
 """Decides when a run is saved, and uploads its checkpoints while it trains on."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -49,6 +50,9 @@ class Saver:
         self._uploader: threading.Thread | None = None
 
     def __enter__(self) -> Self:
+        if self._folder.bucket:  # One that was passed over must not count among those kept.
+            with contextlib.suppress(OutputError):
+                self._folder.prune_bucket(self._state.step, self._keep)
         return self
 
     def __exit__(

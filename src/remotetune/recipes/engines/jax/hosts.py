@@ -1,9 +1,9 @@
 """Joins the other hosts of a job through `jax.distributed`."""
 
 import functools
+import logging
 import os
 import pickle
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -28,10 +28,11 @@ def start() -> None:
             "RANK and WORLD_SIZE name several processes, and JAX has no coordinator for them.\n"
             "  Call jax.distributed.initialize() first, or start one process."
         )
-    with warnings.catch_warnings():
-        # A job sets that one to keep proxies out of the way.
-        warnings.filterwarnings("ignore", r"JAX detected proxy .*: no_grpc_proxy\.")
-        jax.distributed.initialize()
+    # A job sets that variable to keep proxies out of the way.
+    logging.getLogger("jax._src.distributed").addFilter(
+        lambda record: "setup: no_grpc_proxy. " not in record.getMessage()
+    )
+    jax.distributed.initialize()
 
 
 def join(rank: int, size: int) -> Team:
