@@ -19,7 +19,7 @@ test-long: install
 
 # Every mesh, and twenty kills on each engine. test-long has their short forms.
 test-thorough: install
-	$(BIN)/pytest --thorough --timeout 3600 -m thorough
+	$(BIN)/pytest --numprocesses 2 --thorough --timeout 3600 -m thorough
 
 # As root on Debian, with micromamba. Installs sshd, Slurm, Ray and Kubernetes, and runs them in
 # network namespaces.

@@ -39,15 +39,13 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # Tiny models spend their time in the compiler. --thorough leaves it as users have it.
-    if not config.option.thorough and "PYTEST_XDIST_WORKER" not in os.environ:
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # Tiny models spend their time in the compiler.
         cache = tempfile.TemporaryDirectory(prefix="remotetune-xla-")
         config.add_cleanup(cache.cleanup)
-        os.environ.update(
-            XLA_FLAGS=f"--xla_backend_optimization_level=0 {os.getenv('XLA_FLAGS', '')}",
-            JAX_COMPILATION_CACHE_DIR=cache.name,
-            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
-        )
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        if not config.option.thorough:
+            os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     if config.option.gke:  # The caller may be a Google VM, which logs in through that server.
         del os.environ["NO_GCE_CHECK"]
 

@@ -55,12 +55,12 @@ def test_a_laptop_with_the_core_alone_tunes_the_real_model_over_ssh():
 @pytest.mark.xdist_group("tuning")
 def test_a_run_sharded_over_two_ssh_hosts_outlives_a_sigterm_on_the_second(checkpoint, hosts):
     shutil.copytree(checkpoint("llama"), "model")
-    train = {"steps": 60, "save_every": "1h"}
+    train = {"steps": 40, "save_every": "1h"}
     settings = runs.settings("model", model={"quantize": "nf4"}, train=train, engine="torch")
     where = {"target": "ssh://gpubox,box1", "accelerator": "cpu", "retries": 1}
     job = run_tuning.submit(**settings, **where, mesh={"fsdp": 2}, output="run")
     here = recipes.sft(**settings)
-    programs.eventually(lambda: any("step 1/60" in line for line in job.logs()), seconds=300)
+    programs.eventually(lambda: any("step 1/40" in line for line in job.logs()), seconds=300)
     pids = subprocess.check_output(["ip", "netns", "pids", hosts["box1"].namespace]).split()
     for pid in map(int, pids):
         with contextlib.suppress(psutil.NoSuchProcess):

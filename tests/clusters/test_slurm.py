@@ -131,7 +131,9 @@ def test_a_failed_node_is_a_lost_host(hosts, meeting, node):
     for process in doomed:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    set_state("state=resume")
+    # Slurm refuses this if the node has come back by itself. If it stays down, the job never ends.
+    with contextlib.suppress(subprocess.CalledProcessError):
+        set_state("state=resume")
     assert job.result(timeout=120) == 1
 
 

@@ -16,7 +16,9 @@ def pytest_generate_tests(metafunc):
     ):
         if fixture in metafunc.fixturenames:
             if metafunc.config.option.clusters:
-                urls = {**urls, "ssh": over_ssh, **SCHEDULED}
+                # `make test` has run the local ones. Those with a secret are here for the audit.
+                local = urls if "token" in metafunc.fixturenames else {}
+                urls = {**local, "ssh": over_ssh, **SCHEDULED}
             if own := metafunc.config.option.gke:  # The contract needs no accelerator.
                 urls = {"gke": f"{own}{'&' if '?' in own else '?'}auto=cpu"}
             # A cluster's tests run one after another, so that none waits for another's resources.

@@ -82,7 +82,8 @@ class Container:
             )
         if len(hosts) > 1 and "RANK" not in os.environ:
             rank = hosts.index(resources["current_host"])
-            os.environ.update(RANK=str(rank), WORLD_SIZE=str(len(hosts)), LOCAL_RANK="0")
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(len(hosts)))
+            os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
             os.environ.setdefault("MASTER_ADDR", hosts[0])
             os.environ.setdefault("MASTER_PORT", _PORT)
             if interface := resources.get("network_interface_name"):

@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -24,7 +23,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def start(cleanup):
     root = Path(tempfile.mkdtemp(prefix="rig-", dir="/var/tmp"))
-    cleanup.callback(shutil.rmtree, root)
+    cleanup.callback(remove, root)
     root.chmod(0o755)
     (root / "meeting").mkdir()
     (root / "meeting").chmod(0o1777)
@@ -51,6 +50,14 @@ def start(cleanup):
         "RAY_AUTH_TOKEN_PATH": str(ray_token),
         **for_gke,
     }
+
+
+def remove(root):
+    """The hosts' environments are several hundred thousand files."""
+    parts = b"\0".join(bytes(path) for path in root.glob("*/*") if not path.parent.is_symlink())
+    remover = ["rm", "--recursive", "--force", "--one-file-system"]
+    subprocess.run(["xargs", "--null", "--max-args=1", "--max-procs=4", *remover], input=parts)
+    subprocess.run([*remover, root], check=True)
 
 
 def run_command(command, variables):

@@ -44,4 +44,5 @@ FilterDefaultDeny Yes
         "UV_PYTHON_DOWNLOADS": "never",
         "NO_GCE_CHECK": "true",
         "TPU_SKIP_MDS_QUERY": "1",
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",
     }

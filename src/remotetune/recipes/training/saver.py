@@ -11,8 +11,9 @@ from typing import Self
 import numpy as np
 
 from remotetune.errors import OutputError
+from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import TrainConfig, seconds_in
+from remotetune.recipes.sections import seconds_in
 from remotetune.recipes.team import Team
 from remotetune.recipes.training.checkpoint import Checkpoint, State, step_of
 from remotetune.recipes.training.output import OutputFolder
@@ -32,11 +33,13 @@ class Saver:
         folder: OutputFolder,
         state: State,
         snapshot: Callable[[], Checkpoint],
-        settings: TrainConfig,
+        config: TuningConfig,
         team: Team,
     ) -> None:
         """Every process has to call `snapshot`, and the first gets the tensors."""
+        settings = config.train
         self._folder = folder
+        self._is_named = bool(config.output)
         self._state = state
         self._snapshot = snapshot
         self._every = _BY_DEFAULT if settings.save_every is None else settings.save_every
@@ -64,8 +67,8 @@ class Saver:
             uploader.join()
         if isinstance(error, Stopped) and self._is_saved():
             notice(
-                f"Stopped by SIGTERM, and saved after step {self._state.step}. A run with the "
-                f"same settings and output goes on from there."
+                f"Stopped by SIGTERM, and saved after step {self._state.step}. The same call goes "
+                f"on from there{'' if self._is_named else f', with output={self._folder.path}'}."
             )
         elif error is None and self._folder.bucket:
             # Those that were overtaken while another was on its way.
@@ -75,11 +78,13 @@ class Saver:
     def is_due(self, schedule: Schedule) -> bool:
         """After a step. The first process's clock decides for all."""
         step = self._state.step
+        if schedule.is_due(self._every, step):
+            return True
         seconds = seconds_in(str(self._every))
         if step == schedule.steps and self._every:
             seconds = min(SECONDS_AT_RISK_AT_THE_END, np.inf if seconds is None else seconds)
-        if schedule.is_due(self._every, step) or seconds is None:
-            return schedule.is_due(self._every, step)
+        if seconds is None:
+            return False
         is_late = self._team.leads and time.monotonic() >= self._saved_at + seconds
         return bool(self._team.total(np.array([is_late], np.float32))[0])
 

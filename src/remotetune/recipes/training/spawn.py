@@ -24,7 +24,6 @@ from remotetune.recipes.training.stopping import Stopped, handling_sigterm
 
 T = TypeVar("T")
 
-_CALL = "call.pkl"
 _POLL_SECONDS = 0.02
 # How gloo and NCCL say that another process has gone. That one's end is the news, so it goes first.
 _PEER_IS_GONE = ("by peer", "broken pipe", "remote process exited")
@@ -36,8 +35,13 @@ def on_each_device(work: Callable[[Path | None], T], count: int) -> T:
     """The first process's result, or the first error. `work` gets the file to meet in, if any."""
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
-        (folder / _CALL).write_bytes(cloudpickle.dumps(work))
         processes = [stack.enter_context(_started(folder, n, count)) for n in range(count)]
+        call = cloudpickle.dumps(work)
+        for process in processes:
+            assert process.stdin
+            with contextlib.suppress(BrokenPipeError):  # Its exit status will say what happened.
+                process.stdin.write(call)
+                process.stdin.flush()
         is_signalled = threading.Event()
 
         def pass_on(number: int, _: object) -> None:
@@ -112,10 +116,10 @@ def main() -> None:
     folder, index = Path(sys.argv[1]), int(sys.argv[2])
     # Ctrl-C reaches the caller too, which ends us.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    work = cloudpickle.load(sys.stdin.buffer)
     threading.Thread(target=_die_with_caller, daemon=True).start()
     is_one_host = os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
     try:
-        work = cloudpickle.loads((folder / _CALL).read_bytes())
         outcome = work(folder / "meeting" if is_one_host else None)
     except (RemoteTuneError, Stopped) as error:
         outcome = error

@@ -121,7 +121,7 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
 
         with (
             loop.layout.stop.watching(),
-            Saver(folder, state, snapshot, config.train, team) as saver,
+            Saver(folder, state, snapshot, config, team) as saver,
         ):
             loop.run(state, record, saver, folder.path / output.PROFILE)
         # Saved before anything else can fail.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..hosts import CHECKOUT
 from ..services import Service
-from . import control, login
+from . import control, login, wheels
 from .layout import BUCKETS, CLUSTER, CONTROL, POD_HOSTS, PROJECT, STORAGE_PORT, ZONE
 
 HOSTS = [CONTROL, *POD_HOSTS]
@@ -19,6 +19,7 @@ def start(cleanup, root, hosts):
     for shared in (folder / "images", folder / "cache"):
         shared.mkdir(parents=True)
         shared.chmod(0o777)
+    wheels.write_libtpu(folder / "cache/wheels")
     address = hosts[CONTROL].address
     google = f"http://{address}:{STORAGE_PORT}"
     for name in POD_HOSTS:

@@ -56,6 +56,7 @@ class Container:
         settings = (
             machine["variables"] | QUICKER | {"PATH": f"{image}/bin:/usr/bin:/bin", "HOME": "/tmp"}
         )
+        settings["PIP_FIND_LINKS"] = f"{settings.get('PIP_FIND_LINKS', '')} /cache/wheels".strip()
         assigned = [f"{key}={value}" for key, value in (settings | variables).items()]
         inside = [*machine["enter"], "unshare", "--mount", "--uts", "sh", "-ec", script, "sh"]
         self.log = own.with_suffix(".log")

@@ -42,6 +42,6 @@ def memory() -> list[base.DeviceMemory]:
 
 def capacity() -> int | None:
     """Of one device. Those that stand in for chips on a CPU share the host's memory."""
-    if jax.default_backend() == "cpu":
-        return int(psutil.virtual_memory().total) // jax.local_device_count()
-    return memory()[0].limit_bytes
+    limit = memory()[0].limit_bytes
+    sharers: int = jax.local_device_count() if jax.default_backend() == "cpu" else 1
+    return limit and limit // sharers

@@ -36,6 +36,8 @@ class Pipeline:
         self._dtype = network.get_input_embeddings().weight.dtype
         self._is_training = False
         self._received: torch.Tensor | None = None
+        # NCCL wants a group's first operation to be one that all its members join.
+        distributed.all_reduce(torch.zeros(1, device=grid.device), group=grid.mesh.get_group("pp"))
         self.layers = layers = network.get_decoder().layers
         owners = [number * self._stages // len(layers) for number in range(len(layers))]
         for number, (layer, owner) in enumerate(zip(layers, owners, strict=True)):

@@ -10,7 +10,7 @@ import torch
 from torch import distributed
 
 from remotetune.recipes.engines.torch import devices
-from remotetune.recipes.team import Team, Vector, place_in_launch, place_on_host
+from remotetune.recipes.team import Team, Vector, place_in_launch
 
 # The others wait while the first process merges, uploads or pushes.
 _PATIENCE = timedelta(hours=3)
@@ -32,7 +32,9 @@ def start(device: torch.device, meeting: Path | None = None) -> None:
 
 def unclaimed_devices(name: str) -> int:
     """How many of this host's devices a run can start processes for."""
-    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or place_on_host()[1] > 1
+    # A job says that its process is the host's only one. Any other launcher has its own plan.
+    is_alone = os.environ.get("LOCAL_WORLD_SIZE") == "1" and "TORCHELASTIC_RUN_ID" not in os.environ
+    is_launched = "LOCAL_RANK" in os.environ and not is_alone
     return 1 if is_launched or distributed.is_initialized() else devices.count(name)
 
 

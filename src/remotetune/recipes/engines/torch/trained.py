@@ -126,10 +126,21 @@ def gathered(named: Iterable[tuple[str, torch.Tensor]], grid: Grid) -> Tensors:
         whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor
         if keeps:
             found[name] = as_numpy(whole)
-    if keeps and grid.sizes.pp > 1:
-        stages: list[Any] | None = None if grid.place("pp") else [None] * grid.sizes.pp
-        distributed.gather_object(found, stages, dst=0, group=grid.mesh.get_group("pp"))
-        return {name: value for stage in stages or () for name, value in stage.items()}
+    if not keeps or grid.sizes.pp == 1:
+        return found
+    # They pass through the device, which may not have room for a stage's at once.
+    group = grid.mesh.get_group("pp")
+    if grid.place("pp"):
+        for entry in (*found.items(), None):
+            distributed.send_object_list([entry], 0, group)
+        return {}
+    box: list[Any] = [None]
+    for stage in range(1, grid.sizes.pp):
+        while True:
+            distributed.recv_object_list(box, grid.rank_at("pp", stage), group)
+            if box[0] is None:
+                break
+            found.setdefault(*box[0])
     return found
 
 
