@@ -3,7 +3,9 @@
 import itertools
 import math
 import signal
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -88,6 +90,7 @@ def test_torch_on_two_processes_of_each_kind(checkpoint):
     cases = [
         *((task, mesh) for task in (sft, dpo) for mesh in each),
         (nf4, {"dp": 2}, {"pp": 2}, {"fsdp": 2}),
+        (settings("llama", model={"quantize": "int8"}), {"pp": 2}),
         (gemma, {"tp": 2}),
         (gemma, {"pp": 2}),
         (whole, *each, {"fsdp": 2}),
@@ -97,6 +100,40 @@ def test_torch_on_two_processes_of_each_kind(checkpoint):
     results = compare(cases, hosts=2, accelerator="cpu")
     shares = dict(zip(KINDS, map(share_on_a_device, results), strict=False))
     assert shares["dp"] == 1 and shares["fsdp"] < 0.51 and max(shares["tp"], shares["pp"]) < 0.7
+
+
+def whole_weights_kept(settings):
+    """After each unit is sharded, the share of the loaded parameters that are still held."""
+    from remotetune.recipes.engines.torch import loading, splitting
+
+    loaded, kept = [], []
+    load, shard = loading.load_model, splitting.shard_weights
+
+    def watched(*arguments, **options):
+        network = load(*arguments, **options)
+        loaded.extend(map(weakref.ref, network.parameters()))
+        return network
+
+    def counted(*arguments, **options):
+        shard(*arguments, **options)
+        kept.append(sum(each() is not None for each in loaded) / len(loaded))
+
+    with (
+        mock.patch.object(loading, "load_model", watched),
+        mock.patch.object(splitting, "shard_weights", counted),
+    ):
+        tune(settings)
+    return kept
+
+
+@pytest.mark.thorough
+def test_fsdp_lets_go_of_each_layer_as_it_shards_it(checkpoint):
+    usual = {"engine": "torch", "mesh": {"fsdp": 2}}
+    variants = [{}, {"model": {"quantize": "nf4"}}, EVERY_WEIGHT]
+    cases = [runs.settings(checkpoint("qwen3"), **usual, **more) for more in variants]
+    on_two = remote(lambda: list(map(whole_weights_kept, cases)), hosts=2, target="simulate")
+    for first, second, last in on_two():
+        assert 0.6 > first > second > last == 0
 
 
 def test_jax_on_four_devices_of_two_hosts(checkpoint):

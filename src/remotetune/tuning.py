@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import json
 import shlex
 import shutil
 import sys
@@ -256,9 +257,10 @@ def tune(
     folder = OutputFolder.of(config, context().output_dir)
     if resume and context().rank == 0 and not (folder.path / CONFIG).exists():
         stored_config, saved = resume
-        shutil.copyfile(stored_config, folder.path / CONFIG)
-        (copy := folder.path / checkpoint.FOLDER / saved.name).mkdir(parents=True)
+        (copy := folder.path / checkpoint.FOLDER / saved.name).mkdir(parents=True, exist_ok=True)
         for file in saved.iterdir():  # Without their modes, since staged files are read-only.
             shutil.copyfile(file, copy / file.name)
+        # Last, so that the next attempt copies again if this one is cut short.
+        folder.write(CONFIG, json.loads(stored_config.read_bytes()))
     result = carry_out(Run.check(config, sources), folder)
     return dataclasses.replace(result, output=Path(delivered))

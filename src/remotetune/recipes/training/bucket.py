@@ -1,7 +1,7 @@
 """Keeps a copy of an output folder at a URL, through fsspec."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ class Bucket:
         self._path = path
         # The size and time of each file that is the same here and there.
         self._copied: dict[str, tuple[int, int]] = {}
-        self._refusal: str | None = None
+        # Raises if this run may no longer write here.
+        self.before_writing: Callable[[], None] = lambda: None
 
     def names(self) -> list[str]:
         """The files that are there."""
@@ -79,14 +80,9 @@ class Bucket:
             self.write(name, content)  # Not every store takes the condition.
         return True
 
-    def close(self, reason: OutputError) -> None:
-        """Refuse to write from now on."""
-        self._refusal = str(reason)
-
     @contextlib.contextmanager
     def _writing(self) -> Iterator[tuple[Any, str]]:
-        if self._refusal:
-            raise OutputError(self._refusal)
+        self.before_writing()
         with urls.reaching(self.url, "write to", OutputError):
             yield self._open()
 

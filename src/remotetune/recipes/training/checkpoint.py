@@ -105,6 +105,10 @@ class Checkpoints:
                 return path, _verified_state(path)
             except OutputError:
                 raise
+            except PermissionError as error:  # Passing over it would end in its removal.
+                raise OutputError(
+                    f"Cannot read the checkpoint {path}: {error}\n  Make it readable, or remove it."
+                ) from None
             except (OSError, ValueError, KeyError, TypeError) as error:
                 notice(f"Warning: the checkpoint {path} is damaged, and is passed over: {error}")
         return None

@@ -28,7 +28,10 @@ _SECONDS_SURELY_DEAD = 600
 
 class Lease:
     def __init__(self, bucket: Bucket) -> None:
-        self._bucket = bucket
+        self._guarded = bucket
+        self._bucket = Bucket(bucket.url, Path())
+        self._renewed = 0.0
+        self._is_lost = False
         self._token = os.urandom(8).hex()
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._keep, daemon=True)
@@ -38,6 +41,8 @@ class Lease:
         # Where a store cannot create a file exclusively, the later of two writers has it.
         if not self._bucket.create(NAME, self._record()) or not self._is_ours():
             raise self._taken(self._bucket.read(NAME))
+        self._renewed = time.time()
+        self._guarded.before_writing = self._vouch
         self._thread.start()
         return self
 
@@ -55,7 +60,7 @@ class Lease:
         if (first := self._bucket.read(NAME)) is None:
             return
         if not _is_surely_dead(_holder(first)):
-            patience = SECONDS_BETWEEN_RENEWALS * _RENEWALS_MISSED
+            patience = _patience()
             notice(f"Waiting up to {patience:g} s to see if another run still has this output.")
             deadline = time.monotonic() + patience
             while time.monotonic() < deadline:
@@ -69,11 +74,24 @@ class Lease:
     def _keep(self) -> None:
         while not self._ending.wait(SECONDS_BETWEEN_RENEWALS):
             with contextlib.suppress(OutputError):  # The bucket may be out of reach for a while.
-                stored = self._bucket.read(NAME)
-                if stored is not None and _holder(stored).get("token") != self._token:
-                    self._bucket.close(self._taken(stored))
-                    return
-                self._bucket.write(NAME, self._record())
+                self._renew()
+
+    def _renew(self) -> None:
+        # A run that took over may also have come and gone, which leaves no file.
+        self._is_lost = self._is_lost or not self._is_ours()
+        if self._is_lost:
+            raise OutputError(
+                f"Another run has taken over {urls.shown(self._bucket.url)}, or its {NAME} was "
+                "removed.\n  This run writes there no more."
+            )
+        started = time.time()
+        self._bucket.write(NAME, self._record())
+        self._renewed = started
+
+    def _vouch(self) -> None:
+        """The wall clock, unlike the monotonic one, runs while a machine is suspended."""
+        if self._is_lost or time.time() > self._renewed + _patience() / 2:
+            self._renew()
 
     def _is_ours(self) -> bool:
         return _holder(self._bucket.read(NAME)).get("token") == self._token
@@ -95,6 +113,10 @@ class Lease:
             f"Another run{f', on {host},' * bool(host)} is writing to "
             f"{urls.shown(self._bucket.url)}.\n  Choose another output."
         )
+
+
+def _patience() -> float:
+    return SECONDS_BETWEEN_RENEWALS * _RENEWALS_MISSED
 
 
 def _holder(stored: bytes | None) -> dict[str, Any]:

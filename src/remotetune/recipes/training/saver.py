@@ -61,19 +61,20 @@ class Saver:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if isinstance(error, Stopped):
+        is_stopped = isinstance(error, Stopped)
+        if is_stopped:
             self.save()
         if uploader := self._uploader:
             uploader.join()
-        if isinstance(error, Stopped) and self._is_saved():
-            notice(
-                f"Stopped by SIGTERM, and saved after step {self._state.step}. The same call goes "
-                f"on from there{'' if self._is_named else f', with output={self._folder.path}'}."
-            )
+        if is_stopped:
+            self._report_the_stop()
         elif error is None and self._folder.bucket:
             # Those that were overtaken while another was on its way.
             for path in reversed(self._folder.checkpoints.newest_first()):
                 self._send(path)
+        if is_stopped or error is None:
+            # The others go on putting off SIGTERM meanwhile. The end of one would end them all.
+            self._team.broadcast(None)
 
     def is_due(self, schedule: Schedule) -> bool:
         """After a step. The first process's clock decides for all."""
@@ -102,6 +103,18 @@ class Saver:
                         self._uploader.start()
         self._saved_at = time.monotonic()
 
+    def _report_the_stop(self) -> None:
+        folder = self._folder
+        # Sent again only if its upload has failed.
+        if self._is_saved() and (
+            not folder.bucket or self._send(folder.checkpoints.newest_first()[0])
+        ):
+            where = "" if self._is_named else f", with output={folder.path}"
+            notice(
+                f"Stopped by SIGTERM, and saved after step {self._state.step}. The same call goes "
+                f"on from there{where}."
+            )
+
     def _is_saved(self) -> bool:
         newest = self._folder.checkpoints.newest_first()[:1]
         return [step_of(path.name) for path in newest] == [self._state.step]
@@ -118,9 +131,11 @@ class Saver:
             self._send(path)
             self._folder.try_publishing()
 
-    def _send(self, path: Path) -> None:
+    def _send(self, path: Path) -> bool:
         try:
             self._folder.publish_checkpoint(path)
             self._folder.prune_bucket(self._state.step, self._keep)
         except OutputError as error:
             notice(f"Warning: {error}\n  The checkpoint is kept in {path}.")
+            return False
+        return True

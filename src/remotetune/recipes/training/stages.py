@@ -126,7 +126,7 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
             loop.run(state, record, saver, folder.path / output.PROFILE)
         # Saved before anything else can fail.
         products.save_weights(run, engine, folder, team)
-        folder.try_publishing()
+        team.by_leader(folder.try_publishing)
         answers = task.answers(engine, loop.layout)
 
         def conclude() -> None:

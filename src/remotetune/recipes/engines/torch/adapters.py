@@ -22,10 +22,10 @@ def outline(network: Any, labels: tuple[str, ...], new_tokens: Sequence[int]) ->
     embeddings, output = network.get_input_embeddings(), network.get_output_embeddings()
     is_apart = not labels and output is not None and output.weight is not embeddings.weight
     names = {module: name for name, module in network.named_modules()}
-    tables = {names[table]: table.weight for table in [embeddings, *[output] * is_apart]}
+    tables = [names[table] for table in [embeddings, *[output] * is_apart]]
 
     def rows(tokens: Sequence[int]) -> Tensors:
-        return {name: as_numpy(weight[list(tokens)]) for name, weight in tables.items()}
+        return {name: as_numpy(network.get_submodule(name).weight[list(tokens)]) for name in tables}
 
     linears = {k: v for k, v in _linears(network).items() if f"{k}.weight" not in head}
     initial = {name: as_numpy(parameter) for name, parameter in head.items()}
@@ -78,6 +78,11 @@ def every_weight(network: Any) -> Parameters:
             if ".language_model." in name or not name.startswith("model.")
         }
     return {name: parameter.requires_grad_() for name, parameter in named.items()}
+
+
+def paths(network: Any, parameters: Parameters) -> dict[str, str]:
+    known = {parameter: path for path, parameter in network.named_parameters()}
+    return {name: known[parameter] for name, parameter in parameters.items()}
 
 
 def _linears(network: Any) -> dict[str, tuple[int, int]]:

@@ -71,15 +71,10 @@ class TorchEngine:
         self._weight_bytes = loading.weight_bytes(network)
         self.outline = adapters.outline(network, setup.labels, model.new_tokens)
         self.initial = setup.make_adapter(self.outline)
-        trained = adapters.every_weight(network) if setup.trains_every_weight else {}
-        if self.initial:
-            trained = adapters.attach(network, self.initial, config.lora.dropout)
-            for name in self.initial.weights:
-                # Autocast narrows the input anyway, so PEFT's float32 copy of it would be wasted.
-                network.get_submodule(name).cast_input_dtype_enabled = False
+        trained = self._mark_trained()
         if config.train.gradient_checkpointing:
             _enable_checkpointing(network)
-        self._trainable = sum(parameter.numel() for parameter in trained.values())
+        self._trainable = sum(network.get_parameter(path).numel() for path in trained.values())
         self._spread = Spread(
             network,
             trained,
@@ -216,6 +211,17 @@ class TorchEngine:
 
     def memory(self) -> base.DeviceMemory:
         return devices.memory(self._device)
+
+    def _mark_trained(self) -> dict[str, str]:
+        """Adds any adapter. Returns the path of each trained parameter, by its stored name."""
+        network = self.network
+        trained = adapters.every_weight(network) if self._setup.trains_every_weight else {}
+        if self.initial:
+            trained = adapters.attach(network, self.initial, self._setup.config.lora.dropout)
+            for name in self.initial.weights:
+                # Autocast narrows the input anyway, so PEFT's float32 copy of it would be wasted.
+                network.get_submodule(name).cast_input_dtype_enabled = False
+        return adapters.paths(network, trained)
 
     def _token_scorer(self) -> Scorer:
         scorer = Scorer(self.network, base.head_chunk(self.device))

@@ -1,7 +1,7 @@
 """Splits a model's weights over processes, with torch's tensor parallelism and FSDP2."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -29,7 +29,7 @@ class Root(torch.nn.Module):
         return work()
 
 
-def split_products(network: Any, grid: Grid, *, attention: bool) -> None:
+def split_products(layer: Any, grid: Grid, *, attention: bool) -> None:
     from torch.distributed.tensor.parallel import (
         ColwiseParallel,
         RowwiseParallel,
@@ -46,34 +46,37 @@ def split_products(network: Any, grid: Grid, *, attention: bool) -> None:
             parallelize_module(module, grid.mesh["tp"], style(), src_data_rank=None)
             module.register_forward_hook(_arrived)
 
-    for layer in network.get_decoder().layers:
-        for name, (firsts, last) in _BLOCKS.items():
-            # Another stage's layer is empty.
-            if (block := getattr(layer, name, None)) and (attention or name == "mlp"):
-                for first in firsts:
-                    split(getattr(block, first), ColwiseParallel, "lora_B")
-                split(getattr(block, last), RowwiseParallel, "lora_A")
+    for name, (firsts, last) in _BLOCKS.items():
+        if attention or name == "mlp":
+            block = layer.get_submodule(name)
+            for first in firsts:
+                split(getattr(block, first), ColwiseParallel, "lora_B")
+            split(getattr(block, last), RowwiseParallel, "lora_A")
 
 
-def shard_weights(root: Root, grid: Grid, spared: Collection[torch.Tensor]) -> None:
-    """A layer goes to the device only to be sharded. `spared` stay as they are."""
+def shard_weights(unit: torch.nn.Module, grid: Grid, *, trained_too: bool) -> None:
+    """Those of `unit` that are not sharded yet."""
     from torch.distributed.fsdp import FSDPModule, fully_shard
 
-    for module in root.modules():
-        _expose_scales(module)
-    for unit in (*_layers(root.network), root):
-        unit.to(grid.device)
-        fully_shard(
-            unit,
-            mesh=grid.mesh["fsdp"],
-            # The head is needed again as soon as the backward pass begins.
-            reshard_after_forward=unit is not root,
-            ignored_params=set(spared),
-        )
-        assert isinstance(unit, FSDPModule)
-        # Each lane's loss is already its share of the whole batch's.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
+    fully_shard(
+        unit,
+        mesh=grid.mesh["fsdp"],
+        # The head is needed again as soon as the backward pass begins.
+        reshard_after_forward=not isinstance(unit, Root),
+        ignored_params={p for p in unit.parameters() if p.requires_grad and not trained_too},
+    )
+    assert isinstance(unit, FSDPModule)
+    # Each lane's loss is already its share of the whole batch's.
+    unit.set_gradient_divide_factor(1.0)
+    unit.set_force_sum_reduction_for_comms(True)
+
+
+def move(unit: torch.nn.Module, device: torch.device) -> None:
+    """torch moves only a parameter's data, and an int8 weight has two more tensors."""
+    unit.to(device)
+    for weight in unit.parameters():
+        if getattr(weight, "SCB", None) is not None:
+            vars(weight).update(CB=weight.data, SCB=vars(weight)["SCB"].to(device))
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -87,8 +90,8 @@ def _arrived(module: Any, inputs: Any, output: Any) -> None:
         output.wait()  # What this returns has no gradient.
 
 
-def _layers(network: Any) -> list[torch.nn.Module]:
-    """The repeated blocks of any architecture are the members of its outermost lists."""
+def layers(network: Any) -> list[torch.nn.Module]:
+    """The members of a model's outermost lists, without the empty ones of other stages."""
     lists: list[Any] = []
     for name, module in network.named_modules():
         is_inner = any(name.startswith(f"{outer}.") for outer, _ in lists)
@@ -97,7 +100,7 @@ def _layers(network: Any) -> list[torch.nn.Module]:
     return [layer for _, members in lists for layer in members if list(layer.parameters())]
 
 
-def _expose_scales(module: Any) -> None:
+def expose_scales(module: Any) -> None:
     """bitsandbytes keeps a ninth of an nf4 matrix, its scales, where FSDP would not find them."""
     if (state := getattr(module, "quant_state", None)) is None:
         return

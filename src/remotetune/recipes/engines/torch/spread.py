@@ -19,33 +19,33 @@ class Spread:
     def __init__(
         self,
         network: Any,
-        trained: Mapping[str, torch.Tensor],
+        trained: Mapping[str, str],
         grid: Grid,
         settings: TrainConfig,
         *,
         splits_heads: bool,
         shards_trained: bool,
     ) -> None:
-        """An adapter is small, so FSDP leaves it whole and it travels once a step."""
+        """`trained` gives each trained parameter's path, since splitting replaces parameters.
+
+        Nothing else may refer to those, or the device would go on holding them whole. An adapter
+        is small, so FSDP leaves it whole and it travels once a step.
+        """
         sizes = grid.sizes
         self._grid = grid
         self._root = splitting.Root(network)
-        # Splitting replaces the parameters, so they are found again by their paths.
-        known = {parameter: path for path, parameter in network.named_parameters()}
-        paths = {name: known[parameter] for name, parameter in trained.items()}
-
-        def find() -> dict[str, torch.Tensor]:
-            present = dict(network.named_parameters())
-            return {name: present[path] for name, path in paths.items() if path in present}
-
         self._pipeline = Pipeline(network, grid) if sizes.pp > 1 else None
-        if sizes.tp > 1:
-            splitting.split_products(network, grid, attention=splits_heads)
         if sizes.fsdp > 1:
-            splitting.shard_weights(self._root, grid, () if shards_trained else find().values())
-        elif sizes.splits_weights:
-            self._root.to(grid.device)
-        parameters = find()
+            network.apply(splitting.expose_scales)
+        # A layer at a time, so that the device never has more than one that is whole.
+        for unit in (*splitting.layers(network), self._root) if sizes.splits_weights else ():
+            if sizes.tp > 1 and unit in network.get_decoder().layers:
+                splitting.split_products(unit, grid, attention=splits_heads)
+            splitting.move(unit, grid.device)
+            if sizes.fsdp > 1:
+                splitting.shard_weights(unit, grid, trained_too=shards_trained)
+        present = dict(network.named_parameters())
+        parameters = {name: present[path] for name, path in trained.items() if path in present}
         in_layers = set(self._pipeline.layers.parameters()) if self._pipeline else set()
         staged = {name for name, parameter in parameters.items() if parameter in in_layers}
         head_norms = (".q_norm.weight", ".k_norm.weight") if splits_heads else ()
