@@ -82,6 +82,8 @@ def test_torch_on_two_processes_of_each_kind(checkpoint):
     sft = settings("llama", **SAMPLES)
     dpo = settings("llama", "dpo", train=CHECKPOINTING)
     nf4 = settings("llama", model={"quantize": "nf4"}, train=CHECKPOINTING)
+    # int8 rounds activations, and would magnify the last bit of a norm that is added up by stage.
+    int8 = settings("llama", model={"quantize": "int8"}, train={"max_grad_norm": 0})
     # One key-value head, seven layers, and a window.
     gemma = settings("gemma3_text", train={"steps": 2}, **SAMPLES)
     whole = settings("qwen3", **EVERY_WEIGHT)
@@ -90,7 +92,7 @@ def test_torch_on_two_processes_of_each_kind(checkpoint):
     cases = [
         *((task, mesh) for task in (sft, dpo) for mesh in each),
         (nf4, {"dp": 2}, {"pp": 2}, {"fsdp": 2}),
-        (settings("llama", model={"quantize": "int8"}), {"pp": 2}),
+        (int8, {"pp": 2}),
         (gemma, {"tp": 2}),
         (gemma, {"pp": 2}),
         (whole, *each, {"fsdp": 2}),
@@ -143,6 +145,7 @@ def test_jax_on_four_devices_of_two_hosts(checkpoint):
     assert share_on_a_device(compare(cases, hosts=2, accelerator="l4x2")[1]) <= 0.3
 
 
+@pytest.mark.thorough
 def test_jax_on_eight_devices_with_a_head_that_tp_does_not_divide(checkpoint):
     dpo = runs.settings(checkpoint("gemma3_text"), "dpo", engine="jax", model={"quantize": "nf4"})
     compare([(dpo, {"dp": 2, "fsdp": 2, "tp": 2})], accelerator="tpu-v5e-8")
@@ -170,7 +173,17 @@ def test_torch_splits_each_family_that_it_lists(checkpoint, name):
     compare([(whole, {kind: 2}) for kind in KINDS[1:]], hosts=2, accelerator="cpu")
 
 
-def test_torch_starts_a_process_for_each_device_and_a_lost_one_is_retried(checkpoint):
+def test_torch_starts_a_process_for_each_device(checkpoint, monkeypatch):
+    settings = runs.settings(checkpoint("llama"), engine="torch")
+    expected = tune(settings)
+    monkeypatch.setenv("REMOTETUNE_SIMULATED_DEVICES", "2")
+    result = tune(settings)
+    assert result.metrics["mesh"]["dp"] == 2
+    assert_same_curve(result, expected, 1e-4)
+
+
+@pytest.mark.thorough
+def test_a_devices_process_that_is_lost_is_retried(checkpoint):
     settings = runs.settings(checkpoint("llama"), train={"steps": 60, "save_every": 2})
     job = run_tuning.submit(**settings, accelerator="l4x2", target="simulate", retries=1)
     expected = tune(settings)

@@ -92,7 +92,10 @@ def test_a_model_folder_travels_and_gives_the_run_made_here(checkpoint):
 
 
 @pytest.mark.xdist_group("gke-nodes")
-@pytest.mark.parametrize(("accelerator", "hosts"), [("tpu-v5litepod", 1), ("tpu-v4-16", 2)])
+@pytest.mark.parametrize(
+    ("accelerator", "hosts"),
+    [pytest.param("tpu-v5litepod", 1, marks=pytest.mark.thorough), ("tpu-v4-16", 2)],
+)
 def test_gemma_is_tuned_with_nf4_on_a_slice_and_the_adapter_comes_back(
     checkpoint, gke, accelerator, hosts
 ):

@@ -155,6 +155,7 @@ def test_scancel_cancels_and_is_not_retried(slurm, meeting):
         job.result(timeout=60)
 
 
+@pytest.mark.thorough  # Slurm's shortest limit is a minute.
 def test_slurms_own_time_limit_is_a_timeout(slurm, meeting):
     target = "slurm://login?time=1"
     job = started(save_when_stopped.options(target=target, retries=2).submit(meeting), meeting)
