@@ -139,7 +139,7 @@ class Meshes:
                 yield sizes
 
     def _objection(self, sizes: MeshSizes) -> str | None:
-        width = _size(self.model, "intermediate_size")
+        width = self.model.size("intermediate_size")
         if self.engine == "torch" and (objection := self._torch_objection(sizes)):
             return objection
         if self.engine == "jax" and sizes.pp > 1:
@@ -150,7 +150,7 @@ class Meshes:
 
     def _torch_objection(self, sizes: MeshSizes) -> str | None:
         quantize, optimizer = self.config.model.quantize, self.config.train.optimizer
-        layers = _size(self.model, "num_hidden_layers")
+        layers = self.model.size("num_hidden_layers")
         splits_trained = sizes.tp > 1 or (sizes.fsdp > 1 and not self.config.lora.rank)
         if sizes.tp * sizes.pp > 1 and self.model.type not in _PLAIN_DECODERS:
             return f"tp and pp take {', '.join(_PLAIN_DECODERS)}, and not {self.model.type}"
@@ -168,7 +168,7 @@ class Meshes:
 def splits_heads(model: Model, tp: int) -> bool:
     """Otherwise attention is whole on each of the `tp` devices, which split only the MLP."""
     keys = ("num_attention_heads", "num_key_value_heads")
-    return all((_size(model, key) or tp) % tp == 0 for key in keys)
+    return all((model.size(key) or tp) % tp == 0 for key in keys)
 
 
 def bytes_per_weight(config: TuningConfig, dtype: str, *, quantised: bool) -> float:
@@ -177,11 +177,6 @@ def bytes_per_weight(config: TuningConfig, dtype: str, *, quantised: bool) -> fl
         return {"sgd": 8, "adafactor": 8, "adamw_8bit": 10}.get(config.train.optimizer, 16)
     stored = {"nf4": 0.5 + 4 / 64, "int8": 1.0} if quantised else {}
     return stored.get(config.model.quantize, 4.0 if dtype == "float32" else 2.0)
-
-
-def _size(model: Model, key: str) -> int | None:
-    size = (model.config.get("text_config") or model.config).get(key)
-    return size if isinstance(size, int) else None
 
 
 def _brief(sizes: MeshSizes) -> str:

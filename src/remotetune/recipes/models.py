@@ -71,9 +71,12 @@ class Model:
 
     @property
     def width(self) -> int | None:
+        return self.size("hidden_size", "n_embd", "d_model", "dim")
+
+    def size(self, *keys: str) -> int | None:
+        """The first of these that config.json gives for the language model."""
         config = self.config.get("text_config") or self.config
-        sizes = (config.get(key) for key in ("hidden_size", "n_embd", "d_model", "dim"))
-        return next((size for size in sizes if isinstance(size, int)), None)
+        return next((size for size in map(config.get, keys) if isinstance(size, int)), None)
 
     def load_config(self) -> Any:
         """transformers' view of config.json, with the family's defaults filled in."""

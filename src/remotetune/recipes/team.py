@@ -19,7 +19,7 @@ MOST_BYTES_AT_ONCE = 2**28
 
 @dataclass(frozen=True)
 class Team:
-    """Every member has to call `total`, `broadcast`, `by_leader` and `lend`, in the same order."""
+    """Every member has to make the same calls, in the same order."""
 
     rank: int
     size: int
@@ -31,6 +31,10 @@ class Team:
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    def any(self, is_so: bool) -> bool:
+        """Whether it is so for some member."""
+        return bool(self.total(np.array([is_so], np.float32))[0])
 
     def by_leader(self, work: Callable[[], T]) -> T:
         """The first member does the work. Every member gets its result, or its error."""

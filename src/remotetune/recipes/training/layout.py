@@ -49,17 +49,12 @@ class Layout:
 
     def forward(self, engine: Engine, examples: Sequence[Example]) -> Vector:
         """Each run's log-probability."""
-        sums = np.zeros(sum(len(example.runs) for example in examples), np.float32)
-        for rounds in self._rounds(engine, examples):
-            _add(sums, engine.forward(rounds))
-        return self.team.total(sums) if examples else sums
+        runs = sum(len(example.runs) for example in examples)
+        return self._summed(engine.forward, engine, examples, (runs,))
 
     def classify(self, engine: Engine, examples: Sequence[Example], classes: int) -> Vector:
         """The log-probability of each class, for each example."""
-        scores = np.zeros((len(examples), classes), np.float32)
-        for rounds in self._rounds(engine, examples):
-            _add(scores, engine.classify(rounds))
-        return self.team.total(scores) if examples else scores
+        return self._summed(engine.classify, engine, examples, (len(examples), classes))
 
     def backward(self, engine: Engine, examples: Sequence[Example], loss: Loss) -> Vector:
         """Add up the loss's gradient, and return each run's log-probability."""
@@ -72,6 +67,18 @@ class Layout:
             earlier = started
         _add(sums, earlier())
         return self.team.total(sums)
+
+    def _summed(
+        self,
+        score: Callable[[list[Round]], Scored],
+        engine: Engine,
+        examples: Sequence[Example],
+        shape: tuple[int, ...],
+    ) -> Vector:
+        sums = np.zeros(shape, np.float32)
+        for rounds in self._rounds(engine, examples):
+            _add(sums, score(rounds))
+        return self.team.total(sums) if examples else sums
 
     def _rounds(self, engine: Engine, examples: Sequence[Example]) -> Iterator[list[Round]]:
         """A few at a time, so that a long step or evaluation can be broken off between them."""

@@ -1,14 +1,13 @@
 """Decides when a run is saved, and uploads its checkpoints while it trains on."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import Self
-
-import numpy as np
 
 from remotetune.errors import OutputError
 from remotetune.recipes.config import TuningConfig
@@ -83,11 +82,10 @@ class Saver:
             return True
         seconds = seconds_in(str(self._every))
         if step == schedule.steps and self._every:
-            seconds = min(SECONDS_AT_RISK_AT_THE_END, np.inf if seconds is None else seconds)
+            seconds = min(SECONDS_AT_RISK_AT_THE_END, math.inf if seconds is None else seconds)
         if seconds is None:
             return False
-        is_late = self._team.leads and time.monotonic() >= self._saved_at + seconds
-        return bool(self._team.total(np.array([is_late], np.float32))[0])
+        return self._team.any(self._team.leads and time.monotonic() >= self._saved_at + seconds)
 
     def save(self) -> None:
         if self._team.broadcast(self._is_saved()):

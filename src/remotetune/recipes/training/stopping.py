@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import numpy as np
-
 from remotetune.recipes.team import Team
 
 
@@ -34,7 +32,7 @@ class Stop:
 
     def check(self) -> None:
         """Every process has to call this at the same points."""
-        if self._is_watching and self._team.total(np.array([self._is_signalled], np.float32))[0]:
+        if self._is_watching and self._team.any(self._is_signalled):
             raise Stopped
 
     def _note(self, *_: object) -> None:
