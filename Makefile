@@ -52,5 +52,5 @@ $(VENV)/torch.installed: pyproject.toml constraints.txt | $(BIN)/uv
 
 $(VENV)/dev.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing remotetune with both engines, Kinetic, the trackers and the test tools into $(VENV)"
-	$(INSTALL) --editable ".[jax,torch,gke,s3,wandb,mlflow,tensorboard]" --group dev
+	$(INSTALL) --editable ".[jax,torch,gke,gcs,s3,wandb,mlflow,tensorboard]" --group dev
 	@touch $@ $(VENV)/torch.installed

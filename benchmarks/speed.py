@@ -143,7 +143,7 @@ def peer_inputs(work: Work) -> tuple[Any, Any, list[dict[str, list[int]]]]:
     model = peft.PeftModel.from_pretrained(base, work.adapter, is_trainable=True).train()
     codec = Model.open(ModelConfig(name=work.model)).load_codec(DataConfig().max_length)
     rows = []
-    for row in load_table(work.data, DataConfig()).rows[: work.steps * work.batch_size]:
+    for row in load_table(work.data, DataConfig())[: work.steps * work.batch_size]:
         [run] = codec.example(row).runs
         labels = [
             int(token) if learned else -100
@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     data = arguments.data.absolute()
-    if len(load_table(data, DataConfig()).rows) < arguments.steps * arguments.batch_size:
+    if len(load_table(data, DataConfig())) < arguments.steps * arguments.batch_size:
         parser.error("the data has fewer rows than steps times batch size")
 
     contenders = {

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from remotetune.execution.host.context import Context, context
     from remotetune.execution.job import Job, attach, jobs
     from remotetune.execution.protocol import JobStatus
+    from remotetune.preflight import plan
     from remotetune.recipes.config import TuningConfig
+    from remotetune.recipes.planning.report import Plan
     from remotetune.recipes.training.result import Sample, TuningResult
     from remotetune.tuning import run_tuning
 
@@ -26,6 +28,7 @@ __all__ = [
     "Data",
     "Job",
     "JobStatus",
+    "Plan",
     "RemoteFunction",
     "RemoteTuneError",
     "Sample",
@@ -35,6 +38,7 @@ __all__ = [
     "context",
     "errors",
     "jobs",
+    "plan",
     "recipes",
     "remote",
     "run_tuning",
@@ -46,6 +50,7 @@ _HOMES = {
     "Data": "execution.data",
     "Job": "execution.job",
     "JobStatus": "execution.protocol",
+    "Plan": "recipes.planning.report",
     "RemoteFunction": "execution.function",
     "RemoteTuneError": "errors",
     "Sample": "recipes.training.result",
@@ -54,6 +59,7 @@ _HOMES = {
     "attach": "execution.job",
     "context": "execution.host.context",
     "jobs": "execution.job",
+    "plan": "preflight",
     "remote": "execution.function",
     "run_tuning": "tuning",
 }

@@ -16,6 +16,10 @@ class ConfigError(InputError, ValueError):
     """A setting or option is unknown, or has a value that cannot work."""
 
 
+class DoesNotFitError(ConfigError):
+    """A run is expected to need more memory than its devices have. `force=True` overrides."""
+
+
 class DataError(InputError, ValueError):
     """A data file is missing, unreadable or holds bad rows."""
 

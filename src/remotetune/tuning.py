@@ -12,23 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from remotetune import urls
-from remotetune.accelerators import Kind
 from remotetune.errors import JobNotFoundError, UnreachableError
-from remotetune.execution import targets, waiting
+from remotetune.execution import waiting
 from remotetune.execution.bundle import without_project
 from remotetune.execution.data import Data
 from remotetune.execution.host.context import context
 from remotetune.execution.job import Job, attach
-from remotetune.execution.launch import Launcher, builds_environment, place
+from remotetune.execution.launch import Launcher, place
 from remotetune.execution.options import Options
 from remotetune.execution.protocol import JobStatus
-from remotetune.recipes import mesh, tracking
-from remotetune.recipes.config import Placement, TuningConfig
+from remotetune.preflight import Preflight
+from remotetune.recipes import tracking
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.files import ON_HOST
+from remotetune.recipes.data.table import Table
 from remotetune.recipes.hub import local_folder
 from remotetune.recipes.notices import notice
+from remotetune.recipes.planning.report import check_fits
 from remotetune.recipes.push import push_result
 from remotetune.recipes.run import Run
-from remotetune.recipes.settings import ConfigSource, resolve
+from remotetune.recipes.settings import ConfigSource
 from remotetune.recipes.sources import Sources
 from remotetune.recipes.training import checkpoint
 from remotetune.recipes.training.lease import Lease
@@ -83,14 +86,10 @@ class _Claimant:
 
 class _Launch:
     def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
-        config = resolve(source, settings)
-        options = Options(**{name: getattr(config, name) for name in Placement.model_fields})
-        self._options = _with_tracker_variables(options, config)
-        self._target = targets.choose(self._options.target)
-        self._config, self._sources = config, Sources.of(config)
-        accelerator = self._options.resolved_accelerator()
-        self.folder = OutputFolder.of(config)
-        self._run = self._check(on_tpu=accelerator.kind == "tpu" if accelerator else None)
+        self._checks = checks = Preflight(source, settings)
+        self._config, self._target, self.folder = checks.config, checks.target, checks.folder
+        self._options = _with_tracker_variables(checks.options, checks.config)
+        self._run = checks.run()
         self.folder.fetch(self._run.identity, checkpoints=False)
         self.finished = self.folder.check(self._run.identity) or self._salvage()
         if self.finished:
@@ -103,11 +102,6 @@ class _Launch:
             words = ["--adapter", str(result.adapter), "--output", str(merged)]
             notice(f"It has no merged model. For one: remotetune merge {shlex.join(words)}")
         push_result(result, self._config.push_to_hub)
-
-    def _check(self, *, on_tpu: bool | None) -> Run:
-        here = not builds_environment(self._target, self._options)
-        on_tpu = on_tpu if here else bool(on_tpu)
-        return Run.check(self._config, self._sources, on_tpu=on_tpu, installed=here)
 
     def job(self, *, show_bar: bool) -> Job[TuningResult]:
         """The job that is already at work for this output, or else a new one."""
@@ -172,14 +166,15 @@ class _Launch:
         # Only the target knows what `auto` is, and which hosts a list of them means.
         placement = place(self._target, options)
         if placement.kind == "tpu" and run.engine != "jax":
-            run = self._check(on_tpu=True)
-        self._check_mesh(run, placement.hosts, placement.kind)
+            run = self._checks.run(on_tpu=True)
+        plan = self._checks.plan(run, placement)
+        check_fits(plan, run.config)
+        notice(f"The plan: {plan}.")
         if show_bar and placement.hosts == 1:  # The log of several shows only whole lines.
             width = str(shutil.get_terminal_size().columns)
             options = options.updated(env={WIDTH_VARIABLE: width, **options.env})
         bucket = self.folder.bucket
-        storage = urls.extra_for(bucket.url) if bucket else None
-        extras = [run.engine, *run.config.track, *([storage] if storage else [])]
+        extras = [run.engine, *run.config.track, *_storage_extras(run.config)]
         launcher = Launcher(
             tune, options, project=without_project(), extras=extras, placement=placement
         )
@@ -196,8 +191,8 @@ class _Launch:
         arguments: dict[str, Any] = {
             "config": run.config.model_copy(update=settled),
             "delivered": str(self.folder.path),
-            "data": Data(run.sources.data),
-            "held_out": run.sources.eval and Data(run.sources.eval),
+            "data": _shipped(run.sources.data),
+            "held_out": _shipped(run.sources.eval),
             "adapter": Data(adapter) if adapter and local_folder(adapter) else adapter,
             "model": self._folder(model.name),
             "tokenizer": self._folder(model.tokenizer),
@@ -209,22 +204,22 @@ class _Launch:
             self.folder.set_aside_unfinished()
         return launcher.start((), arguments, deliver_to=self.folder.path)
 
-    def _check_mesh(self, run: Run, hosts: int, kind: Kind) -> None:
-        """Where only the host knows its devices, the check is made there."""
-        accelerator = self._options.resolved_accelerator()
-        if accelerator and accelerator.kind != "cpu":
-            chips = accelerator.chips_per_host
-        elif kind == "cpu" and run.engine == "torch":
-            chips = 1
-        else:
-            return
-        mesh.Meshes(run.engine, run.model, run.config, mesh.Hardware(hosts, chips)).possible()
-
     def _folder(self, name: str | None) -> Data | Path | None:
         """A folder of weights is read in place where it can be. A hub's name needs nothing."""
         if not (folder := name and local_folder(name)):
             return None
         return Path(folder) if self._target.is_local else Data(folder)
+
+
+def _shipped(rows: Table | None) -> Data | None:
+    return Data(rows.folder) if rows and rows.folder else None
+
+
+def _storage_extras(config: TuningConfig) -> list[str]:
+    """The clients that the host needs for its URLs."""
+    sources = (source or "" for source in (config.data.path, config.data.eval_source))
+    read = [source.removeprefix(ON_HOST) for source in sources if source.startswith(ON_HOST)]
+    return sorted(set(filter(None, map(urls.extra_for, [config.output or "", *read]))))
 
 
 def _with_tracker_variables(options: Options, config: TuningConfig) -> Options:
@@ -242,7 +237,7 @@ def _with_tracker_variables(options: Options, config: TuningConfig) -> Options:
 def tune(
     config: TuningConfig,
     delivered: str,
-    data: Path,
+    data: Path | None,
     held_out: Path | None,
     adapter: Path | str | None,
     model: Path | None,
@@ -253,7 +248,8 @@ def tune(
 
     `resume` is the config.json and the last checkpoint of an earlier job.
     """
-    sources = Sources(data, held_out, str(adapter) if adapter else None, model, tokenizer)
+    rows, others = (Table(path) if path else None for path in (data, held_out))
+    sources = Sources(rows, others, str(adapter) if adapter else None, model, tokenizer)
     folder = OutputFolder.of(config, context().output_dir)
     if resume and context().rank == 0 and not (folder.path / CONFIG).exists():
         stored_config, saved = resume
@@ -262,5 +258,5 @@ def tune(
             shutil.copyfile(file, copy / file.name)
         # Last, so that the next attempt copies again if this one is cut short.
         folder.write(CONFIG, json.loads(stored_config.read_bytes()))
-    result = carry_out(Run.check(config, sources), folder)
+    result = carry_out(Run.check(config, sources.with_rows(config)), folder)
     return dataclasses.replace(result, output=Path(delivered))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dotenv import dotenv_values, find_dotenv
 
-from remotetune.encoding import decode
+from remotetune.encoding import detect
 from remotetune.errors import ConfigError
 
 # How many devices a host of the simulate target has. JAX has a variable of its own for that.
@@ -21,8 +21,15 @@ def user_variables() -> dict[str, str]:
 
 def _read(path: Path) -> dict[str, str]:
     try:
-        text = decode(path.read_bytes())
+        encoding = detect(io.BytesIO(raw := path.read_bytes()))
+        text = raw.decode(encoding.name)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read {path}: {error}.\n  Save it as UTF-8.") from None
     values = dotenv_values(stream=io.StringIO(text, newline=None))
+    doubtful = [name for name, value in values.items() if not f"{name}{value}".isascii()]
+    if encoding.guessed_word and doubtful:  # A secret that is misread fails far from here.
+        raise ConfigError(
+            f"{path} is not UTF-8, so the value of {doubtful[0]} could be misread.\n"
+            "  Save it as UTF-8."
+        )
     return {name: value for name, value in values.items() if value is not None}

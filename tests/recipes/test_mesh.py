@@ -5,8 +5,8 @@ import pytest
 
 from remotetune import TuningConfig, errors
 from remotetune.recipes import mesh
-from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.models import Model
+from remotetune.recipes.sites import Hardware
 
 GIB = 2**30
 LLAMA_8B = {
@@ -33,18 +33,7 @@ SMOLLM2 = {
 def meshes(engine, shape, hosts, chips, quantize="none", **settings):
     Path("config.json").write_text(json.dumps(shape))
     config = TuningConfig(model={"name": Path.cwd(), "quantize": quantize}, **settings)
-    return mesh.Meshes(engine, Model.open(config.model), config, mesh.Hardware(hosts, chips))
-
-
-def need(found):
-    if found.engine == "torch":
-        from remotetune.recipes.engines.torch.loading import planned_bytes
-
-        return planned_bytes(found.model, found.config, "bfloat16")
-    from remotetune.recipes.engines.jax.weights import planned_bytes
-
-    shape = Architecture.of(found.model, "bfloat16")
-    return lambda sizes: planned_bytes(shape, found.config, sizes)
+    return mesh.Meshes(engine, Model.open(config.model), config, Hardware(hosts, chips))
 
 
 @pytest.mark.parametrize(
@@ -66,27 +55,27 @@ def test_the_least_split_mesh_that_fits_is_chosen(
     engine, shape, hosts, chips, gib, settings, expected
 ):
     found = meshes(engine, shape, hosts, chips, **settings)
-    assert found.choose(need(found), gib * GIB) == (*expected, 1)
+    assert found.choose("bfloat16", gib * GIB) == (*expected, 1)
 
 
 def test_any_number_of_devices_is_used_whole(engine):
     for chips in range(1, 17):
         found = meshes(engine, LLAMA_8B, 1, chips)
-        sizes = found.choose(on_a_device := need(found), 24 * GIB)
+        sizes = found.choose("bfloat16", 24 * GIB)
         assert sizes.devices == chips
         # JAX can split only by a number that divides the weights.
         can_split = chips > 1 and (engine == "torch" or chips % 2 == 0 or chips == 7)
-        assert (on_a_device(sizes) < 8 * GIB) == can_split, chips
+        assert (found.held_bytes(sizes, "bfloat16") < 8 * GIB) == can_split, chips
 
 
 def test_the_planned_bytes_are_the_models(engine):
-    planned = need(meshes(engine, LLAMA_8B, 1, 1))(mesh.MeshSizes())
+    planned = meshes(engine, LLAMA_8B, 1, 1).held_bytes(mesh.MeshSizes(), "bfloat16")
     assert planned == 2 * 8_030_261_248
 
 
 def test_int8_that_does_not_fit_goes_into_stages():
     found = meshes("torch", LLAMA_8B, 1, 4, "int8")
-    assert found.choose(need(found), 24 * GIB) == (2, 1, 1, 2)
+    assert found.choose("bfloat16", 24 * GIB) == (2, 1, 1, 2)
 
 
 @pytest.mark.parametrize(

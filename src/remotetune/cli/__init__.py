@@ -9,9 +9,23 @@ import warnings
 from collections.abc import Sequence
 
 import remotetune
-from remotetune.cli import accelerators, doctor, jobs, models, prune, run, sagemaker, tune
+from remotetune.cli import (
+    accelerators,
+    data,
+    doctor,
+    jobs,
+    models,
+    plan,
+    prune,
+    run,
+    sagemaker,
+    tune,
+)
 from remotetune.cli.settings import take_settings
 from remotetune.errors import InputError, RemoteTuneError
+
+# The commands that take settings as flags, and which ones. None stands for all.
+_SECTIONS = {"tune": None, "plan": None, "data": data.SECTIONS, **models.SECTIONS}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=remotetune.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (tune, models, run, jobs, prune, doctor, accelerators, sagemaker):
+    for module in (tune, plan, data, models, run, jobs, prune, doctor, accelerators, sagemaker):
         module.add_commands(commands.add_parser)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than a locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -29,8 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         command = words[0] if words else ""
-        has_settings = command == "tune" or command in models.SECTIONS
-        settings = take_settings(words, models.SECTIONS.get(command)) if has_settings else []
+        settings = take_settings(words, _SECTIONS[command]) if command in _SECTIONS else []
         arguments = parser.parse_args(words, argparse.Namespace(settings=settings))
         return int(arguments.run(arguments) or 0)
     except RemoteTuneError as error:

@@ -1,5 +1,6 @@
 """Settings as flags, such as `--train.steps 20`."""
 
+import argparse
 import json
 from collections.abc import Collection
 
@@ -7,6 +8,12 @@ from remotetune.cli.placement import names_a_file
 from remotetune.errors import ConfigError
 
 _OWN_FLAGS = ("--json", "--detach", "--help")
+
+
+def add_config_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config", nargs="?", metavar="CONFIG", help="a TOML, YAML or JSON file of settings"
+    )
 
 
 def take_settings(

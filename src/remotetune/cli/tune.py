@@ -15,6 +15,7 @@ from remotetune.cli.printing import (
     print_json,
     print_table,
 )
+from remotetune.cli.settings import add_config_argument
 
 
 def add_commands(add: AddCommand) -> None:
@@ -27,9 +28,7 @@ def add_commands(add: AddCommand) -> None:
         ),
         add_help=False,
     )
-    parser.add_argument(
-        "config", nargs="?", metavar="CONFIG", help="a TOML, YAML or JSON file of settings"
-    )
+    add_config_argument(parser)
     parser.add_argument("-h", "--help", action=_Help, nargs=0, help="show this, with every setting")
     parser.add_argument("--detach", action="store_true", help="start the job and print its id")
     add_json_flag(parser)

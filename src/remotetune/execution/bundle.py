@@ -14,8 +14,8 @@ from pathspec import GitIgnoreSpec
 from remotetune.errors import BundleError
 from remotetune.execution import content
 from remotetune.execution.data import Data
-from remotetune.execution.records import home
 from remotetune.execution.warning import warn
+from remotetune.home import home
 
 MOST_BYTES = 100 * 2**20
 MOST_FILES = 50_000

@@ -16,12 +16,16 @@ from remotetune.execution.protocol import Packages
 from remotetune.execution.requirements import Requirements
 
 _TESTED = Path(__file__).parents[1] / "constraints.txt"
+# Larger than the rest of the core together, and only the recipes read with it.
+_ONLY_BESIDE_AN_EXTRA = ("pyarrow",)
 
 
 def choose(
     users: Requirements, extras: Collection[str], kind: Kind, secrets: Mapping[str, str]
 ) -> Packages:
     core, ours = _own_requirements(()), _own_requirements({*users.own_extras, *extras})
+    if ours == core:
+        ours = [needed for needed in core if needed.name not in _ONLY_BESIDE_AN_EXTRA]
     lines = [*users.lines, *map(str, ours)]
     for name, value in secrets.items():  # uv reads such a variable on the host.
         lines = [line.replace(value, f"${{{name}}}") for line in lines]

@@ -7,12 +7,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from remotetune.errors import JobNotFoundError, RemoteTuneError, TargetError, suggestion
 from remotetune.execution.protocol import Message, State
 from remotetune.execution.warning import warn
-from remotetune.variables import user_variables
+from remotetune.home import home
 
 
 @dataclass(frozen=True)
@@ -28,11 +26,6 @@ class Record(Message):
     location: str
     # A folder on this machine that receives the output when the value is collected.
     deliver_to: str | None
-
-
-def home() -> Path:
-    chosen = user_variables().get("REMOTETUNE_HOME")
-    return Path(chosen or platformdirs.user_data_dir("remotetune")).expanduser().resolve()
 
 
 def private_folder(name: str) -> Path:

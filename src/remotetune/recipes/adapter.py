@@ -16,7 +16,7 @@ import numpy as np
 from remotetune.errors import ModelError
 from remotetune.recipes import tensors
 from remotetune.recipes.hub import Repository
-from remotetune.recipes.outline import Outline
+from remotetune.recipes.outline import Outline, Shapes, targeted
 from remotetune.recipes.sections import LoraConfig
 from remotetune.recipes.tensors import Tensor, Tensors
 
@@ -68,7 +68,7 @@ class Adapter:
     def new(cls, lora: LoraConfig, outline: Outline, seed: int) -> Self:
         """PEFT's usual start, but drawn by NumPy, so that it is the same on every engine."""
         weights = {}
-        for name in outline.targeted(lora.targets):
+        for name in targeted(outline.linears, lora.targets):
             inputs, outputs = outline.linears[name]
             generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
             a = generator.uniform(-1, 1, (lora.rank, inputs)) / math.sqrt(inputs)
@@ -102,10 +102,13 @@ class Adapter:
         facts = notes.get("task"), notes.get("quantize", "none")
         return cls(rank, alpha, weights, rest, labels, _tokens(name, config), rows, *facts)
 
+    def check_fits(self, linears: Shapes) -> None:
+        for name, (a, b) in self.weights.items():
+            _check_fits(name, (a.shape[1], b.shape[0]), linears.get(name))
+
     def fitted_to(self, outline: Outline) -> Self:
         """This adapter, if it fits, with the head and new rows that the model needs."""
-        for name, (a, b) in self.weights.items():
-            _check_fits(name, (a.shape[1], b.shape[0]), outline.linears.get(name))
+        self.check_fits(outline.linears)
         for name, tensor in self.head.items():
             _check_fits(name, tensor.shape, getattr(outline.head.get(name), "shape", None))
         if max(self.tokens, default=0) >= outline.embeddings:

@@ -1,6 +1,7 @@
 """`TuningConfig`: every setting of a run, with its default and its limits."""
 
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
@@ -19,6 +20,7 @@ from remotetune.recipes.sections import (
     Names,
     Role,
     Section,
+    TaskName,
     TrainConfig,
     WandbConfig,
     path_as_text,
@@ -29,14 +31,23 @@ from remotetune.recipes.sections import (
 SHORTHANDS = {"model": "name", "data": "path"}
 
 EngineName = Literal["jax", "torch"]
-TaskName = Literal["sft", "dpo", "classify"]
 TrackerName = Literal["wandb", "mlflow", "tensorboard"]
 
 
 def written_out(name: str, value: object) -> object:
     """A setting's value, with a shorthand replaced by the section that it stands for."""
+    if name == "data" and not isinstance(value, Section):
+        value = _with_rows_as_files(value)
     is_shorthand = name in SHORTHANDS and isinstance(value, str | os.PathLike)
     return {SHORTHANDS[name]: value} if is_shorthand else value
+
+
+def _with_rows_as_files(data: object) -> object:
+    from remotetune.recipes.data.objects import as_file
+
+    if not isinstance(data := as_file(data), Mapping):
+        return data
+    return {key: as_file(one) if key in ("path", "eval") else one for key, one in data.items()}
 
 
 class Placement(Section):
@@ -97,6 +108,7 @@ class TuningConfig(Placement):
     )
     wandb: WandbConfig = WandbConfig()
     mlflow: MlflowConfig = MlflowConfig()
+    force: bool = Field(default=False, description="start even if the plan says that it will fail")
     merge: bool = Field(default=False, description="also write the merged model, to merged/")
     push_to_hub: str | None = Field(
         default=None, description="a repository for the result, made private if it is new"

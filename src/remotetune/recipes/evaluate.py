@@ -1,25 +1,27 @@
 """A model's loss on a data file."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import tasks
 from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import TaskName, TuningConfig
+from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.data.rows import fitting_task, load_table
+from remotetune.recipes.data.table import Table
 from remotetune.recipes.inference import Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.notices import notice
-from remotetune.recipes.sources import find_adapter, local_path
+from remotetune.recipes.sections import TaskName
+from remotetune.recipes.sources import find_adapter
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.layout import Layout
 
 
 def evaluate(
     model: Section,
-    data: Section,
+    data: Section | Iterable[Any],
     *,
     adapter: Location | None = None,
     engine: Literal["auto", "jax", "torch"] = "auto",
@@ -37,10 +39,10 @@ def evaluate(
         model=model, data=data, engine=engine, device=device, task=task or "sft", dpo=dpo or {}
     )
     if config.data.path is None:
-        raise ConfigError("data has no path.\n  Name a JSON, JSON Lines or CSV file.")
-    path = local_path(config.data.path)
-    if config.data.eval:
-        notice(f"Warning: data.eval has no effect here. Every row of {path.name} is scored.")
+        raise ConfigError("data has no path.\n  Name the rows to score.")
+    path = config.data.path
+    if config.data.eval or config.data.eval_split:
+        notice("Warning: data.eval has no effect here. Every row of data.path is scored.")
     inference = Inference.open(config, adapter)
     if task and (task == "classify") != bool(inference.labels):
         has = "is" if inference.labels else "is not"
@@ -49,9 +51,9 @@ def evaluate(
         prefers_pairs = dpo or reference or (inference.adapter and inference.adapter.task == "dpo")
         order: list[TaskName] = ["dpo", "sft"] if prefers_pairs else ["sft", "dpo"]
         task = "classify" if inference.labels else fitting_task(path, config.data, order)
-    rows = load_table(path, config.data, task).rows
+    rows = load_table(path, config.data, task)
     config = config.model_copy(update={"task": task})
-    work = tasks.create(config, inference.model, [], rows, inference.labels)
+    work = tasks.create(config, inference.model, Table(), rows, inference.labels)
     with explaining_memory_errors():
         if task == "dpo" and not config.dpo.reference_free:
             _score(_reference(inference, adapter, reference), work, as_reference=True)
@@ -76,5 +78,5 @@ def _reference(tuned: Inference, adapter: Location | None, parent: Location | No
 def _score(inference: Inference, task: Task, *, as_reference: bool = False) -> dict[str, Any]:
     """The model is let go on return, so that there are never two."""
     engine = inference.load_engine()
-    layout = Layout.choose(engine, inference.config, task.held_out, paired=task.paired)
+    layout = Layout.choose(engine, inference.config, task.run_lengths, paired=task.paired)
     return task.begin(engine, layout, []) if as_reference else task.evaluate(engine, layout)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from remotetune.errors import ModelError
 from remotetune.variables import user_variables
 
 _SAMPLED_BYTES = 2**25
+_SECONDS_TO_ASK = 5
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,21 @@ class Repository:
             return not file_exists(self.name, filename, revision=self.revision, token=token())
         return False
 
+    def needs_token(self, filename: str) -> bool:
+        """Whether the hub refuses this file to a stranger. False if the hub cannot be asked."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        if os.path.isabs(self.name):
+            return False
+        try:
+            url = hf_hub_url(self.name, filename, revision=self.revision)
+            get_hf_file_metadata(url, token=False, timeout=_SECONDS_TO_ASK)
+        except errors.HfHubHTTPError as error:
+            return bool(error.response.status_code == HTTPStatus.UNAUTHORIZED)
+        except Exception:  # The client passes on those of its transport.
+            return False
+        return False
+
     def python_files(self) -> list[str]:
         """If the hub cannot be asked, those that have been fetched."""
         from huggingface_hub import list_repo_files
@@ -110,7 +127,7 @@ class Repository:
             problem = error
         raise ModelError(
             f"{self.name} is not a folder here, and its {filename} cannot be fetched from the "
-            f"Hugging Face Hub: {str(problem).strip().splitlines()[0]}\n"
+            f"Hugging Face Hub: {reason(problem)}\n"
             "  Check the name, the revision and the connection. For a gated or private model, "
             "accept its terms, set HF_TOKEN and pass capture_env_vars=['HF_TOKEN']."
         )
@@ -119,6 +136,10 @@ class Repository:
 def local_folder(name: str) -> str | None:
     path = os.path.abspath(os.path.expanduser(urls.without_file_scheme(name)))
     return path if os.path.isdir(path) else None
+
+
+def reason(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def token() -> str | None:

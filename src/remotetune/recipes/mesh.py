@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,12 +10,20 @@ from remotetune.errors import ConfigError
 from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.models import Model
 from remotetune.recipes.sections import MeshConfig
+from remotetune.recipes.sites import Hardware
 
 # Those of the building blocks, and of JAX.
 AXES = ("dp", "fsdp", "tp")
 
 # The rest of a device is for activations.
 _SHARE_FOR_WEIGHTS = 1 / 3
+# For each parameter. Adafactor's are for each row and column, which is next to nothing.
+MOMENT_BYTES = {
+    **dict.fromkeys(("adamw", "paged_adamw"), 8),
+    **dict.fromkeys(("adamw_8bit", "paged_adamw_8bit"), 2),
+    **dict.fromkeys(("adafactor", "sgd"), 0),
+}
+_QUANTISED_BYTES = {"nf4": 0.5 + 4 / 64, "int8": 1.0}
 _MOST_SUGGESTED = 6
 # Families whose layers have Llama's projections, and pass on nothing but the hidden state.
 _PLAIN_DECODERS = (
@@ -54,20 +62,6 @@ class MeshSizes(NamedTuple):
 
     def __str__(self) -> str:
         return f"dp={self.dp}, fsdp={self.fsdp}, tp={self.tp}" + f", pp={self.pp}" * (self.pp > 1)
-
-
-@dataclass(frozen=True)
-class Hardware:
-    hosts: int
-    devices_per_host: int
-
-    @property
-    def devices(self) -> int:
-        return self.hosts * self.devices_per_host
-
-    def __str__(self) -> str:
-        each = f" on each of {self.hosts} hosts" * (self.hosts > 1)
-        return f"{self.devices_per_host} device(s){each}"
 
 
 def fit(mesh: MeshConfig, hardware: Hardware) -> list[MeshSizes]:
@@ -111,11 +105,8 @@ class Meshes:
             f"  Leave mesh out, or use one that works on {self.hardware}: {listed}"
         )
 
-    def choose(self, need: Callable[[MeshSizes], float], memory: int | None) -> MeshSizes:
-        """The one with the least communication that fits, or else the one that comes nearest.
-
-        `need` gives the bytes that weights, gradients and moments take on a device.
-        """
+    def choose(self, dtype: str, memory: int | None) -> MeshSizes:
+        """The one with the least communication that fits, or else the one that comes nearest."""
         possible = self.possible()
         if len(possible) == 1:
             return possible[0]
@@ -123,9 +114,40 @@ class Meshes:
 
         def cost(sizes: MeshSizes) -> tuple[float, ...]:
             without_rows = max(0, sizes.lanes - self.config.train.batch_size)
-            return max(room, need(sizes)), sizes.pp, without_rows, sizes.tp, sizes.fsdp
+            return (
+                max(room, self.held_bytes(sizes, dtype)),
+                sizes.pp,
+                without_rows,
+                sizes.tp,
+                sizes.fsdp,
+            )
 
         return min(possible, key=cost)
+
+    def held_parameters(self, sizes: MeshSizes) -> tuple[float, float]:
+        """On one device: those of the layers' linear modules, and the others."""
+        shape, is_jax = self.model.dimensions, self.engine == "jax"
+        heads = sizes.tp if splits_heads(self.model, sizes.tp) else 1
+
+        def share(rows: int, columns: int, tp: int) -> float:
+            # torch pads what does not divide, and JAX leaves it whole.
+            is_split = not is_jax or not (rows % sizes.fsdp and columns % sizes.fsdp)
+            return rows * columns / tp / (sizes.fsdp if is_split else 1)
+
+        linears = sum(
+            share(*matrix, heads if "attn" in name else sizes.tp) / sizes.pp
+            for name, matrix in shape.linears.items()
+        )
+        tables = shape.tables * share(shape.vocabulary, shape.width, sizes.tp if is_jax else 1)
+        return linears, tables + shape.other_parameters / (1 if is_jax else sizes.fsdp)
+
+    def held_bytes(self, sizes: MeshSizes, dtype: str) -> float:
+        """With the gradients and moments, if every weight is trained."""
+        linears, others = self.held_parameters(sizes)
+        if not self.config.lora.rank:
+            return (linears + others) * (8 + MOMENT_BYTES[self.config.train.optimizer])
+        plain = 4 if dtype == "float32" else 2
+        return linears * _QUANTISED_BYTES.get(self.config.model.quantize, plain) + others * plain
 
     def _workable(self) -> Iterator[MeshSizes]:
         """Those that use every device. tp stays within a host, whose links are the fast ones."""
@@ -169,14 +191,6 @@ def splits_heads(model: Model, tp: int) -> bool:
     """Otherwise attention is whole on each of the `tp` devices, which split only the MLP."""
     keys = ("num_attention_heads", "num_key_value_heads")
     return all((model.size(key) or tp) % tp == 0 for key in keys)
-
-
-def bytes_per_weight(config: TuningConfig, dtype: str, *, quantised: bool) -> float:
-    """With its gradient and moments if it is trained. An adapter is too small to count."""
-    if not config.lora.rank:
-        return {"sgd": 8, "adafactor": 8, "adamw_8bit": 10}.get(config.train.optimizer, 16)
-    stored = {"nf4": 0.5 + 4 / 64, "int8": 1.0} if quantised else {}
-    return stored.get(config.model.quantize, 4.0 if dtype == "float32" else 2.0)
 
 
 def _brief(sizes: MeshSizes) -> str:

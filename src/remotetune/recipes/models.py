@@ -9,12 +9,21 @@ from typing import Any, Self
 from remotetune.errors import ModelError
 from remotetune.recipes.adapter import CONFIG_FILE
 from remotetune.recipes.data.tokenize import Codec
+from remotetune.recipes.dimensions import Dimensions
 from remotetune.recipes.hub import Repository
 from remotetune.recipes.memory import is_out_of_memory
 from remotetune.recipes.notices import notice
 from remotetune.recipes.sections import ModelConfig
 
 _TOKENIZER_FILE = "tokenizer_config.json"
+# transformers' defaults, which the files of the larger Gemma 3 models leave out.
+_GEMMA_3 = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+}
 
 
 @dataclass(frozen=True)
@@ -73,10 +82,20 @@ class Model:
     def width(self) -> int | None:
         return self.size("hidden_size", "n_embd", "d_model", "dim")
 
+    @property
+    def text_settings(self) -> dict[str, Any]:
+        """What config.json says of the language model."""
+        given = self.config.get("text_config") or self.config
+        return _GEMMA_3 | given if self.type.startswith("gemma3") else dict(given)
+
     def size(self, *keys: str) -> int | None:
         """The first of these that config.json gives for the language model."""
-        config = self.config.get("text_config") or self.config
-        return next((size for size in map(config.get, keys) if isinstance(size, int)), None)
+        sizes = map(self.text_settings.get, keys)
+        return next((size for size in sizes if isinstance(size, int)), None)
+
+    @cached_property
+    def dimensions(self) -> Dimensions:
+        return Dimensions.of(self)
 
     def load_config(self) -> Any:
         """transformers' view of config.json, with the family's defaults filled in."""
@@ -95,7 +114,7 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import AddedToken
+        from tokenizers import AddedToken
 
         tokenizer = self._load_tokenizer(self.vocabulary)
         tokenizer.add_tokens(
@@ -149,6 +168,7 @@ class Model:
             max_length=max_length,
             context=self.context,
             embeddings=self.embeddings,
+            new_tokens=self.new_tokens,
         )
 
     @cached_property

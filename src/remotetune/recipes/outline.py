@@ -25,24 +25,6 @@ class Outline:
     # Copies some tokens' rows from the embeddings, and from the output head unless it is tied.
     rows: Callable[[Sequence[int]], Tensors]
 
-    def targeted(self, targets: Sequence[str]) -> list[str]:
-        chosen = set()
-        for target in targets:
-            found = {
-                name
-                for name in self.linears
-                if target == "all-linear" or f".{name}".endswith(f".{target}")
-            }
-            if not found:
-                known = sorted(set(map(_short, self.linears)))
-                raise ConfigError(
-                    f"lora.targets names {target!r}, which is not a linear module in this model's "
-                    f"layers.{suggestion(target, known)}\n"
-                    f"  Choose all-linear, or from: {', '.join(known)}"
-                )
-            chosen |= found
-        return [name for name in self.linears if name in chosen]
-
     def shortest_names(self, modules: Collection[str]) -> list[str]:
         """Short names such as `q_proj`, unless PEFT would match other modules by them."""
         short = set(map(_short, modules))
@@ -57,6 +39,23 @@ class Outline:
         return sorted(
             {"pooler" if ".pooler." in name else name.partition(".")[0] for name in self.head}
         )
+
+
+def targeted(linears: Shapes, targets: Sequence[str]) -> list[str]:
+    chosen = set()
+    for target in targets:
+        found = {
+            name for name in linears if target == "all-linear" or f".{name}".endswith(f".{target}")
+        }
+        if not found:
+            known = sorted(set(map(_short, linears)))
+            raise ConfigError(
+                f"lora.targets names {target!r}, which is not a linear module in this model's "
+                f"layers.{suggestion(target, known)}\n"
+                f"  Choose all-linear, or from: {', '.join(known)}"
+            )
+        chosen |= found
+    return [name for name in linears if name in chosen]
 
 
 def new_head_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:

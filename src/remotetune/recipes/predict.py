@@ -8,6 +8,7 @@ import numpy as np
 
 from remotetune.errors import ModelError
 from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.table import Table
 from remotetune.recipes.inference import Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.tasks.classify import Classify
@@ -46,12 +47,12 @@ def predict(
             f"Neither {inference.model.settings.name} nor an adapter has labels.\n"
             "  Pass the adapter of a run with task='classify', or use sample() for answers."
         )
-    task = Classify(config, inference.model, [], [], labels)
+    task = Classify(config, inference.model, Table(), Table(), labels)
     if not task.questions:
         return []
     with explaining_memory_errors():
         loaded = inference.load_engine()
-        layout = Layout.choose(loaded, config, task.questions)
+        layout = Layout.choose(loaded, config, [question.tokens for question in task.questions])
         chances = np.exp(task.log_probabilities(loaded, layout, task.questions))
     return [
         Prediction(

@@ -1,7 +1,6 @@
 """A checked run: everything that can be read and refused before a framework loads."""
 
 import dataclasses
-import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -13,18 +12,19 @@ from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.data import split
 from remotetune.recipes.data.columns import is_label
 from remotetune.recipes.data.labels import choose_labels
-from remotetune.recipes.data.rows import load_table
-from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.table import Table
 from remotetune.recipes.merge import check_mergeable
 from remotetune.recipes.models import Model
-from remotetune.recipes.outline import Outline
+from remotetune.recipes.outline import Outline, targeted
 from remotetune.recipes.push import check_push
 from remotetune.recipes.sources import Sources
+from remotetune.recipes.training.output import UNREAD
 from remotetune.recipes.training.schedule import default_learning_rate
 
 # Settings that change where or how fast a run goes, or what it reports, and not what it learns.
 _INCIDENTAL = {
     "data.packing",
+    "data.skip_bad_rows",
     "train.micro_batch_tokens",
     "train.gradient_checkpointing",
     "train.eval_every",
@@ -42,11 +42,9 @@ class Run:
     engine: EngineName
     model: Model
     parent: Adapter | None
-    train_rows: list[Row]
-    eval_rows: list[Row]
-    # Which of the data file's rows, counted from 0, are the eval rows.
-    held_out_rows: list[int]
-    unused_columns: list[str]
+    # Both are empty until the job's host has read them, if only it can.
+    train_rows: Table
+    eval_rows: Table
     # Empty unless the task is classify.
     labels: tuple[str, ...]
 
@@ -60,16 +58,11 @@ class Run:
         installed: bool = True,
     ) -> Self:
         """Without `installed`, the engine may be missing here, since the run is for a host."""
-        table = load_table(sources.data, config.data, config.task)
-        rows = table.rows
-        if sources.eval:
-            held_out, eval_rows = [], load_table(sources.eval, config.data, config.task).rows
-        else:
-            assert not isinstance(config.data.eval, str)
-            held_out = split.held_out(len(rows), config.data.eval, config.seed)
-            eval_rows = [rows[index] for index in held_out]
-        excluded = set(held_out)
-        train_rows = [row for index, row in enumerate(rows) if index not in excluded]
+        train_rows = eval_rows = Table()
+        if sources.data and sources.has_rows(config):
+            train_rows, eval_rows = split.divided(
+                sources.data, sources.eval, config.data, config.seed
+            )
         engine = engines.choose(config.engine, on_tpu=on_tpu, installed=installed)
         model = Model.open(
             config.model, sources.adapter, folder=sources.model, tokenizer=sources.tokenizer
@@ -93,24 +86,21 @@ class Run:
                 f"{config.model.name} is an encoder, which writes no text.\n"
                 "  Pass task='classify', or another model."
             )
+        _check_modules(config, model, parent)
         labels: tuple[str, ...] = ()
-        if config.task == "classify":
-            labels = choose_labels(rows, eval_rows, parent.labels if parent else (), model.config)
-        return cls(
-            config,
-            sources,
-            engine,
-            model,
-            parent,
-            train_rows,
-            eval_rows,
-            held_out,
-            table.unused_columns,
-            labels,
-        )
+        if config.task == "classify" and train_rows:
+            # A label may be so rare that all its rows are held out.
+            inherited = parent.labels if parent else ()
+            labels = choose_labels(train_rows.whole, eval_rows, inherited, model.config)
+        return cls(config, sources, engine, model, parent, train_rows, eval_rows, labels)
 
     @property
-    def warnings(self) -> list[str]:
+    def held_out_rows(self) -> list[int]:
+        """Which of the data's rows, counted from 0, are the eval rows."""
+        return [] if self.sources.eval else list(self.eval_rows.numbers.tolist())
+
+    @property
+    def notes(self) -> list[str]:
         """What is allowed, and may well be an oversight."""
         config, defaults = self.config, TuningConfig()
         needs = {
@@ -119,13 +109,18 @@ class Run:
         if config.task != "dpo":
             needs["dpo"] = "task='dpo'"
         found = [
-            f"the {name} settings have no effect without {need}."
+            f"Warning: the {name} settings have no effect without {need}."
             for name, need in needs.items()
             if getattr(config, name).model_dump() != getattr(defaults, name).model_dump()
         ]
-        learns_text = config.task == "sft" and self.train_rows[0].text is not None
-        if learns_text and any(map(is_label, self.unused_columns)):
-            found.append("this run learns to write. To learn the labels, pass task='classify'.")
+        if unused := self.train_rows.facts.unused_columns:
+            found.insert(0, f"These columns are not used: {', '.join(unused)}.")
+        if any(map(is_label, unused)) and config.task == "sft" and self.train_rows[0].text:
+            found.append(
+                "Warning: this run learns to write. To learn the labels, pass task='classify'."
+            )
+        if {"chosen", "rejected"} <= set(unused):
+            found.append("Warning: to learn from chosen and rejected, pass task='dpo'.")
         return found
 
     def at_revision(self, revision: str | None) -> Self:
@@ -152,15 +147,27 @@ class Run:
         identity["model.name"] = self.model.base.name
         identity["model.files"] = self.model.repository.fingerprint()
         identity["lora.alpha"] = self.config.lora.resolved_alpha
-        for key, path in (("data.path", self.sources.data), ("data.eval", self.sources.eval)):
-            if path:
-                with path.open("rb") as file:
-                    identity[key] = (
-                        f"content {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
-                    )
+        identity["data.path"] = _content(self.sources.data)
+        if self.config.data.eval_source:
+            identity["data.eval"] = _content(self.sources.eval)
         if self.parent:
             identity["model.adapter"] = f"content {self.parent.digest()[:16]}"
         return {key: value for key, value in identity.items() if key not in _INCIDENTAL}
+
+
+def _content(rows: Table | None) -> str:
+    return f"content {rows.facts.digest[:16]}" if rows else UNREAD
+
+
+def _check_modules(config: TuningConfig, model: Model, parent: Adapter | None) -> None:
+    """Of a family that is not known here, the engine checks them once it has the model."""
+    if not config.lora.rank or (not parent and config.lora.targets == TuningConfig().lora.targets):
+        return
+    dimensions = model.dimensions
+    if parent and dimensions.source == "family":
+        parent.check_fits(dimensions.linears)
+    elif not parent and dimensions.source != "guessed":
+        targeted(dimensions.linears, config.lora.targets)
 
 
 def _check_agrees(config: TuningConfig, parent: Adapter) -> None:

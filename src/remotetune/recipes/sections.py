@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+TaskName = Literal["sft", "dpo", "classify"]
 Packing = Literal["tree", "concat", "none"]
 Role = Literal[
     "messages",
@@ -46,6 +47,10 @@ def _number_or_path(value: object) -> object:
 
 def separated(value: object) -> object:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _text_or_off(value: object) -> object:
+    return False if value in ("false", "False") else value
 
 
 def _listed(value: object) -> object:
@@ -123,18 +128,30 @@ class ModelConfig(Section):
 class DataConfig(Section):
     path: Location | None = Field(
         default=None,
-        description="a JSON, JSON Lines or CSV file or URL; none is the built-in example",
+        description="a file, folder, pattern, URL or hub data set; none is the built-in example",
     )
     eval: Annotated[float | str | None, BeforeValidator(_number_or_path)] = Field(
         default=None,
-        description="a file, or a fraction to hold out; by default a tenth, up to 100 rows",
+        description="other data, or a fraction to hold out; by default a tenth, up to 100 rows",
     )
+    config: Text | None = Field(default=None, description="which of a data set's configs")
+    split: Text | None = Field(
+        default=None, description="train by default; may have a slice, as in train[:1000]"
+    )
+    eval_split: Text | None = Field(default=None, description="the split to evaluate on")
+    sheet: Text | None = Field(default=None, description="which of a workbook's sheets")
+    encoding: Text | None = Field(default=None, description="such as cp1251; detected by default")
+    text_rows: Literal["line", "paragraph", "file"] | None = Field(
+        default=None, description="a row of a .txt file: a line (the default), paragraph or file"
+    )
+    skip_bad_rows: bool = Field(default=False, description="count bad rows, and go on without them")
     columns: dict[Role, str] = Field(
         default={}, description="role to column, as in data.columns.prompt"
     )
     system: str | None = Field(default=None, description="the system prompt of rows that have none")
-    answer_marker: Text | None = Field(
-        default=None, description="in text rows, only what follows this is learned"
+    answer_marker: Annotated[Text | Literal[False] | None, BeforeValidator(_text_or_off)] = Field(
+        default=None,
+        description="in text rows, only what follows this is learned; false for no marker",
     )
     template: bool = Field(
         default=True,
@@ -150,6 +167,26 @@ class DataConfig(Section):
         if isinstance(value, float) and not 0 <= value < 1:
             raise ValueError("should be a file, or a fraction from 0 to below 1")
         return value
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _is_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise ValueError("should be an encoding, such as utf-8 or cp1252") from None
+        return value
+
+    @pydantic.model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.eval_split and isinstance(self.eval, float):
+            raise ValueError("give eval_split or a fraction in eval, not both")
+        return self
+
+    @property
+    def eval_source(self) -> str | None:
+        """Where the eval rows are, unless they are held out."""
+        return self.eval if isinstance(self.eval, str) else self.eval_split and self.path
 
 
 class LoraConfig(Section):

@@ -1,6 +1,8 @@
 """Lays arguments over the environment, over a file, over the defaults."""
 
 import contextlib
+import glob
+import io
 import json
 import os
 import tomllib
@@ -11,9 +13,12 @@ from typing import Any, get_args, get_origin
 import pydantic
 import yaml
 
+from remotetune.encoding import detect
 from remotetune.errors import ConfigError
 from remotetune.recipes import example
-from remotetune.recipes.config import TaskName, TuningConfig, setting_fields, written_out
+from remotetune.recipes.config import TuningConfig, setting_fields, written_out
+from remotetune.recipes.notices import notice
+from remotetune.recipes.sections import TaskName
 from remotetune.variables import user_variables
 
 ConfigSource = TuningConfig | str | os.PathLike[str] | None
@@ -133,13 +138,18 @@ def _from_file(source: str | os.PathLike[str] | None) -> Layer:
     for name in _INPUT_PATHS:
         section, key = name.split(".")
         value = layer[section].get(key) if isinstance(layer.get(section), dict) else None
-        if isinstance(value, str) and value and os.path.exists(path.parent / value):
+        if isinstance(value, str) and value and _is_beside(value, path.parent):
             layer[section][key] = str(path.parent / value)
     if isinstance(listed := layer.get("requirements"), str) and os.path.isfile(
         path.parent / listed
     ):
         layer["requirements"] = str(path.parent / listed)
     return layer
+
+
+def _is_beside(name: str, folder: Path) -> bool:
+    matches = glob.iglob(name, root_dir=folder, recursive=True)
+    return os.path.exists(folder / name) or any(matches)
 
 
 def _parse(path: Path) -> Mapping[str, Any]:
@@ -153,7 +163,10 @@ def _parse(path: Path) -> Mapping[str, Any]:
     if path.suffix.lower() not in parsers:
         raise ConfigError(f"{path} is not a TOML, YAML or JSON file of settings.\n{remedy}")
     try:
-        values = parsers[path.suffix.lower()](path.read_text("utf-8-sig"))
+        raw = path.read_bytes()
+        encoding = detect(io.BytesIO(raw))
+        text = io.StringIO(raw.decode(encoding.name), newline=None).read()
+        values = parsers[path.suffix.lower()](text)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
@@ -162,4 +175,6 @@ def _parse(path: Path) -> Mapping[str, Any]:
         raise ConfigError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
     if not isinstance(values, Mapping | None):
         raise ConfigError(f"{path} holds a {type(values).__name__}, not settings.\n{remedy}")
+    if encoding.guessed_word:
+        notice(f"{encoding.caution(path.name)} If that is wrong, save it as UTF-8.")
     return values or {}

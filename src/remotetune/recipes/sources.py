@@ -1,6 +1,7 @@
 """Brings a run's inputs to this machine, from wherever the settings say that they are."""
 
 import atexit
+import dataclasses
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -12,15 +13,19 @@ from remotetune.errors import ModelError
 from remotetune.recipes import archive
 from remotetune.recipes.adapter import CONFIG_FILE
 from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.files import ON_HOST, Wanted
+from remotetune.recipes.data.rows import load_table
+from remotetune.recipes.data.table import Table
 from remotetune.recipes.hub import local_folder
 
 
 @dataclass(frozen=True)
 class Sources:
-    """Where a run's inputs are on this machine. The settings keep the names that the user gave."""
+    """A run's inputs on this machine. The settings keep the names that the user gave."""
 
-    data: Path
-    eval: Path | None
+    # None while they wait for the job's host to read them. `eval` is also None if it is held out.
+    data: Table | None
+    eval: Table | None
     # A folder or a hub name.
     adapter: str | None
     # Copies of the folders that the settings name, on a host that does not have those.
@@ -28,17 +33,35 @@ class Sources:
     tokenizer: Path | None = None
 
     @classmethod
-    def of(cls, config: TuningConfig) -> Self:
-        assert config.data.path
-        held_out, adapter = config.data.eval, config.model.adapter
-        return cls(
-            local_path(config.data.path),
-            local_path(held_out) if isinstance(held_out, str) else None,
-            adapter and find_adapter(adapter),
+    def of(cls, config: TuningConfig, *, for_a_host: bool = False) -> Self:
+        """`for_a_host` leaves unread what the settings say that only a job's host can read."""
+        adapter = config.model.adapter and find_adapter(config.model.adapter)
+        return cls(None, None, adapter).with_rows(config, for_a_host=for_a_host)
+
+    def with_rows(self, config: TuningConfig, *, for_a_host: bool = False) -> Self:
+        """Reads those that are still missing."""
+        settings = config.data
+
+        def read(source: str | None, split: str | None, *usual: str) -> Table | None:
+            if not source or (for_a_host and source.startswith(ON_HOST)):
+                return None
+            return load_table(source, settings, config.task, Wanted(settings.config, split, usual))
+
+        return dataclasses.replace(
+            self,
+            data=self.data or read(settings.path, settings.split, "train"),
+            eval=self.eval or read(settings.eval_source, settings.eval_split, "validation", "test"),
         )
 
+    def has_rows(self, config: TuningConfig) -> bool:
+        return bool(self.data and (self.eval or not config.data.eval_source))
 
-def local_path(name: str) -> Path:
+    @property
+    def skipped_rows(self) -> int:
+        return sum(table.facts.skipped for table in (self.data, self.eval) if table)
+
+
+def _local_path(name: str) -> Path:
     """What a URL names is fetched, and kept until this process ends."""
     name = urls.without_file_scheme(name)
     return urls.download(name, _scratch()) if "://" in name else Path(name).expanduser().absolute()
@@ -48,7 +71,7 @@ def find_adapter(name: str) -> str:
     """The adapter's own folder, or its hub name."""
     if "://" not in name and not name.endswith(archive.SUFFIXES) and not local_folder(name):
         return name
-    return str(folder_holding(local_path(name), CONFIG_FILE))
+    return str(folder_holding(_local_path(name), CONFIG_FILE))
 
 
 def folder_holding(path: Path, filename: str) -> Path:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.config import TaskName
 from remotetune.recipes.run import Run
+from remotetune.recipes.sections import TaskName
 from remotetune.recipes.settings import ConfigSource, resolve
 from remotetune.recipes.sources import Sources
 from remotetune.recipes.training.output import OutputFolder

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from remotetune.errors import ConfigError, DataError
-from remotetune.recipes.data.read import SUFFIXES
+from remotetune.recipes.data.listing import is_data
 
 _EVAL_NAMES = ("eval", "validation", "valid", "val", "dev", "test")
 # torch.distributed's customary one.
@@ -55,7 +55,7 @@ class Container:
         if not (channel := self.channel("training", "train")):
             raise DataError(
                 f"The training channel is missing or empty ({self._input / 'data' / 'training'}).\n"
-                "  Give the job a channel named training, with a JSON, JSON Lines or CSV file."
+                "  Give the job a channel named training, with a data file."
             )
         files = _files(channel)
         others = [path for path in files if len(files) == 1 or not _is_for_eval(path)]
@@ -101,7 +101,8 @@ def _folder(variable: str, default: Path) -> Path:
 
 def _files(channel: Path) -> list[Path]:
     found = [channel] if channel.is_file() else sorted(channel.rglob("*"))
-    return [path for path in found if path.suffix.lower() in SUFFIXES and path.name[0] != "."]
+    files = [path for path in found if is_data(path.name)]
+    return [path for path in files if path.suffix.lower() != ".txt"] or files
 
 
 def _is_for_eval(path: Path) -> bool:
@@ -113,7 +114,7 @@ def _only(files: list[Path], channel: Path, setting: str) -> Path:
     if len(files) != 1:
         found = ", ".join(path.name for path in (files or sorted(channel.rglob("*")))[:10])
         raise DataError(
-            f"{channel} should hold one JSON, JSON Lines or CSV file to use, and has: {found}.\n"
+            f"{channel} should hold one data file to use, and has: {found}.\n"
             f"  Leave one there, or name it in the hyperparameter {setting}."
         )
     return files[0]

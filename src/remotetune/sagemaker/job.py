@@ -10,9 +10,10 @@ from typing import Any
 
 from remotetune.errors import RemoteTuneError
 from remotetune.recipes import archive, engines
-from remotetune.recipes.config import TaskName, TuningConfig
+from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.data.rows import fitting_task
 from remotetune.recipes.run import Run
+from remotetune.recipes.sections import TaskName
 from remotetune.recipes.settings import resolve
 from remotetune.recipes.sources import Sources, folder_holding
 from remotetune.recipes.team import place_in_launch
@@ -65,12 +66,11 @@ def _checked_run(container: Container, processes: int) -> Run:
     config = resolve(None, settings)
     # A task that the settings name overrides either default.
     is_named = config.task == resolve(None, settings, task="dpo").task
-    sources = dataclasses.replace(Sources.of(config), model=weights)
-    if not is_named:
+    if not is_named and config.data.path:
         tasks: list[TaskName] = ["dpo"] if "dpo" in settings else ["dpo", "classify", "sft"]
-        task = fitting_task(sources.data, config.data, tasks)
+        task = fitting_task(config.data.path, config.data, tasks)
         config = config.model_copy(update={"task": task})
-    return Run.check(config, sources)
+    return Run.check(config, dataclasses.replace(Sources.of(config), model=weights))
 
 
 def _add_data(container: Container, data: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ ANSWER = {"role": "assistant", "content": "007"}
 def load(name, content, **settings):
     text = content if isinstance(content, str | bytes) else json.dumps(content)
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return load_table(Path(name), DataConfig(**settings)).rows
+    return list(load_table(Path(name), DataConfig(**settings)))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ NO = {"role": "assistant", "content": "No"}
 
 def load_for(task, rows, **settings):
     Path("a.json").write_text(json.dumps(rows))
-    return load_table(Path("a.json"), DataConfig(**settings), task).rows
+    return load_table(Path("a.json"), DataConfig(**settings), task)
 
 
 @pytest.mark.parametrize(

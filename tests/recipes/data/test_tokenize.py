@@ -154,5 +154,5 @@ def test_an_answer_is_found_by_its_characters_however_its_marker_is_tokenized(
 ):
     codec = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_codec(2048)
     path = Path(tiny.write_rows("a.jsonl", [{"text": text, "prompt": "a", "completion": "b"}]))
-    [row] = load_table(path, DataConfig(answer_marker=marker)).rows
+    [row] = load_table(path, DataConfig(answer_marker=marker))
     assert learned(codec, row) == [expected]

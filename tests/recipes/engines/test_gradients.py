@@ -89,7 +89,7 @@ def test_the_torch_head_never_sees_more_than_a_chunk(checkpoint):
     sizes = []
     loaded.network.lm_head.register_forward_hook(lambda *args: sizes.append(args[2].numel()))
     step(loaded, examples, "tree", 4096)
-    assert max(sizes) == base.head_chunk(loaded.device) * tiny.VOCABULARY
+    assert max(sizes) == base.head_chunk(on_cpu=loaded.device.is_cpu) * tiny.VOCABULARY
     assert sum(sizes) == (sum(example.labels for example in examples) + 1) * tiny.VOCABULARY
 
 

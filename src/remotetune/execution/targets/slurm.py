@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from remotetune.accelerators import Accelerator, catalogue
 from remotetune.errors import TargetError, UnreachableError, suggestion
-from remotetune.execution import records
 from remotetune.execution.environment import machine_settings
 from remotetune.execution.host.agent import Agent
 from remotetune.execution.host.hardware import gpu_families
@@ -21,6 +20,7 @@ from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, la
 from remotetune.execution.targets.shell import shell_agent
 from remotetune.execution.targets.ssh import ssh_advice, ssh_command
 from remotetune.execution.warning import warn
+from remotetune.home import home
 
 _FORM = "slurm://[user@login][/partition][?account=NAME&qos=NAME&time=HH:MM:SS]"
 # The options of sbatch that a job's shape and its supervisor depend on.
@@ -71,7 +71,7 @@ class SlurmTarget(HostedTarget):
         if self._ssh:
             return shell_agent(self._login, self._ssh, self._home, ssh_advice)
         # sbatch hands its environment to the job, which is to see only what was captured.
-        own = {"REMOTETUNE_PYTHON": sys.executable, "REMOTETUNE_HOME": str(records.home())}
+        own = {"REMOTETUNE_PYTHON": sys.executable, "REMOTETUNE_HOME": str(home())}
         env = machine_settings(_LOGIN_SETTINGS) | own
         return shell_agent("this login node", ["sh"], self._home, lambda said: "", env)
 

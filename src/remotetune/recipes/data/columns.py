@@ -1,11 +1,12 @@
 """Works out which of a file's columns plays which role."""
 
-from collections.abc import Mapping
+import itertools
+import re
+from collections.abc import Iterable, Mapping
 from typing import get_args
 
 from remotetune.errors import DataError, suggestion
-from remotetune.recipes.config import TaskName
-from remotetune.recipes.sections import Role
+from remotetune.recipes.sections import Role, TaskName
 
 # For each task, the roles that make a row, and those that it may have besides.
 _SHAPES: dict[TaskName, dict[tuple[Role, ...], tuple[Role, ...]]] = {
@@ -28,48 +29,66 @@ _ADVICE = {
     "classify": "text and label",
 }
 # Other names under which a role is taken, where nothing else could be meant.
+_CONVERSATIONS = ("conversations", "conversation")
 _SYNONYMS: dict[TaskName, dict[Role, tuple[str, ...]]] = {
-    "sft": {},
-    "dpo": {"prompt": ("question", "query", "input")},
+    "sft": {
+        "messages": _CONVERSATIONS,
+        "prompt": ("instruction", "question", "query", "problem", "input"),
+        "completion": ("output", "answer", "response", "reply", "solution"),
+        "input": ("context",),
+        "system": ("system_prompt",),
+    },
+    "dpo": {"prompt": ("question", "query", "input", *_CONVERSATIONS)},
     "classify": {
         "text": ("sentence", "content", "review", "utterance"),
         "label": ("labels", "category", "class", "intent", "sentiment", "target"),
     },
 }
 _QUESTION_NAMES = ("prompt", "instruction", "question", "query", "source", "input", "text")
-_ANSWER_NAMES = ("completion", "output", "answer", "response", "target", "reply")
+_ANSWER_NAMES = ("completion", *_SYNONYMS["sft"]["completion"], "target")
+_KNOWN = {
+    *get_args(Role),
+    *(word for roles in _SYNONYMS.values() for words in roles.values() for word in words),
+}
+
+
+def spelling(column: str) -> str:
+    """A header without its case, and without the spaces that cannot be seen."""
+    return "_".join(re.sub("[\ufeff\u200b]", "", column).casefold().split())
 
 
 def is_label(column: str) -> bool:
-    return column.strip().lower() in ("label", *_SYNONYMS["classify"]["label"])
+    return spelling(column) in ("label", *_SYNONYMS["classify"]["label"])
+
+
+def count_known(cells: Iterable[str], named: Mapping[Role, str]) -> int:
+    """How many of these could name a column that we read."""
+    return len({*_KNOWN, *map(spelling, named.values())}.intersection(map(spelling, cells)))
 
 
 def match_columns(
     name: str, found: list[str], named: Mapping[Role, str], task: TaskName
 ) -> dict[Role, str]:
     """The column of each role that the file's shape uses."""
-    listing = f"  Found: {', '.join(found)}"
-    for role, column in named.items():
-        if column not in found:
-            raise DataError(
-                f"data.columns.{role} is {column!r}, and {name} has no such column."
-                f"{suggestion(column, found)}\n{listing}"
-            )
+    listing = f"  Found: {', '.join(found)[:500]}"
+    named = {role: _as_found(name, role, column, found, listing) for role, column in named.items()}
     free: dict[str, str] = {}
     for column in (column for column in found if column not in named.values()):
-        other = free.setdefault(column.strip().lower(), column)
-        if other != column and other.strip().lower() in get_args(Role):
+        other = free.setdefault(spelling(column), column)
+        if other != column and spelling(other) in _KNOWN:
             raise DataError(f"{name} has both {other!r} and {column!r}.\n  Use one spelling.")
-    answer = next((free[word] for word in _ANSWER_NAMES if word in free), None)
-    if not (task == "dpo" and "instruction" in free):
-        for role, words in _SYNONYMS[task].items():
-            if role not in (*free, *named) and (
-                word := next((w for w in words if w in free), None)
-            ):
-                free[role] = free.pop(word)
-    for required, optional in _SHAPES[task].items():
+    answers = [free[word] for word in _ANSWER_NAMES if word in free]
+    answer = next(iter(answers), None)
+    attempts = [free]
+    is_alpaca = task == "dpo" and "instruction" in free
+    # With several columns that could be the answer, only the user can say which is.
+    if not is_alpaca and (task != "sft" or len(answers) < 2 or "completion" in named):
+        attempts.append(free := _with_synonyms(free, named, task))
+    for known, (required, optional) in itertools.product(
+        attempts if task == "sft" else [free], _SHAPES[task].items()
+    ):
         roles = (*required, *optional)
-        columns = {role: free[role] for role in roles if role in free} | dict(named)
+        columns = {role: known[role] for role in roles if role in known} | named
         # Text beside an answer is more likely a question than something to learn by itself.
         doubtful = required == ("text",) and "text" not in named and answer
         if set(required) <= columns.keys() <= set(roles) and not doubtful:
@@ -90,8 +109,33 @@ def match_columns(
     if {"chosen", "rejected"} <= free.keys():
         raise DataError(f"{name} holds preference pairs.\n{listing}\n  Pass task='dpo'.")
     question = next((free[word] for word in _QUESTION_NAMES if word in free), "COLUMN")
+    has = "no known pair of columns for the question and the answer"
+    if len(answers) > 1:
+        has = f"several columns that could be the answer: {', '.join(answers)}"
     raise DataError(
-        f"{name} has no known pair of columns for the question and the answer.\n{listing}\n"
+        f"{name} has {has}.\n{listing}\n"
         f"  Name the columns: --data.columns.prompt {question} "
         f"--data.columns.completion {answer or 'COLUMN'}"
+        + ". If the file has no header, add one."
+        * (not count_known(found, named))
     )
+
+
+def _as_found(name: str, role: Role, column: str, found: list[str], listing: str) -> str:
+    alike = [other for other in found if spelling(other) == spelling(column)]
+    if column not in found and len(alike) != 1:
+        raise DataError(
+            f"data.columns.{role} is {column!r}, and {name} has no such column."
+            f"{suggestion(column, found)}\n{listing}"
+        )
+    return column if column in found else alike[0]
+
+
+def _with_synonyms(
+    free: Mapping[str, str], named: Mapping[Role, str], task: TaskName
+) -> dict[str, str]:
+    known = dict(free)
+    for role, words in _SYNONYMS[task].items():
+        if role not in (*known, *named) and (word := next((w for w in words if w in known), None)):
+            known[role] = known.pop(word)
+    return known

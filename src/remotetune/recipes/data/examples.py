@@ -1,41 +1,181 @@
-"""Tokenizes a set of rows, and accounts for those that `max_length` cuts."""
+"""Tokenizes a table once, into files that are mapped, and accounts for the rows that lose out."""
 
+import contextlib
+import enum
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, overload
+
+import numpy as np
 
 from remotetune.errors import DataError
+from remotetune.recipes.data import cache
+from remotetune.recipes.data.problems import Problems
 from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.tokenize import Example
-from remotetune.recipes.notices import notice
+from remotetune.recipes.data.table import Numbers, Table
+from remotetune.recipes.data.tokenize import Example, Tokens
+from remotetune.recipes.notices import counting, notice
+
+# Each array's type. `runs` has where each run ends, and `rows` where each row's runs end.
+_ARRAYS = {"ids": "i4", "learned": "?", "runs": "i8", "rows": "i8", "labels": "i4", "traits": "u1"}
+_NOTES = "notes.json"
+
+
+class Trait(enum.IntFlag):
+    # It has lost some tokens, or its whole answer.
+    TRUNCATED = enum.auto()
+    DROPPED = enum.auto()
+    # The template has refused it.
+    BAD = enum.auto()
+    QUOTED = enum.auto()
+    SAME_RUNS = enum.auto()
 
 
 @dataclass(frozen=True)
-class Examples:
-    """`truncated` rows lost some tokens; `dropped` rows lost their whole answer."""
+class Tokenizing:
+    example: Callable[[Row], Example]
+    # All that decides what `example` gives, as JSON can hold it.
+    key: object
+    max_length: int
+    skips_bad_rows: bool
 
-    kept: list[Example]
-    truncated: int
-    dropped: int
+
+class Examples(Sequence[Example]):
+    """Those of a table's rows that have something to learn."""
+
+    def __init__(self, rows: Table, folder: Path | None) -> None:
+        self._arrays = {
+            name: cache.mapped(folder / name, kind) if folder else np.zeros(1, kind)
+            for name, kind in _ARRAYS.items()
+        }
+        self._rows = rows
+        self._traits = self._arrays["traits"][rows.numbers]
+        self._kept = np.flatnonzero(~self._mask(Trait.DROPPED | Trait.BAD))
+        self._numbers = rows.numbers[self._kept]
+
+    @classmethod
+    def of(cls, rows: Table, tokenizing: Tokenizing, kind: str) -> Self:
+        """`kind` is what messages call the rows."""
+        if not rows:
+            return cls(rows, None)
+        key = [rows.facts.key, tokenizing.key, tokenizing.max_length, tokenizing.skips_bad_rows]
+        folder = cache.entry("tokens", key, lambda new: _write(rows.whole, tokenizing, new))
+        for note in json.loads((folder / _NOTES).read_bytes()):
+            notice(note)
+        examples = cls(rows, folder)
+        examples._report(f"max_length={tokenizing.max_length}", kind)
+        return examples
+
+    @property
+    def rows(self) -> Table:
+        """The row of each example."""
+        return self._rows.subset(self._kept)
+
+    def having(self, trait: Trait) -> int:
+        return int(self._mask(trait).sum())
+
+    @property
+    def lengths(self) -> Numbers:
+        """The tokens of each example."""
+        ends, runs = self._arrays["rows"], self._arrays["runs"]
+        lengths: Numbers = runs[ends[self._numbers + 1]] - runs[ends[self._numbers]]
+        return lengths
+
+    @property
+    def labels(self) -> Numbers:
+        """How many of each example's tokens are learned."""
+        labels: Numbers = self._arrays["labels"][self._numbers].astype(np.int64)
+        return labels
+
+    @property
+    def run_lengths(self) -> Numbers:
+        ends = self._arrays["rows"]
+        is_ours = np.zeros(len(ends) - 1, bool)
+        is_ours[self._numbers] = True
+        return np.diff(self._arrays["runs"])[np.repeat(is_ours, np.diff(ends))]
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        arrays, number = self._arrays, self._numbers[index]
+        first, last = arrays["rows"][number : number + 2]
+        edges = arrays["runs"][first : last + 1].tolist()
+        spans = map(slice, edges, edges[1:])
+        runs = tuple(Tokens(arrays["ids"][span], arrays["learned"][span]) for span in spans)
+        return Example(runs, bool(arrays["traits"][number] & Trait.TRUNCATED))
+
+    def _mask(self, traits: Trait) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+        return np.asarray(self._traits & int(traits), bool)
+
+    def _report(self, limit: str, kind: str) -> None:
+        total = f"{len(self._rows):,} {kind} rows"
+        if not self:
+            cause = f"{limit} cuts off the whole answer" if self.having(Trait.DROPPED) else None
+            raise DataError(
+                f"{cause or 'The chat template refuses each'} of all {total}.\n"
+                "  Raise data.max_length (up to the model's own limit), or change the rows."
+            )
+        if dropped := self.having(Trait.DROPPED):
+            notice(
+                f"{limit} cuts off the whole answer of {dropped:,} of {total}, which are left out "
+                f"(the first is {self._first(Trait.DROPPED)})."
+            )
+        if truncated := self.having(Trait.TRUNCATED):
+            notice(f"A length limit cuts {truncated:,} of {total} short ({limit}).")
+        if quoted := self.having(Trait.QUOTED):
+            notice(
+                f"In {quoted:,} of {total} a message spells a special token, which is kept as "
+                f"plain text (the first is {self._first(Trait.QUOTED)})."
+            )
+
+    def _first(self, trait: Trait) -> str:
+        return self._rows[int(self._mask(trait).argmax())].place
 
 
-def tokenize_rows(
-    rows: Sequence[Row], tokenize: Callable[[Row], Example], max_length: int, kind: str
-) -> Examples:
-    examples = [tokenize(row) for row in rows]
-    kept = [example for example in examples if example.runs]
-    dropped = [row.place for row, example in zip(rows, examples, strict=True) if not example.runs]
-    truncated = sum(example.truncated for example in kept)
-    limit = f"max_length={max_length}"
-    if dropped and not kept:
-        raise DataError(
-            f"{limit} cuts off the whole answer of all {len(rows):,} {kind} rows.\n"
-            "  Raise data.max_length (up to the model's own limit), or shorten the prompts."
-        )
-    if dropped:
-        notice(
-            f"{limit} cuts off the whole answer of {len(dropped):,} of {len(rows):,} {kind} rows, "
-            f"which are left out (the first is {dropped[0]})."
-        )
-    if truncated:
-        notice(f"A length limit cuts {truncated:,} of {len(rows):,} {kind} rows short ({limit}).")
-    return Examples(kept, truncated, len(dropped))
+def _write(rows: Table, tokenizing: Tokenizing, folder: Path) -> None:
+    problems = Problems(rows.facts.name, tokenizing.skips_bad_rows)
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
+
+        def append(name: str, value: object) -> None:
+            files[name].write(np.asarray(value, _ARRAYS[name]).tobytes())
+
+        append("runs", tokens := 0)
+        append("rows", runs := 0)
+        for row in counting(rows, f"Tokenizing {rows.facts.name}", "rows"):
+            try:
+                example = tokenizing.example(row)
+                traits = _traits(example)
+            except DataError as error:
+                cause, _, remedy = str(error).rpartition("\n  ")
+                problems.remedy = remedy
+                problems.add(cause if cause.startswith(row.place) else f"{row.place}: {cause}")
+                example, traits = Example((), False), int(Trait.BAD)
+            for run in example.runs:
+                append("ids", run.ids)
+                append("learned", run.learned)
+                append("runs", tokens := tokens + len(run.ids))
+            append("rows", runs := runs + len(example.runs))
+            append("labels", example.labels)
+            append("traits", traits)
+    (folder / _NOTES).write_text(json.dumps(problems.settle(len(rows))))
+
+
+def _traits(example: Example) -> int:
+    if not (runs := example.runs):
+        return Trait.DROPPED
+    is_same = len(runs) == 2 and np.array_equal(runs[0].ids, runs[1].ids)
+    return (
+        Trait.TRUNCATED * example.truncated
+        + Trait.QUOTED * example.quoted
+        + Trait.SAME_RUNS * is_same
+    )

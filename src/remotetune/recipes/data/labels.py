@@ -1,13 +1,14 @@
 """A classifier's labels, and its texts as tokens."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from remotetune.errors import DataError
 from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.tokenize import Example, Tokens, check_embedded
+from remotetune.recipes.data.tokenize import Example, Tokens, check_embedded, fingerprint
 
 _SHOWN = 8
 
@@ -32,16 +33,18 @@ def choose_labels(
         raise DataError(
             f"Every row has the label {labels[0]!r}.\n  Check the column in data.columns.label."
         )
-    check_labels([*rows, *eval_rows], labels)
+    check_labels(itertools.chain(rows if inherited else (), eval_rows), labels)
     return labels
 
 
-def check_labels(rows: Sequence[Row], labels: Sequence[str]) -> None:
+def check_labels(rows: Iterable[Row], labels: Sequence[str]) -> None:
     known = set(labels)
-    if strangers := [row for row in rows if row.label not in known]:
+    strangers = (row for row in rows if row.label not in known)
+    if first := next(strangers, None):
+        count = 1 + sum(1 for _ in strangers)
         listing = ", ".join(labels[:_SHOWN]) + ", ..." * (len(labels) > _SHOWN)
         raise DataError(
-            f"{strangers[0].place} has the label {strangers[0].label!r}, and {len(strangers):,} "
+            f"{first.place} has the label {first.label!r}, and {count:,} "
             f"row(s) in all have one that the classifier lacks.\n  It has: {listing}\n"
             "  Mend those rows, or train a new classifier on rows with every label."
         )
@@ -58,6 +61,11 @@ class LabelCodec:
         self._embeddings = embeddings
         # RoBERTa has two positions that no token can take, which only its tokenizer knows.
         self.max_length: int = min(max_length, tokenizer.model_max_length)
+
+    @property
+    def key(self) -> list[object]:
+        """All that decides a row's tokens."""
+        return [fingerprint(self._tokenizer), list(self._numbers), self._embeddings]
 
     def example(self, row: Row) -> Example:
         ids = self._tokenizer.encode(row.text, verbose=False)

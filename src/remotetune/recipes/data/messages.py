@@ -1,13 +1,30 @@
 """Brings chat messages, as tools export them, into the form that chat templates expect."""
 
+import ast
 import contextlib
 import json
 from typing import Any
 
+from remotetune.recipes.data.limits import (
+    LONGEST_ROW,
+    MOST_MESSAGES,
+    TOO_DEEP,
+    TOO_LONG,
+    is_too_deep,
+)
+
 # Chat templates take dictionaries, with whatever further keys the template knows.
 Message = dict[str, Any]
 
-_SPEAKERS = ("system", "user", "assistant", "tool")
+# With the names that ShareGPT and others give them. `developer` is OpenAI's newer name for the
+# system role, which most templates would drop in silence.
+_SPEAKERS = {
+    "system": ("developer",),
+    "user": ("human",),
+    "assistant": ("gpt", "chatgpt", "model", "bot", "bard", "bing", "function_call"),
+    "tool": ("function", "observation", "function_response"),
+}
+_ROLES = {name: role for role, names in _SPEAKERS.items() for name in (role, *names)}
 
 
 class BadRowError(Exception):
@@ -17,34 +34,59 @@ class BadRowError(Exception):
 def as_text(cell: object) -> str:
     if cell is None or cell != cell:  # pandas writes NaN for an empty cell.
         return ""
-    text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadRowError("the text holds half of a surrogate pair, such as a cut emoji") from None
+    if isinstance(cell, bytes):
+        text = cell.decode(errors="surrogateescape")
+    elif isinstance(cell, list | dict | bool):
+        text = json.dumps(cell, ensure_ascii=False, default=str)
+    else:
+        text = str(cell)
+    if len(text) > LONGEST_ROW:
+        raise BadRowError(TOO_LONG)
     return text
 
 
+def encoded(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        if 0x80 <= (byte := ord(text[error.start]) - 0xDC00) <= 0xFF:  # How readers keep one.
+            raise BadRowError(
+                f"the byte 0x{byte:X} is not in the encoding of the rest of the file; save it as "
+                "UTF-8, or set data.encoding"
+            ) from None
+        raise BadRowError("the text holds half of a surrogate pair, such as a cut emoji") from None
+
+
 def decoded(cell: object) -> object:
-    """A list or table that is stored as JSON text, as in a CSV cell. Anything else stays."""
+    """A list or table that is stored as text, as in a CSV cell. Anything else stays."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             return json.loads(cell)
+        if cell.lstrip().startswith("[{'"):  # pandas writes a list to CSV as Python shows it.
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
+                return ast.literal_eval(cell.lstrip())
     return cell
 
 
 def holds_messages(cell: object) -> bool:
+    if isinstance(cell, dict):  # As the answers of a ShareGPT pair are.
+        return _is_sharegpt(cell)
     value = decoded(cell)
     return isinstance(value, list) and any(
-        isinstance(item, dict) and "role" in item for item in value
+        isinstance(item, dict) and ("role" in item or _is_sharegpt(item)) for item in value
     )
 
 
 def as_messages(cell: object) -> list[Message]:
-    value = decoded(cell)
+    value = [cell] if isinstance(cell, dict) else decoded(cell)
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise BadRowError("the messages are not a JSON list of tables with role and content")
-    return [_message(message) for message in value]
+    if len(value) > MOST_MESSAGES:
+        raise BadRowError(f"more than the limit of {MOST_MESSAGES:,} messages")
+    messages = [_message(message) for message in value]
+    if any(len(message) > 2 for message in messages) and is_too_deep(messages):
+        raise BadRowError(TOO_DEEP)
+    return messages
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
@@ -53,13 +95,22 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     return messages
 
 
+def _is_sharegpt(message: Message) -> bool:
+    return "value" in message and str(message.get("from")).lower() in _ROLES
+
+
 def _message(given: Message) -> Message:
     # Arrow gives every message every key, and a template takes even a null `tool_calls` for calls.
     message = {key: value for key, value in given.items() if value not in (None, [])}
-    # OpenAI's newer name for the system role, which most templates would drop in silence.
-    role = "system" if message.get("role") == "developer" else message.get("role")
-    if role not in _SPEAKERS:
-        raise BadRowError(f"a message has the role {role!r}, not one of {', '.join(_SPEAKERS)}")
+    speaker = message.get("role") or message.pop("from", None)
+    if not (role := _ROLES.get(str(speaker).strip().lower())):
+        raise BadRowError(f"a message has the role {speaker!r}, not one of {', '.join(_SPEAKERS)}")
+    if "value" in message and "content" not in message:
+        key = "function_call" if speaker == "function_call" else "content"
+        message[key] = message.pop("value")
+    if called := decoded(message.pop("function_call", None)):
+        functions = called if isinstance(called, list) else [called]
+        message["tool_calls"] = [{"type": "function", "function": one} for one in functions]
     content = message.get("content")
     if isinstance(content, list):
         if not all(
@@ -68,7 +119,9 @@ def _message(given: Message) -> Message:
             raise BadRowError("a message holds something other than text")
         content = "".join(part["text"] for part in content)
     content = as_text(content)
-    if calls := message.get("tool_calls"):
+    if calls := decoded(message.get("tool_calls")):
+        if not isinstance(calls, list):
+            raise BadRowError("'tool_calls' is not a list")
         message["tool_calls"] = [_call(call) for call in calls]
     elif role in ("user", "assistant") and not content.strip():
         raise BadRowError(f"a message of the {role} has no content")
@@ -77,9 +130,9 @@ def _message(given: Message) -> Message:
 
 def _call(call: object) -> object:
     """OpenAI stores a call's arguments as JSON text, which a template would encode again."""
-    if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
-        return {
-            **call,
-            "function": {**function, "arguments": decoded(function.get("arguments", {}))},
-        }
-    return call
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(call, dict) or not isinstance(function, dict):
+        raise BadRowError("a tool call is not a table with a name and arguments")
+    if function is call:
+        return call
+    return {**call, "function": {**function, "arguments": decoded(function.get("arguments", {}))}}

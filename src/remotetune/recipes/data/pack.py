@@ -70,6 +70,12 @@ def pack(
     return _packed_bins(groups, bin_tokens, merge=packing == "tree")
 
 
+def rounded(length: int, least: int = 64) -> int:
+    """For an engine that compiles each shape anew: 64, 96, 128, 192, 256 and so on."""
+    power = 1 << (max(length, least) - 1).bit_length()
+    return power * 3 // 4 if max(length, least) <= power * 3 // 4 else power
+
+
 def _packed_bins(groups: list[list[_Run]], bin_tokens: int, *, merge: bool) -> Iterator[Bin]:
     def following(last: _Run | None, group: list[_Run]) -> tuple[list[tuple[_Run, int]], int]:
         """Each run with what it shares with the one before, and the tokens that they add."""

@@ -1,73 +1,210 @@
-"""Reads a file as the rows of a task, and reports the bad ones together."""
+"""Reads files as the rows of a task, and reports the bad ones together."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from remotetune.errors import DataError
-from remotetune.recipes.config import TaskName
-from remotetune.recipes.data.columns import match_columns
+from remotetune.recipes.data import cache, files
+from remotetune.recipes.data.columns import match_columns, spelling
+from remotetune.recipes.data.files import Files, Wanted
+from remotetune.recipes.data.formats import read_records
+from remotetune.recipes.data.formats.base import File, Record
+from remotetune.recipes.data.markers import find_marker
 from remotetune.recipes.data.messages import BadRowError
-from remotetune.recipes.data.read import Record, read_records
+from remotetune.recipes.data.problems import Problems
 from remotetune.recipes.data.shapes import Cells, Row
-from remotetune.recipes.sections import DataConfig
+from remotetune.recipes.data.table import Facts, Table, Writer
+from remotetune.recipes.notices import counting, notice
+from remotetune.recipes.sections import DataConfig, Role, TaskName
 
-_PROBLEMS_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Table:
-    rows: list[Row]
-    unused_columns: list[str]
-
-
-def load_table(path: Path, settings: DataConfig, task: TaskName = "sft") -> Table:
-    records = read_records(path)
-    found, named = _columns(records), settings.columns
-    if settings.answer_marker and task == "sft" and not named:
-        # Such a file often keeps the columns that its text was made from.
-        text = next((name for name in found if name.strip().lower() == "text"), None)
-        named = {"text": text} if text else {}
-    columns = match_columns(path.name, found, named, task) if found else {}
-    if settings.answer_marker and found and (task != "sft" or "text" not in columns):
-        raise DataError(
-            f"data.answer_marker is for sft on a text column, and {path.name} is read by "
-            f"{', '.join(columns.values())}.\n"
-            "  Leave it out, or name the column in data.columns.text."
-        )
-    rows, problems = [], []
-    for record in records:
-        try:
-            if record.problem or not isinstance(record.values, dict):
-                kind = type(record.values).__name__
-                raise BadRowError(record.problem or f"a {kind}, not a table of columns")
-            if not columns:
-                raise BadRowError("a table with no columns")
-            rows.append(
-                Cells(f"{path.name}, {record.place}", record.values, columns, settings).row()
-            )
-        except BadRowError as error:
-            problems.append(f"{record.place}: {error}")
-    if problems:
-        shown = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_SHOWN])
-        raise DataError(
-            f"{path.name} has {len(problems):,} bad row(s) of {len(records):,}:{shown}\n"
-            "  Mend or remove them."
-        )
-    return Table(rows, [name for name in found if name not in (*columns.values(), "tools", "")])
+# The rows that decide a file's shape.
+_SAMPLED = 1000
+_SAMPLED_CHARACTERS = 2**24
+_FOR_READING = {
+    *("columns", "system", "answer_marker", "template"),
+    *("encoding", "sheet", "text_rows", "skip_bad_rows"),
+}
 
 
-def fitting_task(path: Path, settings: DataConfig, tasks: Sequence[TaskName]) -> TaskName:
-    """The first of these that the file has the columns for, or else the first."""
-    found = _columns(read_records(path))
+def load_table(
+    source: str | Path, settings: DataConfig, task: TaskName = "sft", wanted: Wanted | None = None
+) -> Table:
+    wanted = wanted or Wanted(settings.config, settings.split)
+    with files.found(str(source), wanted) as found:
+        digest = _digest(found)
+        reading = settings.model_dump(include=_FOR_READING)
+        key = json.dumps([found.name, list(found.paths), digest, wanted.bounds, task, reading])
+
+        def fill(folder: Path) -> None:
+            reader = _Reader(found, settings, task)
+            with contextlib.closing(Writer(folder)) as writer:
+                reader.copy(wanted.bounds, writer)
+                writer.describe(reader.facts(digest, hashlib.sha256(key.encode()).hexdigest()))
+
+        table = Table(cache.entry("rows", key, fill))
+    for note in table.facts.notes:
+        notice(note)
+    return table
+
+
+def fitting_task(source: str | Path, settings: DataConfig, tasks: Sequence[TaskName]) -> TaskName:
+    """The first of these that the data has the columns for. Text beside a label is to classify."""
+    with files.found(str(source), Wanted(settings.config, settings.split)) as found:
+        name, path = next(iter(found.paths.items()))
+        columns = _columns(_sample(read_records(File(path, name, settings, lambda _: None))))
+    fits = {}
     for task in tasks:
         with contextlib.suppress(DataError):
-            match_columns(path.name, found, settings.columns, task)
-            return task
-    return tasks[0]
+            fits[task] = match_columns(name, columns, settings.columns, task)
+    if "classify" in fits and "sft" in fits:
+        is_text = "text" in fits["sft"] and not settings.answer_marker
+        del fits["sft" if is_text else "classify"]
+    return next(iter(fits), "sft" if "sft" in tasks else tasks[0])
+
+
+class _Reader:
+    def __init__(self, found: Files, settings: DataConfig, task: TaskName) -> None:
+        self._found, self._settings, self._task = found, settings, task
+        self._problems = Problems(found.name, settings.skip_bad_rows)
+        self._notes: dict[str, None] = {}
+        self._shapes: list[_Shape] = []
+
+    def copy(self, bounds: tuple[str | None, str | None], writer: Writer) -> None:
+        needs_total = any(bound and not bound.isdecimal() for bound in bounds)
+        total = sum(1 for _ in self._records()) if needs_total else 0
+        start, stop = (_index(bound, total) for bound in bounds)
+        records = itertools.islice(self._records(), start, stop)
+        for shape, record in counting(records, f"Reading {self._found.name}", "rows"):
+            try:
+                writer.add(shape.row(record))
+            except BadRowError as error:
+                within = f"{shape.name}, " * (shape.name != self._found.name)
+                self._problems.add(f"{within}{record.place}: {error}")
+        if not (total := writer.count + self._problems.count):
+            raise DataError(f"{self._found.name} has no rows.\n  Check the file and data.split.")
+        self._notes |= dict.fromkeys(self._problems.settle(total))
+
+    def facts(self, digest: str, key: str) -> Facts:
+        unused = list(dict.fromkeys(name for shape in self._shapes for name in shape.unused))
+        columns = {str(role): name for role, name in self._shapes[0].columns.items()}
+        skipped = self._problems.count
+        return Facts(self._found.name, digest, key, columns, unused, skipped, list(self._notes))
+
+    def _records(self) -> Iterator[tuple["_Shape", Record]]:
+        for name, path in self._found.paths.items():
+            records = read_records(File(path, name, self._settings, self._note))
+            first = _sample(records)
+            shape = _Shape(name, first, self._settings, self._task, self._note)
+            self._shapes += [shape] * bool(first)
+            yield from ((shape, record) for record in itertools.chain(first, records))
+
+    def _note(self, note: str) -> None:
+        self._notes[note] = None
+
+
+class _Shape:
+    """How the records of one file become rows."""
+
+    def __init__(
+        self,
+        name: str,
+        first: Sequence[Record],
+        settings: DataConfig,
+        task: TaskName,
+        note: Callable[[str], None],
+    ) -> None:
+        self.name, self._settings, self._task = name, settings, task
+        self._seen = dict.fromkeys(_columns(first))
+        self.columns = self._match() if self._seen else {}
+        if task == "sft" and "text" in self.columns and settings.answer_marker is None:
+            tables = (record.values for record in first if isinstance(record.values, dict))
+            if marker := find_marker([table.get(self.columns["text"]) for table in tables]):
+                self._settings = settings.model_copy(update={"answer_marker": marker})
+                note(
+                    f"In the texts, only what follows {marker!r} is learned. To learn all of "
+                    "each, set data.answer_marker to false."
+                )
+
+    @property
+    def unused(self) -> list[str]:
+        return [name for name in self._seen if name not in (*self.columns.values(), "tools", "")]
+
+    def row(self, record: Record) -> Row:
+        if record.problem or not isinstance(record.values, dict):
+            kind = type(record.values).__name__
+            raise BadRowError(record.problem or f"a {kind}, not a table of columns")
+        if not record.values.keys() <= self._seen.keys():
+            self._widen(list(record.values))
+        if not self.columns:
+            raise BadRowError("a table with no columns")
+        place = f"{self.name}, {record.place}"
+        return Cells(place, record.values, self.columns, self._settings).row()
+
+    def _widen(self, names: list[str]) -> None:
+        """A late row may bring a column, such as `system`, that the first ones left out."""
+        earlier, self._seen = self._seen, self._seen | dict.fromkeys(names)
+        with contextlib.suppress(DataError):
+            if self.columns.items() <= (columns := self._match()).items():
+                self.columns = columns
+                return
+        self._seen = earlier
+        raise BadRowError(f"it has other columns than the rows before it: {', '.join(names)}")
+
+    def _match(self) -> dict[Role, str]:
+        found, named, marker = (
+            list(self._seen),
+            self._settings.columns,
+            self._settings.answer_marker,
+        )
+        if marker and self._task == "sft" and not named:
+            # Such a file often keeps the columns that its text was made from.
+            text = next((name for name in found if spelling(name) == "text"), None)
+            named = {"text": text} if text else {}
+        columns = match_columns(self.name, found, named, self._task)
+        if marker and (self._task != "sft" or "text" not in columns):
+            raise DataError(
+                f"data.answer_marker is for sft on a text column, and {self.name} is read by "
+                f"{', '.join(columns.values())}.\n"
+                "  Leave it out, or name the column in data.columns.text."
+            )
+        return columns
+
+
+def _sample(records: Iterator[Record]) -> list[Record]:
+    first, size = [], 0
+    for record in records:
+        first.append(record)
+        size += len(str(record.values))
+        if len(first) == _SAMPLED or size > _SAMPLED_CHARACTERS:
+            break
+    return first
 
 
 def _columns(records: Sequence[Record]) -> list[str]:
     tables = (record.values for record in records if isinstance(record.values, dict))
     return list(dict.fromkeys(name for table in tables for name in table))
+
+
+def _index(bound: str | None, total: int) -> int | None:
+    """As `datasets` reads the ends of a slice."""
+    if not bound:
+        return None
+    index = round(int(bound[:-1]) * total / 100) if bound.endswith("%") else int(bound)
+    return max(0, total + index) if bound.startswith("-") else index
+
+
+def _digest(found: Files) -> str:
+    digests = []
+    for path in found.paths.values():
+        try:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        except OSError as error:
+            raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+    return (
+        digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+    )

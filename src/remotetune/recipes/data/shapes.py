@@ -128,8 +128,9 @@ class Cells:
         cell = self._cell("label")
         if isinstance(cell, list | dict):
             raise BadRowError(f"{self.columns['label']!r} is not one label")
-        is_whole = isinstance(cell, float) and cell.is_integer()  # As pandas may write a number.
-        return self._text("label").strip().removesuffix(".0" * is_whole)
+        if isinstance(cell, float) and cell.is_integer():  # As pandas may write a number.
+            return str(int(cell))
+        return self._text("label").strip()
 
     @property
     def _prompt_role(self) -> Role | None:

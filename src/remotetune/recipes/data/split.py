@@ -6,10 +6,23 @@ from collections.abc import Iterator
 import numpy as np
 
 from remotetune.errors import DataError
+from remotetune.recipes.data.table import Numbers, Table
+from remotetune.recipes.sections import DataConfig
 
 _MOST_HELD_OUT_BY_DEFAULT = 100
 # Streams of the seed.
 _HOLD_OUT, _ORDER = 0, 1
+
+
+def divided(
+    data: Table, others: Table | None, settings: DataConfig, seed: int
+) -> tuple[Table, Table]:
+    """The rows to train on and those to evaluate on, which are `others` if there are any."""
+    if others is not None:
+        return data, others
+    assert not isinstance(settings.eval, str)
+    chosen = np.array(held_out(len(data), settings.eval, seed), np.int64)
+    return data.subset(np.delete(np.arange(len(data)), chosen)), data.subset(chosen)
 
 
 def held_out(rows: int, fraction: float | None, seed: int) -> list[int]:
@@ -25,9 +38,14 @@ def held_out(rows: int, fraction: float | None, seed: int) -> list[int]:
     return sorted(np.random.default_rng([seed, _HOLD_OUT]).permutation(rows)[:count].tolist())
 
 
+def order(rows: int, epoch: int, *, shuffle: bool, seed: int) -> Numbers:
+    generator = np.random.default_rng([seed, _ORDER, epoch])
+    return generator.permutation(rows) if shuffle else np.arange(rows)
+
+
 def batches(rows: int, batch_size: int, *, shuffle: bool, seed: int) -> Iterator[list[int]]:
     """The rows of each step, without end. An epoch's last batch may be smaller."""
     for epoch in itertools.count():
-        generator = np.random.default_rng([seed, _ORDER, epoch])
-        order = generator.permutation(rows).tolist() if shuffle else list(range(rows))
-        yield from (order[start : start + batch_size] for start in range(0, rows, batch_size))
+        numbers = order(rows, epoch, shuffle=shuffle, seed=seed)
+        for start in range(0, rows, batch_size):
+            yield numbers[start : start + batch_size].tolist()

@@ -1,6 +1,9 @@
 """Turns rows into tokens through the model's chat template, and marks those to be learned."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+import hashlib
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +13,7 @@ import numpy.typing as npt
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.messages import Message
+from remotetune.recipes.data.quoting import MARK, Quoting
 from remotetune.recipes.data.shapes import Row
 from remotetune.recipes.data.template import Template, plain_template
 
@@ -34,6 +38,8 @@ class Example:
 
     runs: tuple[Tokens, ...]
     truncated: bool
+    # Whether a message spells a special token.
+    quoted: bool = False
 
     @property
     def tokens(self) -> int:
@@ -53,6 +59,7 @@ class Codec:
         max_length: int,
         context: int,
         embeddings: int,
+        new_tokens: Collection[int] = (),
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise ModelError(
@@ -63,7 +70,7 @@ class Codec:
         # The most positions that the model has, and the most tokens that are kept of a row.
         self.context = context
         self.max_length = min(max_length, context)
-        self._embeddings = embeddings
+        self._embeddings, self._new_tokens = embeddings, new_tokens
         self._declared_ends = {*end_tokens, tokenizer.eos_token_id}
         self._adds_start = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         self.has_own_template = bool(tokenizer.chat_template)
@@ -76,16 +83,33 @@ class Codec:
         """Where an answer stops: the model's own end tokens, and the one that we teach."""
         return sorted({*self._declared_ends, self._turn_end})
 
+    @property
+    def key(self) -> list[object]:
+        """All that decides a row's tokens."""
+        counts = [self._embeddings, len(self._new_tokens)]
+        return [fingerprint(self.tokenizer), sorted(self._declared_ends), *counts]
+
     def example(self, row: Row) -> Example:
-        runs = self.runs(row)
+        runs = self.runs(quoted := self.quoted(row), most=self.max_length)
         kept = (self.cut(ids, learned) for ids, learned in runs)
         truncated = any(len(ids) > self.max_length for ids, _ in runs)
-        return Example(tuple(run for run in kept if run), truncated)
+        return Example(tuple(run for run in kept if run), truncated, quoted != row)
 
-    def runs(self, row: Row, *, separators: bool = False) -> list[Marked]:
-        """With `separators`, what a template writes after an answer's end token is learned too."""
+    def quoted(self, row: Row) -> Row:
+        """Plain text stays as it is, since a template may have been applied to it already."""
+        if row.text is not None:
+            return row
+        messages, tools = self._quoting.quoted((row.messages, row.tools))
+        rejected = row.rejected and self.quoted(row.rejected)
+        return dataclasses.replace(row, messages=messages, tools=tools, rejected=rejected)
+
+    def runs(self, row: Row, *, separators: bool = False, most: float = math.inf) -> list[Marked]:
+        """With `separators`, what a template writes after an answer's end token is learned too.
+
+        A conversation ends with the first answer that starts past `most` tokens.
+        """
         if row.text is None:
-            return self._conversation(row, separators)
+            return self._conversation(row, separators, most)
         if row.starts:
             return [self._answers_in(row.text, row.starts)]
         ids = self.text_prompt(row.text)
@@ -94,6 +118,7 @@ class Codec:
         return [(ids, [False] + [True] * (len(ids) - 1))]
 
     def chat_prompt(self, messages: Sequence[Message], tools: list[Any] | None = None) -> list[int]:
+        messages, tools = self._quoting.quoted((messages, tools))
         return self._ids(self._template.prompt(messages, tools, "A prompt"))
 
     def text_prompt(self, text: str) -> list[int]:
@@ -133,7 +158,7 @@ class Codec:
             learned[first : last + 1] = [True] * (last + 1 - first)
         return ids, learned
 
-    def _conversation(self, row: Row, separators: bool) -> list[Marked]:
+    def _conversation(self, row: Row, separators: bool, most: float) -> list[Marked]:
         """Each answer after exactly the prompt that the model would be given for it."""
         runs: list[Marked] = []
         for index in row.answers:
@@ -148,6 +173,8 @@ class Codec:
                 earlier = runs.pop()[1]
                 learned[: len(earlier)] = earlier
             runs.append((ids, learned))
+            if start >= most:
+                break
         return runs
 
     def _closed(self, answer: list[int]) -> list[int]:
@@ -164,9 +191,15 @@ class Codec:
         ends = (token for token in closing if token in self._declared_ends or token in special)
         return int(next(ends, self.tokenizer.eos_token_id))
 
+    @cached_property
+    def _quoting(self) -> Quoting:
+        return Quoting(self.tokenizer, self.end_tokens, self._new_tokens)
+
     def _ids(self, text: str) -> list[int]:
-        # A template writes its own start token, so the tokenizer must not add another.
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if MARK in text:
+            ids = self._quoting.encode(text)
+        else:  # A template writes its own start token, so the tokenizer must not add another.
+            ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         check_embedded(ids, self.tokenizer, self._embeddings)
         return ids
 
@@ -176,6 +209,13 @@ class Codec:
             return None
         end = places[-1] + 1
         return Tokens(np.array(ids[:end], np.int32), np.array(learned[:end]))
+
+
+def fingerprint(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
+    around = type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map
+    return hashlib.sha256((rules + repr(around)).encode()).hexdigest()
 
 
 def check_embedded(ids: Sequence[int], tokenizer: Any, embeddings: int) -> None:

@@ -6,13 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from remotetune.errors import ConfigError, ModelError, missing_extra
+from remotetune.errors import ConfigError, MissingExtraError, ModelError, missing_extra
 from remotetune.recipes import mesh
 from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.engines.base import Engine, EngineSetup
-from remotetune.recipes.engines.jax.architecture import check_model_type
+from remotetune.recipes.engines.jax.architecture import check_supported
 from remotetune.recipes.models import Model
 from remotetune.recipes.sections import TORCH_OPTIMIZERS
+from remotetune.recipes.sites import Hardware, Site
 from remotetune.recipes.team import ALONE, Team, place_in_launch
 
 _MODULES: dict[EngineName, tuple[str, ...]] = {
@@ -34,6 +35,14 @@ def choose(asked: str, *, on_tpu: bool | None = None, installed: bool = True) ->
     raise missing_extra(candidates[0], f"The {candidates[0]} engine")
 
 
+def likely(asked: str, *, on_tpu: bool | None) -> EngineName:
+    """The one that a run here would take, or else the one to install for it."""
+    try:
+        return choose(asked, on_tpu=on_tpu)
+    except MissingExtraError:
+        return choose(asked, on_tpu=on_tpu, installed=False)
+
+
 def is_installed(name: EngineName) -> bool:
     return all(map(find_spec, _MODULES[name]))
 
@@ -49,7 +58,7 @@ def check_supports(
     optimizer = config.train.optimizer
     needs_bitsandbytes = model.settings.quantize != "none" or optimizer in TORCH_OPTIMIZERS
     if name == "jax":
-        check_model_type(model)
+        check_supported(model)
         if optimizer in TORCH_OPTIMIZERS:
             raise ConfigError(
                 f"{optimizer} comes from bitsandbytes, and the engine is JAX.\n"
@@ -75,7 +84,7 @@ def processes_on_host(name: EngineName, config: TuningConfig) -> int:
         return 1
     from remotetune.recipes.engines.torch import processes
 
-    hardware = mesh.Hardware(place_in_launch()[1], processes.unclaimed_devices(config.device))
+    hardware = Hardware(place_in_launch()[1], processes.unclaimed_devices(config.device))
     if hardware.devices_per_host == 1:
         return 1
     return mesh.fit(config.mesh, hardware)[0].devices // hardware.hosts
@@ -93,6 +102,12 @@ def join(name: EngineName, device: str, meeting: Path | None = None) -> Team:
     from remotetune.recipes.engines.torch import processes
 
     return processes.join(device, meeting)
+
+
+def site(name: EngineName, config: TuningConfig, team: Team) -> Site:
+    """The devices that the team has."""
+    found: Site = importlib.import_module(f"{__name__}.{name}.devices").site(config, team)
+    return found
 
 
 def load(name: EngineName, setup: EngineSetup) -> Engine:

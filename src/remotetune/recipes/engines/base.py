@@ -156,9 +156,9 @@ class Engine(Protocol):
         """Of the fullest device."""
 
 
-def head_chunk(device: Device) -> int:
+def head_chunk(*, on_cpu: bool) -> int:
     """How many labels' logits exist at a time. Accelerators need more to stay busy."""
-    return 128 if device.is_cpu else 512
+    return 128 if on_cpu else 512
 
 
 def process_peak_bytes() -> int:

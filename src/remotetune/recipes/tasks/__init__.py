@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.table import Table
 from remotetune.recipes.models import Model
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.tasks.classify import Classify
@@ -14,8 +14,8 @@ from remotetune.recipes.tasks.sft import Sft
 def create(
     config: TuningConfig,
     model: Model,
-    train_rows: Sequence[Row],
-    eval_rows: Sequence[Row],
+    train_rows: Table,
+    eval_rows: Table,
     labels: Sequence[str],
 ) -> Task:
     if config.task == "classify":

@@ -1,15 +1,15 @@
 """What a task offers. By default it raises the log-probability of its examples' labels."""
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
 
-from remotetune.recipes.data.examples import tokenize_rows
-from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.tokenize import Example
+from remotetune.recipes.data.examples import Examples, Tokenizing, Trait
+from remotetune.recipes.data.table import Numbers, Table
 from remotetune.recipes.engines.base import Engine, Loss
+from remotetune.recipes.notices import collected, notice
 from remotetune.recipes.tensors import Tensors
 from remotetune.recipes.training.layout import Layout
 from remotetune.recipes.training.samples import Prompt
@@ -24,16 +24,21 @@ class Task(abc.ABC):
 
     prompts: list[Prompt]
 
-    def __init__(
-        self,
-        tokenize: Callable[[Row], Example],
-        max_length: int,
-        train_rows: Sequence[Row],
-        eval_rows: Sequence[Row],
-    ) -> None:
-        self.max_length = max_length
-        self.training = tokenize_rows(train_rows, tokenize, max_length, "training")
-        self.held_out = tokenize_rows(eval_rows, tokenize, max_length, "eval").kept
+    def __init__(self, tokenizing: Tokenizing, train_rows: Table, eval_rows: Table) -> None:
+        self.max_length = tokenizing.max_length
+        with collected() as notes:  # Rows of one file would give the same notice twice.
+            self.training = Examples.of(train_rows, tokenizing, "training")
+            self.held_out = Examples.of(eval_rows, tokenizing, "eval")
+        for note in notes:
+            notice(note)
+
+    @property
+    def run_lengths(self) -> Numbers:
+        return np.concatenate([self.training.run_lengths, self.held_out.run_lengths])
+
+    @property
+    def refused_rows(self) -> int:
+        return self.training.having(Trait.BAD) + self.held_out.having(Trait.BAD)
 
     def begin(self, engine: Engine, layout: Layout, steps: Iterable[list[int]]) -> Scores:
         """Look at the model before it is trained on these rows, and return its eval scores."""
@@ -41,7 +46,7 @@ class Task(abc.ABC):
 
     def accumulate(self, engine: Engine, layout: Layout, rows: list[int], scale: float) -> Scores:
         """Add up the gradient of `scale` times these rows' loss. Returns `loss`, unscaled."""
-        examples = [self.training.kept[row] for row in rows]
+        examples = [self.training[row] for row in rows]
         # Every bin is weighted by the whole batch, so that its size does not matter.
         labels = sum(example.labels for example in examples)
         terms = np.full((sum(len(e.runs) for e in examples), 1), scale / labels, np.float32)
@@ -52,7 +57,7 @@ class Task(abc.ABC):
         if not self.held_out:
             return {}
         total = float(layout.forward(engine, self.held_out).sum(dtype=np.float64))
-        return {"eval_loss": -total / sum(example.labels for example in self.held_out)}
+        return {"eval_loss": -total / int(self.held_out.labels.sum())}
 
     @abc.abstractmethod
     def answers(self, engine: Engine, layout: Layout) -> list[str]:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.examples import Tokenizing
 from remotetune.recipes.data.labels import LabelCodec, check_labels
 from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.table import Table
 from remotetune.recipes.data.tokenize import Example
 from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.models import Model
@@ -21,8 +23,8 @@ class Classify(Task):
         self,
         config: TuningConfig,
         model: Model,
-        train_rows: Sequence[Row],
-        eval_rows: Sequence[Row],
+        train_rows: Table,
+        eval_rows: Table,
         labels: Sequence[str],
     ) -> None:
         check_labels(eval_rows, labels)
@@ -30,9 +32,12 @@ class Classify(Task):
         self._labels = labels
         longest = min(config.data.max_length, model.context)
         codec = LabelCodec(model.tokenizer, labels, longest, model.embeddings)
-        super().__init__(codec.example, codec.max_length, train_rows, eval_rows)
+        skips = config.data.skip_bad_rows
+        tokenizing = Tokenizing(codec.example, codec.key, codec.max_length, skips)
+        super().__init__(tokenizing, train_rows, eval_rows)
+        rows: Sequence[Row]
         if config.samples is None:
-            rows = eval_rows or train_rows
+            rows = (self.held_out or self.training).rows
             # Spread out, since such files are often sorted by label.
             rows = rows[:: max(1, len(rows) // samples.BY_DEFAULT)][: samples.BY_DEFAULT]
         else:

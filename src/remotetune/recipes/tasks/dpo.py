@@ -9,8 +9,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.examples import Trait
 from remotetune.recipes.data.pairs import pair_example
 from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.table import Table
 from remotetune.recipes.data.tokenize import Example
 from remotetune.recipes.engines.base import Engine, Loss
 from remotetune.recipes.models import Model
@@ -29,28 +31,28 @@ class Dpo(Sft):
         self,
         config: TuningConfig,
         model: Model,
-        train_rows: Sequence[Row],
-        eval_rows: Sequence[Row],
+        train_rows: Table,
+        eval_rows: Table,
     ) -> None:
         super().__init__(config, model, train_rows, eval_rows)
         self._formula = Preference(config.dpo)
-        pairs = [*self.training.kept, *self.held_out]
         # Each answer's log-probability under the reference.
-        self._reference = np.zeros((len(self.training.kept), 2), np.float32)
+        self._reference = np.zeros((len(self.training), 2), np.float32)
         self._eval_reference = np.zeros((len(self.held_out), 2), np.float32)
         if config.dpo.label_smoothing and config.dpo.loss != "robust":
             notice(f"As in TRL, {config.dpo.loss} ignores dpo.label_smoothing. robust uses it.")
-        if same := sum(np.array_equal(pair.runs[0].ids, pair.runs[1].ids) for pair in pairs):
+        if same := self.training.having(Trait.SAME_RUNS) + self.held_out.having(Trait.SAME_RUNS):
+            pairs = len(self.training) + len(self.held_out)
             notice(
-                f"In {same:,} of {len(pairs):,} pairs the answers are the same. They teach "
+                f"In {same:,} of {pairs:,} pairs the answers are the same. They teach "
                 "nothing, and count as misses in the accuracy."
             )
 
     def begin(self, engine: Engine, layout: Layout, steps: Iterable[list[int]]) -> Scores:
         is_free = self._config.dpo.reference_free
-        for rows in counting([] if is_free else list(steps), "Scoring the reference"):
+        for rows in counting([] if is_free else list(steps), "Scoring the reference", "batches"):
             # In the bins of the step itself, so that the first margins are exactly zero.
-            pairs = [self.training.kept[row] for row in rows]
+            pairs = [self.training[row] for row in rows]
             self._reference[rows] = layout.forward(engine, pairs).reshape(-1, 2)
         sums = layout.forward(engine, self.held_out)
         if not is_free:
@@ -58,7 +60,7 @@ class Dpo(Sft):
         return self._eval_scores(sums)
 
     def accumulate(self, engine: Engine, layout: Layout, rows: list[int], scale: float) -> Scores:
-        pairs = [self.training.kept[row] for row in rows]
+        pairs = [self.training[row] for row in rows]
         terms = _terms(pairs, self._reference[rows], scale / len(pairs))
         return self._scores(layout.backward(engine, pairs, Loss(self._formula, terms)), terms)
 

@@ -1,9 +1,9 @@
 """Supervised tuning: learn each row's answer."""
 
-from collections.abc import Sequence
-
 from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.examples import Tokenizing
 from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.table import Table
 from remotetune.recipes.data.tokenize import Example
 from remotetune.recipes.engines.base import Engine, Sampling
 from remotetune.recipes.models import Model
@@ -18,15 +18,18 @@ class Sft(Task):
         self,
         config: TuningConfig,
         model: Model,
-        train_rows: Sequence[Row],
-        eval_rows: Sequence[Row],
+        train_rows: Table,
+        eval_rows: Table,
     ) -> None:
         self._config = config
         self._codec = codec = model.load_codec(config.data.max_length)
         if not codec.has_own_template and train_rows and train_rows[0].text is None:
             notice("The model has no chat template, so a plain one is used and saved with it.")
-        super().__init__(self._tokenize, codec.max_length, train_rows, eval_rows)
-        self.prompts = samples.choose_prompts(config, eval_rows or train_rows, codec)
+        limits = config.dpo.max_prompt_length, config.dpo.max_completion_length
+        key = [*codec.key, *(limits if self.paired else ())]
+        tokenizing = Tokenizing(self._tokenize, key, codec.max_length, config.data.skip_bad_rows)
+        super().__init__(tokenizing, train_rows, eval_rows)
+        self.prompts = samples.choose_prompts(config, (self.held_out or self.training).rows, codec)
 
     def answers(self, engine: Engine, layout: Layout) -> list[str]:
         sampling = Sampling(self._config.sample_tokens, self._codec.end_tokens)

@@ -1,6 +1,7 @@
 """Keeps a copy of an output folder at a URL, through fsspec."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,12 @@ class Bucket:
                 return False
             self.write(name, content)  # Not every store takes the condition.
         return True
+
+    def check_writable(self) -> None:
+        """A store has no way to ask, so this writes a small file and removes it."""
+        name = f".probe-{os.urandom(4).hex()}"
+        self.write(name, b"probe")
+        self.remove([name])
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[tuple[Any, str]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import numpy.typing as npt
 
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.data.pack import pack
@@ -33,15 +34,14 @@ class Layout:
         cls,
         engine: Engine,
         config: TuningConfig,
-        examples: Sequence[Example],
+        run_lengths: npt.ArrayLike,
         team: Team = ALONE,
         *,
         paired: bool = False,
     ) -> Self:
-        bin_tokens = config.train.micro_batch_tokens or (512 if engine.device.is_cpu else 2048)
+        bin_tokens = tokens_per_bin(config, on_cpu=engine.device.is_cpu)
         packing = config.data.packing
-        longest = max(len(run.ids) for example in examples for run in example.runs)
-        fullest = min(bin_tokens, sum(example.tokens for example in examples))
+        longest, fullest = int(np.max(run_lengths)), min(bin_tokens, int(np.sum(run_lengths)))
         if packing != "none" and not team.broadcast(engine.can_pack(fullest, longest)):
             notice("This kind of model cannot take packed rows, so they are padded instead.")
             packing = "none"
@@ -97,6 +97,10 @@ class Layout:
             if number:
                 self.stop.check()
             yield some
+
+
+def tokens_per_bin(config: TuningConfig, *, on_cpu: bool) -> int:
+    return config.train.micro_batch_tokens or (512 if on_cpu else 2048)
 
 
 def _add(sums: Vector, scored: Scored) -> None:

@@ -38,11 +38,11 @@ class Loop:
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(self.config.train, len(self.task.training.kept))
+        return Schedule(self.config.train, len(self.task.training))
 
     def batches(self, start: int, stop: int) -> Iterator[list[int]]:
         """The rows of each step after `start`, up to `stop`."""
-        config, rows = self.config, len(self.task.training.kept)
+        config, rows = self.config, len(self.task.training)
         order = split.batches(
             rows, config.train.batch_size, shuffle=config.data.shuffle, seed=config.seed
         )
@@ -66,7 +66,7 @@ class Loop:
                     step_started = time.monotonic()
                     line = self._step(step, rows, state)
                     state.busy_seconds += time.monotonic() - step_started
-                state.tokens += sum(self.task.training.kept[row].tokens for row in rows)
+                state.tokens += sum(self.task.training[row].tokens for row in rows)
                 # The weights have changed, so the step counts even if its evaluation is broken off.
                 state.history.append(line)
                 line["elapsed"] = time.monotonic() - started

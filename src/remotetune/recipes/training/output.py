@@ -33,6 +33,8 @@ PROFILE = "profile"
 TENSORBOARD = "tensorboard"
 # Written last, so that it marks the run as finished.
 SUMMARY = "summary.json"
+# In an identity, stands for data that only the job's host can compare.
+UNREAD = "not read here"
 _LOCK = ".lock"
 # What a resumed run writes again.
 _REMADE = (SAMPLES, ADAPTER, MODEL, MERGED, TENSORBOARD)
@@ -70,17 +72,8 @@ class OutputFolder:
 
     def fetch(self, identity: Mapping[str, Any], *, checkpoints: bool) -> None:
         """Copy this run's result from the bucket, or else its checkpoints. Refuse another's."""
-        if not self.bucket:
+        if not self.bucket or not (names := self._in_bucket(identity)):
             return
-        names = [name for name in self.bucket.names() if name.partition("/")[0] in _OURS]
-        if not names:
-            return
-        if CONFIG not in names:
-            raise self._foreign(names[0].partition("/")[0])
-        with tempfile.TemporaryDirectory() as scratch:
-            theirs = OutputFolder(Path(scratch), bucket := Bucket(self.bucket.url, Path(scratch)))
-            bucket.pull([CONFIG])
-            theirs._check_same_run(identity)
         saved = [name for name in names if name.startswith(f"{checkpoint.FOLDER}/")]
         if SUMMARY in names:
             self.bucket.pull(sorted(set(names) - set(saved), key=_in_order))
@@ -136,13 +129,38 @@ class OutputFolder:
 
     def check(self, identity: Mapping[str, Any]) -> TuningResult | None:
         """Refuse unless the run with this identity may write here. Return it if it is finished."""
+        if not self._check_folder(identity):
+            return None
+        notice(f"{self.location} holds this run, finished. Nothing is trained again.")
+        return self.result()
+
+    def check_room(self, identity: Mapping[str, Any]) -> None:
+        """As `fetch` and `check` refuse, without bringing anything here."""
+        if SUMMARY in self._in_bucket(identity) or self._check_folder(identity):
+            notice(f"{self.location} holds this run, finished. It would not be trained again.")
+
+    def _in_bucket(self, identity: Mapping[str, Any]) -> list[str]:
+        """This run's files there."""
+        if not self.bucket:
+            return []
+        names = [name for name in self.bucket.names() if name.partition("/")[0] in _OURS]
+        if names and CONFIG not in names:
+            raise self._foreign(names[0].partition("/")[0])
+        if names:
+            with tempfile.TemporaryDirectory() as scratch:
+                bucket = Bucket(self.bucket.url, Path(scratch))
+                bucket.pull([CONFIG])
+                OutputFolder(Path(scratch), bucket)._check_same_run(identity)
+        return names
+
+    def _check_folder(self, identity: Mapping[str, Any]) -> bool:
+        """Returns whether the run is finished."""
         if not os.path.exists(self.path / CONFIG):
             self._check_unused()
         else:
             self._check_same_run(identity)
             if (self.path / SUMMARY).exists():
-                notice(f"{self.location} holds this run, finished. Nothing is trained again.")
-                return self.result()
+                return True
         nearest = next(
             folder for folder in (self.path, *self.path.parents) if os.path.exists(folder)
         )
@@ -151,7 +169,7 @@ class OutputFolder:
                 f"The output {self.path} cannot be written: {nearest} is not a writable folder.\n"
                 "  Choose another output."
             )
-        return None
+        return False
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -268,7 +286,7 @@ class OutputFolder:
         differences = "".join(
             f"\n    {key}: {value!r} there, {identity.get(key)!r} now"
             for key, value in theirs.items()
-            if identity.get(key) != value
+            if UNREAD not in (value, identity.get(key)) and identity.get(key) != value
         )
         if differences:
             raise OutputError(

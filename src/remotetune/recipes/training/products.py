@@ -7,6 +7,7 @@ from typing import Any
 from remotetune.errors import RemoteTuneError
 from remotetune.recipes import export, folders
 from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.data.examples import Trait
 from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.hub import Repository
 from remotetune.recipes.merge import write_merged
@@ -78,7 +79,7 @@ def merge(run: Run, folder: OutputFolder) -> None:
 
 
 def _summary(run: Run, loop: Loop, state: State) -> dict[str, Any]:
-    engine, training = loop.engine, loop.task.training
+    engine, task, training = loop.engine, loop.task, loop.task.training
     memory = engine.memory()
     accuracy = {} if run.config.task == "sft" else {"eval_accuracy": None}
     return {
@@ -96,10 +97,11 @@ def _summary(run: Run, loop: Loop, state: State) -> dict[str, Any]:
         "weight_bytes": engine.weight_bytes(),
         "weight_bytes_per_device": engine.device_weight_bytes(),
         "trainable_parameters": engine.trainable_parameters(),
-        "train_rows": len(training.kept),
+        "train_rows": len(training),
         "eval_rows": len(loop.task.held_out),
-        "truncated_rows": training.truncated,
-        "dropped_rows": training.dropped,
+        "truncated_rows": training.having(Trait.TRUNCATED),
+        "dropped_rows": training.having(Trait.DROPPED),
+        "skipped_rows": run.sources.skipped_rows + task.refused_rows,
         "weights": ADAPTER if engine.initial else MODEL,
         "engine": run.engine,
         "device": engine.device.name,

@@ -65,7 +65,7 @@ def model_card(run: Run, summary: dict[str, Any]) -> str:
         header["base_model"] = base
     quantize = run.config.model.quantize
     facts = {
-        "Data": f"`{run.sources.data.name}`, {summary['train_rows']:,} rows",
+        "Data": f"`{run.train_rows.facts.name}`, {summary['train_rows']:,} rows",
         "Steps": f"{summary['steps']:,}, of {run.config.train.batch_size} rows each",
         "Engine": run.engine + ("" if quantize == "none" else f", on {quantize} weights"),
     }

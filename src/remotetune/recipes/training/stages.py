@@ -12,6 +12,7 @@ from remotetune.recipes import engines, example, mesh, tasks, tracking
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.notices import notice, size
+from remotetune.recipes.planning.fit import Fit
 from remotetune.recipes.push import push_result
 from remotetune.recipes.run import Run
 from remotetune.recipes.team import Team, place_on_host
@@ -81,21 +82,18 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
     config = run.config
     saved = _last_checkpoint(folder, team)
     run = run.at_revision(saved.state.revision) if saved else run
-    data = "the built-in example" if config.data.path == example.DATA else run.sources.data.name
+    data = "the built-in example" if config.data.path == example.DATA else run.train_rows.facts.name
     notice(
         f"Tuning {config.model.name} on {data}: {len(run.train_rows):,} rows, and "
         f"{len(run.eval_rows):,} for evaluation."
     )
-    if run.unused_columns:
-        notice(f"These columns are not used: {', '.join(run.unused_columns)}.")
-    for advice in run.warnings:
-        notice(f"Warning: {advice}")
+    for note in run.notes:
+        notice(note)
     task = tasks.create(config, run.model, run.train_rows, run.eval_rows, run.labels)
+    Fit.of(run, task, engines.site(run.engine, config, team)).check()
     engine = _load_engine(run, team)
-    examples = [*task.training.kept, *task.held_out]
-    loop = Loop(
-        engine, task, Layout.choose(engine, config, examples, team, paired=task.paired), config
-    )
+    layout = Layout.choose(engine, config, task.run_lengths, team, paired=task.paired)
+    loop = Loop(engine, task, layout, config)
     settings = provenance.stored_config(run, loop)
     if saved:
         engine.restore(team.lend(saved.weights), team.lend(saved.optimizer))

@@ -47,11 +47,10 @@ class Architecture:
 
     @classmethod
     def of(cls, model: Model, dtype: str, classes: int = 0) -> Self:
-        check_model_type(model)
+        check_supported(model)
         family = _FAMILIES[model.type]
         outer = model.load_config()
         config = outer.get_text_config()
-        _check_features(model, config)
         head_dim = (
             getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         )
@@ -135,32 +134,38 @@ class Architecture:
         }
 
 
-def check_model_type(model: Model) -> None:
+def check_supported(model: Model) -> None:
+    """Goes by config.json as it is written, so it needs no transformers."""
     if model.type not in _FAMILIES:
         raise _refusal(
             model, f"the {model.type!r} architecture; it runs Gemma 3, Llama, Qwen2 and Qwen3"
         )
     if model.config.get("quantization_config"):
         raise _refusal(model, "weights that are stored quantised")
-
-
-def _check_features(model: Model, config: Any) -> None:
-    if _FAMILIES[model.type] == "gemma3":
-        activation, expected = config.hidden_activation, "gelu_pytorch_tanh"
-    else:
-        activation, expected = config.hidden_act, "silu"
-    if activation != expected:
-        raise _refusal(model, f"the activation {activation!r}")
+    given, is_gemma = model.text_settings, _FAMILIES[model.type] == "gemma3"
+    key, expected = (
+        ("hidden_activation", "gelu_pytorch_tanh") if is_gemma else ("hidden_act", "silu")
+    )
+    if given.get(key, expected) != expected:
+        raise _refusal(model, f"the activation {given[key]!r}")
     for feature in ("attn_logit_softcapping", "use_bidirectional_attention"):
-        if getattr(config, feature, None):
+        if given.get(feature):
             raise _refusal(model, feature)
+    rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
+    for one in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
+        _check_rope(model, one)
+
+
+def _check_rope(model: Model, rope: dict[str, Any]) -> None:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
+        raise _refusal(model, f"the rope settings {rope}")
 
 
 def _frequencies(model: Model, rope: dict[str, Any], head_dim: int) -> tuple[float, ...]:
     """The angle per position of each pair of a head's dimensions."""
+    _check_rope(model, rope)
     kind = rope.get("rope_type", "default")
-    if kind not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
-        raise _refusal(model, f"the rope settings {rope}")
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
     if kind == "linear":
         frequencies /= rope["factor"]

@@ -7,11 +7,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from remotetune.recipes.data.pack import Bin
+from remotetune.recipes.data.pack import Bin, rounded
 from remotetune.recipes.engines.base import Round, Scored
 from remotetune.recipes.engines.jax import sharding
 
-_SHORTEST = 64
 _NOTHING = Bin(*np.zeros((3, 1, 1), np.int32), *np.zeros((3, 0), np.int32))
 
 
@@ -25,12 +24,6 @@ class Batch(NamedTuple):
     targets: Any
     runs: Any
     labels: Any
-
-
-def rounded(length: int, least: int = _SHORTEST) -> int:
-    """Each shape is compiled anew, so use 64, 96, 128, 192, 256 and so on."""
-    power = 1 << (max(length, least) - 1).bit_length()
-    return power * 3 // 4 if max(length, least) <= power * 3 // 4 else power
 
 
 def feed(bins: Round, chunk: int, mesh: Mesh) -> Batch:

@@ -18,6 +18,7 @@ from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline
 from remotetune.recipes.sections import MeshConfig
+from remotetune.recipes.sites import Hardware
 from remotetune.recipes.tensors import Tensors
 
 # The adapter that each decoder began with.
@@ -26,7 +27,7 @@ _adapters: weakref.WeakKeyDictionary[Decoder, Adapter] = weakref.WeakKeyDictiona
 
 def build_mesh(settings: MeshConfig) -> Mesh:
     hosts.start()
-    sizes = meshes.fit(settings, meshes.Hardware(jax.process_count(), jax.local_device_count()))
+    sizes = meshes.fit(settings, Hardware(jax.process_count(), jax.local_device_count()))
     return sharding.make_mesh(sizes[-1], jax.devices())
 
 

@@ -6,7 +6,11 @@ from typing import Any
 import jax
 import psutil
 
+from remotetune.accelerators import Kind
+from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.engines import base
+from remotetune.recipes.sites import Hardware, Site
+from remotetune.recipes.team import Team
 
 
 def choose_dtype(asked: str) -> str:
@@ -40,8 +44,14 @@ def memory() -> list[base.DeviceMemory]:
     return usage
 
 
-def capacity() -> int | None:
-    """Of one device. Those that stand in for chips on a CPU share the host's memory."""
-    limit = memory()[0].limit_bytes
-    sharers: int = jax.local_device_count() if jax.default_backend() == "cpu" else 1
-    return limit and limit // sharers
+def site(config: TuningConfig, team: Team) -> Site:
+    local, limit = jax.local_devices(), memory()[0].limit_bytes
+    kind: Kind = local[0].platform if local[0].platform in ("cpu", "tpu") else "gpu"
+    return Site(
+        "this machine" if kind == "cpu" else local[0].device_kind,
+        kind,
+        Hardware(team.size, len(local)),
+        choose_dtype(config.model.dtype),
+        # Devices that stand in for chips on a CPU share the host's memory.
+        team.broadcast(limit and limit // (len(local) if kind == "cpu" else 1)),
+    )

@@ -14,6 +14,7 @@ import optax
 from flax import nnx
 
 from remotetune.recipes import export, mesh
+from remotetune.recipes.data.pack import rounded
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.jax import batches, devices, scoring, sharding, slots, weights
 from remotetune.recipes.engines.jax.architecture import Architecture
@@ -35,12 +36,11 @@ class JaxEngine:
         self.dtype = devices.choose_dtype(model.settings.dtype)
         # Accelerators multiply float32 in fewer bits unless they are told not to.
         self._precision = "highest" if self.dtype == "float32" else None
-        self._chunk = base.head_chunk(self.device)
+        self._chunk = base.head_chunk(on_cpu=self.device.is_cpu)
 
         shape = Architecture.of(model, self.dtype, len(setup.labels))
-        meshes = mesh.Meshes("jax", model, config, mesh.Hardware(setup.team.size, len(local)))
-        need = functools.partial(weights.planned_bytes, shape, config)
-        self.mesh = meshes.choose(need, setup.team.broadcast(devices.capacity()))
+        site = devices.site(config, setup.team)
+        self.mesh = mesh.Meshes("jax", model, config, site.hardware).choose(self.dtype, site.memory)
         self._mesh = sharding.make_mesh(self.mesh, jax.devices() if setup.team.size > 1 else local)
         # Whatever is trained is kept in float32, and computes in the narrow type.
         stored = "float32" if setup.trains_every_weight else None
@@ -91,7 +91,7 @@ class JaxEngine:
     def forward_backward(
         self, rounds: Sequence[base.Round], loss: base.Loss
     ) -> Callable[[], base.Scored]:
-        spare = batches.rounded(len(loss.terms)) - len(loss.terms)
+        spare = rounded(len(loss.terms)) - len(loss.terms)
         started = []
         for bins in rounds:
             self._passes += 1

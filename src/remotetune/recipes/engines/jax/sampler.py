@@ -7,8 +7,8 @@ import numpy as np
 from flax import nnx
 from tunix.generate.sampler import CacheConfig, Sampler
 
+from remotetune.recipes.data.pack import rounded
 from remotetune.recipes.engines.base import Sampling
-from remotetune.recipes.engines.jax.batches import rounded
 from remotetune.recipes.engines.jax.decoder import Decoder
 
 

@@ -1,6 +1,5 @@
 """Fills a decoder from Hugging Face safetensors, and adds an adapter to one."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +12,9 @@ from jax.sharding import Mesh, NamedSharding
 
 from remotetune.errors import ModelError
 from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.engines.jax import lora, sharding, slots
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
-from remotetune.recipes.mesh import MeshSizes, bytes_per_weight
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline, new_head_tensor
 from remotetune.recipes.shards import Shards
@@ -64,18 +61,6 @@ def load_decoder(
     for slot in slots.model_slots(shape):
         fill(slot)
     return decoder
-
-
-def planned_bytes(shape: Architecture, config: TuningConfig, sizes: MeshSizes) -> float:
-    """About what the weights, and the state of those that are trained, will take on a device."""
-    total, axes = 0.0, sizes._asdict()
-    for slot in slots.model_slots(shape):
-        size = (len(slot.names), *slot.shape[::-1]) if slot.is_stacked else slot.shape
-        spec = sharding.weight_spec(axes, shape, slot.path, size)
-        shards = math.prod(axes[axis] for axis in jax.tree.leaves(tuple(spec)))
-        each = bytes_per_weight(config, shape.dtype, quantised=slot.is_transposed)
-        total += each * math.prod(size) / shards
-    return total
 
 
 def outline(decoder: Decoder, labels: tuple[str, ...], new_tokens: Sequence[int]) -> Outline:

@@ -27,9 +27,9 @@ def outline(network: Any, labels: tuple[str, ...], new_tokens: Sequence[int]) ->
     def rows(tokens: Sequence[int]) -> Tensors:
         return {name: as_numpy(network.get_submodule(name).weight[list(tokens)]) for name in tables}
 
-    linears = {k: v for k, v in _linears(network).items() if f"{k}.weight" not in head}
+    inner = {k: v for k, v in linears(network).items() if f"{k}.weight" not in head}
     initial = {name: as_numpy(parameter) for name, parameter in head.items()}
-    return Outline(linears, labels, initial, len(embeddings.weight), new_tokens, rows)
+    return Outline(inner, labels, initial, len(embeddings.weight), new_tokens, rows)
 
 
 def attach(
@@ -85,7 +85,7 @@ def paths(network: Any, parameters: Parameters) -> dict[str, str]:
     return {name: known[parameter] for name, parameter in parameters.items()}
 
 
-def _linears(network: Any) -> dict[str, tuple[int, int]]:
+def linears(network: Any) -> dict[str, tuple[int, int]]:
     """The linear modules of the language model's layers, without the head or an image encoder."""
     inside = set(network.get_decoder().modules()) - {network.get_output_embeddings()}
     # A Mamba mixer's fused kernel reads this weight past its adapter, so PEFT refuses it.

@@ -16,11 +16,12 @@ from remotetune.recipes.engines.torch import adapters, devices, loading, process
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline
 from remotetune.recipes.sections import MeshConfig
+from remotetune.recipes.sites import Hardware
 from remotetune.recipes.team import place_in_launch
 
 
 def build_mesh(settings: MeshConfig) -> Any:
-    sizes = meshes.fit(settings, meshes.Hardware(1, place_in_launch()[1]))[-1]
+    sizes = meshes.fit(settings, Hardware(1, place_in_launch()[1]))[-1]
     device = devices.find("auto")
     processes.start(device)
     return init_device_mesh(device.type, sizes[: len(meshes.AXES)], mesh_dim_names=meshes.AXES)

@@ -2,15 +2,19 @@
 
 import contextlib
 import importlib
+import math
 import os
 
 import psutil
 import torch
 from accelerate import utils as accelerate
 
+from remotetune.accelerators import Kind
 from remotetune.errors import ConfigError
+from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.engines import base
-from remotetune.recipes.team import place_on_host
+from remotetune.recipes.sites import USABLE, Hardware, Site
+from remotetune.recipes.team import Team, place_on_host
 from remotetune.variables import SIMULATED_DEVICES
 
 
@@ -54,10 +58,21 @@ def describe(device: torch.device) -> base.Device:
     return base.Device(name, device.type == "cpu", count(device.type))
 
 
-def capacity(device: torch.device) -> int | None:
-    """Processes on a CPU share the host's memory."""
+def site(config: TuningConfig, team: Team) -> Site:
+    device = find(config.device)
+    # A launcher may start other numbers of processes on other hosts.
+    on_host = math.gcd(team.broadcast(place_on_host()[1]), team.size)
+    kind: Kind = "cpu" if device.type == "cpu" else "gpu"
     limit = memory(device).limit_bytes
-    return limit // place_on_host()[1] if limit and device.type == "cpu" else limit
+    # Processes on a CPU share the host's memory.
+    room = limit and int(limit / on_host if kind == "cpu" else limit * USABLE["gpu", "torch"])
+    return Site(
+        "this machine" if kind == "cpu" else describe(device).name,
+        kind,
+        Hardware(team.size // on_host, on_host),
+        choose_dtype(config.model.dtype, device),
+        team.broadcast(room),
+    )
 
 
 def choose_dtype(asked: str, device: torch.device) -> str:

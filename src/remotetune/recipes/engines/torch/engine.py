@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -25,7 +24,6 @@ from remotetune.recipes.engines.torch.optimizers import as_numpy
 from remotetune.recipes.engines.torch.spread import Spread
 from remotetune.recipes.engines.torch.trained import gathered
 from remotetune.recipes.notices import notice, without_loading_bars
-from remotetune.recipes.team import Team, place_on_host
 from remotetune.recipes.tensors import Tensor, Tensors
 
 T = TypeVar("T")
@@ -49,9 +47,9 @@ class TorchEngine:
         self.dtype = devices.choose_dtype(model.settings.dtype, self._device)
         self._tolerance = _TOLERANCES.get(model.settings.quantize, _TOLERANCES[self.dtype])
 
-        meshes = mesh.Meshes("torch", model, config, _hardware(setup.team))
-        need = loading.planned_bytes(model, config, self.dtype)
-        self.mesh = meshes.choose(need, setup.team.broadcast(devices.capacity(self._device)))
+        site = devices.site(config, setup.team)
+        meshes = mesh.Meshes("torch", model, config, site.hardware)
+        self.mesh = meshes.choose(self.dtype, site.memory)
         if self.mesh.devices < setup.team.size:
             raise ConfigError(
                 f"The mesh {self.mesh} has no place for all {setup.team.size} processes.\n"
@@ -224,7 +222,7 @@ class TorchEngine:
         return adapters.paths(network, trained)
 
     def _token_scorer(self) -> Scorer:
-        scorer = Scorer(self.network, base.head_chunk(self.device))
+        scorer = Scorer(self.network, base.head_chunk(on_cpu=self.device.is_cpu))
         matches = scorer.chunked and self._run(probe.head_matches, self.network, scorer)
         scorer.chunked = self._setup.team.broadcast(matches)
         if not scorer.chunked:
@@ -268,12 +266,6 @@ class TorchEngine:
         finally:
             if is_ours:
                 torch.use_deterministic_algorithms(False)
-
-
-def _hardware(team: Team) -> mesh.Hardware:
-    """A launcher may start other numbers of processes on other hosts."""
-    on_host = math.gcd(team.broadcast(place_on_host()[1]), team.size)
-    return mesh.Hardware(team.size // on_host, on_host)
 
 
 def _enable_checkpointing(network: Any) -> None:

@@ -1,18 +1,15 @@
 """Loads a transformers model: quantised if asked, with room for new tokens, or with a new head."""
 
 import contextlib
-import functools
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 import transformers
 
 from remotetune.errors import ModelError
-from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.engines.torch.splitting import local
-from remotetune.recipes.mesh import MeshSizes, bytes_per_weight
 from remotetune.recipes.models import Model
 from remotetune.recipes.notices import without_loading_bars
 from remotetune.recipes.outline import new_head_tensor
@@ -90,27 +87,11 @@ def weight_bytes(network: Any, without: Collection[torch.Tensor] = ()) -> int:
     return total
 
 
-def planned_bytes(model: Model, config: TuningConfig, dtype: str) -> Callable[[MeshSizes], float]:
-    """About what the weights, and the state of those that are trained, will take on a device."""
-
-    @functools.cache
-    def counts() -> tuple[int, int]:
-        loader = transformers.AutoModel if model.is_encoder else transformers.AutoModelForCausalLM
-        with torch.device("meta"):
-            empty: Any = loader.from_config(
-                model.load_config(), trust_remote_code=model.settings.trust_remote_code
-            )
-        modules = filter(None, (empty.get_input_embeddings(), empty.get_output_embeddings()))
-        tables = sum(weight.numel() for weight in {module.weight for module in modules})
-        return tables, empty.num_parameters() - tables
-
-    def on_a_device(sizes: MeshSizes) -> float:
-        tables, layers = counts()
-        whole = tables * bytes_per_weight(config, dtype, quantised=False)
-        split = layers * bytes_per_weight(config, dtype, quantised=True) / (sizes.tp * sizes.pp)
-        return (whole + split) / sizes.fsdp
-
-    return on_a_device
+def without_weights(model: Model) -> Any:
+    loader = transformers.AutoModel if model.is_encoder else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        trusts = model.settings.trust_remote_code
+        return loader.from_config(model.load_config(), trust_remote_code=trusts)
 
 
 def _quantisation(

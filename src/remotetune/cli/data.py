@@ -1,0 +1,135 @@
+"""`remotetune data`."""
+
+import argparse
+import json
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from remotetune.cli.printing import AddCommand, as_text, one_line, print_table
+from remotetune.errors import ConfigError
+
+if TYPE_CHECKING:
+    from remotetune.recipes.preview import Preview
+
+SECTIONS = ("data", "model", "dpo", "task", "seed")
+
+_ROWS_SHOWN = 3
+_CELL_SHOWN = 300
+
+
+def add_commands(add: AddCommand) -> None:
+    parser = add(
+        "data",
+        help="show how rows are read, and with --model which tokens are learned",
+        epilog="It also takes --seed, and the data, model and dpo settings of `tune --help`.",
+    )
+    parser.add_argument("path", metavar="PATH", help="a file, folder, pattern, URL or hub data set")
+    # These two are only for the help, since the settings are taken out before parsing.
+    parser.add_argument("--model", help="a hub name or a folder, for its tokenizer")
+    parser.add_argument("--task", help="sft, dpo or classify; by default what the columns suit")
+    parser.add_argument("--rows", type=int, metavar="N", help="how many to show [3; all as JSON]")
+    parser.add_argument("--color", default="auto", choices=["auto", "always", "never"])
+    parser.add_argument("--json", action="store_true", help="print each row as a line of JSON")
+    parser.set_defaults(run=_data)
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    from remotetune.recipes.preview import Preview
+    from remotetune.recipes.settings import from_text
+
+    if (arguments.rows or 0) < 0:
+        raise ConfigError(f"--rows must be 0 or more, not {arguments.rows}.")
+    settings = from_text(arguments.settings)
+    settings["data"] = {**settings.get("data", {}), "path": arguments.path}
+    preview = Preview.of(settings)
+    if arguments.json:
+        _print_lines(preview, arguments.rows)
+        return
+    has_colour = (sys.stdout.isatty() and not os.getenv("NO_COLOR")) or os.getenv("FORCE_COLOR")
+    in_colour = {"auto": bool(has_colour), "always": True, "never": False}[arguments.color]
+    _show_rows(preview, _ROWS_SHOWN if arguments.rows is None else arguments.rows, in_colour)
+    print_table([(name, one_line(text)) for name, text in _figures(preview)])
+
+
+def _print_lines(preview: "Preview", count: int | None) -> None:
+    from remotetune.recipes.data.survey import plain
+
+    examples = preview.examples
+    for index, row in enumerate((examples.rows if examples else preview.rows)[:count]):
+        line = plain(row)
+        if examples:
+            runs = examples[index].runs
+            line["tokens"] = [run.ids.tolist() for run in runs]
+            line["learned"] = [text for run in runs for text, is_so in preview.spans(run) if is_so]
+        print(json.dumps(line))
+
+
+def _show_rows(preview: "Preview", count: int, in_colour: bool) -> None:
+    from remotetune.recipes.data.survey import plain
+
+    examples = preview.examples
+    opening, closing = ("\x1b[1;32m", "\x1b[0m") if in_colour else ("[[", "]]")
+    if examples and count:
+        print(f"What is learned is {opening}like this{closing}.\n")
+    for index, row in enumerate((examples.rows if examples else preview.rows)[:count]):
+        print(one_line(row.place))
+        if not examples:
+            print_table([(f"  {name}", _cell(value)) for name, value in _cells(plain(row))])
+        for run in examples[index].runs if examples else ():
+            spans = ((as_text(text), is_learned) for text, is_learned in preview.spans(run))
+            print("".join(opening + text + closing if is_so else text for text, is_so in spans))
+        print()
+
+
+def _cells(row: dict[str, Any]) -> list[tuple[str, object]]:
+    cells: list[tuple[str, object]] = []
+    for name, value in row.items():
+        if name in ("messages", "prompt", "chosen", "rejected") and isinstance(value, list):
+            is_side = name in ("chosen", "rejected")
+            cells += [
+                (name if is_side else turn["role"], turn["content"] or turn.get("tool_calls"))
+                for turn in value
+            ]
+        else:
+            cells.append((name, value))
+    return cells
+
+
+def _cell(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return one_line(text[:_CELL_SHOWN]) + "..." * (len(text) > _CELL_SHOWN)
+
+
+def _figures(preview: "Preview") -> list[tuple[str, str]]:
+    from remotetune.recipes.data.survey import Survey
+
+    rows, facts, held_out = preview.rows, preview.rows.facts, preview.eval_rows
+    survey = Survey.of(rows)
+    columns = (
+        name if name == role else f"{name} as {role}" for role, name in facts.columns.items()
+    )
+    figures = [
+        ("Rows", f"{len(rows):,} for {preview.config.task}, {facts.skipped:,} skipped"),
+        ("Columns", ", ".join(columns)),
+        *[("Not used", ", ".join(facts.unused_columns))] * bool(facts.unused_columns),
+        ("Characters", _spread(survey.characters)),
+    ]
+    if examples := preview.examples:
+        figures += [("Tokens", _spread(examples.lengths)), ("Learned", _spread(examples.labels))]
+    repeats = survey.duplicates()
+    first = " ({} repeats {})".format(*(rows[n].place for n in repeats[0])) if len(repeats) else ""
+    figures.append(("Duplicates", f"{len(repeats):,}{first}"))
+    if held_out:
+        seen = Survey.of(held_out).asked_in(survey.of_rows(preview.train_rows.numbers))
+        first = f" (the first is {held_out[seen[0]].place})" if len(seen) else ""
+        share = f"{len(seen):,} of {len(held_out):,} eval rows"
+        figures.append(("Overlap", f"{share} have the prompt of a training row{first}"))
+    return figures
+
+
+def _spread(counts: Any) -> str:
+    import numpy as np
+
+    least, median, high, most = np.percentile(counts, [0, 50, 95, 100], method="nearest")
+    return f"{least:,} to {most:,} a row; median {median:,}, 95% within {high:,}"

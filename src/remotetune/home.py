@@ -1,0 +1,12 @@
+"""The folder that holds this user's job records and caches."""
+
+from pathlib import Path
+
+import platformdirs
+
+from remotetune.variables import user_variables
+
+
+def home() -> Path:
+    chosen = user_variables().get("REMOTETUNE_HOME")
+    return Path(chosen or platformdirs.user_data_dir("remotetune")).expanduser().resolve()

@@ -1,0 +1,141 @@
+"""`plan`, and the checks that `run_tuning` makes with it before anything is shipped."""
+
+import dataclasses
+import fnmatch
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+
+from remotetune import accelerators
+from remotetune.errors import ConfigError, OutputError
+from remotetune.execution import targets
+from remotetune.execution.host.hardware import find_chips
+from remotetune.execution.launch import builds_environment
+from remotetune.execution.options import Options
+from remotetune.execution.targets import base
+from remotetune.recipes import engines, hub
+from remotetune.recipes.adapter import CONFIG_FILE
+from remotetune.recipes.config import Placement
+from remotetune.recipes.notices import collected, notice
+from remotetune.recipes.planning.report import Plan, make_plan
+from remotetune.recipes.run import Run
+from remotetune.recipes.settings import ConfigSource, resolve
+from remotetune.recipes.shards import check_safetensors
+from remotetune.recipes.sites import Hardware, Site
+from remotetune.recipes.sources import Sources
+from remotetune.recipes.training.output import OutputFolder
+
+_TOKEN = "HF_TOKEN"
+
+
+def plan(config: ConfigSource = None, /, **settings: Any) -> Plan:
+    """What `run_tuning` would do with these arguments, and whether that fits the accelerator.
+
+    It loads no weights, needs no engine and contacts no target. Bad input raises, as it does in
+    `run_tuning`, but a run that is too large gives a plan whose `fits` is false.
+    """
+    with collected() as notes:
+        checks = Preflight(config, settings)
+        run = checks.run(needs_engine=False)
+        checks.folder.check_room(run.identity)
+        if checks.runs_here and not engines.is_installed(run.engine):
+            notice(f'To run this here, install the engine: pip install ".[{run.engine}]"')
+        made = checks.plan(run)
+    return dataclasses.replace(made, notes=[*notes, *made.notes])
+
+
+class Preflight:
+    """A call of `run_tuning`, as far as this machine alone can follow it."""
+
+    def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
+        self.config = config = resolve(source, settings)
+        self.options = Options(**{name: getattr(config, name) for name in Placement.model_fields})
+        self.target = targets.choose(self.options.target)
+        self.runs_here = not builds_environment(self.target, self.options)
+        self.folder = OutputFolder.of(config)
+        self._sources = Sources.of(config, for_a_host=True)
+
+    def run(self, *, on_tpu: bool | None = None, needs_engine: bool = True) -> Run:
+        """`on_tpu` is for when the target has said what `auto` means."""
+        if on_tpu is None and (accelerator := self.options.resolved_accelerator()):
+            on_tpu = accelerator.kind == "tpu"
+        config, is_needed = self.config, self.runs_here and needs_engine
+        if self.runs_here and not needs_engine:
+            engine = engines.likely(config.engine, on_tpu=on_tpu)
+            config = config.model_copy(update={"engine": engine})
+        on_tpu = on_tpu if self.runs_here else bool(on_tpu)
+        return Run.check(config, self._sources, on_tpu=on_tpu, installed=is_needed)
+
+    def plan(self, run: Run, placement: base.Placement | None = None) -> Plan:
+        """Also refuses what the job is likely to lack, unless the settings force it."""
+        if run.engine == "jax":
+            check_safetensors(run.model.repository)
+        try:
+            self._check_token(run)
+            if self.folder.bucket:
+                self.folder.bucket.check_writable()
+        except (ConfigError, OutputError) as error:
+            if not self.config.force:
+                way_out = "If the host has a login of its own, pass force=True or --force."
+                raise type(error)(f"{error}\n  {way_out}") from None
+        return make_plan(run, self._site(run, placement))
+
+    def _check_token(self, run: Run) -> None:
+        files = {run.model.vocabulary: "tokenizer_config.json", run.model.repository: "config.json"}
+        if run.sources.adapter:
+            files[hub.Repository(run.sources.adapter, None)] = CONFIG_FILE
+        needs = [
+            f"{repository.name} is gated or private"
+            for repository, name in files.items()
+            if repository.needs_token(name)
+        ]
+        needs += ["push_to_hub needs a token"] * bool(run.config.push_to_hub)
+        if needs and not self._job_has_token():
+            step = "Pass" if hub.token() else f"Set {_TOKEN}, here or in .env, and pass"
+            raise ConfigError(
+                f"{needs[0]}, and the job would not get {_TOKEN}.\n"
+                f"  {step} capture_env_vars=['{_TOKEN}'] or --capture-env-vars {_TOKEN}."
+            )
+
+    def _job_has_token(self) -> bool:
+        from huggingface_hub.constants import HF_TOKEN_PATH
+
+        patterns = self.options.capture_env_vars
+        is_captured = any(fnmatch.fnmatchcase(_TOKEN, pattern) for pattern in patterns)
+        has_login = self.target.is_local and os.path.isfile(HF_TOKEN_PATH)
+        return bool((is_captured and hub.token()) or self.options.env.get(_TOKEN) or has_login)
+
+    def _site(self, run: Run, placement: base.Placement | None) -> Site:
+        config, target = run.config, self.target
+        listed = target.name.count(",") + 1 if target.name.startswith("ssh://") else 1
+        hosts = placement.hosts if placement else self.options.host_count() or listed
+        accelerator = self.options.resolved_accelerator()
+        if not accelerator and placement and placement.kind == "cpu":
+            accelerator = accelerators.CPU
+        if not accelerator and target.is_local:
+            is_cpu = config.device == "cpu" or target.name == "simulate"
+            accelerator = accelerators.CPU if is_cpu else _own_accelerator()
+        if accelerator and accelerator.kind != "cpu":
+            return Site.of(accelerator, hosts, run.engine, config)
+        # Only the host knows how many devices it has, so a mesh that is named is taken to fit.
+        named = math.prod(size or 1 for _, size in config.mesh)
+        has_one = accelerator and run.engine == "torch" and config.device in ("auto", "cpu")
+        hardware = Hardware(hosts, 1 if has_one else -(-named // hosts))
+        site = Site.of(accelerator or accelerators.lookup("gpu"), hosts, run.engine, config)
+        is_here = accelerator and target.is_local
+        memory = psutil.virtual_memory().total // hardware.devices if is_here else None
+        name = "this machine" if is_here else site.name if accelerator else "auto"
+        return dataclasses.replace(site, name=name, hardware=hardware, memory=memory)
+
+
+def _own_accelerator() -> accelerators.Accelerator | None:
+    """None for one that the catalogue lacks."""
+    if not (chips := find_chips()):
+        return accelerators.CPU
+    alike = [one for one in accelerators.catalogue() if one.family in chips[0].families]
+    if chips[0].kind == "gpu" and alike:
+        return accelerators.lookup(f"{alike[-1].family}x{len(chips)}")
+    return next((one for one in alike[::-1] if one.chips == len(chips)), None)

@@ -1,0 +1,82 @@
+"""What `remotetune data` says of rows: their plain form, their lengths and their repeats."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.table import Numbers, Table
+from remotetune.recipes.notices import counting
+
+
+def plain(row: Row) -> dict[str, Any]:
+    """The same whatever shape and format the row came in, and itself a row that can be read."""
+    tools = {"tools": row.tools} if row.tools else {}
+    if row.text is None and row.rejected:
+        start = min(row.answers[0], row.rejected.answers[0])
+        prompt, sides = list(row.messages[:start]), (row, row.rejected)
+        chosen, rejected = (_messages(side)[start:] for side in sides)
+        return {"prompt": prompt, "chosen": chosen, "rejected": rejected, **tools}
+    if row.text is None:
+        return {"messages": _messages(row), **tools}
+    if row.rejected and row.rejected.text:
+        start = row.starts[0]
+        answers = {"chosen": row.text[start:], "rejected": row.rejected.text[start:]}
+        return {"prompt": row.text[:start], **answers}
+    extra = {"label": row.label, "answer_starts": list(row.starts)}
+    return {"text": row.text} | {name: value for name, value in extra.items() if value}
+
+
+def _messages(row: Row) -> list[dict[str, Any]]:
+    return [
+        {"role": message["role"], "content": message["content"], **message}
+        | ({"weight": 0} if message["role"] == "assistant" and index not in row.answers else {})
+        for index, message in enumerate(row.messages)
+    ]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """For each row: its characters, a hash of it, and a hash of what it asks."""
+
+    characters: Numbers
+    wholes: Numbers
+    prompts: Numbers
+
+    @classmethod
+    def of(cls, rows: Table) -> Self:
+        facts = map(_facts, counting(rows, f"Comparing {rows.facts.name}", "rows"))
+        return cls(*np.fromiter(facts, np.dtype((np.int64, 3)), len(rows)).T)
+
+    def of_rows(self, numbers: Numbers) -> Self:
+        return type(self)(self.characters[numbers], self.wholes[numbers], self.prompts[numbers])
+
+    def duplicates(self) -> Numbers:
+        """Each row that repeats an earlier one, with that one."""
+        _, firsts, groups = np.unique(self.wholes, return_index=True, return_inverse=True)
+        later = np.flatnonzero(firsts[groups] != np.arange(len(groups)))
+        return np.stack([later, firsts[groups[later]]], axis=1)
+
+    def asked_in(self, other: Self) -> Numbers:
+        """The rows whose prompt the other has too."""
+        return np.flatnonzero(np.isin(self.prompts, other.prompts))
+
+
+def _facts(row: Row) -> tuple[int, int, int]:
+    if row.text is None:
+        asked = "\n".join(message["content"] for message in row.messages[: row.answers[0]])
+    else:
+        asked = row.text[: row.starts[0]] if row.starts else row.text
+    sides = filter(None, (row, row.rejected))
+    length = max(
+        len(side.text or "") + sum(len(m["content"]) for m in side.messages) for side in sides
+    )
+    # A model that has seen a prompt has as good as seen it in another case or spacing.
+    return length, _hash(json.dumps(plain(row))), _hash(" ".join(asked.casefold().split()))
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)

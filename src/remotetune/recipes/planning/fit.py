@@ -1,0 +1,158 @@
+"""Whether a run fits its devices, and the changes that would make it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from remotetune import accelerators
+from remotetune.errors import ConfigError, DoesNotFitError
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.mesh import Meshes, MeshSizes
+from remotetune.recipes.notices import size
+from remotetune.recipes.planning.footprint import Footprint
+from remotetune.recipes.planning.workload import Packed, Shape, Workload
+from remotetune.recipes.run import Run
+from remotetune.recipes.sites import Site
+from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.training.layout import tokens_per_bin
+
+_MOST_CHANGES = 3
+_SMALLEST_BIN = 256
+_GPUS_OFFERED = ("l4", "a100", "l40s", "a100-80gb", "h100", "h200", "b200")
+
+# Settings by their dotted names.
+Change = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fit:
+    run: Run
+    config: TuningConfig
+    site: Site
+    # None if the rows cannot be tokenized here.
+    workload: Workload | None
+
+    @classmethod
+    def of(cls, run: Run, task: Task | None, site: Site) -> Self:
+        packing = "none" if run.model.is_encoder else run.config.data.packing
+        return cls(run, run.config, site, Workload(task, run.config, packing) if task else None)
+
+    @cached_property
+    def mesh(self) -> MeshSizes:
+        return self._meshes.choose(self.site.dtype, self.site.memory)
+
+    @cached_property
+    def packed(self) -> Packed | None:
+        return self.workload.packed(self._bin_tokens, self.mesh.lanes) if self.workload else None
+
+    @cached_property
+    def parts(self) -> dict[str, int]:
+        """The peak on one device."""
+        full = Shape(1, self._bin_tokens, self._bin_tokens)
+        largest = self.packed.largest if self.packed else full
+        return Footprint(self.run, self._meshes, self.site, self.mesh, largest).parts()
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool | None:
+        """None where it rests on a guess."""
+        memory, source = self.site.memory, self.run.model.dimensions.source
+        if memory is None:
+            return None
+        if self.total <= memory:
+            return True
+        is_certain = source == "family" and self.workload
+        held = self.parts["weights"] + self.parts["gradients"] + self.parts["optimizer"]
+        return False if is_certain or (source != "guessed" and held > memory) else None
+
+    def remedies(self) -> list[str]:
+        """The fewest changes that are enough, each as flags with the peak that they give."""
+        found: list[tuple[Change, Fit]] = []
+        for count in range(1, 5):
+            for some in itertools.combinations(self._changes(), count):
+                change = {key: value for one in some for key, value in one.items()}
+                is_needless = any(known.items() <= change.items() for known, _ in found)
+                if not is_needless and (other := self._changed(change))._has_room():
+                    found.append((change, other))
+        larger = next((fit for fit in self._elsewhere() if fit._has_room()), None)
+        offers = found[:_MOST_CHANGES] + (
+            [({"accelerator": larger.site.name}, larger)] if larger else []
+        )
+        return [f"{_flags(change)} ({size(fit.total)})" for change, fit in offers]
+
+    def check(self) -> None:
+        if self.fits is False and not self.config.force:
+            raise refusal(self.site.name, self.parts, self.site.memory or 0, self.remedies())
+
+    @cached_property
+    def _meshes(self) -> Meshes:
+        return Meshes(self.run.engine, self.run.model, self.config, self.site.hardware)
+
+    @property
+    def _bin_tokens(self) -> int:
+        return tokens_per_bin(self.config, on_cpu=self.site.kind == "cpu")
+
+    def _has_room(self) -> bool:
+        try:
+            return bool(self.fits)
+        except ConfigError:  # The mesh that is named cannot be used there.
+            return False
+
+    def _changes(self) -> Iterator[Change]:
+        config = self.config
+        adapter = {} if config.lora.rank else {"lora.rank": TuningConfig().lora.rank}
+        if config.model.quantize != "nf4":
+            yield adapter | {"model.quantize": "nf4"}
+        if not config.train.gradient_checkpointing:
+            yield {"train.gradient_checkpointing": True}
+        if self._bin_tokens > _SMALLEST_BIN:
+            yield {"train.micro_batch_tokens": max(_SMALLEST_BIN, self._bin_tokens // 4)}
+        if not config.lora.rank and config.train.optimizer == "adamw":
+            yield {"train.optimizer": "adafactor"}
+
+    def _changed(self, change: Change) -> Self:
+        config = self.config
+        for name, value in change.items():
+            section, key = name.split(".")
+            changed = getattr(config, section).model_copy(update={key: value})
+            config = config.model_copy(update={section: changed})
+        return dataclasses.replace(self, config=config)
+
+    def _elsewhere(self) -> Iterator[Self]:
+        """Of the same kind, the fewest chips first."""
+        names = (f"{family}x{count}" for count in (1, 2, 4, 8) for family in _GPUS_OFFERED)
+        offered = list(map(accelerators.lookup, names))
+        if self.site.kind == "tpu":
+            slices = (one for one in accelerators.catalogue() if one.kind == "tpu")
+            recent = (one for one in slices if one.family not in ("v2", "v3") and one.chips <= 256)
+            offered = sorted(
+                recent, key=lambda one: (one.chips * (one.memory_bytes or 0), one.chips)
+            )
+        for one in offered:
+            hosts = one.hosts if one.kind == "tpu" else self.site.hardware.hosts
+            yield dataclasses.replace(self, site=Site.of(one, hosts, self.run.engine, self.config))
+
+
+def refusal(site: str, parts: dict[str, int], memory: int, remedies: list[str]) -> DoesNotFitError:
+    listed = ", ".join(f"{name} {size(count)}" for name, count in parts.items() if count)
+    ways = "".join(f"\n    {remedy}" for remedy in remedies)
+    advice = f"It would fit with any one of:{ways}"
+    if not remedies:
+        advice = "Lower data.max_length, or use more hosts or a smaller model."
+    return DoesNotFitError(
+        f"The run needs about {size(sum(parts.values()))} on each device, and {site} has "
+        f"{size(memory)} to use.\n  By part: {listed}\n  {advice}\n"
+        "  This is an estimate. To start all the same, pass force=True or --force."
+    )
+
+
+def _flags(change: Change) -> str:
+    return " ".join(
+        f"--{key}{'' if value is True else f' {value}'}" for key, value in change.items()
+    )

@@ -1,0 +1,143 @@
+"""The peak memory of a run on one device, by part. benchmarks/planning.py holds it to account."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from remotetune.recipes.data.pack import rounded
+from remotetune.recipes.dimensions import Dimensions
+from remotetune.recipes.engines.base import head_chunk
+from remotetune.recipes.mesh import MOMENT_BYTES, Meshes, MeshSizes, splits_heads
+from remotetune.recipes.outline import Shapes, targeted
+from remotetune.recipes.planning.workload import Shape
+from remotetune.recipes.run import Run
+from remotetune.recipes.sites import Site
+
+# Measured on Linux. A CPU's memory also holds the libraries, and JAX's compiler.
+_RUNTIME = {"torch": 600 * 2**20, "jax": 1150 * 2**20}
+# Also measured. malloc seldom finds a use for the gaps between the tensors that torch keeps.
+_GAPS_ON_CPU = 0.75
+
+
+@dataclass(frozen=True)
+class Footprint:
+    run: Run
+    meshes: Meshes
+    site: Site
+    mesh: MeshSizes
+    # The bin that takes the most.
+    largest: Shape
+
+    def parts(self) -> dict[str, int]:
+        config, trained = self.meshes.config, self._trained
+        weights = 4 * trained
+        if config.lora.rank:
+            weights += self.meshes.held_bytes(self.mesh, self.site.dtype)
+        parts = {
+            "weights": weights + self._working_weights,
+            # JAX makes a bin's gradient whole before it adds that to the step's.
+            "gradients": 4 * trained * (2 if self._is_jax else 1),
+            "optimizer": MOMENT_BYTES[config.train.optimizer] * trained,
+            "activations": self._jax_activations if self._is_jax else self._torch_activations,
+            "logits": self._logits,
+            "runtime": self._runtime,
+        }
+        return {name: int(count) for name, count in parts.items()}
+
+    @property
+    def _is_jax(self) -> bool:
+        return self.run.engine == "jax"
+
+    @property
+    def _sizes(self) -> Dimensions:
+        return self.run.model.dimensions
+
+    @property
+    def _bytes(self) -> int:
+        """Of a number that the model computes."""
+        return 4 if self.site.dtype == "float32" else 2
+
+    @cached_property
+    def _bin(self) -> Shape:
+        lines, length, labels = self.largest
+        return Shape(rounded(lines, 1), rounded(length), labels) if self._is_jax else self.largest
+
+    @cached_property
+    def _adapted(self) -> Shapes:
+        lora, linears = self.meshes.config.lora, self._sizes.linears
+        if parent := self.run.parent:
+            return {name: (a.shape[1], len(b)) for name, (a, b) in parent.weights.items()}
+        if not lora.rank:
+            return {}
+        names = linears if self._sizes.source == "guessed" else targeted(linears, lora.targets)
+        return {name: linears[name] for name in names}
+
+    @property
+    def _trained(self) -> float:
+        """The parameters on one device."""
+        if not (rank := self.meshes.config.lora.rank):
+            return sum(self.meshes.held_parameters(self.mesh))
+        rank = self.run.parent.rank if self.run.parent else rank
+        matrices = rank * sum(map(sum, self._adapted.values())) / self.mesh.pp
+        return matrices + len(self.run.labels) * self._sizes.width
+
+    @property
+    def _working_weights(self) -> float:
+        """Those that are gathered, dequantised or narrowed, to compute with."""
+        config, sizes = self.meshes.config, self._sizes
+        layer = sum(rows * columns for rows, columns in sizes.linears.values()) / sizes.layers
+        table = sizes.vocabulary * sizes.width
+        copies = layer * (config.model.quantize != "none")
+        if self.mesh.fsdp > 1:  # The next layer arrives while this one computes.
+            copies += 2 * layer / self.mesh.tp + table
+        if not config.lora.rank and self._bytes < 4:
+            copies += sum(self.meshes.held_parameters(self.mesh))
+        return copies * self._bytes
+
+    @property
+    def _heads(self) -> float:
+        """On one device."""
+        tp = self.mesh.tp
+        return self._sizes.heads / (tp if splits_heads(self.run.model, tp) else 1)
+
+    @property
+    def _torch_activations(self) -> float:
+        sizes, (lines, length, _) = self._sizes, self._bin
+        # Two norms keep their input in float32, and their output.
+        layer = 2 * sizes.width * (4.0 + self._bytes)
+        layer += self._bytes * 5 * self._heads * sizes.head_dim
+        layer += self._bytes * 4 * sizes.mlp_width / self.mesh.tp
+        if self.run.model.text_settings.get("attn_logit_softcapping"):  # No fused kernel has that.
+            layer += self._heads * length * (4 + 3 * self._bytes)
+        kept = sizes.layers * layer
+        gaps = _GAPS_ON_CPU * kept * (self.site.kind == "cpu")
+        if self.meshes.config.train.gradient_checkpointing:
+            kept = sizes.layers * sizes.width * self._bytes + layer
+        mask = length * (2 + self._bytes)
+        return lines * length * (kept + gaps + layer + mask)
+
+    @property
+    def _jax_activations(self) -> float:
+        sizes, (lines, length, _) = self._sizes, self._bin
+        products = (*sizes.linears.values(), *self._adapted.values())
+        outputs = self._bytes * sum(columns for _, columns in products) / self.mesh.tp
+        kept = float(self._bytes * sizes.layers * sizes.width)
+        kept += outputs * (not self.meshes.config.train.gradient_checkpointing)
+        # The layer that is being differentiated, with every score of its attention.
+        layer = 4 * outputs / sizes.layers + 3 * 4 * self._heads * length
+        return lines * length * (kept + layer)
+
+    @property
+    def _logits(self) -> float:
+        """A chunk of them, their softmax and their gradient, in float32."""
+        if self.meshes.config.task == "classify":
+            return 0
+        chunk = head_chunk(on_cpu=self.site.kind == "cpu")
+        rows = chunk if self._is_jax else min(chunk, self._bin.labels)
+        return 3 * 4 * rows * self._sizes.vocabulary / (self.mesh.tp if self._is_jax else 1)
+
+    @property
+    def _runtime(self) -> float:
+        if self.site.kind != "cpu":
+            return 0
+        sharers = self.site.hardware.devices_per_host if self._is_jax else 1
+        return _RUNTIME[self.run.engine] / sharers

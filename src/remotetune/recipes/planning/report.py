@@ -1,0 +1,117 @@
+"""`Plan`: what a run will do."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from remotetune.recipes import tasks
+from remotetune.recipes.bare import without_transformers
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data.examples import Trait
+from remotetune.recipes.notices import collected, notice, size
+from remotetune.recipes.planning.fit import Fit, refusal
+from remotetune.recipes.run import Run
+from remotetune.recipes.sites import Site
+from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.training.schedule import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A figure is None if only the job's host can find it. Tokens count over the whole run."""
+
+    model: str
+    task: str
+    engine: str
+    accelerator: str
+    dtype: str
+    mesh: dict[str, int]
+    fits: bool | None
+    # The peak on one device, its parts, and what a run may use of that device.
+    memory_bytes: int
+    memory_parts: dict[str, int]
+    device_memory_bytes: int | None
+    # If it does not fit, flags that would make it.
+    remedies: list[str]
+    steps: int | None
+    train_rows: int | None = None
+    eval_rows: int | None = None
+    truncated_rows: int | None = None
+    dropped_rows: int | None = None
+    skipped_rows: int | None = None
+    # The rows' own, those that are learned, and those computed with packing and with padding.
+    tokens: int | None = None
+    learned_tokens: int | None = None
+    packed_tokens: int | None = None
+    padded_tokens: int | None = None
+    # The share of the padded tokens that packing spares.
+    packing_saving: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        work = [f"{self.steps:,} steps"] if self.steps else []
+        work += [f"{self.tokens:,} tokens"] if self.tokens else []
+        work += [f"{self.truncated_rows:,} rows truncated"] if self.truncated_rows else []
+        room = f" of {size(self.device_memory_bytes)}" if self.device_memory_bytes else ""
+        return ", ".join([*work, f"about {size(self.memory_bytes)}{room} on each device"])
+
+
+def check_fits(plan: Plan, config: TuningConfig) -> None:
+    if plan.fits is False and not config.force:
+        room = plan.device_memory_bytes or 0
+        raise refusal(plan.accelerator, plan.memory_parts, room, plan.remedies)
+
+
+def make_plan(run: Run, site: Site) -> Plan:
+    with collected() as notes:
+        fit = Fit.of(run, _task(run), site)
+        if run.model.dimensions.source != "family":
+            notice(f"The memory of a {run.model.type} model is a rough estimate.")
+        if site.memory is None:
+            notice(
+                "The device's memory is not known here. The host checks before it loads weights."
+            )
+    return Plan(
+        model=run.config.model.name,
+        task=run.config.task,
+        engine=run.engine,
+        accelerator=site.name,
+        dtype=site.dtype,
+        mesh=fit.mesh._asdict(),
+        fits=fit.fits,
+        memory_bytes=fit.total,
+        memory_parts=fit.parts,
+        device_memory_bytes=site.memory,
+        remedies=fit.remedies() if fit.fits is False else [],
+        notes=[*run.notes, *notes],
+        **_counts(run, fit),
+    )
+
+
+def _task(run: Run) -> Task | None:
+    if not run.train_rows:
+        notice("The host reads the rows, and checks them before it loads weights.")
+    elif model := without_transformers(run.model):
+        return tasks.create(run.config, model, run.train_rows, run.eval_rows, run.labels)
+    else:
+        notice("The model has no tokenizer.json, so only transformers can count its tokens.")
+    return None
+
+
+def _counts(run: Run, fit: Fit) -> dict[str, Any]:
+    if not (workload := fit.workload) or not fit.packed:
+        rows = len(run.train_rows)
+        return {"steps": Schedule(run.config.train, rows).steps or None}
+    task, padded = workload.task, workload.padded_tokens
+    return {
+        "steps": workload.schedule.steps,
+        "train_rows": len(task.training),
+        "eval_rows": len(task.held_out),
+        "truncated_rows": task.training.having(Trait.TRUNCATED),
+        "dropped_rows": task.training.having(Trait.DROPPED),
+        "skipped_rows": run.sources.skipped_rows + task.refused_rows,
+        "tokens": workload.tokens,
+        "learned_tokens": int(workload.visits @ task.training.labels),
+        "packed_tokens": fit.packed.tokens,
+        "padded_tokens": padded,
+        "packing_saving": 1 - fit.packed.tokens / padded,
+    }

@@ -1,0 +1,97 @@
+"""What a run's steps hold, from its tokenized rows."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data import split
+from remotetune.recipes.data.pack import pack
+from remotetune.recipes.data.table import Numbers
+from remotetune.recipes.data.tokenize import Example
+from remotetune.recipes.sections import Packing
+from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.training.schedule import Schedule
+
+# The rows that are really packed. The others are taken to pack as these do.
+_SAMPLED = 2000
+
+
+class Shape(NamedTuple):
+    lines: int
+    length: int
+    labels: int
+
+
+@dataclass(frozen=True)
+class Packed:
+    # Over the whole run, with padding.
+    tokens: int
+    largest: Shape
+
+
+@dataclass(frozen=True)
+class Workload:
+    task: Task
+    config: TuningConfig
+    packing: Packing
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self.config.train, len(self.task.training))
+
+    @cached_property
+    def visits(self) -> Numbers:
+        """How often the run takes each example."""
+        rows, config = self.schedule.rows, self.config
+        epochs, steps = divmod(self.schedule.steps, self.schedule.steps_per_epoch)
+        visits = np.full(rows, epochs)
+        order = split.order(rows, epochs, shuffle=config.data.shuffle, seed=config.seed)
+        visits[order[: steps * config.train.batch_size]] += 1
+        return visits
+
+    @cached_property
+    def tokens(self) -> int:
+        """The rows' own, over the whole run."""
+        return int(self.visits @ self.task.training.lengths)
+
+    @property
+    def padded_tokens(self) -> int:
+        """If each step's rows were padded to its longest, as most trainers do."""
+        lengths = ([len(run.ids) - 1 for one in step for run in one.runs] for step in self._sample)
+        return self._scaled(sum(max(step) * len(step) for step in lengths))
+
+    def packed(self, bin_tokens: int, lanes: int) -> Packed:
+        def shapes(examples: list[Example]) -> list[Shape]:
+            shares = (slice(lane, None, lanes) for lane in range(min(lanes, len(examples))))
+            return [
+                Shape(len(batch.tokens), batch.tokens.shape[1], len(batch.nodes))
+                for share in shares
+                for batch in pack(
+                    examples, self.packing, bin_tokens, paired=self.task.paired, share=share
+                )
+            ]
+
+        sampled = [shape for step in self._sample for shape in shapes(step)]
+        training = self.task.training
+        longest = training[int((training.lengths * (self.visits > 0)).argmax())]
+        largest = max([*sampled, *shapes([longest])], key=lambda one: one.lines * one.length)
+        return Packed(self._scaled(sum(one.lines * one.length for one in sampled)), largest)
+
+    @cached_property
+    def _sample(self) -> list[list[Example]]:
+        config, size = self.config, self.config.train.batch_size
+        steps = split.batches(
+            self.schedule.rows, size, shuffle=config.data.shuffle, seed=config.seed
+        )
+        count = min(self.schedule.steps, max(1, _SAMPLED // size))
+        return [
+            [self.task.training[row] for row in rows] for rows in itertools.islice(steps, count)
+        ]
+
+    def _scaled(self, count: int) -> int:
+        sampled = sum(example.tokens for step in self._sample for example in step)
+        return round(count * self.tokens / sampled)

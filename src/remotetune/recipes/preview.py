@@ -1,0 +1,64 @@
+"""Reads data as a run would, to be looked at. A model is needed only for its tokenizer."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from remotetune.errors import missing_extra
+from remotetune.recipes import tasks
+from remotetune.recipes.bare import without_transformers
+from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.data import split
+from remotetune.recipes.data.examples import Examples
+from remotetune.recipes.data.labels import choose_labels
+from remotetune.recipes.data.rows import fitting_task
+from remotetune.recipes.data.table import Table
+from remotetune.recipes.data.tokenize import Tokens
+from remotetune.recipes.models import Model
+from remotetune.recipes.settings import resolve
+from remotetune.recipes.sources import Sources
+
+
+@dataclass(frozen=True)
+class Preview:
+    config: TuningConfig
+    rows: Table
+    # The parts of `rows` and of any other data, as the run would divide them.
+    train_rows: Table
+    eval_rows: Table
+    # These are there if the settings name a model.
+    examples: Examples | None = None
+    tokenizer: Any = None
+    labels: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        config = resolve(None, settings)
+        if "task" not in settings and config.data.path:
+            task = fitting_task(config.data.path, config.data, ["dpo", "classify", "sft"])
+            config = config.model_copy(update={"task": task})
+        sources = Sources.of(config)
+        assert sources.data
+        parts = split.divided(sources.data, sources.eval, config.data, config.seed)
+        if "model" not in settings:
+            return cls(config, sources.data, *parts)
+        if not (model := without_transformers(Model.open(config.model, sources.adapter))):
+            raise missing_extra("torch", "transformers, for a tokenizer with no tokenizer.json,")
+        classifies = config.task == "classify"
+        labels = choose_labels(sources.data, parts[1], (), model.config) if classifies else ()
+        examples = tasks.create(config, model, sources.data, Table(), labels).training
+        return cls(config, sources.data, *parts, examples, model.tokenizer, labels)
+
+    def spans(self, run: Tokens) -> Iterator[tuple[str, bool]]:
+        """The text of a run in pieces, each with whether it is learned."""
+        ids, read, end = run.ids.tolist(), "", 0
+        for is_learned, group in itertools.groupby(run.learned.tolist()):
+            end += len(list(group))
+            if self.labels and is_learned:
+                yield f" {self.labels[ids[-1]]}", True
+                return
+            # From the start each time, since a token's text depends on what is before it.
+            text = self.tokenizer.decode(ids[:end], skip_special_tokens=False)
+            yield text[len(read) :], is_learned
+            read = text
