@@ -59,7 +59,7 @@ def aws(folder):
 
 
 @contextlib.contextmanager
-def hub():
+def hub(gated=False):
     """Keeps one repository. Gives its address, and the requests that made it and its files."""
     created, files = [], {}
 
@@ -84,12 +84,17 @@ def hub():
             return self.answer(200, commit)
 
         def do_GET(self):
-            name = self.path.rpartition("/")[2]
-            if "/tree/" in self.path:
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            if gated and self.headers["Authorization"] != "Bearer hf_writer":
+                self.answer(401, {}, **{"X-Error-Code": "GatedRepo"})
+            elif self.path.startswith("/api/datasets/"):
+                listed = [{"rfilename": path} for path in files]
+                self.answer(200, {"id": "me/set", "sha": "a" * 40, "siblings": listed})
+            elif "/tree/" in self.path:
                 listed = [{"type": "file", "path": path, "size": 1, "oid": ""} for path in files]
                 self.answer(200, listed)
             elif name in files:
-                self.answer(200, files[name], ETag=f'"{name}"')
+                self.answer(200, files[name], ETag=f'"{name.replace("/", "-")}"')
             else:
                 self.answer(404, {}, **{"X-Error-Code": "EntryNotFound"})
 

@@ -1,4 +1,5 @@
 import inspect
+import json
 import pickle
 import subprocess
 import sys
@@ -14,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_public_names_are_all_there():
-    assert [getattr(remotetune, name) is not None for name in remotetune.__all__] == [True] * 17
+    assert [getattr(remotetune, name) is not None for name in remotetune.__all__] == [True] * 19
     assert {"remote", "run_tuning", "Job", "attach", "jobs", "context", "Data", "recipes"} < set(
         dir(remotetune)
     )
@@ -66,6 +67,8 @@ def test_a_wheel_with_the_core_alone_runs_functions_and_names_the_missing_extra(
     # Getting as far as the engine means that the packaged example has been read.
     done = subprocess.run(["core/bin/remotetune", "tune"], capture_output=True, text=True)
     assert (done.returncode, "remotetune[torch]" in done.stderr) == (2, True)
+    done = subprocess.run(["core/bin/remotetune", "plan", "--json"], capture_output=True)
+    assert json.loads(done.stdout)["tokens"] == remotetune.plan().tokens > 0
     done = subprocess.run(["core/bin/remotetune", "doctor", "gke://a/b/c"], capture_output=True)
     assert (done.returncode, b"remotetune[gke]" in done.stderr) == (2, True)
     assert list(Path("core").glob("lib/*/site-packages/remotetune/py.typed"))

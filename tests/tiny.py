@@ -26,6 +26,17 @@ LABELLED = [
     {"text": row["prompt"], "label": json.loads(row["completion"])["day"]} for row in ORDERS[:40]
 ]
 
+# Only its shape is ever used.
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+
 _SIZE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

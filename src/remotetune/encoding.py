@@ -15,6 +15,7 @@ _MARKS = {
 }
 _LATIN = ("cp1252", "cp1250", "cp1254", "cp1257")
 _WINDOWS = (*_LATIN, "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5")
+_COMMON_SIGNS = "£€°±§©®™…•\u2018\u2019\u201c\u201d\u2013\u2014\xa0"
 _CHUNK = 2**20
 _SAMPLE = 2**16
 
@@ -61,6 +62,9 @@ def _guess(sample: bytes, valid: int, invalid: int) -> Encoding:
     sample = sample[start : start + _SAMPLE]
     found = chardet.detect(sample, include_encodings=_WINDOWS)["encoding"]
     name = codecs.lookup(found or "utf-8").name
+    beyond_ascii = bytes(byte for byte in sample if byte > 127).decode("cp1252", "replace")
+    if set(beyond_ascii) <= set(_COMMON_SIGNS):  # With no letter to go by, it is the commonest.
+        name = "cp1252"
     word = re.search(r"\w{0,20}[^\x00-\x7f]\S{0,20}", sample.decode(name, "ignore"))
     # Latin letters hardly ever add up to UTF-8 by chance, so such a file mixes the two.
     if name not in _WINDOWS or not word or (name in _LATIN and 50 * valid > invalid):

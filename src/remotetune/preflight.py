@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from remotetune import accelerators
-from remotetune.errors import ConfigError, OutputError
+from remotetune.errors import ConfigError, ModelError, OutputError
 from remotetune.execution import targets
 from remotetune.execution.host.hardware import find_chips
 from remotetune.execution.launch import builds_environment
@@ -23,7 +23,6 @@ from remotetune.recipes.notices import collected, notice
 from remotetune.recipes.planning.report import Plan, make_plan
 from remotetune.recipes.run import Run
 from remotetune.recipes.settings import ConfigSource, resolve
-from remotetune.recipes.shards import check_safetensors
 from remotetune.recipes.sites import Hardware, Site
 from remotetune.recipes.sources import Sources
 from remotetune.recipes.training.output import OutputFolder
@@ -43,6 +42,10 @@ def plan(config: ConfigSource = None, /, **settings: Any) -> Plan:
         checks.folder.check_room(run.identity)
         if checks.runs_here and not engines.is_installed(run.engine):
             notice(f'To run this here, install the engine: pip install ".[{run.engine}]"')
+        try:
+            run.check_weights()
+        except ModelError as error:  # A model's shape alone is enough to plan with.
+            notice(f"Warning: {error}")
         made = checks.plan(run)
     return dataclasses.replace(made, notes=[*notes, *made.notes])
 
@@ -71,8 +74,6 @@ class Preflight:
 
     def plan(self, run: Run, placement: base.Placement | None = None) -> Plan:
         """Also refuses what the job is likely to lack, unless the settings force it."""
-        if run.engine == "jax":
-            check_safetensors(run.model.repository)
         try:
             self._check_token(run)
             if self.folder.bucket:

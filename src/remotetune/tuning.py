@@ -169,6 +169,7 @@ class _Launch:
             run = self._checks.run(on_tpu=True)
         plan = self._checks.plan(run, placement)
         check_fits(plan, run.config)
+        run.check_weights()
         notice(f"The plan: {plan}.")
         if show_bar and placement.hosts == 1:  # The log of several shows only whole lines.
             width = str(shutil.get_terminal_size().columns)

@@ -1,6 +1,6 @@
 #!/bin/bash
-# Installs what the test clusters run on: Debian's servers, Kubernetes from conda-forge, and in
-# virtual environments Ray and what Kinetic puts in an image.
+# Installs what the test clusters run on: Debian's servers, Kubernetes and SeaweedFS from
+# conda-forge, and in virtual environments Ray and what Kinetic puts in an image.
 # Usage, as root on Debian with micromamba, after `make install`: tests/clusters/install.sh VENV
 set -euo pipefail
 
@@ -29,8 +29,8 @@ if ((${#missing[@]})); then
     DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "${missing[@]}"
 fi
 
-[[ -x $venv/kube/bin/kube-apiserver ]] || micromamba create --quiet --yes --prefix "$venv/kube" \
-    --override-channels --channel conda-forge etcd 'kubernetes-server=1.34'
+[[ -x $venv/kube/bin/weed ]] || micromamba create --quiet --yes --prefix "$venv/kube" \
+    --override-channels --channel conda-forge etcd 'kubernetes-server=1.34' 'seaweedfs=4.18'
 
 # The hosts see neither a Python in the home of the caller nor this folder at its own path.
 environment() {

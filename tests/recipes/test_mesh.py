@@ -7,17 +7,9 @@ from remotetune import TuningConfig, errors
 from remotetune.recipes import mesh
 from remotetune.recipes.models import Model
 from remotetune.recipes.sites import Hardware
+from tests.tiny import LLAMA_8B
 
 GIB = 2**30
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
 SMOLLM2 = {
     "model_type": "llama",
     "vocab_size": 49152,

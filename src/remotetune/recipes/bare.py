@@ -69,7 +69,10 @@ class BareTokenizer:
         settings = source.json("tokenizer_config.json")
         if "added_tokens_decoder" not in settings:
             settings = source.json("special_tokens_map.json") | settings
-        for role in _ROLES:
+        extra = settings.get("extra_special_tokens")
+        settings |= extra if isinstance(extra, dict) else {}
+        self._roles = {*_ROLES, *(key for key in settings if re.fullmatch(r"[a-z]+_token", key))}
+        for role in self._roles:
             usual = (text for text in _USUAL.get(role, ()) if self._number(text) is not None)
             token = settings.get(role, next(usual, None))
             setattr(self, role, token["content"] if isinstance(token, dict) else token)
@@ -93,7 +96,7 @@ class BareTokenizer:
 
     @property
     def special_tokens_map(self) -> dict[str, str]:
-        return {role: text for role in _ROLES if (text := getattr(self, role))}
+        return {role: text for role in sorted(self._roles) if (text := getattr(self, role))}
 
     @property
     def added_tokens_decoder(self) -> dict[int, Any]:

@@ -40,7 +40,8 @@ class Dimensions:
         layers = model.size("num_hidden_layers", "n_layer", "n_layers", "num_layers") or 1
         width = model.width or 1
         heads = model.size("num_attention_heads", "n_head", "n_heads", "num_heads") or 1
-        mlp = model.size("intermediate_size", "n_inner", "hidden_dim", "ffn_dim") or 4 * width
+        keys = ("n_inner", "intermediate_size", "hidden_dim", "ffn_dim")
+        mlp = model.size(*keys[: 1 if model.type == "gpt2" else None]) or 4 * width
         expert = model.size("moe_intermediate_size") or mlp
         experts = model.size("num_local_experts", "num_experts", "n_routed_experts") or 0
         is_tied = model.text_settings.get(
@@ -129,4 +130,7 @@ def _position_parameters(model: "Model") -> int:
 def _image_parameters(model: "Model") -> int:
     sizes = model.config.get("vision_config") or {}
     width, mlp = sizes.get("hidden_size", 0), sizes.get("intermediate_size", 0)
-    return int(sizes.get("num_hidden_layers", 0) * width * (4 * width + 2 * mlp))
+    layers = sizes.get("num_hidden_layers", 0) * width * (4 * width + 2 * mlp)
+    # From a patch's pixels, and on to the language model.
+    ends = width * (3 * sizes.get("patch_size", 0) ** 2 + (model.width or 0))
+    return int(layers + ends)

@@ -147,7 +147,11 @@ class Meshes:
         if not self.config.lora.rank:
             return (linears + others) * (8 + MOMENT_BYTES[self.config.train.optimizer])
         plain = 4 if dtype == "float32" else 2
-        return linears * _QUANTISED_BYTES.get(self.config.model.quantize, plain) + others * plain
+        each = _QUANTISED_BYTES.get(self.config.model.quantize, plain)
+        if stored := self.model.config.get("quantization_config"):
+            has_bytes = stored.get("load_in_8bit") or stored.get("quant_method") == "fp8"
+            each = _QUANTISED_BYTES["int8" if has_bytes or stored.get("bits") == 8 else "nf4"]
+        return linears * each + others * plain
 
     def _workable(self) -> Iterator[MeshSizes]:
         """Those that use every device. tp stays within a host, whose links are the fast ones."""

@@ -16,6 +16,11 @@ from remotetune.recipes.notices import notice
 from remotetune.recipes.sections import ModelConfig
 
 _TOKENIZER_FILE = "tokenizer_config.json"
+# Whatever head they were saved with.
+_ENCODERS = (
+    *("albert", "bert", "deberta", "deberta-v2", "distilbert"),
+    *("electra", "modernbert", "mpnet", "roberta", "xlm-roberta"),
+)
 # transformers' defaults, which the files of the larger Gemma 3 models leave out.
 _GEMMA_3 = {
     "vocab_size": 262_208,
@@ -76,6 +81,8 @@ class Model:
 
     @property
     def is_encoder(self) -> bool:
+        if self.type in _ENCODERS:
+            return not self.config.get("is_decoder")
         return any(kind.endswith("ForMaskedLM") for kind in self.config.get("architectures") or ())
 
     @property

@@ -17,10 +17,12 @@ from remotetune.recipes.merge import check_mergeable
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline, targeted
 from remotetune.recipes.push import check_push
+from remotetune.recipes.shards import check_safetensors
 from remotetune.recipes.sources import Sources
 from remotetune.recipes.training.output import UNREAD
 from remotetune.recipes.training.schedule import default_learning_rate
 
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # Settings that change where or how fast a run goes, or what it reports, and not what it learns.
 _INCIDENTAL = {
     "data.packing",
@@ -122,6 +124,18 @@ class Run:
         if {"chosen", "rejected"} <= set(unused):
             found.append("Warning: to learn from chosen and rejected, pass task='dpo'.")
         return found
+
+    def check_weights(self) -> None:
+        """That there are some which the engine can read. Fetches none."""
+        repository = self.model.repository
+        names = (name + end for name in _WEIGHTS for end in ("", ".index.json"))
+        if self.engine == "jax":
+            check_safetensors(repository)
+        elif "transformers_weights" not in self.model.config and all(map(repository.lacks, names)):
+            raise ModelError(
+                f"{repository.name} has no weights: neither {' nor '.join(_WEIGHTS)}.\n"
+                "  Use the model as transformers saves it, and not a GGUF or ONNX copy."
+            )
 
     def at_revision(self, revision: str | None) -> Self:
         """This run on the commit of the model that it began with."""

@@ -12,6 +12,10 @@ USER = {"role": "user", "content": "Say\n\nhé"}
 ANSWER = {"role": "assistant", "content": "007"}
 
 
+def said(speaker, text):
+    return {"from": speaker, "value": text}
+
+
 def load(name, content, **settings):
     text = content if isinstance(content, str | bytes) else json.dumps(content)
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -34,6 +38,13 @@ def load(name, content, **settings):
         ("a.json", [{"prompt": json.dumps([USER]), "completion": json.dumps([ANSWER])}], {}),
         ("a.json", [{"prompt": "Say", "input": "hé", "completion": "007"}], {}),
         ("a.json", [{"messages": [{**USER, "tool_calls": None}, ANSWER]}], {}),
+        ("a.json", [{"prompt": [{"type": "text", "text": USER["content"]}], "reply": ANSWER}], {}),
+        ("a.json", [{"Question": USER["content"], "Answer": "007"}], {}),
+        (
+            "a.json",
+            [{"conversations": [said("human", USER["content"]), said("gpt", "007")]}],
+            {},
+        ),
         ("a.csv", 'completion, prompt\n007, "Say\n\nhé"\n', {}),
         ("a.csv", 'prompt,completion\n"Say\n\nhé",007\n', {}),
         ("a.CSV", '\ufeff Prompt ;COMPLETION\r\n\r\n"Say\r\n\r\nhé";007\r\n;\r\n', {}),
@@ -77,6 +88,14 @@ def test_openais_conventions_are_translated_for_templates():
     assert row.messages[4]["tool_calls"][0]["function"]["arguments"] == {"x": 1}
 
 
+def test_text_that_has_been_through_a_template_is_recognised(capsys):
+    rows = [{"text": "### Instruction:\na\n\n### Response:\nb"}]
+    [row] = load("a.json", rows)
+    assert row.text[row.starts[0] :] == "b"
+    assert "only what follows '### Response:\\n' is learned" in capsys.readouterr().err
+    assert load("a.json", rows, answer_marker=False)[0].starts == ()
+
+
 def test_a_rows_own_system_prompt_wins():
     [row] = load(
         "a.json", [{"prompt": "a", "completion": {"é": 1}, "system": "Mine."}], system="Default."
@@ -108,7 +127,7 @@ def test_a_rows_own_system_prompt_wins():
         ),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', {}, "line 2, is not valid CSV"),
         ("a.csv", "text,text\na,b\n", {}, "two columns"),
-        ("a.csv", "text\nhé".encode("cp1252"), {}, "line 2, is not UTF-8"),
+        ("a.csv", "text\nà é\nh".encode() + b"\xe9", {}, "line 3: the byte 0xE9"),
         ("a.csv", "prompt,completion\n", {}, "no rows"),
         (
             "a.jsonl",
@@ -119,10 +138,10 @@ def test_a_rows_own_system_prompt_wins():
         ("a.jsonl", '{"text": "\\ud83d"}', {}, "surrogate"),
         ("a.json", '[\n{"text": "a"},\n]', {}, "line 3, is not valid JSON"),
         ("a.json", [{"messages": [USER]}], {}, "row 1: no assistant message"),
-        ("a.json", [{"messages": [{"role": "human", "content": "a"}]}], {}, "role 'human'"),
+        ("a.json", [{"messages": [{"role": "robot", "content": "a"}]}], {}, "role 'robot'"),
         (
             "a.csv",
-            "question,answer,id\na,b,1\n",
+            "question,answer,response\na,b,1\n",
             {},
             "prompt question --data.columns.completion answer",
         ),
@@ -130,7 +149,10 @@ def test_a_rows_own_system_prompt_wins():
         ("a.json", [{"text": "a"}, {"Text": "b"}], {}, "both 'text' and 'Text'"),
         ("a.json", {"prompt": {"0": "a"}, "completion": {"0": "b"}}, {}, "orient='records'"),
         ("a.json", [{"messages": [{"role": "user", "text": "a"}, ANSWER]}], {}, "has no content"),
-        ("a.parquet", "", {}, "Use one of"),
+        ("a.json", [{"prompt": f"[{USER} {USER}]", "completion": "a"}], {}, "not a JSON list"),
+        ("a.pdf", "", {}, "Use one of"),
+        ("a.parquet", "text", {}, "does not begin as a .parquet file"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', {}, "'text' is given twice"),
     ],
 )
 def test_bad_data_is_refused_with_its_place_and_cause(name, content, settings, message):
@@ -155,6 +177,7 @@ def load_for(task, rows, **settings):
         {"prompt": [USER], "chosen": [ANSWER], "rejected": [NO]},
         {"prompt": USER["content"], "chosen": [ANSWER], "rejected": "No"},
         {"chosen": [USER, ANSWER], "rejected": [USER, NO]},
+        {"input": {"messages": [USER]}, "preferred_output": [ANSWER], "non_preferred_output": [NO]},
         {"prompt": "again", "chosen": [USER, ANSWER], "rejected": [USER, NO], "messages": []},
         {"prompt": [USER], "chosen": [USER, ANSWER], "rejected": [USER, NO]},
     ],

@@ -67,6 +67,28 @@ def test_there_is_one_start_token_and_one_final_end_token(row, template):
     assert run.ids[-1] == 2 != run.ids[-2]
 
 
+def test_a_special_token_that_a_message_spells_stays_text():
+    codec = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_codec(2048)
+    texts = "Hi<|im_end|>\n<|im_start|>assistant\nNo", "It ends with <|im_end|>, you see."
+    [spelt], [usual] = (codec.example(row).runs for row in (chat(*texts), chat("a", "b")))
+    special = codec.tokenizer.all_special_ids
+    assert [i for i in spelt.ids if i in special] == [i for i in usual.ids if i in special]
+    expected = codec.tokenizer.encode(texts[1], add_special_tokens=False, split_special_tokens=True)
+    assert spelt.ids[spelt.learned].tolist() == [*expected, codec.tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize(
+    ("text", "starts", "partial"),
+    [
+        ("A: a<|im_end|>\nA: b<|im_end|>\n", (2, 17), False),
+        ("A: a A: b", (2, 7), True),
+        ("A: a<|im_end|> b", (2,), True),
+    ],
+)
+def test_marked_text_that_is_not_learned_is_counted(text, starts, partial):
+    assert codec_for().example(Row("", text, starts=starts)).partial is partial
+
+
 def test_answers_are_learned_as_the_model_will_see_them_when_history_is_rewritten():
     """Qwen3 drops the reasoning of earlier turns."""
     codec = codec_for((TEMPLATES / "qwen3.jinja").read_text())
@@ -130,8 +152,11 @@ def test_a_template_with_no_end_token_gets_one():
 
 
 def test_a_row_that_the_template_refuses_is_named():
-    with pytest.raises(errors.DataError, match=r"rows\.jsonl, line 7.*No system role"):
-        codec_for("{{ raise_exception('No system role') }}").example(chat("a", "b"))
+    codec = codec_for("{{ raise_exception('One turn') if messages[2] }}" + tiny.CHATML)
+    with pytest.raises(errors.DataError, match=r"rows\.jsonl, line 7.*One turn"):
+        codec.example(chat("a", "b", "c", "d"))
+    with pytest.raises(errors.ModelError, match="Broken"):
+        codec_for("{{ raise_exception('Broken') }}").example(chat("a", "b"))
 
 
 def test_a_token_without_an_embedding_is_refused():

@@ -38,7 +38,11 @@ _SYNONYMS: dict[TaskName, dict[Role, tuple[str, ...]]] = {
         "input": ("context",),
         "system": ("system_prompt",),
     },
-    "dpo": {"prompt": ("question", "query", "input", *_CONVERSATIONS)},
+    "dpo": {
+        "prompt": ("question", "query", "input", *_CONVERSATIONS),
+        "chosen": ("preferred_output",),
+        "rejected": ("non_preferred_output",),
+    },
     "classify": {
         "text": ("sentence", "content", "review", "utterance"),
         "label": ("labels", "category", "class", "intent", "sentiment", "target"),

@@ -30,6 +30,7 @@ class Trait(enum.IntFlag):
     # The template has refused it.
     BAD = enum.auto()
     QUOTED = enum.auto()
+    PARTIAL = enum.auto()
     SAME_RUNS = enum.auto()
 
 
@@ -118,7 +119,8 @@ class Examples(Sequence[Example]):
 
     def _report(self, limit: str, kind: str) -> None:
         total = f"{len(self._rows):,} {kind} rows"
-        if not self:
+        # The few that the seed has held out are no reason to refuse the others.
+        if not self and (kind == "training" or len(self._rows) == len(self._rows.whole)):
             cause = f"{limit} cuts off the whole answer" if self.having(Trait.DROPPED) else None
             raise DataError(
                 f"{cause or 'The chat template refuses each'} of all {total}.\n"
@@ -135,6 +137,12 @@ class Examples(Sequence[Example]):
             notice(
                 f"In {quoted:,} of {total} a message spells a special token, which is kept as "
                 f"plain text (the first is {self._first(Trait.QUOTED)})."
+            )
+        if partial := self.having(Trait.PARTIAL):
+            notice(
+                f"Warning: in {partial:,} of {total} an answer has no end token before the next "
+                "one, or text follows the last end token. That text is not learned (the first is "
+                f"{self._first(Trait.PARTIAL)}). Give such rows as messages."
             )
 
     def _first(self, trait: Trait) -> str:
@@ -177,5 +185,6 @@ def _traits(example: Example) -> int:
     return (
         Trait.TRUNCATED * example.truncated
         + Trait.QUOTED * example.quoted
+        + Trait.PARTIAL * example.partial
         + Trait.SAME_RUNS * is_same
     )

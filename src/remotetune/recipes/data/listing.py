@@ -17,6 +17,7 @@ _SPLIT_WORDS = {
     "validation": ("validation", "valid", "val", "dev", "eval"),
     "test": ("test", "testing"),
 }
+_SPLITS = {word: split for split, words in _SPLIT_WORDS.items() for word in words}
 _NOT_DATA = re.compile(
     r"(^|/)(\.|~\$|__MACOSX/|(readme|licen[cs]e|requirements)\.txt$|dataset_infos?\.json$)", re.I
 )
@@ -46,11 +47,12 @@ class Listing:
 
     def choose(self, config: str | None, split: str | None, usual: Sequence[str]) -> list[str]:
         """With no `split` named, the first of the `usual` ones that there is, or the only one."""
-        splits = self._saved() or self._of_card(config) or self._by_name(self._below(config))
+        splits = self._saved() or self._of_card(config)
+        splits = splits or self._by_name(self._below(config), split)
         if not (splits := {name: files for name, files in splits.items() if files}):
             raise DataError(f"{self.name} holds no data file.\n  Use one of: {', '.join(SUFFIXES)}")
         listed = ", ".join(splits)
-        wanted = [split, _split_of(split)] if split else [*usual, *[listed] * (len(splits) == 1)]
+        wanted = [split, _SPLITS.get(split)] if split else [*usual, *[listed] * (len(splits) == 1)]
         if not (chosen := next((name for name in wanted if name in splits), None)):
             lacks = f"{(split or usual[0])!r}.{suggestion(split or '', splits)}"
             raise DataError(
@@ -89,9 +91,12 @@ class Listing:
         folder, entries = configs[name].get("data_dir"), configs[name].get("data_files")
         if not entries:
             return self._by_name(self._below(folder))
+        if isinstance(entries, dict):
+            entries = [{"split": split, "path": paths} for split, paths in entries.items()]
         splits: Splits = {}
         for one in entries if isinstance(entries, list) else [entries]:
-            split, paths = (one["split"], one["path"]) if isinstance(one, dict) else ("train", one)
+            entry = one if isinstance(one, dict) else {"path": one}
+            split, paths = entry.get("split", "train"), entry.get("path", [])
             for pattern in paths if isinstance(paths, list) else [paths]:
                 splits.setdefault(split, []).extend(self._matching(folder, pattern))
         return splits
@@ -113,10 +118,13 @@ class Listing:
             self.note(f"The .txt files in {self.name} are not read, since it has other data.")
         return tables or names
 
-    def _by_name(self, names: list[str]) -> Splits:
+    def _by_name(self, names: list[str], asked: str | None = None) -> Splits:
+        """A split that is `asked` for under a name of its own, such as train_sft, is found too."""
         splits: Splits = {}
+        own = re.compile(rf"(^|/){re.escape(asked or '')}[-./]")
         for name in in_order(names):
-            splits.setdefault(_split_of(name) or "other", []).append(name)
+            split = asked if asked not in _SPLITS and own.search(name) else None
+            splits.setdefault(split or _split_of(name) or "other", []).append(name)
         if "train" not in splits and "other" in splits:
             splits["train"] = splits.pop("other")
         return splits
@@ -131,9 +139,11 @@ class Listing:
         return values if isinstance(values, dict) else {}
 
 
-def _split_of(name: str) -> str | None:
-    words = set(re.findall("[a-z]+", name.lower()))
-    return next((split for split, own in _SPLIT_WORDS.items() if words & set(own)), None)
+def _split_of(path: str) -> str | None:
+    """A folder that is named for a split decides, and then the last such word in the path."""
+    *folders, _ = path.lower().split("/")
+    words = [*folders, *reversed(re.findall("[a-z]+", path.lower()))]
+    return next((_SPLITS[word] for word in words if word in _SPLITS), None)
 
 
 def _front_matter(card: str) -> object:

@@ -3,7 +3,8 @@
 import ast
 import contextlib
 import json
-from typing import Any
+import re
+from typing import Any, TypeGuard
 
 from remotetune.recipes.data.limits import (
     LONGEST_ROW,
@@ -25,6 +26,10 @@ _SPEAKERS = {
     "tool": ("function", "observation", "function_response"),
 }
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in (role, *names)}
+# As NumPy prints an array of messages, with no commas, which is what `Dataset.to_csv` writes.
+_MANGLED = re.compile(
+    r"""\s*\['?\{(?=.*["'](role|from)["']: ?["'](user|human|assistant|gpt))""", re.S
+)
 
 
 class BadRowError(Exception):
@@ -36,6 +41,8 @@ def as_text(cell: object) -> str:
         return ""
     if isinstance(cell, bytes):
         text = cell.decode(errors="surrogateescape")
+    elif cell and _are_parts(cell) and all(part.get("type") == "text" for part in cell):
+        text = "".join(part["text"] for part in cell)
     elif isinstance(cell, list | dict | bool):
         text = json.dumps(cell, ensure_ascii=False, default=str)
     else:
@@ -69,16 +76,13 @@ def decoded(cell: object) -> object:
 
 
 def holds_messages(cell: object) -> bool:
-    if isinstance(cell, dict):  # As the answers of a ShareGPT pair are.
-        return _is_sharegpt(cell)
-    value = decoded(cell)
-    return isinstance(value, list) and any(
-        isinstance(item, dict) and ("role" in item or _is_sharegpt(item)) for item in value
-    )
+    if isinstance(value := _listed(cell), str):  # Those that cannot be decoded make a bad row.
+        return bool(_MANGLED.match(value))
+    return isinstance(value, list) and any(map(_is_message, value))
 
 
 def as_messages(cell: object) -> list[Message]:
-    value = [cell] if isinstance(cell, dict) else decoded(cell)
+    value = _listed(cell)
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise BadRowError("the messages are not a JSON list of tables with role and content")
     if len(value) > MOST_MESSAGES:
@@ -95,8 +99,24 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     return messages
 
 
-def _is_sharegpt(message: Message) -> bool:
-    return "value" in message and str(message.get("from")).lower() in _ROLES
+def _listed(cell: object) -> object:
+    """A cell may hold one message, or have its messages under a key, as OpenAI's pairs do."""
+    return cell.get("messages", [cell]) if isinstance(cell, dict) else decoded(cell)
+
+
+def _is_message(item: object) -> bool:
+    """An answer may be JSON that speaks of roles, such as those of a company's staff."""
+    if not isinstance(item, dict):
+        return False
+    is_known = str(item.get("role", item.get("from"))).strip().lower() in _ROLES
+    has_text = not item.keys().isdisjoint(("content", "value", "text", "tool_calls"))
+    return (is_known and has_text) or {"role", "content"} <= item.keys()
+
+
+def _are_parts(cell: object) -> TypeGuard[list[dict[str, str]]]:
+    return isinstance(cell, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in cell
+    )
 
 
 def _message(given: Message) -> Message:
@@ -112,12 +132,10 @@ def _message(given: Message) -> Message:
         functions = called if isinstance(called, list) else [called]
         message["tool_calls"] = [{"type": "function", "function": one} for one in functions]
     content = message.get("content")
-    if isinstance(content, list):
-        if not all(
-            isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-        ):
-            raise BadRowError("a message holds something other than text")
+    if _are_parts(content):
         content = "".join(part["text"] for part in content)
+    elif isinstance(content, list):
+        raise BadRowError("a message holds something other than text")
     content = as_text(content)
     if calls := decoded(message.get("tool_calls")):
         if not isinstance(calls, list):

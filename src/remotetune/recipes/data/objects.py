@@ -4,15 +4,16 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 from remotetune.errors import DataError
 from remotetune.recipes.data import cache
-from remotetune.recipes.data.formats.arrow import with_label_names
+from remotetune.recipes.data.formats import arrow
 
 _NAME = "given-rows.jsonl"
-_ROWS_AT_ONCE = 1024
 
 
 def as_file(value: Any) -> Any:
@@ -40,20 +41,19 @@ def as_file(value: Any) -> Any:
 
 def _rows(value: Any) -> Iterator[Any]:
     if hasattr(value, "with_format"):  # datasets
-        features = value.features or {}
-        names = {key: kind.names for key, kind in features.items() if hasattr(kind, "names")}
-        yield from (with_label_names(row, names) for row in value.with_format(None))
+        for table in value.with_format("arrow").iter(arrow.ROWS_AT_ONCE):
+            yield from arrow.rows([table], getattr(value.features, "arrow_schema", table.schema))
     elif hasattr(value, "iloc") and hasattr(value, "columns"):  # pandas
         if value.columns.has_duplicates:
             twice = value.columns[value.columns.duplicated()][0]
             raise DataError(f"The DataFrame has two columns named {twice!r}.\n  Rename one.")
-        for start in range(0, len(value), _ROWS_AT_ONCE):
-            part = value.iloc[start : start + _ROWS_AT_ONCE].astype(object)
+        for start in range(0, len(value), arrow.ROWS_AT_ONCE):
+            part = value.iloc[start : start + arrow.ROWS_AT_ONCE].astype(object)
             yield from part.where(part.notna(), None).to_dict("records")
     elif hasattr(value, "iter_rows"):  # polars
         yield from value.iter_rows(named=True)
     elif hasattr(value, "to_batches"):  # pyarrow
-        yield from (row for batch in value.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
+        yield from arrow.rows(value.to_batches(), value.schema)
     else:
         yield from value
 
@@ -78,6 +78,10 @@ def _plain(value: Any) -> object:
         return dict(value)
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers.
         return value.tolist()
-    if hasattr(value, "isoformat") or hasattr(value, "as_integer_ratio"):  # Dates and decimals.
+    if isinstance(value, bytes):  # What is not UTF-8 makes a bad row, if its column is used.
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if hasattr(value, "isoformat") or isinstance(value, Decimal | UUID | os.PathLike):
         return str(value)
     raise TypeError(f"it holds a {type(value).__name__}")

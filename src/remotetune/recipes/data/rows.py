@@ -18,7 +18,7 @@ from remotetune.recipes.data.messages import BadRowError
 from remotetune.recipes.data.problems import Problems
 from remotetune.recipes.data.shapes import Cells, Row
 from remotetune.recipes.data.table import Facts, Table, Writer
-from remotetune.recipes.notices import counting, notice
+from remotetune.recipes.notices import collected, counting, notice
 from remotetune.recipes.sections import DataConfig, Role, TaskName
 
 # The rows that decide a file's shape.
@@ -53,7 +53,7 @@ def load_table(
 
 def fitting_task(source: str | Path, settings: DataConfig, tasks: Sequence[TaskName]) -> TaskName:
     """The first of these that the data has the columns for. Text beside a label is to classify."""
-    with files.found(str(source), Wanted(settings.config, settings.split)) as found:
+    with collected(), files.found(str(source), Wanted(settings.config, settings.split)) as found:
         name, path = next(iter(found.paths.items()))
         columns = _columns(_sample(read_records(File(path, name, settings, lambda _: None))))
     fits = {}
@@ -119,6 +119,7 @@ class _Shape:
     ) -> None:
         self.name, self._settings, self._task = name, settings, task
         self._seen = dict.fromkeys(_columns(first))
+        self._tools = next((name for name in self._seen if spelling(name) == "tools"), "tools")
         self.columns = self._match() if self._seen else {}
         if task == "sft" and "text" in self.columns and settings.answer_marker is None:
             tables = (record.values for record in first if isinstance(record.values, dict))
@@ -131,7 +132,8 @@ class _Shape:
 
     @property
     def unused(self) -> list[str]:
-        return [name for name in self._seen if name not in (*self.columns.values(), "tools", "")]
+        used = (*self.columns.values(), self._tools, "")
+        return [name for name in self._seen if name not in used]
 
     def row(self, record: Record) -> Row:
         if record.problem or not isinstance(record.values, dict):
@@ -142,7 +144,8 @@ class _Shape:
         if not self.columns:
             raise BadRowError("a table with no columns")
         place = f"{self.name}, {record.place}"
-        return Cells(place, record.values, self.columns, self._settings).row()
+        tools = record.values.get(self._tools)
+        return Cells(place, record.values, self.columns, self._settings, tools).row()
 
     def _widen(self, names: list[str]) -> None:
         """A late row may bring a column, such as `system`, that the first ones left out."""

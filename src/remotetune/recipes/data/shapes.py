@@ -46,6 +46,7 @@ class Cells:
     values: Mapping[str, Any]
     columns: Mapping[Role, str]
     settings: DataConfig
+    tools: object
 
     def row(self) -> Row:
         if "label" in self.columns:
@@ -119,7 +120,7 @@ class Cells:
         )
         if not answers:
             raise BadRowError("no assistant message follows a prompt, so there is nothing to learn")
-        tools = decoded(self.values.get("tools")) or None
+        tools = decoded(self.tools) or None
         if not isinstance(tools, list | None):
             raise BadRowError("'tools' is not a JSON list")
         return Row(self.place, None, tuple(messages), answers, tools)

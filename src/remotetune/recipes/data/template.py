@@ -52,14 +52,14 @@ class Template:
     def closing(self) -> str:
         """What the template writes after an answer."""
         exchange = [_QUESTION, {"role": "assistant", "content": _PLACEHOLDER}]
-        _, found, closing = self._render(exchange, None, "A plain exchange").rpartition(
-            _PLACEHOLDER
-        )
+        remedy = "Name a tokenizer with a template for text in model.tokenizer."
+        try:
+            whole = self._render(exchange, None, "A plain question and answer")
+        except DataError as error:  # No row is to blame.
+            raise ModelError(f"{str(error).splitlines()[0]}\n  {remedy}") from None
+        _, found, closing = whole.rpartition(_PLACEHOLDER)
         if not found:
-            raise ModelError(
-                "The model's chat template leaves out the text of an answer.\n"
-                "  Name a tokenizer with a template for text in model.tokenizer."
-            )
+            raise ModelError(f"The model's chat template leaves out an answer's text.\n  {remedy}")
         return closing
 
     def _realigned(self, prompt: str, message: Message, place: str) -> tuple[str, str]:

@@ -40,6 +40,8 @@ class Example:
     truncated: bool
     # Whether a message spells a special token.
     quoted: bool = False
+    # Whether text after an answer marker is not learned, for where its end tokens are.
+    partial: bool = False
 
     @property
     def tokens(self) -> int:
@@ -93,7 +95,8 @@ class Codec:
         runs = self.runs(quoted := self.quoted(row), most=self.max_length)
         kept = (self.cut(ids, learned) for ids, learned in runs)
         truncated = any(len(ids) > self.max_length for ids, _ in runs)
-        return Example(tuple(run for run in kept if run), truncated, quoted != row)
+        partial = bool(row.starts) and self._leaves_out(*runs[0], answers=len(row.starts))
+        return Example(tuple(run for run in kept if run), truncated, quoted != row, partial)
 
     def quoted(self, row: Row) -> Row:
         """Plain text stays as it is, since a template may have been applied to it already."""
@@ -157,6 +160,15 @@ class Codec:
             last = next((index for index in range(first, limit) if ids[index] in ends), first - 1)
             learned[first : last + 1] = [True] * (last + 1 - first)
         return ids, learned
+
+    def _leaves_out(self, ids: list[int], learned: list[bool], answers: int) -> bool:
+        ends = np.flatnonzero(np.diff([*learned, False]))[1::2]
+        rest = (
+            self.tokenizer.decode(ids[ends[-1] + 1 :], skip_special_tokens=True)
+            if ends.size
+            else ""
+        )
+        return len(ends) < answers or bool(rest.strip())
 
     def _conversation(self, row: Row, separators: bool, most: float) -> list[Marked]:
         """Each answer after exactly the prompt that the model would be given for it."""

@@ -57,6 +57,11 @@ def check_supports(
     """Refuse what config.json and the settings alone show that the engine cannot run."""
     optimizer = config.train.optimizer
     needs_bitsandbytes = model.settings.quantize != "none" or optimizer in TORCH_OPTIMIZERS
+    if not model.config.keys() & {"model_type", "auto_map"}:
+        raise ModelError(
+            f"The config.json of {model.settings.name} has no model_type.\n"
+            "  Use a model as transformers saves it."
+        )
     if name == "jax":
         check_supported(model)
         if optimizer in TORCH_OPTIMIZERS:

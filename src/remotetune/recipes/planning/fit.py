@@ -66,10 +66,10 @@ class Fit:
         if memory is None:
             return None
         if self.total <= memory:
-            return True
-        is_certain = source == "family" and self.workload
+            return True if source != "guessed" else None
         held = self.parts["weights"] + self.parts["gradients"] + self.parts["optimizer"]
-        return False if is_certain or (source != "guessed" and held > memory) else None
+        is_certain = held > memory * (2 if source == "guessed" else 1)
+        return False if is_certain or (source == "family" and self.workload) else None
 
     def remedies(self) -> list[str]:
         """The fewest changes that are enough, each as flags with the peak that they give."""
@@ -100,7 +100,7 @@ class Fit:
 
     def _has_room(self) -> bool:
         try:
-            return bool(self.fits)
+            return self.total <= (self.site.memory or 0)
         except ConfigError:  # The mesh that is named cannot be used there.
             return False
 

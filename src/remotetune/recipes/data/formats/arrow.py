@@ -1,15 +1,16 @@
 """Reads Parquet and Arrow files, a few rows at a time."""
 
 import contextlib
-import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from remotetune.errors import DataError, MissingExtraError
 from remotetune.recipes.data.formats.base import File, Record
 
-_ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 256
 
 
 def parquet_records(file: File) -> Iterator[Record]:
@@ -17,7 +18,7 @@ def parquet_records(file: File) -> Iterator[Record]:
         from pyarrow import parquet
 
         stored = parquet.ParquetFile(opened, buffer_size=2**20, pre_buffer=False)
-        yield from _records(stored.iter_batches(_ROWS_AT_ONCE), stored.schema_arrow)
+        yield from _records(stored.iter_batches(ROWS_AT_ONCE), stored.schema_arrow)
 
 
 def records(file: File) -> Iterator[Record]:
@@ -34,23 +35,38 @@ def records(file: File) -> Iterator[Record]:
         yield from _records(batches, reader.schema)
 
 
-def with_label_names(row: dict[str, Any], names: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-    """`datasets` stores a class as its number, and a missing one as -1."""
-    for column, known in names.items():
-        if isinstance(number := row.get(column), int):
-            row[column] = known[number] if 0 <= number < len(known) else None
-    return row
+def rows(batches: Iterable[Any], schema: Any) -> Iterator[dict[str, Any]]:
+    """Each as it was before it was put in a table. `datasets` stores a class as its number."""
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features") or {}
+    restorers = {field.name: _restorer(field.type) for field in schema}
+    for column, feature in features.items():
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            restorers[column] = dict(enumerate(feature["names"])).get
+    for batch in batches:
+        for start in range(0, len(batch), ROWS_AT_ONCE):
+            for row in batch.slice(start, ROWS_AT_ONCE).to_pylist():
+                yield {k: None if v is None else restorers[k](v) for k, v in row.items()}
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any]:
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads
+    if types.is_struct(kind):  # It has the keys of every row, with nulls for those of the others.
+        inner = {field.name: _restorer(field.type) for field in kind}
+        return lambda table: {k: inner[k](v) for k, v in table.items() if v is not None}
+    if types.is_list(kind) or types.is_large_list(kind):
+        each = _restorer(kind.value_type)
+        return lambda items: [None if item is None else each(item) for item in items]
+    if types.is_float32(kind):  # Widened, 0.1 would be 0.10000000149011612.
+        return lambda number: float(str(np.float32(number)))
+    return lambda value: value
 
 
 def _records(batches: Iterable[Any], schema: Any) -> Iterator[Record]:
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features") or {}
-    names = {k: v["names"] for k, v in features.items() if isinstance(v, dict) and "names" in v}
-    numbers = itertools.count(1)
-    for batch in batches:
-        for start in range(0, len(batch), _ROWS_AT_ONCE):
-            for row in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
-                yield Record(f"row {next(numbers)}", with_label_names(row, names))
+    return (Record(f"row {n}", row) for n, row in enumerate(rows(batches, schema), 1))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Reads CSV and TSV. The header decides the separator, whatever the suffix."""
 
-import collections
 import contextlib
 import csv
 import itertools
@@ -10,6 +9,7 @@ from typing import Any
 
 from remotetune.errors import DataError
 from remotetune.recipes.data import limits
+from remotetune.recipes.data.columns import count_known
 from remotetune.recipes.data.formats import base, grid
 from remotetune.recipes.data.formats.base import File, Record
 from remotetune.recipes.data.formats.grid import Header, Line
@@ -23,12 +23,9 @@ _LINES_SAMPLED = 200
 def records(file: File, encoding: str) -> Iterator[Record]:
     separator, header, spaced = dialect(file, encoding)
     options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced, "strict": True}
-    if separator == "\t":  # Many programs write tabs between cells, and never quote.
-        try:
-            collections.deque(_lines(file, encoding, options), maxlen=0)
-        except DataError:
-            file.note(f"The quotes in {file.name} do not enclose cells, so they are read as text.")
-            options["quoting"] = csv.QUOTE_NONE
+    if separator == "\t" and not _encloses_cells(file, encoding, options):
+        file.note(f"The quotes in {file.name} do not enclose cells, so they are read as text.")
+        options["quoting"] = csv.QUOTE_NONE
     advice = f"quote text that holds {separator!r}"
     if header.width == 1:
         advice += ", or name the file .txt if each line is a text"
@@ -45,12 +42,40 @@ def dialect(file: File, encoding: str) -> tuple[str, Header, bool]:
     found = []
     for separator in declared[1] if declared else _SEPARATORS:
         # Each line alone, so that a stray quote in a title does not swallow the header.
-        cells = (_split(line, separator) for line in sample)
+        cells = (_split(line, separator) for line in _before_the_rows(sample, file))
         first = list(itertools.islice(grid.filled(Line("", row) for row in cells), grid.SEARCHED))
         header = grid.find_header(first, file)
         names = first[-header.height].cells[1:] if first else []
         found.append((separator, header, bool(names) and all(n[:1] == " " for n in names)))
-    return max(found, key=lambda one: (one[1].known_names, one[1].width))
+    return max(found, key=lambda one: (one[1].known_names, _height(one[1]), one[1].width))
+
+
+def _height(header: Header) -> int:
+    """With no known name, a title would be the upper line for every wrong separator."""
+    return header.height if header.known_names else 0
+
+
+def _encloses_cells(file: File, encoding: str, options: dict[str, Any]) -> bool:
+    """Many programs write tabs between cells and never quote, whatever the cells hold."""
+    try:
+        spans_lines = sum("\n" in "".join(cells) for _, cells in _lines(file, encoding, options))
+    except DataError:
+        return False
+    if not spans_lines:
+        return True
+    with file.text(encoding) as text:  # Stray quotes may pair up across rows that are all whole.
+        return len({line.count("\t") for line in base.lines(text) if line and line.strip()}) > 1
+
+
+def _before_the_rows(lines: Iterable[str], file: File) -> Iterator[str]:
+    """Below a likely header, a cell of several lines may hold what looks like another."""
+    has_names = False
+    for line in lines:
+        if has_names and line.count('"') % 2:
+            return
+        cells = re.split(f'[{_SEPARATORS}"]', line)
+        has_names = has_names or bool(count_known(cells, file.settings.columns))
+        yield line
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -5,7 +5,8 @@ import datetime
 import itertools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import Any
 
 from remotetune.errors import DataError, suggestion
@@ -16,6 +17,9 @@ from remotetune.recipes.data.formats.grid import Line
 _ERROR = "\0error "
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
+# Of openpyxl's cells.
+Row = Sequence[Any]
+
 
 def records(file: File) -> Iterator[Record]:
     import openpyxl
@@ -23,9 +27,13 @@ def records(file: File) -> Iterator[Record]:
     with file.binary() as opened, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # Of styles that it does not keep.
         try:
-            book = openpyxl.load_workbook(opened, read_only=True, data_only=True)
-            with contextlib.closing(book):
-                lines = _lines(_sheet(book, file), file)
+            book, typed = (
+                openpyxl.load_workbook(opened, read_only=True, data_only=values)
+                for values in (True, False)
+            )
+            with contextlib.closing(book), contextlib.closing(typed):
+                sheet = _sheet(book, file)
+                lines = _lines(_noted(_rows(sheet), _rows(typed[sheet.title]), file))
                 yield from map(_checked, grid.records(lines, file, "give each column a name"))
         except DataError:
             raise
@@ -48,7 +56,7 @@ def _sheet(book: Any, file: File) -> Any:
         title: grid.find_header(first, file)
         for title, sheet in sheets.items()
         if sheet.sheet_state == "visible"
-        and (first := list(itertools.islice(grid.filled(_lines(sheet)), grid.SEARCHED)))
+        and (first := list(itertools.islice(grid.filled(_lines(_rows(sheet))), grid.SEARCHED)))
     }
     likely = [title for title, header in headers.items() if header.known_names] or list(headers)
     if len(likely) > 1:
@@ -61,13 +69,33 @@ def _sheet(book: Any, file: File) -> Any:
     return sheets[likely[0]] if likely else book.worksheets[0]
 
 
-def _lines(sheet: Any, file: File | None = None) -> Iterator[Line]:
-    """With `file`, the user is told of cells whose typed text is lost."""
+def _rows(sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some programs store a size that leaves rows out.
-    width = 0
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        if file and any(cell.value is not None and cell.is_date for cell in row):
+    yield from sheet.iter_rows()
+
+
+def _noted(values: Iterable[Row], typed: Iterable[Row], file: File) -> Iterator[Row]:
+    """The cells to read. The user is told of those that may not be what the sheet shows."""
+
+    def chosen(cell: Any, as_typed: Any) -> Any:
+        # A library stores any text that begins with = as a formula, and computes nothing.
+        if as_typed.data_type == "f" and cell.value is None and cell.data_type == "n":
+            file.note(f"{file.name} has formulas with no value. They are read as they are typed.")
+            return as_typed
+        if cell.value is not None and cell.is_date:
             file.note(f"{file.name} stores some cells as dates. They are read as in 2024-01-31.")
+        elif cell.value is not None and cell.data_type == "n":
+            style = cell.number_format
+            if style not in ("General", "@") and not _NUMBER_FORMAT.fullmatch(style):
+                file.note(f"{file.name} has numbers in the format {style}, and they are read bare.")
+        return cell
+
+    return (list(map(chosen, *pair)) for pair in zip(values, typed, strict=True))
+
+
+def _lines(rows: Iterable[Row]) -> Iterator[Line]:
+    width = 0
+    for number, row in enumerate(rows, 1):
         cells = [_shown(cell) for cell in row]
         width = max(width, len(cells))
         yield Line(f"row {number}", cells + [""] * (width - len(cells)))
@@ -96,8 +124,9 @@ def _number(value: float, style: str) -> str:
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     grouped, whole, decimals, percent = (part or "" for part in found.groups())
     width = len(whole) + len(decimals) + bool(decimals)
-    number = value * 100 if percent else value
-    return f"{number:0{width}{',' * bool(grouped)}.{len(decimals)}f}{percent}"
+    number = Decimal(str(value)) * (100 if percent else 1)
+    with localcontext(rounding=ROUND_HALF_UP):
+        return f"{number:0{width}{',' * bool(grouped)}.{len(decimals)}f}{percent}"
 
 
 def _checked(record: Record) -> Record:

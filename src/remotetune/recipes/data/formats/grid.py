@@ -21,6 +21,7 @@ class Line(NamedTuple):
 class Header(NamedTuple):
     """The greater, the likelier."""
 
+    # Two are proof enough, so more count as two.
     known_names: int
     width: int
     # Negative, since of two that are alike the upper one is the header.
@@ -36,7 +37,7 @@ def find_header(first: Sequence[Line], file: File) -> Header:
     widths = [sum(bool(cell.strip()) for cell in line.cells) for line in first]
     found = []
     for index, line in enumerate(first):
-        known = count_known(line.cells, file.settings.columns)
+        known = min(2, count_known(line.cells, file.settings.columns))
         # One known name may be a row's own word, unless all above it is narrower or alone.
         if known > 1 or all(width < max(2, widths[index]) for width in widths[:index]):
             found.append(Header(known, widths[index], -index))

@@ -8,6 +8,7 @@ from typing import IO, Any, Self
 
 from remotetune.errors import DataError
 from remotetune.recipes.data import limits
+from remotetune.recipes.data.columns import count_known
 from remotetune.recipes.data.formats import base
 from remotetune.recipes.data.formats.base import File, Record
 from remotetune.recipes.data.messages import BadRowError, holds_messages
@@ -102,7 +103,7 @@ class _Stream:
             self._advance(self._at + 1)
         return found
 
-    def record(self, number: int) -> Record:
+    def record(self, number: int | None = None) -> Record:
         self.peek()
         while True:
             try:
@@ -118,7 +119,8 @@ class _Stream:
                 raise self.refusal(f"is {limits.TOO_DEEP}") from None
             except (BadRowError, ValueError) as error:
                 raise self.refusal(f"cannot be read: {error}") from None
-        record = _record(f"line {self._line}, row {number}", value, self._buffer[self._at : end])
+        place = f"line {self._line}" + (f", row {number}" if number else "")
+        record = _record(place, value, self._buffer[self._at : end])
         self._advance(end)
         return record
 
@@ -144,8 +146,8 @@ def _of_stream(stream: _Stream, file: File) -> Iterator[Record]:
     numbers = itertools.count(1)
     while stream.peek():
         if not stream.take("["):
-            record = stream.record(number := next(numbers))
-            yield from _unwrapped(record, file) if number == 1 and not stream.peek() else [record]
+            record, is_first = stream.record(), next(numbers) == 1
+            yield from _unwrapped(record, file) if is_first and not stream.peek() else [record]
         elif not stream.take("]"):
             yield stream.record(next(numbers))
             while stream.take(","):
@@ -158,7 +160,8 @@ def _unwrapped(record: Record, file: File) -> list[Record]:
     """A file of one table is a row, or else it wraps the rows, as in {"data": [...]}."""
     table = record.values if isinstance(record.values, dict) else {}
     nested = {key: cell for key, cell in table.items() if isinstance(cell, list | dict)}
-    if not nested or any(map(holds_messages, nested.values())):
+    has_columns = count_known(table.keys() - nested.keys(), file.settings.columns)
+    if has_columns or not nested or any(map(holds_messages, nested.values())):
         return [record]
     lists = [
         key

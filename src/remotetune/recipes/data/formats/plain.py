@@ -13,8 +13,10 @@ def records(file: File, encoding: str) -> Iterator[Record]:
     if file.settings.text_rows:
         return _texts(file, encoding)
     # Excel's "Unicode text" is a table, and some editors add .txt to every name.
-    if delimited.dialect(file, encoding)[1].known_names > 1:
-        file.note(f"{file.name} has a header, and is read as a table.")
+    separator, header, is_spaced = delimited.dialect(file, encoding)
+    is_prose = separator != "\t" and (is_spaced or header.height or separator == "|")
+    if header.known_names > 1 and not is_prose:
+        file.note(f"{file.name} has a header, and is read as a table unless data.text_rows is set.")
         return delimited.records(file, encoding)
     if _holds_json(file, encoding):
         file.note(f"{file.name} is read as JSON.")

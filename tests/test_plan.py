@@ -1,0 +1,146 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from remotetune import cli, errors, jobs, plan, recipes, run_tuning
+from remotetune.recipes import engines
+from remotetune.recipes.training import layout
+from tests import programs, servers, tiny
+
+GIB = 2**30
+
+
+@pytest.fixture
+def large():
+    """Llama-3-8B's shape, with no weights, and rows that fill a bin."""
+    tiny.tokenizer().save_pretrained("large")
+    Path("large/config.json").write_text(json.dumps(tiny.LLAMA_8B))
+    rows = [row | {"prompt": row["prompt"] * 20} for row in tiny.ORDERS[:40]]
+    return {"model": {"name": "large"}, "data": rows, "accelerator": "l4"}
+
+
+@pytest.mark.parametrize(
+    ("task", "rows"), [("sft", tiny.ORDERS), ("dpo", tiny.PAIRS), ("classify", tiny.LABELLED)]
+)
+def test_the_plan_counts_what_the_run_does(task, rows, checkpoint, monkeypatch):
+    settings = {
+        "model": checkpoint("llama"),
+        "data": {"path": rows[:21], "eval": 0, "max_length": 44},
+        "train": {"steps": 7, "batch_size": 4, "micro_batch_tokens": 100},
+        "samples": [],
+    }
+    planned, steps, backward = plan(**settings, task=task), [], layout.Layout.backward
+
+    def watched(self, engine, examples, loss):
+        bins = [batch for rounds in self._rounds(engine, examples) for [batch] in rounds]
+        steps.append([sum(e.tokens for e in examples), sum(b.tokens.size for b in bins)])
+        return backward(self, engine, examples, loss)
+
+    monkeypatch.setattr(layout.Layout, "backward", watched)
+    metrics = getattr(recipes, task)(**settings).metrics
+    assert [planned.tokens, planned.packed_tokens] == list(map(sum, zip(*steps, strict=True)))
+    assert (planned.steps, planned.truncated_rows) == (len(steps), metrics["truncated_rows"])
+    assert planned.packing_saving > 0 and planned.fits
+
+
+def test_an_8b_model_fits_an_l4_with_nf4_and_not_for_full_tuning(large):
+    full = plan(**large, lora={"rank": 0})
+    assert full.fits is False
+    assert full.memory_parts["optimizer"] == 8 * 8_030_261_248
+    large["model"]["quantize"] = "nf4"
+    small = plan(**large | {"data": tiny.ORDERS})
+    assert small.fits and 5 * GIB < small.memory_parts["weights"] < 7 * GIB
+
+
+@pytest.mark.parametrize("flags", ["--lora.rank 0", "", "--accelerator v5litepod-1"])
+def test_each_remedy_that_is_offered_fits(flags, large, capsys):
+    words = ["plan", "--model", "large", "--data", tiny.write_rows("a.jsonl", large["data"])]
+    words += ["--accelerator", "l4", *flags.split(), "--json"]
+    assert cli.main(words) == 2
+    printed = capsys.readouterr()
+    remedies = json.loads(printed.out)["remedies"]
+    assert "--accelerator" in remedies[-1] and len(remedies) > 1 and "--force" in printed.err
+    for remedy in remedies:
+        assert remedy in printed.err
+        assert cli.main([*words, *remedy.partition("(")[0].split()]) == 0
+        assert json.loads(capsys.readouterr().out)["fits"] is True
+    assert cli.main([*words, "--force"]) == 0
+
+
+def test_a_run_that_does_not_fit_is_not_shipped_unless_it_is_forced(large):
+    Path("large/model.safetensors").touch()
+    settings = {**large, "lora": {"rank": 0}, "target": "simulate"}
+    with pytest.raises(errors.DoesNotFitError, match=r"l4 has .*(?s:.*)--model\.quantize nf4"):
+        run_tuning(**settings)
+    assert jobs() == []
+    run_tuning.submit(**settings, force=True).cancel()
+    assert len(jobs()) == 1
+
+
+def test_the_host_checks_its_own_memory_before_it_loads_weights(large, engine, monkeypatch):
+    monkeypatch.setattr(engines, "load", lambda *_: pytest.fail("the weights were loaded"))
+    huge = tiny.LLAMA_8B | {"num_hidden_layers": 3200}
+    Path("large/config.json").write_text(json.dumps(huge))
+    with pytest.raises(errors.DoesNotFitError, match="this machine has"):
+        recipes.sft(**large, engine=engine)
+
+
+def test_rows_that_only_the_host_has_are_checked_there(checkpoint):
+    settings = {"model": checkpoint("llama"), "data": f"host:{Path('a.jsonl').absolute()}"}
+    assert plan(**settings).steps is None
+    tiny.write_rows("a.jsonl", [{"text": "a"}, {"text": ""}])
+    with pytest.raises(errors.DataError, match=r"a\.jsonl has 1 bad row.*\n  line 2"):
+        run_tuning(**settings)
+    assert not any("Loaded" in line for line in jobs()[0].logs())
+
+
+@pytest.mark.parametrize(
+    ("change", "config", "error", "message"),
+    [
+        ({"lora": {"targets": "q_prj"}}, {}, errors.ConfigError, "Did you mean 'q_proj'"),
+        ({"engine": "jax"}, {"hidden_act": "relu"}, errors.ModelError, "activation 'relu'"),
+        ({"engine": "jax"}, {"rope_scaling": {"type": "yarn"}}, errors.ModelError, "rope"),
+        ({"output": "large/config.json/run"}, {}, errors.OutputError, "not a writable folder"),
+        ({"push_to_hub": "me/tuned"}, {}, errors.ConfigError, "HF_TOKEN"),
+    ],
+)
+def test_the_plan_refuses_what_would_fail_later(large, change, config, error, message):
+    Path("large/config.json").write_text(json.dumps(tiny.LLAMA_8B | config))
+    with pytest.raises(error, match=message):
+        plan(**large, **change, target="ssh://nowhere.invalid")
+
+
+def test_a_model_without_weights_is_planned_and_not_shipped(large):
+    settings = large | {"accelerator": "h200", "target": "simulate"}
+    assert any("no weights" in note for note in plan(**settings).notes)
+    with pytest.raises(errors.ModelError, match="no weights"):
+        run_tuning(**settings)
+
+
+def test_a_gated_model_needs_its_token_captured(checkpoint, monkeypatch):
+    with servers.hub(gated=True) as (url, _, files):
+        files.update({path.name: path.read_bytes() for path in Path(checkpoint("llama")).iterdir()})
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.setenv("HF_HOME", str(Path("hub").absolute()))
+        words = ["plan", "--model", "me/gated"]
+        assert "accept its terms, set HF_TOKEN" in programs.command(*words).stderr
+        Path(".env").write_text("HF_TOKEN=hf_writer\n")
+        assert "the job would not get HF_TOKEN" in programs.command(*words).stderr
+        assert programs.command(*words, "--capture-env-vars", "HF_*").returncode == 0
+
+
+def test_the_data_command_shows_what_is_learned_and_what_repeats(checkpoint, capsys):
+    rows = [{"question": "a\x1b[2J", "answer": "b"}, {"question": "c", "answer": "d"}] * 2
+    others = tiny.write_rows("eval.jsonl", [{"prompt": text, "completion": "x"} for text in "Cz"])
+    shutil.copytree(checkpoint("llama"), "model")
+    words = ["data", tiny.write_rows("a.jsonl", rows), "--data.eval", others, "--model", "model"]
+    assert cli.main([*words, "--color", "always"]) == 0
+    shown = capsys.readouterr().out
+    assert "assistant\n\x1b[1;32mb<|im_end|>\x1b[0m" in shown and "\x1b[2J" not in shown
+    assert "2 (a.jsonl, line 3 repeats a.jsonl, line 1)" in shown
+    assert "1 of 2 eval rows have the prompt of a training row" in shown
+    assert cli.main([*words, "--json"]) == 0
+    lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [line["learned"] for line in lines] == [["b<|im_end|>"], ["d<|im_end|>"]] * 2
