@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
 import numpy.typing as npt
 import safetensors
@@ -19,6 +18,8 @@ Tensors = dict[str, Tensor]
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Any]:
+    import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which takes it half a second.
+
     try:
         with safetensors.safe_open(path, "numpy") as file:
             yield file

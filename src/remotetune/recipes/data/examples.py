@@ -95,7 +95,8 @@ class Examples(Sequence[Example]):
         ends = self._arrays["rows"]
         is_ours = np.zeros(len(ends) - 1, bool)
         is_ours[self._numbers] = True
-        return np.diff(self._arrays["runs"])[np.repeat(is_ours, np.diff(ends))]
+        lengths: Numbers = np.diff(self._arrays["runs"])[np.repeat(is_ours, np.diff(ends))]
+        return lengths
 
     def __len__(self) -> int:
         return len(self._numbers)
