@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from remotetune import attach, jobs, remote
+from remotetune import attach, errors, jobs, remote
 from remotetune.execution.secrets import Masker, looks_secret
+from remotetune.variables import user_variables
 from tests import programs
 
 
@@ -68,6 +69,14 @@ def test_a_secret_in_a_shipped_file_is_a_warning(token, capfd):
 def test_a_dot_env_saved_on_windows_is_read(encoding):
     Path(".env").write_text("FIRST=é\r\nSECOND=2\r\n", encoding)
     assert remote(os.getenv, capture_env_vars=["FIRST"])("FIRST") == "é"
+
+
+def test_a_dot_env_whose_encoding_is_a_guess_is_refused_where_that_matters():
+    Path(".env").write_text("# Clé de l'équipe\nFIRST=1\n", "cp1252")
+    assert user_variables()["FIRST"] == "1"
+    Path(".env").write_text("FIRST=déjà-été\n", "cp1252")
+    with pytest.raises(errors.ConfigError, match=r"not UTF-8, so the value of FIRST"):
+        user_variables()
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,14 @@ def test_each_kind_of_file_gives_the_same_settings(name):
     )
 
 
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_gives_the_same_settings_however_it_is_saved(name, encoding, newline):
+    Path(name).write_text(FILES[name].replace("d.csv", "données.csv"), encoding, newline=newline)
+    assert resolve(name, {}).data.path == "données.csv"
+
+
 def test_arguments_beat_the_environment_which_beats_the_file_key_by_key(monkeypatch):
     programs.write(
         {
