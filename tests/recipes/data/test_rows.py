@@ -96,6 +96,23 @@ def test_text_that_has_been_through_a_template_is_recognised(capsys):
     assert load("a.json", rows, answer_marker=False)[0].starts == ()
 
 
+@pytest.mark.parametrize("stored", [list, json.dumps, str])
+def test_an_alpaca_history_comes_before_the_instruction(stored):
+    record = {"instruction": "c", "output": "d"}
+    first, second = load("a.json", [record | {"history": stored(h)} for h in ([["a", "b"]], [])])
+    assert ([m["content"] for m in first.messages], first.answers) == (list("abcd"), (3,))
+    assert [message["content"] for message in second.messages] == list("cd")
+    with pytest.raises(errors.DataError, match="'history' is not"):
+        load("a.json", [record | {"history": ["a", "b"]}])
+
+
+def test_prose_is_not_taken_for_tools_or_a_history():
+    Path("a.csv").write_text("instruction,output,tools,history\nc,d,A hammer,Built in 1900\n")
+    table = load_table("a.csv", DataConfig())
+    assert (table[0].tools, len(table[0].messages)) == (None, 2)
+    assert table.facts.unused_columns == ["tools", "history"]
+
+
 def test_a_rows_own_system_prompt_wins():
     [row] = load(
         "a.json", [{"prompt": "a", "completion": {"é": 1}, "system": "Mine."}], system="Default."

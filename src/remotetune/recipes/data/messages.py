@@ -69,7 +69,7 @@ def decoded(cell: object) -> object:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(cell)
-        if cell.lstrip().startswith("[{'"):  # pandas writes a list to CSV as Python shows it.
+        if cell.lstrip().startswith(("[{'", "[['")):  # As pandas writes a list to CSV.
             with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
                 return ast.literal_eval(cell.lstrip())
     return cell
@@ -91,6 +91,19 @@ def as_messages(cell: object) -> list[Message]:
     if any(len(message) > 2 for message in messages) and is_too_deep(messages):
         raise BadRowError(TOO_DEEP)
     return messages
+
+
+def as_exchanges(cell: object) -> list[Message]:
+    """Alpaca's history: a list of earlier questions, each with its answer."""
+    pairs = decoded(cell)
+    if pairs == [] or not as_text(cell).strip():
+        return []
+    if holds_messages(pairs):
+        return as_messages(pairs)
+    if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
+        raise BadRowError("'history' is not a JSON list of [question, answer] pairs")
+    turns = (zip(("user", "assistant"), pair, strict=True) for pair in pairs)
+    return as_messages([{"role": role, "content": text} for turn in turns for role, text in turn])
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:

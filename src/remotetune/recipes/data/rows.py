@@ -119,7 +119,8 @@ class _Shape:
     ) -> None:
         self.name, self._settings, self._task = name, settings, task
         self._seen = dict.fromkeys(_columns(first))
-        self._tools = next((name for name in self._seen if spelling(name) == "tools"), "tools")
+        self._tools = _list_column(first, "tools", "functions")
+        self._history = _list_column(first, "history")
         self.columns = self._match() if self._seen else {}
         if task == "sft" and "text" in self.columns and settings.answer_marker is None:
             tables = (record.values for record in first if isinstance(record.values, dict))
@@ -132,7 +133,8 @@ class _Shape:
 
     @property
     def unused(self) -> list[str]:
-        used = (*self.columns.values(), self._tools, "")
+        is_alpaca = "instruction" in self.columns
+        used = (*self.columns.values(), self._tools, self._history if is_alpaca else None, "")
         return [name for name in self._seen if name not in used]
 
     def row(self, record: Record) -> Row:
@@ -144,8 +146,8 @@ class _Shape:
         if not self.columns:
             raise BadRowError("a table with no columns")
         place = f"{self.name}, {record.place}"
-        tools = record.values.get(self._tools)
-        return Cells(place, record.values, self.columns, self._settings, tools).row()
+        tools, history = map(record.values.get, (self._tools, self._history))
+        return Cells(place, record.values, self.columns, self._settings, tools, history).row()
 
     def _widen(self, names: list[str]) -> None:
         """A late row may bring a column, such as `system`, that the first ones left out."""
@@ -190,6 +192,14 @@ def _sample(records: Iterator[Record]) -> list[Record]:
 def _columns(records: Sequence[Record]) -> list[str]:
     tables = (record.values for record in records if isinstance(record.values, dict))
     return list(dict.fromkeys(name for table in tables for name in table))
+
+
+def _list_column(records: Sequence[Record], *words: str) -> str | None:
+    """The column of such a name, unless it holds prose, as a patient's history would."""
+    name = next((name for name in _columns(records) if spelling(name) in words), words[0])
+    tables = (record.values for record in records if isinstance(record.values, dict))
+    texts = [text for table in tables if (text := str(table.get(name) or "").strip())]
+    return name if not texts or any(text.startswith(("[", "{")) for text in texts) else None
 
 
 def _index(bound: str | None, total: int) -> int | None:

@@ -9,6 +9,7 @@ from typing import Any
 from remotetune.recipes.data.messages import (
     BadRowError,
     Message,
+    as_exchanges,
     as_messages,
     as_text,
     decoded,
@@ -47,6 +48,7 @@ class Cells:
     columns: Mapping[Role, str]
     settings: DataConfig
     tools: object
+    history: object
 
     def row(self) -> Row:
         if "label" in self.columns:
@@ -79,6 +81,8 @@ class Cells:
         if self._is_text(asking) and self._is_text(role) and not self.settings.template:
             if self._text("system", required=False) or self.settings.system:
                 raise BadRowError("a system prompt needs the template, and data.template is false")
+            if len(self._prompt(asking)) > 1:
+                raise BadRowError("a history needs the template, and data.template is false")
             prompt = self._prompt_text(asking)
             return Row(self.place, prompt + self._text(role), starts=(len(prompt),))
         answer = [{"role": "assistant", "content": self._text(role)}]
@@ -139,9 +143,10 @@ class Cells:
         return next((role for role in roles if role in self.columns), None)
 
     def _prompt(self, role: Role) -> list[Message]:
-        if self._is_text(role):
-            return [{"role": "user", "content": self._prompt_text(role)}]
-        return as_messages(self._cell(role))
+        if not self._is_text(role):
+            return as_messages(self._cell(role))
+        earlier = as_exchanges(self.history) if role == "instruction" else []
+        return [*earlier, {"role": "user", "content": self._prompt_text(role)}]
 
     def _prompt_text(self, role: Role) -> str:
         extra = self._text("input", required=False)
