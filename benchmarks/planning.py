@@ -69,7 +69,8 @@ def measured(*words: object, home: str, folder: Path) -> tuple[str, float, int]:
         process = subprocess.Popen(
             [sys.executable, *map(str, words)],
             cwd=folder,
-            env=os.environ | {"REMOTETUNE_HOME": home},
+            # An installed package has its bytecode.
+            env=os.environ | {"REMOTETUNE_HOME": home, "PYTHONDONTWRITEBYTECODE": ""},
             stdout=subprocess.PIPE,
             stderr=said,
             text=True,

@@ -1,6 +1,8 @@
 """The command line: parse, call, print. Each command imports only what it needs."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import sys
@@ -43,6 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         command = words[0] if words else ""
+        if argv is None and command in ("plan", "data"):
+            # Searching the imported modules for cycles, now and at exit, takes a fifth of the time.
+            gc.set_threshold(200_000)
+            atexit.register(gc.freeze)
         settings = take_settings(words, _SECTIONS[command]) if command in _SECTIONS else []
         arguments = parser.parse_args(words, argparse.Namespace(settings=settings))
         return int(arguments.run(arguments) or 0)

@@ -62,10 +62,12 @@ class Repository:
 
     def lacks(self, filename: str) -> bool:
         """Fetches nothing, and is false if the hub cannot be asked."""
-        from huggingface_hub import file_exists
+        from huggingface_hub import file_exists, try_to_load_from_cache
 
         if os.path.isabs(self.name):
             return self.file(filename) is None
+        if isinstance(try_to_load_from_cache(self.name, filename, revision=self.revision), str):
+            return False
         with contextlib.suppress(Exception):  # The client passes on those of its transport.
             return not file_exists(self.name, filename, revision=self.revision, token=token())
         return False

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import fsspec
-
 from remotetune import urls
 from remotetune.errors import OutputError
 
@@ -94,6 +92,8 @@ class Bucket:
             yield self._open()
 
     def _open(self) -> tuple[Any, str]:
+        import fsspec
+
         filesystem, root = fsspec.url_to_fs(self.url)
         return filesystem, root.rstrip("/")
 
