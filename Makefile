@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraint constraints.txt $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
 
+# The tests start thousands of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-long test-thorough test-clusters test-gke lint install
 
 demo: $(VENV)/torch.installed
@@ -17,7 +20,7 @@ test: lint
 test-long: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
-# Every mesh, and twenty kills on each engine. test-long has their short forms.
+# Every mesh, twenty kills on each engine, and what else is too slow for CI.
 test-thorough: install
 	$(BIN)/pytest --numprocesses 2 --thorough --timeout 3600 -m thorough
 

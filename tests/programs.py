@@ -60,8 +60,12 @@ def command(*words, **options):
 
 
 def files_holding(text, folder):
-    """uv links one file into many environments, so each file is read under only one name."""
-    listed = ["find", folder, "-type", "f", "-printf", r"%D:%i %p\0"]
+    """uv links one file into many environments, so each file is read under only one name.
+
+    Shared libraries are not read: they are gigabytes, and only an installer writes them.
+    """
+    libraries = ["-regex", r".*\.so[.0-9]*"]
+    listed = ["find", folder, "-type", "f", "!", *libraries, "-printf", r"%D:%i %p\0"]
     names = collections.defaultdict(list)
     for entry in subprocess.run(listed, capture_output=True).stdout.split(b"\0")[:-1]:
         identity, _, path = entry.partition(b" ")

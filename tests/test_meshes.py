@@ -90,7 +90,9 @@ def test_torch_on_two_processes_of_each_kind(checkpoint):
     tied = settings("llama", **EVERY_WEIGHT)
     each = [{kind: 2} for kind in KINDS]
     cases = [
-        *((task, mesh) for task in (sft, dpo) for mesh in each),
+        *((sft, mesh) for mesh in each),
+        (dpo, {"fsdp": 2}),
+        (dpo, {"pp": 2}),
         (nf4, {"dp": 2}, {"pp": 2}, {"fsdp": 2}),
         (int8, {"pp": 2}),
         (gemma, {"tp": 2}),

@@ -44,6 +44,7 @@ def test_a_shipped_run_is_the_run_made_here_and_is_not_repeated(settings, capsys
     assert run_tuning.submit(**settings, output="run").result() == result
 
 
+@pytest.mark.thorough
 def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_later(settings):
     settings["model"]["quantize"] = "nf4"
     job = run_tuning.submit(**settings, accelerator="tpu-v5litepod", target="simulate")
@@ -119,7 +120,7 @@ def test_a_run_that_cannot_work_is_refused_before_it_ships(settings, change, err
     assert (jobs(), Path("run").exists()) == ([], False)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_lost_job_resumes_by_itself_and_a_cancelled_one_in_the_next_call(settings):
     settings["train"] |= {"steps": 300, "save_every": 5, "learning_rate": 1e-3}
     settings |= {"output": "run", "lora": {"dropout": 0.1}, "retries": 1}

@@ -75,7 +75,9 @@ def test_a_preemption_is_retried_on_new_pods_once_the_old_have_gone(gke, admin, 
     assert [f"found late saved-{rank}" in log for rank in range(hosts)] == [True] * hosts
 
 
-@pytest.mark.parametrize(("hosts", "victim"), [(1, 0), (2, 1)])
+@pytest.mark.parametrize(
+    ("hosts", "victim"), [pytest.param(1, 0, marks=pytest.mark.thorough), (2, 1)]
+)
 def test_a_pod_that_vanishes_costs_only_its_last_seconds(gke, admin, hosts, victim):
     job, old = begun(gke, hosts, retries=1)
     programs.eventually(lambda: len(list(job.download("got").glob("saved-*"))) == hosts)

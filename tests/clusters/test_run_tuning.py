@@ -53,6 +53,7 @@ def test_a_laptop_with_the_core_alone_tunes_the_real_model_over_ssh():
 
 
 @pytest.mark.xdist_group("tuning")
+@pytest.mark.thorough
 def test_a_run_sharded_over_two_ssh_hosts_outlives_a_sigterm_on_the_second(checkpoint, hosts):
     shutil.copytree(checkpoint("llama"), "model")
     train = {"steps": 40, "save_every": "1h"}
@@ -74,6 +75,7 @@ def test_a_run_sharded_over_two_ssh_hosts_outlives_a_sigterm_on_the_second(check
 
 
 @pytest.mark.xdist_group("tuning")
+@pytest.mark.thorough
 def test_a_model_folder_travels_and_gives_the_run_made_here(checkpoint):
     shutil.copytree(checkpoint("llama"), "model")
     settings = {

@@ -18,7 +18,9 @@ def pytest_generate_tests(metafunc):
             if metafunc.config.option.clusters:
                 # `make test` has run the local ones. Those with a secret are here for the audit.
                 local = urls if "token" in metafunc.fixturenames else {}
-                urls = {**local, "ssh": over_ssh, **SCHEDULED}
+                is_above = metafunc.definition.get_closest_marker("above_targets")
+                scheduled = {} if is_above and not metafunc.config.option.thorough else SCHEDULED
+                urls = {**local, "ssh": over_ssh, **scheduled}
             if own := metafunc.config.option.gke:  # The contract needs no accelerator.
                 urls = {"gke": f"{own}{'&' if '?' in own else '?'}auto=cpu"}
             # A cluster's tests run one after another, so that none waits for another's resources.

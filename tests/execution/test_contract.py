@@ -104,6 +104,7 @@ def test_cancel_ends_the_job_and_all_that_it_started(meeting):
         job.result()
 
 
+@pytest.mark.above_targets
 def test_a_function_that_watches_stopping_can_save_its_work():
     @remote
     def careful():
@@ -202,6 +203,7 @@ def test_a_retry_keeps_the_output_and_nothing_else_of_the_lost_attempt(sent):
     assert preempted() == (1, False)
 
 
+@pytest.mark.above_targets
 def test_a_killed_worker_is_reported_once_the_retries_are_spent():
     with pytest.raises(
         errors.WorkerLostError, match="attempt 2 of 2, the worker was killed by SIGKILL"
@@ -274,6 +276,7 @@ def test_a_script_runs_unchanged_and_its_files_come_back(meeting):
     assert (failed.returncode, "sys.exit(3)" in failed.stderr) == (1, True)
 
 
+@pytest.mark.above_targets
 def test_a_killed_script_finds_its_files_again_and_a_timed_out_one_returns_them():
     script = """
         import os, pathlib, shutil, time
@@ -310,6 +313,7 @@ def test_requirements_are_installed_for_the_job_alone():
     assert remote(look, requirements=["six==1.16.0"])() == ("1.16.0", None, sys.version_info[:2])
 
 
+@pytest.mark.above_targets
 def test_a_failed_install_shows_the_resolvers_message():
     with pytest.raises(errors.InstallError, match=r"(?s)No solution found.*six==0\.0\.1"):
         remote(abs, requirements=["six==0.0.1"])(1)
@@ -338,6 +342,7 @@ def test_data_arrives_as_a_path_to_a_snapshot_stored_once():
     assert read(inputs)[1] == "two"
 
 
+@pytest.mark.above_targets
 def test_map_keeps_the_input_order_and_its_limit(meeting):
     @remote
     def add(a, b):
@@ -353,6 +358,7 @@ def test_map_keeps_the_input_order_and_its_limit(meeting):
     assert (sums, max(at_once)) == ((10, 11, 12, 13), 2)
 
 
+@pytest.mark.above_targets
 def test_a_failure_in_map_cancels_the_rest_or_is_returned():
     sleep = remote(lambda seconds: time.sleep(seconds))
     assert [type(value) for value in sleep.map([0, -1, 0], return_exceptions=True)] == [
@@ -365,6 +371,7 @@ def test_a_failure_in_map_cancels_the_rest_or_is_returned():
     assert [job.status() for job in jobs()[3:]] == ["cancelled", "failed"]
 
 
+@pytest.mark.above_targets
 def test_aio_runs_calls_together_and_cancels_with_its_task(meeting):
     async def main():
         task = asyncio.create_task(sleep_with_children.aio(meeting / "pids"))
@@ -393,6 +400,7 @@ def test_small_and_large_files_come_back_whole():
         assert (folder / str(number)).read_bytes() == random.Random(number).randbytes(size)
 
 
+@pytest.mark.above_targets
 def test_download_replaces_nothing_unasked():
     job = remote(lambda: (context().output_dir / "a").write_text("theirs")).submit()
     job.result()

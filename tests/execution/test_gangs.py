@@ -70,6 +70,7 @@ def test_a_killed_worker_stops_the_other_and_a_retry_succeeds(meeting, victim):
     assert sorted(path.name for path in job.download("got").iterdir()) == ["saved-0", "saved-1"]
 
 
+@pytest.mark.above_targets
 def test_without_retries_a_killed_worker_ends_the_job(meeting):
     job = save_and_wait.submit(meeting)
     pids = [programs.pids_in(meeting / f"pid-{rank}")[0] for rank in (0, 1)]
@@ -79,6 +80,7 @@ def test_without_retries_a_killed_worker_ends_the_job(meeting):
     assert not any(map(programs.is_running, pids))
 
 
+@pytest.mark.above_targets
 def test_another_ranks_exception_stops_the_first_and_arrives_as_itself(meeting):
     @remote(hosts=2, accelerator="cpu")
     def gang():

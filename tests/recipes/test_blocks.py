@@ -44,7 +44,7 @@ def surprise(model):
     return model(input_ids=ids, labels=ids).loss.item()
 
 
-@pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.parametrize("quantize", [pytest.param("none", marks=pytest.mark.thorough), "nf4"])
 def test_tunixs_trainer_trains_a_sharded_model_and_peft_loads_the_adapter(checkpoint, quantize):
     folder = checkpoint("gemma3_text-unusual")
     job = remote(through_tunix, accelerator="tpu-v5litepod", target="simulate")

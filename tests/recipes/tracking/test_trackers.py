@@ -81,7 +81,7 @@ def test_every_tracker_continues_a_resumed_run(tune, interrupt, mlflow_server):
     assert losses == [(step, column(result)[step - 1]) for step in (1, 2, 3, 3, 4, 5)]
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_the_first_host_logs_the_run_and_each_its_own_load(
     checkpoint, mlflow_server, monkeypatch, capsys
 ):
@@ -147,7 +147,7 @@ def test_a_tracker_that_is_down_costs_one_warning(tune, monkeypatch, capsys, is_
     assert len(events.Scalars("loss")) == result.metrics["steps"] == 2
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_wandb_with_its_server_down_costs_a_warning(checkpoint, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
