@@ -38,8 +38,11 @@ def eventually(condition, seconds=60):
     return value
 
 
-def core_only_python():
-    """Install a wheel of the project, with no extra, into ./core."""
+def core_only_python(newest=False):
+    """Install a wheel of the project, with no extra, into ./core.
+
+    With `newest`, it gets the packages that a user would, and not those of constraints.txt.
+    """
 
     def run_uv(*arguments):
         subprocess.run([uv.find_uv_bin(), "--quiet", *map(str, arguments)], check=True)
@@ -48,7 +51,8 @@ def core_only_python():
     run_uv("build", "--wheel", "--out-dir", "dist", root)
     run_uv("venv", "--python", sys.executable, "core")
     [wheel] = Path("dist").glob("*.whl")
-    run_uv("pip", "install", "--python", "core", "--constraint", root / "constraints.txt", wheel)
+    pins = [] if newest else ["--constraint", root / "constraints.txt"]
+    run_uv("pip", "install", "--python", "core", *pins, wheel)
     shutil.rmtree("dist")
     return Path("core/bin/python").absolute()
 

@@ -58,7 +58,7 @@ def test_what_runs_before_an_environment_exists_needs_only_the_standard_library(
 
 
 def test_a_wheel_with_the_core_alone_runs_functions_and_names_the_missing_extra():
-    interpreter = programs.core_only_python()
+    interpreter = programs.core_only_python(newest=True)
     code = (
         "from importlib.util import find_spec; from remotetune import remote\n"
         "print(remote(lambda: [n for n in ('torch', 'jax', 'transformers') if find_spec(n)])())"
