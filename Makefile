@@ -53,7 +53,9 @@ $(VENV)/torch.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable ".[torch]"
 	@touch $@
 
+# MLflow brings scikit-learn, which no test needs and transformers would import in every process.
 $(VENV)/dev.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing remotetune with both engines, Kinetic, the trackers and the test tools into $(VENV)"
 	$(INSTALL) --editable ".[jax,torch,gke,gcs,s3,wandb,mlflow,tensorboard]" --group dev
+	$(BIN)/uv pip uninstall --quiet --python $(BIN)/python scikit-learn skops
 	@touch $@ $(VENV)/torch.installed

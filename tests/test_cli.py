@@ -12,6 +12,7 @@ from remotetune.recipes.settings import from_text, resolve
 from tests import programs
 
 
+@pytest.mark.long
 def test_the_built_in_example_teaches_the_real_model_json():
     """A shorter form of `make demo`."""
     flags = (
@@ -36,6 +37,7 @@ def test_the_built_in_example_teaches_the_real_model_json():
     )
 
 
+@pytest.mark.long
 def test_a_detached_run_is_followed_and_downloaded(checkpoint, capsys):
     settings = 'output = "run"\nsamples = ["Hi"]\n[train]\nsteps = 9'
     programs.write({"run.toml": f'model = "{checkpoint("llama")}"\n{settings}'})

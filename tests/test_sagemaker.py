@@ -132,6 +132,7 @@ def test_instances_that_torchrun_has_not_joined_are_refused(monkeypatch):
     assert "--nnodes" in Path("ml/output/failure").read_text()
 
 
+@pytest.mark.long
 def test_two_instances_train_together_and_the_first_delivers(checkpoint):
     jobs, port = [], str(servers.free_port())
     for host in (hosts := ["127.0.0.1", "localhost"]):

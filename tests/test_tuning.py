@@ -56,6 +56,7 @@ def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_late
     assert any("The mesh is dp=2, fsdp=1, tp=2" in line for line in job.logs())
 
 
+@pytest.mark.long
 def test_a_submitted_run_holds_its_output_until_it_is_collected(settings):
     job = run_tuning.submit(**settings, output="run")
     with pytest.raises(errors.OutputError, match="seed: 0 there, 1 now"):
@@ -80,6 +81,7 @@ def test_an_output_whose_host_is_gone_says_how_to_free_it(settings, monkeypatch)
         run_tuning.submit(**settings, output="run")
 
 
+@pytest.mark.long
 def test_a_recipe_inside_a_remote_function_writes_to_the_jobs_output(checkpoint):
     folder = checkpoint("llama")
     job = remote(
@@ -146,6 +148,7 @@ def test_a_lost_job_resumes_by_itself_and_a_cancelled_one_in_the_next_call(setti
     assert_same_curve(result, recipes.sft(**settings | {"output": None}), 1e-5)
 
 
+@pytest.mark.long
 def test_a_job_goes_on_past_a_damaged_checkpoint_and_says_how_to_merge_later(settings, capsys):
     settings["train"]["save_every"] = 1
     whole = recipes.sft(**settings, output="run")
@@ -157,6 +160,7 @@ def test_a_job_goes_on_past_a_damaged_checkpoint_and_says_how_to_merge_later(set
     assert "remotetune merge --adapter" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_ctrl_c_says_how_to_go_on_and_that_works(settings, monkeypatch, capsys):
     def interrupt(job):
         programs.eventually(lambda: job.status() == "succeeded")

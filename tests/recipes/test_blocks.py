@@ -45,6 +45,7 @@ def surprise(model):
 
 
 @pytest.mark.parametrize("quantize", [pytest.param("none", marks=pytest.mark.thorough), "nf4"])
+@pytest.mark.long
 def test_tunixs_trainer_trains_a_sharded_model_and_peft_loads_the_adapter(checkpoint, quantize):
     folder = checkpoint("gemma3_text-unusual")
     job = remote(through_tunix, accelerator="tpu-v5litepod", target="simulate")
@@ -111,6 +112,7 @@ def test_an_adapter_passes_through_either_engine_unchanged(checkpoint, engine):
         recipes.apply_lora(model)
 
 
+@pytest.mark.long
 def test_a_torch_mesh_is_torchs_own():
     code = "from remotetune import recipes; m = recipes.build_mesh(engine='torch')\n"
     code += "print(type(m).__name__, *m.mesh_dim_names)"
@@ -131,6 +133,7 @@ def test_a_continued_adapter_keeps_its_tokenizer(tune, checkpoint):
     assert saved.encode("<tool>", add_special_tokens=False) == [440]
 
 
+@pytest.mark.long
 def test_of_two_processes_one_saves_and_both_get_its_error(checkpoint):
     def work(folder, output):
         model = recipes.apply_lora(recipes.load_model(folder, engine="torch"))
