@@ -4,7 +4,10 @@ import contextlib
 import importlib
 import math
 import os
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from accelerate import utils as accelerate
@@ -95,6 +98,27 @@ def memory(device: torch.device) -> base.DeviceMemory:
         int(backend.max_memory_allocated(device)),
         torch.cuda.get_device_properties(device).total_memory if is_cuda else None,
     )
+
+
+def send(array: Any, device: torch.device) -> torch.Tensor:
+    """Whole numbers arrive as int64. From pinned memory, the host need not wait for the GPU."""
+    tensor = torch.from_numpy(array.astype(np.float32 if array.dtype.kind == "f" else np.int64))
+    is_cuda = device.type == "cuda"
+    return (tensor.pin_memory() if is_cuda else tensor).to(device, non_blocking=is_cuda)
+
+
+def fetch(tensor: torch.Tensor) -> Callable[[], Any]:
+    """What it returns waits for this tensor's array, and not for the work queued after it."""
+    if not tensor.is_cuda:
+        return lambda: tensor.cpu().numpy()
+    copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def wait() -> Any:
+        copied.synchronize()
+        return copy.numpy()
+
+    return wait
 
 
 def _own_index(kind: str) -> int:

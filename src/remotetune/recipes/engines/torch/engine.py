@@ -16,11 +16,18 @@ from remotetune.recipes import mesh
 from remotetune.recipes.data.pack import Bin, pack
 from remotetune.recipes.data.tokenize import Example, Tokens
 from remotetune.recipes.engines import base
-from remotetune.recipes.engines.torch import adapters, devices, loading, probe, processes
+from remotetune.recipes.engines.torch import (
+    adapters,
+    attention,
+    devices,
+    fused,
+    loading,
+    probe,
+    processes,
+)
 from remotetune.recipes.engines.torch.classifier import ClassScorer
 from remotetune.recipes.engines.torch.grid import Grid
 from remotetune.recipes.engines.torch.loss import Scorer
-from remotetune.recipes.engines.torch.optimizers import as_numpy
 from remotetune.recipes.engines.torch.spread import Spread
 from remotetune.recipes.engines.torch.trained import gathered
 from remotetune.recipes.notices import notice, without_loading_bars
@@ -90,6 +97,9 @@ class TorchEngine:
             if ".lora_dropout" in name or getattr(module, "gradient_checkpointing", False)
         ]
         network.eval()
+        attention.install(network)
+        if self.mesh.tp == 1:  # It splits products through hooks on their modules.
+            fused.install(network)
         self._scorer = ClassScorer(network) if setup.labels else self._token_scorer()
 
     def can_pack(self, bin_tokens: int, longest_row: int) -> bool:
@@ -99,13 +109,11 @@ class TorchEngine:
         return self._run(probe.packing_matches, *arguments)
 
     def forward(self, rounds: Sequence[base.Round]) -> base.Scored:
-        score = self._scorer.log_probabilities
-        return self._answer([(batch, self._run(score, batch)) for batch in self._own(rounds)])
+        return self._scored(self._scorer.log_probabilities, rounds)
 
     def classify(self, rounds: Sequence[base.Round]) -> base.Scored:
         assert isinstance(self._scorer, ClassScorer)
-        score = self._scorer.classes
-        return self._answer([(batch, self._run(score, batch)) for batch in self._own(rounds)])
+        return self._scored(self._scorer.classes, rounds)
 
     def seed_dropout(self, seed: int) -> None:
         # The processes that split a product share its input, and have to drop the same of it.
@@ -119,9 +127,9 @@ class TorchEngine:
         def value(batch: Bin) -> torch.Tensor:
             with self._mode(training=True):
                 scores = self._scorer.log_probabilities(batch).float()
-            scored.append((batch, scores.detach()))
+            scored.append((batch, devices.fetch(scores.detach())))
             part = loss.within([] if batch is _FILLER else [batch])
-            terms, runs = (torch.tensor(x, device=self._device) for x in (part.terms, batch.runs))
+            terms, runs = (devices.send(x, self._device) for x in (part.terms, batch.runs))
             sums = scores.new_zeros(len(terms)).index_add(0, runs, scores)
             result: torch.Tensor = loss.formula(torch, sums, terms)
             return result
@@ -234,9 +242,13 @@ class TorchEngine:
         filler = _FILLER if self.mesh.fsdp > 1 else None
         return [batch for bins in rounds if (batch := bins[self._grid.lane] or filler)]
 
-    def _answer(self, scored: list[tuple[Bin, torch.Tensor]]) -> base.Scored:
+    def _scored(self, score: Callable[[Bin], Any], rounds: Sequence[base.Round]) -> base.Scored:
+        bins = self._own(rounds)
+        return self._answer([(x, devices.fetch(self._run(score, x).float())) for x in bins])
+
+    def _answer(self, scored: list[tuple[Bin, Callable[[], Any]]]) -> base.Scored:
         own = scored if self._grid.answers_for_lane else []
-        return [(batch, as_numpy(scores)) for batch, scores in own if batch is not _FILLER]
+        return [(batch, wait()) for batch, wait in own if batch is not _FILLER]
 
     def _run(self, function: Callable[..., T], *arguments: Any) -> T:
         with self._mode(training=False):

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from remotetune.recipes.data.pack import Bin
+from remotetune.recipes.engines.torch import attention
+from remotetune.recipes.engines.torch.devices import send
 
 
 class Scorer:
@@ -39,11 +40,7 @@ class Scorer:
             return torch.cat([self._chunk_scores(*part) for part in chunks])
         # A label depends on one hidden state alone, so its gradient is a vector. Taking that while
         # the chunk's logits exist means that they are neither kept nor computed twice.
-        scores, slopes = [], []
-        for states, wanted in chunks:
-            part = self._chunk_scores(states.requires_grad_(), wanted)
-            slopes.append(torch.autograd.grad(part.sum(), states)[0])
-            scores.append(part.detach())
+        scores, slopes = zip(*(self._with_slopes(*part) for part in chunks), strict=True)
         # Adds zero, with the right gradient.
         return torch.cat(scores) + ((hidden - hidden.detach()) * torch.cat(slopes)).sum(1)
 
@@ -77,40 +74,41 @@ class Scorer:
     def _chunk_scores(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return _scores(self.logits(hidden), targets)
 
+    def _with_slopes(
+        self, hidden: torch.Tensor, targets: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """autograd would make two more tensors of the logits' size."""
+        logits, wanted = self.logits(hidden.requires_grad_()), targets[:, None]
+        every = logits.detach().log_softmax(1, dtype=torch.float32)
+        scores = every.gather(1, wanted)
+        errors = every.exp_().scatter_(1, wanted, scores.expm1())
+        return scores[:, 0], -torch.autograd.grad(logits, hidden, errors.to(logits.dtype))[0]
+
     def _inputs(self, batch: Bin) -> dict[str, Any]:
         inputs = {"input_ids": self._tensor(batch.tokens), "use_cache": False}
         if batch.lengths is not None:
             return inputs | {
                 "attention_mask": self._tensor(batch.positions < batch.lengths[:, None])
             }
-        positions = self._tensor(batch.positions)
         return inputs | {
-            "position_ids": positions,
-            "attention_mask": self._tree_mask(batch, positions[0]),
+            "position_ids": self._tensor(batch.positions),
+            "attention_mask": self._tree_mask(batch),
         }
 
-    def _tree_mask(self, batch: Bin, positions: torch.Tensor) -> Any:
-        index = torch.arange(len(positions), device=positions.device)
-        query, key = index[:, None], index[None, :]
-        allowed = (key <= query) & (query < self._tensor(batch.subtree_end))
+    def _tree_mask(self, batch: Bin) -> Any:
+        def mask(window: int | None) -> torch.Tensor:
+            return attention.tree_mask(batch, window, self._dtype, self._network.device)
+
         kinds = set(getattr(self._config, "layer_types", None) or ["sliding_attention"])
         if not self.window or "sliding_attention" not in kinds:
-            return self._additive(allowed)
+            return mask(None)
         # A model that is given a mask no longer applies its window.
-        near = self._additive(allowed & (positions[:, None] - positions[None, :] < self.window))
         if kinds == {"sliding_attention"}:
-            return near  # Models with one kind of layer fail on a dictionary.
-        return {"full_attention": self._additive(allowed), "sliding_attention": near}
-
-    def _additive(self, allowed: torch.Tensor) -> torch.Tensor:
-        """Eager attention would add a boolean mask to its scores, and be silently wrong."""
-        dtype = self._dtype
-        return torch.zeros_like(allowed, dtype=dtype).masked_fill_(
-            ~allowed, torch.finfo(dtype).min
-        )[None, None]
+            return mask(self.window)  # Models with one kind of layer fail on a dictionary.
+        return {"full_attention": mask(None), "sliding_attention": mask(self.window)}
 
     def _tensor(self, array: Any) -> torch.Tensor:
-        return torch.from_numpy(array.astype(np.int64)).to(self._network.device)
+        return send(array, self._network.device)
 
 
 def _scores(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

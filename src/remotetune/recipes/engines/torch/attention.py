@@ -1,0 +1,139 @@
+"""Attention over a tree that skips what the tree masks.
+
+A model is given the whole mask, with the faster way attached to it. One that makes another mask
+of it loses the attachment, and is slower but right.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from remotetune.recipes.data import sparsity
+from remotetune.recipes.data.pack import Bin
+from remotetune.recipes.engines.torch import flex
+from remotetune.recipes.engines.torch.devices import send
+
+# Takes queries, keys and values as [1, heads, length, width], and the scale. Its result has the
+# length before the heads.
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+
+_NAME = "remotetune_tree"
+
+
+def install(network: Any) -> None:
+    config = network.config.get_text_config()
+    if config._attn_implementation == "sdpa" and network.is_backend_compatible():
+        transformers.AttentionInterface.register(_NAME, _attention)
+        transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
+        config._attn_implementation = _NAME
+
+
+def tree_mask(batch: Bin, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """It is additive, since eager attention would add a boolean one and be silently wrong."""
+    positions, subtree_end = (send(x[0], device) for x in (batch.positions, batch.subtree_end))
+    index = torch.arange(len(positions), device=device)
+    allowed = (index <= index[:, None]) & (index[:, None] < subtree_end)
+    if window:
+        allowed &= positions[:, None] - window < positions
+    mask = torch.zeros(1, 1, *allowed.shape, dtype=dtype, device=device)
+    mask.masked_fill_(~allowed, torch.finfo(dtype).min)
+    attend: Attend | None = None
+    if device.type == "cpu":
+        attend = functools.partial(_InBlocks.apply, _blocks(batch, window, mask))
+    elif device.type == "cuda":
+        attend = flex.over(batch, window, device)
+    mask.attend = attend
+    return mask
+
+
+def _attention(
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    attend = getattr(mask, "attend", None)
+    if attend and not options.get("dropout") and queries.shape[2:] == values.shape[2:]:
+        scale = options.get("scaling") or queries.shape[-1] ** -0.5
+        # Under autocast, rotation may have widened the first two.
+        mixed = attend(queries.to(values.dtype), keys.to(values.dtype), values, scale)
+        if mixed is not None:
+            return mixed, None
+    whole: tuple[Tensor, None] = sdpa_attention_forward(
+        module, queries, keys, values, mask, **options
+    )
+    return whole
+
+
+class _Block(NamedTuple):
+    queries: slice
+    # The keys that any of them sees, and the mask between the two.
+    keys: Tensor
+    mask: Tensor
+
+
+def _blocks(batch: Bin, window: int | None, mask: Tensor) -> list[_Block]:
+    found = []
+    for queries in sparsity.stretches(batch.subtree_end[0]):
+        keys = torch.from_numpy(sparsity.seen_from(batch, queries, window))
+        found.append(_Block(queries, keys, mask[0, 0, queries, keys].float()))
+    return found
+
+
+class _InBlocks(torch.autograd.Function):
+    """For a CPU. No block's scores are kept, and keys are not repeated for the heads of a group."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        blocks: list[_Block],
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+    ) -> Tensor:
+        mixed = queries.new_empty(queries.transpose(1, 2).shape)
+        with torch.autocast("cpu", enabled=False):
+            for block in blocks:
+                _, _, seen, weights = _weigh(block, queries, keys, values, scale)
+                _put(mixed.transpose(1, 2), block, weights @ seen)
+        context.save_for_backward(queries, keys, values)
+        context.blocks, context.scale = blocks, scale
+        return mixed
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values = context.saved_tensors
+        of_queries = torch.empty_like(queries)
+        of_keys, of_values = torch.zeros(2, *keys.shape)
+        for block in context.blocks:
+            asked, offered, seen, weights = _weigh(block, queries, keys, values, context.scale)
+            of_mixed = _take(slope.transpose(1, 2), block, len(seen))
+            of_values[0].index_add_(1, block.keys, weights.mT @ of_mixed)
+            of_scores = (of_mixed @ seen.mT).mul_(weights)
+            of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
+            of_keys[0].index_add_(1, block.keys, of_scores.mT @ asked)
+            _put(of_queries, block, (of_scores @ offered).mul_(context.scale))
+        return None, of_queries, of_keys, of_values, None
+
+
+def _weigh(
+    block: _Block, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The block's scaled queries, keys and values in float32, by group, and its weights."""
+    offered, seen = (x[0].index_select(1, block.keys).float() for x in (keys, values))
+    asked = _take(queries, block, len(seen)) * scale
+    scores = asked @ offered.mT
+    scores.view(-1, *block.mask.shape).add_(block.mask)
+    return asked, offered, seen, scores.softmax(-1)
+
+
+def _take(by_head: Tensor, block: _Block, groups: int) -> Tensor:
+    return by_head[0, :, block.queries].reshape(groups, -1, by_head.shape[-1]).float()
+
+
+def _put(by_head: Tensor, block: _Block, by_group: Tensor) -> None:
+    by_head[0, :, block.queries] = by_group.view(by_head.shape[1], -1, by_head.shape[-1])

@@ -1,0 +1,117 @@
+"""torch's flex attention, with a block mask made from a tree."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from remotetune.recipes.data import sparsity
+from remotetune.recipes.data.pack import Bin, pack
+from remotetune.recipes.data.tokenize import Example, Tokens
+from remotetune.recipes.engines.torch.devices import send
+from remotetune.recipes.memory import is_out_of_memory
+from remotetune.recipes.notices import notice
+
+BLOCK = 128
+# A shorter bin has next to no block to skip.
+_SHORTEST = 2 * BLOCK + 1
+# The relative error that 16 bits can explain.
+_TOLERANCE = 0.03
+
+
+def over(batch: Bin, window: int | None, device: torch.device) -> Callable[..., Any] | None:
+    """Attention for this bin. It returns None for heads that the kernel cannot take."""
+    if batch.tokens.shape[1] < _SHORTEST:
+        return None
+    mask = block_mask(batch, window, device)
+
+    def attend_if_able(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Any:
+        heads = queries.shape[1], keys.shape[1], keys.shape[3]
+        kernel = _kernel(heads, values.dtype, device) if values.itemsize == 2 else None
+        return kernel and attend(kernel, mask, queries, keys, values, scale)
+
+    return attend_if_able
+
+
+def block_mask(batch: Bin, window: int | None, device: torch.device) -> BlockMask:
+    """For the bin padded to whole blocks, where padding sees itself alone."""
+    spare = -batch.tokens.shape[1] % BLOCK
+    places = np.pad(batch.positions[0], (0, spare))
+    ends = np.maximum(np.pad(batch.subtree_end[0], (0, spare)), np.arange(1, len(places) + 1))
+    # A window becomes the first position that each query sees, so both kinds share a kernel.
+    firsts = places - (window or len(places)) + 1
+    some, every = sparsity.blocks(np, places, ends, firsts, BLOCK)
+    positions, subtree_end, first = (send(x, device) for x in (places, ends, firsts))
+
+    def sees(line: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < subtree_end[key]) & (first[query] <= positions[key])
+
+    def listed(chosen: Any) -> list[Tensor]:
+        parts = chosen.sum(1), np.argsort(~chosen, 1, kind="stable")
+        return [send(part, device).int()[None, None] for part in parts]
+
+    return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK, sees)
+
+
+def attend(
+    kernel: Any, mask: BlockMask, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+) -> Tensor:
+    length = queries.shape[2]
+    padded = (
+        functional.pad(x, (0, 0, 0, -length % BLOCK)).contiguous() for x in (queries, keys, values)
+    )
+    with torch.autocast(queries.device.type, enabled=False):
+        mixed = kernel(*padded, block_mask=mask, scale=scale, enable_gqa=True)
+    return mixed[:, :, :length].transpose(1, 2).contiguous()
+
+
+@functools.cache
+def _kernel(heads: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Any:
+    """It needs Triton, a C compiler and heads that suit the GPU, so it is tried before use."""
+    kernel = torch.compile(flex_attention)
+    try:
+        # The first use may lie within a checkpointed layer, which must not see these tensors.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+            # After a second length, torch compiles for every length.
+            for rows in (3, 4):
+                _compare(kernel, rows, heads, dtype, device)
+    except Exception as error:  # Each layer of the compiler has errors of its own.
+        if is_out_of_memory(error):
+            raise
+        reason = str(error).strip().partition("\n")[0][:200]
+        notice(f"Flex attention cannot run here, so attention takes longer: {reason}")
+        return None
+    return kernel
+
+
+def _compare(
+    kernel: Any, rows: int, heads: tuple[int, int, int], dtype: torch.dtype, device: torch.device
+) -> None:
+    """Rows end to end, against plain causal attention on each."""
+    length = BLOCK - 9
+    row = Example((Tokens(np.zeros(length + 1, np.int32), np.arange(length + 1) > 0),), False)
+    [batch] = pack([row] * rows, "concat", rows * length)
+    draw = torch.Generator().manual_seed(0)
+    *inputs, slope = (
+        torch.randn(1, count, rows * length, heads[2], generator=draw).to(device, dtype)
+        for count in (heads[0], heads[1], heads[1], heads[0])
+    )
+    apart = (x.requires_grad_()[0].unflatten(1, (rows, length)).transpose(0, 1) for x in inputs)
+    plain = functional.scaled_dot_product_attention(*apart, is_causal=True, enable_gqa=True)
+    ours = attend(kernel, block_mask(batch, None, device), *inputs, heads[2] ** -0.5)
+    expected, found = (
+        (mixed, *torch.autograd.grad(mixed, inputs, slope))
+        for mixed in (plain.transpose(0, 1).flatten(1, 2)[None], ours.transpose(1, 2))
+    )
+    for wanted, got in zip(expected, found, strict=True):
+        if not (wanted - got).float().norm() <= _TOLERANCE * wanted.float().norm():
+            raise ArithmeticError("its results differ from those of plain attention")
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor.detach()

@@ -1,0 +1,164 @@
+"""Gives a model's frozen modules a forward and backward pass that keep less and copy less.
+
+The modules and their parameters stay where transformers and PEFT put them. Those that are not
+known here, or are quantised, trained or split, run as they came.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import peft
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from remotetune.recipes.engines.torch.products import times
+
+# What each family adds to its norms' weights. All have the same gated MLP.
+_FAMILIES = {"Llama": 0, "Mistral": 0, "Qwen2": 0, "Qwen3": 0, "Gemma2": 1, "Gemma3": 1}
+
+
+class _Activation(NamedTuple):
+    value: Callable[[Tensor], Tensor]
+    # From the gradient of the value, and the input.
+    gradient: Callable[[Tensor, Tensor], Tensor]
+
+
+_ACTIVATIONS = {
+    "SiLUActivation": _Activation(functional.silu, torch.ops.aten.silu_backward),
+    "GELUTanh": _Activation(
+        functools.partial(functional.gelu, approximate="tanh"),
+        functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),
+    ),
+}
+
+
+def install(network: torch.nn.Module) -> None:
+    for module in network.modules():
+        kind = type(module)
+        is_known = kind.__module__.startswith("transformers.models.")
+        if _is_frozen_linear(module):
+            module.forward = functools.partial(_linear, module)
+        elif is_known and kind.__name__.removesuffix("RMSNorm") in _FAMILIES:
+            if _is_frozen(module):
+                offset = _FAMILIES[kind.__name__.removesuffix("RMSNorm")]
+                module.forward = functools.partial(_norm, module, offset)
+        elif is_known and kind.__name__.removesuffix("MLP") in _FAMILIES:
+            activation = _ACTIVATIONS.get(type(module.act_fn).__name__)
+            if activation and _is_frozen_linear(module.down_proj):
+                module.forward = functools.partial(_mlp, module, activation)
+
+
+def _is_frozen(module: torch.nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _is_frozen_linear(module: Any) -> bool:
+    """With or without an adapter."""
+    base = module.base_layer if type(module) is peft.tuners.lora.Linear else module
+    return type(base) is torch.nn.Linear and _is_frozen(base)
+
+
+def _drops_out(module: Any) -> bool:
+    dropout = module.lora_dropout["default"] if hasattr(module, "base_layer") else None
+    return isinstance(dropout, torch.nn.Dropout) and dropout.training
+
+
+def _linear(
+    module: Any, x: Tensor, gate: Tensor | None = None, activation: _Activation | None = None
+) -> Tensor:
+    if _drops_out(module):
+        return type(module).forward(module, x if activation is None else activation.value(gate) * x)
+    base, kind = getattr(module, "base_layer", module), x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    a = b = None
+    if base is not module:
+        a, b = (side["default"].weight.to(dtype) for side in (module.lora_A, module.lora_B))
+    scale = 0 if base is module else module.scaling["default"]
+    weight = base.weight.to(dtype)
+    return _Projection.apply(x.to(dtype), gate, a, b, weight, base.bias, scale, activation)
+
+
+def _mlp(module: Any, activation: _Activation, x: Tensor) -> Tensor:
+    gate = module.gate_proj(x)
+    return _linear(module.down_proj, module.up_proj(x), gate, activation)
+
+
+def _norm(module: Any, offset: int, x: Tensor) -> Tensor:
+    epsilon = module.eps if offset else module.variance_epsilon
+    if x.is_cuda and not offset and x.dtype == module.weight.dtype:  # One kernel, only there.
+        with torch.autocast("cuda", enabled=False):
+            return functional.rms_norm(x, x.shape[-1:], module.weight, epsilon)
+    return _Norm.apply(x, module.weight.float() + offset, epsilon)
+
+
+class _Projection(torch.autograd.Function):
+    """A frozen matrix with any adapter. With a gate, it takes `activation(gate) * x`.
+
+    That product and the activation are half of what a plain MLP keeps. Here they are made again.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        x: Tensor,
+        gate: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: float,
+        activation: _Activation | None,
+    ) -> Tensor:
+        rows = (activation.value(gate).mul_(x) if activation else x).reshape(-1, x.shape[-1])
+        result, narrow = times(rows, weight.T), None
+        if bias is not None:
+            result += bias
+        if a is not None and b is not None:
+            narrow = rows @ a.T
+            result.addmm_(narrow, b.T, alpha=scale)
+        kept = x if activation or a is not None else None
+        context.save_for_backward(kept, gate, a, b, weight, narrow)
+        context.scale, context.activation = scale, activation
+        # A view would make torch refuse a model that changes its output in place.
+        return result.view(*x.shape[:-1], -1).detach()
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, a, b, weight, narrow = context.saved_tensors
+        activation, shape = context.activation, (*slope.shape[:-1], -1)
+        slope = slope.reshape(-1, slope.shape[-1])
+        opened = activation.value(gate) if activation else None
+        of_x = times(slope, weight) if any(context.needs_input_grad[:2]) else None
+        of_gate = of_a = of_b = None
+        if a is not None:
+            of_narrow = (slope @ b).mul_(context.scale)
+            of_a = of_narrow.T @ (opened * x if activation else x).reshape(len(slope), -1)
+            of_b = (slope.T @ narrow).mul_(context.scale)
+            if of_x is not None:
+                of_x.addmm_(of_narrow, a)
+        if of_x is not None:
+            of_x = of_x.view(shape)
+            if opened is not None:
+                opened.mul_(of_x)
+                of_x, of_gate = opened, activation.gradient(of_x.mul_(x), gate)
+        return of_x, of_gate, of_a, of_b, None, None, None, None
+
+
+class _Norm(torch.autograd.Function):
+    """An RMS norm with a frozen float32 weight."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        factor = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        context.save_for_backward(x, weight, factor)
+        return (x * factor).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, factor = context.saved_tensors
+        weighted = slope * weight
+        along = (weighted * x).mean(-1, keepdim=True).mul_(factor.square())
+        return weighted.addcmul_(x, along, value=-1).mul_(factor).to(x.dtype), None, None

@@ -1,0 +1,24 @@
+"""Multiplies matrices with whichever of torch's libraries suits the processor."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+# With fewer rows a product waits for memory, whichever library takes it.
+_FEWEST_ROWS = 32
+
+
+def times(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """`x @ matrix` for two matrices, with no gradient."""
+    if x.is_cpu and x.dtype == torch.float32 and len(x) >= _FEWEST_ROWS and _prefers_onednn():
+        return torch.ops.mkldnn._linear_pointwise(x, matrix.T, None, "none", [], "")
+    return x @ matrix
+
+
+@functools.cache
+def _prefers_onednn() -> bool:
+    """torch gives float32 to Intel's MKL, which on AMD's cores is a fifth slower than oneDNN."""
+    described = Path("/proc/cpuinfo")
+    is_amd = described.exists() and "AuthenticAMD" in described.read_text()
+    return is_amd and torch.backends.mkldnn.is_available()
