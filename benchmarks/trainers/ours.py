@@ -1,0 +1,54 @@
+"""remotetune, through its recipes and with its defaults."""
+
+import tempfile
+import time
+from typing import Any
+from unittest import mock
+
+from remotetune import TuningResult, recipes
+from remotetune.recipes.tasks.dpo import Dpo
+from trainers.work import BETA, LEARNING_RATE, Measurement, Work, mean_gap
+
+
+def tune(work: Work, engine: str, steps: int) -> TuningResult:
+    with tempfile.TemporaryDirectory() as output:
+        return getattr(recipes, work.task)(
+            model={"name": work.model, "adapter": work.adapter},
+            data={"path": work.data, "eval": 0, "shuffle": False},
+            train={
+                "steps": steps,
+                "batch_size": work.batch_size,
+                "learning_rate": LEARNING_RATE,
+                "schedule": "constant",
+                "warmup": 0,
+            },
+            dpo={"beta": BETA},
+            engine=engine,
+            samples=[],
+            output=output,
+        )
+
+
+def measure(work: Work, engine: str) -> Measurement:
+    """JAX is timed in a second epoch, when every shape is compiled.
+
+    The peers score DPO's reference in each step, so a step of ours bears its share of that too.
+    """
+    epochs = 2 if engine == "jax" else 1
+    begin, reference = Dpo.begin, [0.0]
+
+    def timed_begin(task: Dpo, engine: Any, layout: Any, steps: Any) -> Any:
+        steps = list(steps)
+        begin(task, engine, layout, steps if epochs > 1 else steps[:1])
+        started = time.monotonic()
+        scores = begin(task, engine, layout, steps[1:])
+        reference[0] = (time.monotonic() - started) / len(steps[1:])
+        return scores
+
+    with mock.patch.object(Dpo, "begin", timed_begin):
+        result = tune(work, engine, epochs * work.steps)
+    return Measurement(
+        mean_gap([line["elapsed"] for line in result.history[-work.steps :]]) + reference[0],
+        result.history[work.steps - 1]["loss"],
+        result.metrics["peak_memory_bytes"],
+    )

@@ -1,0 +1,100 @@
+"""Time per training step and peak memory, beside the peers of each engine.
+
+python benchmarks/training.py FOLDER [--work NAME...] [--engine NAME...] [--steps N] [--rounds N]
+
+The trainers take turns, each in a process of its own, on the same rows in the same order, from
+the same adapter, with the same optimizer, number type and threads. The last loss shows that they
+did the same work.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import arithmetic
+import workloads
+from remotetune.recipes.sections import DEFAULT_MODEL
+from tables import print_table, spread
+from trainers import on_jax, on_torch, ours
+from trainers.work import Measurement, Work, isolated
+
+OURS = "remotetune"
+HEADER = (
+    *("Work", "Trainer", "Seconds per step", "Speed, of the fastest peer's"),
+    *("Peak MiB", "Of that peer's", "Last loss", "Of the matmul rate"),
+)
+
+Trainer = Callable[[Work], Measurement]
+
+
+def trainers(engine: str, task: str, device: str) -> dict[str, Trainer]:
+    own = {OURS: partial(ours.measure, engine=engine)}
+    if engine == "jax":
+        return {"Tunix": on_jax.tunix_trainer} | own
+    variants = {"TRL, padded": {}}
+    if task == "sft":  # TRL's DPO trainer ignores this option.
+        variants["TRL, padding-free"] = {"padding_free": True}
+    if device != "cpu" and find_spec("liger_kernel"):
+        variants["TRL with Liger"] = {"use_liger_kernel": True}
+    trl = {name: partial(on_torch.trl_trainer, options=given) for name, given in variants.items()}
+    return trl | {"PEFT loop": on_torch.bare_loop} | own
+
+
+def rows(name: str, measured: dict[str, list[Measurement]], least: float) -> list[list[str]]:
+    """`least` is the time that the step's arithmetic takes at the machine's matmul rate."""
+    seconds = {key: [run.seconds_per_step for run in runs] for key, runs in measured.items()}
+    typical = {key: statistics.median(values) for key, values in seconds.items()}
+    peaks = {key: max(run.peak_bytes for run in runs) for key, runs in measured.items()}
+    peer = min(measured.keys() - {OURS}, key=typical.__getitem__)
+    return [
+        [
+            name,
+            key,
+            spread(seconds[key], 2 if least > 0.1 else 4),
+            f"{typical[peer] / typical[key]:.2f}",
+            f"{peaks[key] / 2**20:.0f}",
+            f"{peaks[key] / peaks[peer]:.2f}",
+            f"{runs[0].last_loss:.4f}",
+            f"{least / typical[key]:.0%}",
+        ]
+        for key, runs in measured.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--work", nargs="+", choices=workloads.WORKLOADS)
+    parser.add_argument("--engine", nargs="+", choices=["torch", "jax"])
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="for Tunix, a Llama in one file")
+    parser.add_argument("--steps", type=int, default=4, help="timed, after one that is not")
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+
+    # The torch engine would leave a TPU idle.
+    for engine in given.engine or (["jax"] if find_spec("libtpu") else ["torch", "jax"]):
+        device, rate = isolated(engine, arithmetic.best_rate, engine)
+        table = []
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in given.work or workloads.WORKLOADS:
+                sizes = given.steps + 1, given.batch_size
+                work = workloads.prepare(name, given.folder, Path(scratch), given.model, *sizes)
+                contenders = trainers(engine, work.task, device)
+                measured: dict[str, list[Measurement]] = {key: [] for key in contenders}
+                for _ in range(given.rounds):
+                    for key, trainer in contenders.items():
+                        measured[key].append(isolated(engine, trainer, work))
+                        print(f"{name}, {key}: {measured[key][-1]}", file=sys.stderr)
+                needed = isolated("jax", arithmetic.needed_per_step, work)
+                table += rows(name, measured, needed / rate)
+        print_table(f"Training with {engine} on {device}: {rate / 1e9:,.0f} GFLOP/s", HEADER, table)
+
+
+if __name__ == "__main__":
+    main()

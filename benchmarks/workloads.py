@@ -1,0 +1,63 @@
+"""The rows that the training benchmarks take, and the adapter that they start from."""
+
+import json
+import random
+from pathlib import Path
+
+from remotetune import recipes
+from remotetune.recipes.data.rows import load_table
+from remotetune.recipes.sections import DataConfig
+from trainers.work import Work, isolated
+
+# The task, and the file in the folder of data.
+WORKLOADS = {
+    "instructions": ("sft", "instructions.json"),
+    "preferences": ("dpo", "preferences.json"),
+    "maths": ("sft", "gsm8k-train.jsonl"),
+    "unshared": ("sft", None),
+}
+# Each is one token to SmolLM2.
+_WORDS = "red blue green cat dog bird tree river stone house road field cloud rain sun moon".split()  # noqa: SIM905
+
+
+def prepare(name: str, folder: Path, scratch: Path, model: str, steps: int, size: int) -> Work:
+    task, file = WORKLOADS[name]
+    rows = _first(folder / file, task, steps * size) if file else _unshared(steps * size)
+    data, adapter = scratch / f"{name}-{steps}-{size}.jsonl", scratch / "adapter"
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if not adapter.exists():
+        isolated("jax", _new_adapter, model, adapter)
+    return Work(task, model, data, adapter, steps, size)
+
+
+def _first(path: Path, task: str, count: int) -> list[dict[str, object]]:
+    """As conversations, which TRL reads too."""
+    table = load_table(path, DataConfig(), task)
+    if len(table) < count:
+        raise SystemExit(f"{path} has {len(table)} rows, and the steps need {count}.")
+    return [
+        {
+            "prompt": row.messages[:-1],
+            "chosen": row.messages[-1:],
+            "rejected": row.rejected.messages[-1:],
+        }
+        if row.rejected
+        else {"messages": row.messages}
+        for row in table[:count]
+    ]
+
+
+def _unshared(count: int) -> list[dict[str, object]]:
+    """The worst case for a tree: random words, nearly all learned, in rows of one length."""
+    draw = random.Random(0)
+    return [
+        {
+            "prompt": " ".join(draw.choices(_WORDS, k=8)),
+            "completion": " ".join(["The", *draw.choices(_WORDS, k=100)]),
+        }
+        for _ in range(count)
+    ]
+
+
+def _new_adapter(model: str, folder: Path) -> None:
+    recipes.save_adapter(recipes.apply_lora(recipes.load_model(model), rank=16), folder)
