@@ -1,6 +1,7 @@
 """What every target has to do."""
 
 import asyncio
+import atexit
 import os
 import random
 import re
@@ -411,3 +412,57 @@ def test_download_replaces_nothing_unasked():
     programs.write({"earlier/a": "the"})
     assert (job.download("earlier") / "a").read_text() == "theirs"
     assert (job.download("got", overwrite=True) / "a").read_text() == "theirs"
+
+
+def test_a_warm_worker_takes_the_next_job_with_its_code_and_variables(target, token):
+    script = """
+        import os, sys, time
+        from remotetune import context, remote
+
+        @remote(keep_warm=60, capture_env_vars=["HF_TOKEN", "RUN_*"])
+        def look(pause=0):
+            import helper
+            print("in", context().job_id, os.environ["HF_TOKEN"])
+            time.sleep(pause)
+            (context().output_dir / "value").write_text(helper.VALUE)
+            return os.getpid(), helper.VALUE, os.getenv("RUN_A"), os.environ["HF_TOKEN"][-1]
+
+        os.environ.update(RUN_A="a", HF_TOKEN=os.environ["HF_TOKEN"] + "1")
+        first = look.submit().result()
+        open("helper.py", "w").write("VALUE = 'new'")
+        del os.environ["RUN_A"]
+        os.environ["HF_TOKEN"] += "2"
+        second = look.submit().result()
+        print(first[0], first[0] == second[0], first[1:], second[1:])
+        look.submit(600)
+    """
+    programs.write({"app/main.py": script, "app/helper.py": "VALUE = 'old'"})
+    if target.startswith("gke"):
+        with pytest.raises(errors.TargetError, match="keep_warm does not work on GKE"):
+            remote(abs, keep_warm=60)(1)
+        return
+    pid, rest = programs.python("main.py", cwd="app").split(" ", 1)
+    assert rest == "True ('old', 'a', '1') ('new', None, '2')"
+    _, second, third = jobs()
+    assert list(second.logs()) == [f"in {second.id} ***"]
+    assert (second.download("got") / "value").read_text() == "new"
+    assert next(third.logs(follow=True)) == f"in {third.id} ***"
+    assert [words for words in programs.processes_holding(token) if "ssh" not in words[0]] == []
+    assert programs.is_running(int(pid))
+    third.cancel()
+    assert (third.status(), programs.is_running(int(pid))) == ("cancelled", False)
+
+
+@pytest.mark.above_targets
+def test_a_warm_worker_exits_by_itself_and_runs_its_exit_handlers(target, meeting):
+    if target.startswith("gke"):
+        pytest.skip("it is refused there")
+
+    @remote(keep_warm=1)
+    def linger():
+        atexit.register((meeting / "exited").touch)
+        return os.getpid(), os.getppid(), subprocess.Popen(["sleep", "600"]).pid
+
+    pids = linger()
+    programs.eventually(lambda: not any(map(programs.is_running, pids)))
+    assert (meeting / "exited").exists()

@@ -122,3 +122,26 @@ def test_each_ranks_files_come_back_while_a_script_still_runs():
     [job] = jobs()
     programs.eventually(lambda: len(list(job.download("got").rglob("rank"))) == 2, seconds=120)
     assert [Path("got", name).read_text() for name in ("rank", "rank-1/rank")] == ["0", "1"]
+
+
+@pytest.mark.above_targets
+def test_a_gang_stays_warm_as_a_whole_or_not_at_all(gang_target, meeting):
+    if gang_target.startswith("gke"):
+        pytest.skip("keep_warm is refused there")
+
+    @remote(hosts=2, accelerator="cpu", keep_warm=60)
+    def look(name):
+        (meeting / f"{name}-{context().rank}").write_text(f"{os.getpid()} {os.environ['N']}\n")
+        if name == "failing" and context().rank:
+            raise KeyError("shard")
+
+    def seen(name, number):
+        look.options(env={"N": number})(name)
+        return [programs.pids_in(meeting / f"{name}-{rank}") for rank in (0, 1)]
+
+    assert seen("first", "1") == seen("second", "1")
+    (one, first), (other, second) = seen("changed", "2")
+    assert (first, second) == (2, 2)
+    with pytest.raises(KeyError, match="shard"):
+        seen("failing", "2")
+    assert not any(map(programs.is_running, (one, other)))

@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,21 @@ def test_a_mirror_keeps_links_within_the_folder_and_copies_what_others_lead_to(h
     shutil.rmtree("a/last")
     Path("a/last").symlink_to("2")
     assert mirrored() == ({"b/last": "2"}, "two", "far")
+
+
+def test_a_file_is_hashed_again_only_when_it_has_changed(monkeypatch):
+    monkeypatch.setattr(content, "_SETTLED_SECONDS", 0)
+    read, checksum = [], content.checksum
+    monkeypatch.setattr(content, "checksum", lambda path: read.append(path) or checksum(path))
+    files = {"a": Path("a").absolute()}
+
+    def write(text):
+        Path("a").write_text(text)
+        os.utime("a", (1, 1))  # As `cp -p` and `tar` do.
+        time.sleep(0.05)
+
+    write("one")
+    first = content.manifest(files)
+    assert (content.manifest(files), len(read)) == (first, 1)
+    write("two")
+    assert content.manifest(files) != first

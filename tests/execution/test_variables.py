@@ -101,3 +101,9 @@ def test_masking_does_not_depend_on_how_the_stream_is_cut(parts, size):
     text, masker = "".join(parts), Masker(["abac"])
     shown = [masker.feed(text[start : start + size]) for start in range(0, len(text), size)]
     assert "".join(shown) + masker.feed("", final=True) == text.replace("abac", "***")
+
+
+def test_the_worker_keeps_its_caches_in_the_callers_home(monkeypatch):
+    monkeypatch.delenv("REMOTETUNE_HOME")
+    programs.write({".env": "REMOTETUNE_HOME=relative"})
+    assert remote(os.getenv)("REMOTETUNE_HOME") == str(Path("relative").resolve())

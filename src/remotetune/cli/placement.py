@@ -25,6 +25,7 @@ def add_flags(parser: argparse.ArgumentParser, *, for_a_job: bool) -> None:
         add("retries", type=int, metavar="N", help="new attempts after a lost host")
         add("timeout", type=float, metavar="SECONDS", help="how long the job may run")
         add("spot", action="store_true", help="ask for preemptible capacity")
+        add("keep_warm", type=float, metavar="SECONDS", help="keep the worker for the next job")
 
 
 def options(arguments: argparse.Namespace) -> "Options":

@@ -4,8 +4,6 @@ import functools
 import io
 import shlex
 import sys
-import zipfile
-from importlib import metadata
 from pathlib import Path
 
 from remotetune.execution import content, protocol, wire
@@ -15,31 +13,45 @@ _PACKAGE = Path(__file__).parents[1]
 
 def start(shell: wire.Channel, service: str, *, home: str = "", python: str = "") -> None:
     """Afterwards `shell` speaks to the module `service`. No word goes on a command line."""
-    name, archive = runtime()
     settings = {
         "home": home,
         "python": python or protocol.python_version(),
         "loader": (_PACKAGE / "execution/host/loader.py").read_text(),
-        "runtime": name,
+        "runtime": runtime_name(),
         "service": service,
     }
     assignments = "".join(f"{key}={shlex.quote(value)}\n" for key, value in settings.items())
     # The braces make the shell read the whole script before any command can read its input.
     script = f"{{\n{assignments}{(_PACKAGE / 'execution/bootstrap.sh').read_text()}}}\n"
     if shell.exchange(script.encode()) == b"send":
-        shell.exchange(wire.frame(archive))
+        shell.exchange(wire.frame(runtime_archive()))
 
 
 @functools.cache
-def runtime() -> tuple[str, bytes]:
-    """This copy of remotetune: its digest, and its files as a zip."""
-    files = dict(content.walk(_PACKAGE, lambda path, is_folder: path.name == "__pycache__"))
+def _files() -> dict[str, bytes]:
+    """Read once, so that the name and the archive agree even if remotetune is being edited."""
+    found = content.walk(_PACKAGE, lambda path, is_folder: path.name == "__pycache__")
+    return {name: path.read_bytes() for name, path in found}
+
+
+@functools.cache
+def runtime_name() -> str:
+    """The digest of this copy of remotetune."""
+    return content.digest({name: content.checksum_of([raw]) for name, raw in _files().items()})
+
+
+@functools.cache
+def runtime_archive() -> bytes:
+    """Its files as a zip, which most hosts have already."""
+    import zipfile
+    from importlib import metadata
+
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as zipped:
-        for name, path in files.items():
-            zipped.writestr(f"remotetune/{name}", path.read_bytes())
+        for name, raw in _files().items():
+            zipped.writestr(f"remotetune/{name}", raw)
         # With its metadata, the copy can in turn say what it requires, and launch jobs itself.
         places = [str(_PACKAGE.parent), *sys.path]
         if found := next(iter(metadata.distributions(name="remotetune", path=places)), None):
             zipped.writestr("remotetune.dist-info/METADATA", found.read_text("METADATA") or "")
-    return content.digest(content.manifest(files)), archive.getvalue()
+    return archive.getvalue()

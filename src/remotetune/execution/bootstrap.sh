@@ -58,6 +58,8 @@ interpreter=$(find_python "$python" || find_python "${REMOTETUNE_PYTHON:->=3.11}
             "and uv could not fetch it:" "$said" "Install Python $python on the host."
 }
 
+# Without bytecode, every job would compile remotetune again. It is only written in our own folders.
+unset PYTHONDONTWRITEBYTECODE
 REMOTETUNE_UV=$uv
 export REMOTETUNE_UV
 exec "$interpreter" -I -c "$loader" "$home" "$runtime" "$service"

@@ -177,7 +177,10 @@ class _Filter:
             rules = [(base, spec) for base, spec in rules if spec is not _USUALLY_NOT]
         ignored = False
         for base, spec in (*rules, self._own_rules):
-            verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+            if not len(spec):  # Most folders have no rules of their own.
+                continue
+            name = str(path).removeprefix(str(base)).lstrip("/")
+            verdict = spec.check_file(name + "/" * is_folder).include
             ignored = ignored if verdict is None else verdict
         if is_folder and not ignored:
             self._rules[path] = [*rules, self._git_rules(path)]

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
@@ -16,20 +17,28 @@ Manifest = Mapping[str, str]
 
 # Stored files carry this modification time, so a later write to one shows.
 _STAMP = 946_684_800
+# A file system's clock may be so coarse that two writes within this time look like one.
+_SETTLED_SECONDS = 3
+
+_blobs: dict[str, tuple[tuple[int, ...] | None, str]] = {}
 
 
 def walk(root: Path, skip: Callable[[Path, bool], bool]) -> Iterator[tuple[str, Path]]:
     """The regular files below `root`, links followed. `skip` gets a path and if it is a folder."""
 
-    def visit(folder: Path, ancestors: frozenset[Path]) -> Iterator[tuple[str, Path]]:
-        for path in sorted(folder.iterdir()):
-            if os.path.isdir(path):
-                if not skip(path, True) and path.resolve() not in ancestors:
-                    yield from visit(path, ancestors | {path.resolve()})
-            elif os.path.isfile(path) and not skip(path, False):
-                yield path.relative_to(root).as_posix(), path
+    def visit(folder: Path, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, Path]]:
+        # A listing knows each entry's kind, and pathlib would ask again for every one.
+        with os.scandir(folder) as listing:
+            found = sorted(listing, key=lambda entry: entry.name)
+        for entry in found:
+            path, is_link = folder / entry.name, entry.is_symlink()
+            if os.path.isdir(path) if is_link else entry.is_dir():
+                if not skip(path, True) and (real := os.path.realpath(path)) not in ancestors:
+                    yield from visit(path, f"{prefix}{entry.name}/", ancestors | {real})
+            elif (os.path.isfile(path) if is_link else entry.is_file()) and not skip(path, False):
+                yield prefix + entry.name, path
 
-    return visit(root, frozenset({root.resolve(), *root.resolve().parents}))
+    return visit(root, "", frozenset(map(str, (root.resolve(), *root.resolve().parents))))
 
 
 def everything(root: Path) -> dict[str, Path]:
@@ -46,11 +55,25 @@ def entries(root: Path) -> list[Path]:
 
 
 def never_travels(path: Path) -> bool:
-    return any(map(path.match, (".env", ".env.*", "*.env", ".envrc", ".netrc", ".git")))
+    name = path.name
+    return name.endswith(".env") or name.startswith(".env.") or name in (".envrc", ".netrc", ".git")
 
 
 def manifest(files: Files) -> dict[str, str]:
-    return {name: checksum(path) + "x" * _executable(path) for name, path in files.items()}
+    return {name: _blob(path) for name, path in files.items()}
+
+
+def _blob(path: Path) -> str:
+    """A file that has not changed since an earlier call is not read again."""
+    stat = path.stat()
+    version = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    known, blob = _blobs.get(str(path), (None, ""))
+    if known != version:
+        is_settled = stat.st_ctime < time.time() - _SETTLED_SECONDS
+        blob = checksum(path) + "x" * bool(stat.st_mode & 0o100)
+        if is_settled:
+            _blobs[str(path)] = version, blob
+    return blob
 
 
 def digest(listed: Manifest) -> str:
@@ -77,11 +100,13 @@ def blocks(file: IO[bytes], size: float) -> Iterator[bytes]:
 def copy(files: Files, folder: Path) -> None:
     """Make a writable copy, in which `untouched` tells what has been written to."""
     folder.mkdir(parents=True)
+    for parent in {os.path.dirname(name) for name in files}:
+        (folder / parent).mkdir(parents=True, exist_ok=True)
     for name, source in files.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, path)
-        stamp(path, 0o700 if _executable(source) else 0o600)
+        with open(source, "rb", buffering=0) as original, open(f"{folder}/{name}", "wb") as copied:
+            shutil.copyfileobj(original, copied)
+            copied.flush()
+            stamp(copied.fileno(), 0o700 if os.stat(original.fileno()).st_mode & 0o100 else 0o600)
 
 
 def link_or_copy(source: Path, name: Path) -> None:
@@ -91,18 +116,14 @@ def link_or_copy(source: Path, name: Path) -> None:
         shutil.copy2(source, name)
 
 
-def stamp(path: Path, mode: int) -> None:
-    path.chmod(mode)
+def stamp(path: Path | int, mode: int) -> None:
+    os.chmod(path, mode)
     os.utime(path, (_STAMP, _STAMP))
 
 
-def untouched(path: Path) -> bool:
+def untouched(path: Path | str) -> bool:
     """Whether a file is there, and is as it was when it was stamped."""
     try:
-        return path.lstat().st_mtime == _STAMP
+        return os.lstat(path).st_mtime == _STAMP
     except FileNotFoundError:
         return False
-
-
-def _executable(path: Path) -> bool:
-    return bool(path.stat().st_mode & 0o100)

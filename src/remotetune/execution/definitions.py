@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from remotetune.execution.references import globals_used_by, travels_by_name
 
 CachedFunction = type(functools.cache(abs))
@@ -56,6 +58,12 @@ class Definitions:
             source = Path(os.path.realpath(function.__globals__.get("__file__") or "/"))
             if project and source.is_relative_to(project):
                 function.__globals__["__file__"] = str(copy / source.relative_to(project))
+
+
+def forget_classes() -> None:
+    """cloudpickle would give a warm worker's next call the same class, as the last one left it."""
+    _SENT.clear()
+    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
 
 
 def reduce_code(code: types.CodeType, reduced: Any) -> Any:

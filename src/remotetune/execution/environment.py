@@ -1,8 +1,10 @@
 """Chooses the variables that a worker sees."""
 
+import functools
 import os
+import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 
 import uv
 
@@ -27,16 +29,22 @@ _MACHINE = """
 
 def machine_settings(also: str = "") -> dict[str, str]:
     """The part of this environment that a job started from this machine inherits."""
-    patterns = f"{_MACHINE} {also}".split()
+    pattern = _any_of(f"{_MACHINE} {also}")
     return _own_uv() | {
         name: value
-        for name, value in os.environ.items()
-        if any(fnmatchcase(name.upper(), pattern) for pattern in patterns)
+        for name, value in sorted(os.environ.items())
+        if pattern.match(name.upper())
         # The name alone decides: a proxy's address is needed even if it holds a password.
         and not looks_secret(name, "some value")
     }
 
 
+@functools.cache
+def _any_of(patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(translate, patterns.split())))
+
+
+@functools.cache
 def _own_uv() -> dict[str, str]:
     try:
         return {"REMOTETUNE_UV": uv.find_uv_bin()}

@@ -132,6 +132,7 @@ def remote(function: Any = None, /, **options: Unpack[OptionValues]) -> Any:
         retries: New attempts after a lost worker. An exception is not retried.
         timeout: Seconds for which the function may run, enforced on the host.
         spot: Ask for preemptible capacity, where the target has any.
+        keep_warm: Seconds for which the worker process waits for the next call.
     """
     checked = Options().updated(**options)
 

@@ -13,6 +13,7 @@ from remotetune.execution import exceptions, pickling, protocol, records, target
 from remotetune.execution.download import download
 from remotetune.execution.logs import LogReader
 from remotetune.execution.outage import Outage
+from remotetune.execution.pace import pause
 from remotetune.execution.protocol import JobStatus, State
 from remotetune.execution.targets.base import Target
 from remotetune.variables import user_variables
@@ -76,6 +77,7 @@ class Job(Generic[T]):
         After `timeout` seconds this raises `JobNotFinishedError`, and the job goes on.
         """
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        started = time.monotonic()
         while not (state := _patiently(self, self._state, deadline)).finished:
             if time.monotonic() >= deadline:
                 why = f", waiting for {state.message}," * bool(waiting_for(state))
@@ -83,7 +85,7 @@ class Job(Generic[T]):
                     f"Job {self.id} is still {state.status}{why} after {timeout:g} s.\n"
                     "  Call result() again to keep waiting, or cancel() to end it."
                 )
-            time.sleep(self._target.poll_seconds)
+            time.sleep(pause(started, self._target.poll_seconds))
         if state.status != JobStatus.SUCCEEDED:
             raise self._failure(state, deadline)
         if self._record.deliver_to:

@@ -1,19 +1,29 @@
 """Turns a call into a running job."""
 
+import dataclasses
 import inspect
 import os
-import tempfile
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from remotetune.errors import ConfigError, TargetError
-from remotetune.execution import bundle, environment, packages, pickling, protocol, records, targets
+from remotetune.execution import (
+    bootstrap,
+    bundle,
+    environment,
+    pickling,
+    protocol,
+    records,
+    targets,
+    unnamed,
+    warmth,
+)
 from remotetune.execution.data import Data
 from remotetune.execution.job import Job
 from remotetune.execution.options import Options
-from remotetune.execution.requirements import Requirements
 from remotetune.execution.targets.base import Placement, Target
 from remotetune.execution.warning import warn
 
@@ -57,6 +67,10 @@ class Launcher(Generic[T]):
         bundle.warn_of_secrets(self._bundle, secrets)
         self._packages = None
         if builds_environment(target, options):
+            # These take longer to import than a local call takes to run.
+            from remotetune.execution import packages
+            from remotetune.execution.requirements import Requirements
+
             root = self._bundle.root or bundle.root_here()
             needed = Requirements(options.requirements, root, target.stage)
             self._packages = packages.choose(needed, extras, self.placement.kind, secrets)
@@ -78,7 +92,7 @@ class Launcher(Generic[T]):
             content.add(self._staged_data[data])
             return f"{self._staged_data[data]}/{data.path().name}"
 
-        with tempfile.TemporaryFile(dir=records.private_folder("records")) as file:
+        with unnamed.create(records.private_folder("records")) as file:
             call = (self._function, args, dict(kwargs))
             for name in pickling.dump(call, file, roots=roots, secrets=secrets, stage=stage):
                 warn(
@@ -126,7 +140,7 @@ class Launcher(Generic[T]):
             raise TypeError(f"{self._name}(): {error}") from None
 
     def _spec(self, content: list[str]) -> protocol.Spec:
-        return protocol.Spec(
+        spec = protocol.Spec(
             job_id=records.new_id(),
             python=protocol.python_version(),
             hosts=self.placement.hosts,
@@ -142,10 +156,21 @@ class Launcher(Generic[T]):
             claim=self.placement.claim,
             script=self._is_script,
             container=self.placement.container,
+            keep_warm=self._options.keep_warm,
         )
+        if not spec.keep_warm:
+            return spec
+        # A local worker also starts with this process's interpreter and settings.
+        here = self._target.is_local and (sys.executable, environment.machine_settings())
+        copy = protocol.package_root() if here else bootstrap.runtime_name()
+        where = self._target.name, self.placement, here, copy
+        key = warmth.key(spec, self.placement.kind, where, self._variables.plain)
+        return dataclasses.replace(spec, warm_key=key)
 
 
 def place(target: Target, options: Options) -> Placement:
+    if options.keep_warm:
+        target.check_keep_warm(options.retries)
     return target.place(options.resolved_accelerator(), options.host_count(), options.wants_spot())
 
 

@@ -36,6 +36,7 @@ class OptionValues(TypedDict, total=False):
     retries: int
     timeout: float | None
     spot: bool
+    keep_warm: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,7 @@ class Options:
     timeout: float | None = None
     # Targets without preemptible capacity pass over it, so that one decorator serves them all.
     spot: bool = False
+    keep_warm: float = 0
 
     def __post_init__(self) -> None:
         self._require("accelerator", isinstance(self.accelerator, str), "a name such as 'h100'")
@@ -59,6 +61,9 @@ class Options:
         self._require("spot", isinstance(self.spot, bool), "True or False")
         seconds = isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf
         self._require("timeout", self.timeout is None or seconds, "a positive number of seconds")
+        warm = self.keep_warm
+        is_number = isinstance(warm, int | float) and not isinstance(warm, bool)
+        self._require("keep_warm", is_number and 0 <= warm < math.inf, "seconds, 0 or more")
         needs = self.requirements
         is_list = isinstance(needs, list | tuple) and all(isinstance(line, str) for line in needs)
         is_file = isinstance(needs, str | os.PathLike)

@@ -33,6 +33,7 @@ DOWNLOADED = "downloaded.json"
 SUPERVISOR_LOG = "supervisor.log"
 
 INSTALLING = "its packages to be installed"
+WARMING = "its warm worker"
 SUBMITTING = "its submission to finish"
 # How long a submission may give no sign of life. A network file system can lag by a minute.
 SILENCE_SECONDS = 120
@@ -146,6 +147,9 @@ class Spec(Message):
     script: bool = False
     # Whether the hosts are containers: their image brings packages, and their disks go with them.
     container: bool = False
+    keep_warm: float = 0
+    # With keep_warm: jobs that have the same key can have the same workers.
+    warm_key: str = ""
 
     def __post_init__(self) -> None:
         for name, kind in (("packages", Packages), ("claim", Claim)):
@@ -163,8 +167,12 @@ class Variables(Message):
 
 @dataclass(frozen=True)
 class Briefing(Message):
-    """What a worker is told through its standard input."""
+    """What a worker is told through its standard input, for each call."""
 
+    job: str
+    attempt: int
+    rank: int
+    environ: dict[str, str]
     secret: dict[str, str]
     # For each digest of the job's content, its folder on this host.
     content: dict[str, str]
@@ -204,6 +212,9 @@ class Report(Message):
     time: float
     cause: Cause | None = None
     message: str = ""
+    # Whether the worker waits for another call, and the files that would have to stay as they are.
+    stays: bool = False
+    sources: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

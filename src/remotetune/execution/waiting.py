@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from remotetune.errors import DisconnectedError, JobNotFoundError, TargetError, UnreachableError
 from remotetune.execution.job import Job, log_reader, wait_for_ends, waiting_for
 from remotetune.execution.outage import Outage
+from remotetune.execution.pace import pause
 from remotetune.execution.warning import warn
 
 T = TypeVar("T")
@@ -28,12 +29,15 @@ class _Follower:
 
     def __init__(self, job: Job[Any], label: str = "", outage: Outage | None = None) -> None:
         self.job = job
-        self.poll_seconds = job._target.poll_seconds
+        self._since = time.monotonic()
         self._label = label
         self._reader = log_reader(job, label)
         self._reason: str | None = None
         self._tell_at = math.inf
         self._outage = outage or Outage()
+
+    def pause(self) -> float:
+        return pause(self._since, self.job._target.poll_seconds)
 
     def show(self) -> bool:
         """Echo what is new, and say whether that was the last."""
@@ -58,7 +62,7 @@ def wait(job: Job[T]) -> T:
     try:
         follower = _Follower(job)
         while not follower.show():
-            time.sleep(follower.poll_seconds)
+            time.sleep(follower.pause())
     except BaseException:
         _end([job])
         raise
@@ -74,7 +78,7 @@ async def wait_async(start: Callable[[], Job[T]]) -> T:
         job = await asyncio.shield(starting)
         follower = _Follower(job)
         while not await asyncio.to_thread(follower.show):
-            await asyncio.sleep(follower.poll_seconds)
+            await asyncio.sleep(follower.pause())
     except BaseException:
         await asyncio.to_thread(_end, [await starting])
         raise
@@ -109,12 +113,14 @@ def wait_all(
                     running[index] = _Follower(start(item), f"[{index}] ", outage)
                 except Exception as error:
                     failed(index, error)
-            for index in [index for index, follower in running.items() if follower.show()]:
+            ended = [index for index, follower in running.items() if follower.show()]
+            for index in ended:
                 try:
                     results[index] = running.pop(index).job.result()
                 except Exception as error:
                     failed(index, error)
-            time.sleep(max((follower.poll_seconds for follower in running.values()), default=0))
+            if not ended:
+                time.sleep(min((follower.pause() for follower in running.values()), default=0))
     finally:
         _end([follower.job for follower in running.values()])
     return [results[index] for index in range(len(results))]

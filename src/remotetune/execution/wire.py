@@ -14,12 +14,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Protocol
 
 from remotetune.errors import RemoteTuneError, TargetError
+from remotetune.execution.host.forked import Forked
 
 # loader.py and ray_bridge.py cannot import this module, and repeat the framing.
 _MARK = b"remotetune-frame "
 
 # Takes a request's bytes and returns the reply's.
 Ask = Callable[[bytes], bytes]
+# In place of a command. It takes the file for the errors.
+Fork = Callable[[IO[bytes]], Forked]
 
 
 class Dropped(Exception):
@@ -49,8 +52,12 @@ def read_frame(stream: IO[bytes]) -> bytes:
 class Pipes:
     """A channel to a command's standard input and output."""
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, command: Sequence[str] | Fork, env: Mapping[str, str] | None = None) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process: subprocess.Popen[bytes] | Forked
+        if callable(command):
+            self._process = command(self._errors)
+            return
         try:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, env=env

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from remotetune.errors import JobNotFoundError, TargetError
 from remotetune.execution import protocol, wire
-from remotetune.execution.host import failures, locks, outputs, sealing, slurm
+from remotetune.execution.host import failures, locks, outputs, sealing, slurm, warm
 from remotetune.execution.host.cleanup import Cleanup, Force, Pruned
 from remotetune.execution.host.disk import Disk, Entry
 from remotetune.execution.host.failures import Failure
@@ -96,6 +96,21 @@ class Agent(Disk):
                 command = protocol.python_command(peers.__name__, self._home)
                 self._detach(command, (link, key, variables), subprocess.DEVNULL, [link])
 
+    def leave_pad(self, location: str, pad: bytes) -> None:
+        Path(location, sealing.PAD).write_bytes(pad)
+
+    def hand_over(self, location: str, variables: Variables | str) -> bool:
+        """Give the job to warm workers, if any wait for its like. Text is sealed variables."""
+        folder = Path(location)
+        if (folder / protocol.STATE).exists():
+            return True
+        if isinstance(variables, str):
+            variables = sealing.join(folder, variables)
+        return warm.hand_over(folder, variables)
+
+    def free_chips(self) -> None:
+        warm.dismiss(self._home, with_chips=True)
+
     def launch(self, location: str, variables: Variables, keys: Sequence[bytes] = ()) -> None:
         """Start the supervisor, with a key for each other host."""
         if os.path.exists(Path(location, protocol.STATE)):
@@ -116,7 +131,7 @@ class Agent(Disk):
 
     def entrypoint(self, location: str, pad: bytes, request: str) -> list[str]:
         """The command with which Ray starts the supervisor."""
-        Path(location, sealing.PAD).write_bytes(pad)
+        self.leave_pad(location, pad)
         State(JobStatus.QUEUED).save(Path(location, protocol.STATE))
         arguments = (location, self._environ["REMOTETUNE_RAY_PYTHON"], request)
         return protocol.python_command("remotetune.execution.host.fleets.ray", *arguments)
@@ -168,6 +183,9 @@ class Agent(Disk):
     def stop(self, location: str) -> None:
         Path(location, protocol.CANCEL).touch()
         if os.path.exists(Path(location, slurm.NUMBER)):
+            # A finished job's allocation may be running the next.
+            if State.load(Path(location, protocol.STATE)).finished:
+                return
             with contextlib.suppress(TargetError):  # It may just have ended.
                 slurm.cancel(Path(location))
 

@@ -39,6 +39,14 @@ class _Rank:
     output: str
 
 
+def retire(nodes: Sequence[Node]) -> None:
+    """End their waiting workers."""
+    for step in ("dismiss", "retire"):
+        for node in nodes:
+            with contextlib.suppress(wire.Dropped):
+                getattr(node, step)()
+
+
 class Attempt:
     def __init__(self, folder: AttemptFolder, spec: Spec, log: IO[bytes]) -> None:
         self._folder = folder
@@ -48,6 +56,8 @@ class Attempt:
         self._disk = Disk(self._home)
         self._ranks: list[_Rank] = []
         self._ends = [RankEnd(rank, None, None) for rank in range(spec.hosts)]
+        # Whether every worker has stayed for the next job.
+        self.is_warm = False
 
     def prepare(self, members: Sequence[Member], variables: Variables, wait: Wait) -> None:
         self._seat(members, variables)
@@ -64,21 +74,28 @@ class Attempt:
 
     def run(self, interruption: Interruption) -> Failure | None:
         """Afterwards no worker runs, and the value or exception is in the job's folder."""
+        nodes = [rank.node for rank in self._ranks]
+        # Old and new workers could not join one process group.
+        if self._spec.keep_warm and not all(node.is_up_to_date() for node in nodes):
+            retire(nodes)
         meeting = self._ranks[0].node.meeting_point(self._ranks[0].address)
+        keep = False
         try:
             for rank in self._ranks:
                 output = f"{rank.seat.folder}/{rank.output}"
                 rank.node.start(self._folder.number, meeting, rank.address, output)
             with self._mirroring():
                 failure = self._watch(interruption)
-                self._wind_down(failure, interruption)
+                if not (keep := self._all_stay(failure)):
+                    self._wind_down(failure, interruption)
         finally:
             for number, rank in self._reachable():
                 with self._minding(number):
-                    self._log.write(rank.node.finish())
+                    self._log.write(rank.node.finish(keep))
         for number, rank in self._reachable():
             with self._minding(number):
                 self._collect(number, rank, failure)
+        self.is_warm = keep and not any(end.dropped for end in self._ends)
         # Without its host, a rank's result is as good as never made.
         lacking = self._ends if failure is None else [self._ends[failure.rank]]
         if (not failure or failure.cause == "exception") and any(end.dropped for end in lacking):
@@ -132,7 +149,16 @@ class Attempt:
                 return None
         return failure
 
+    def _all_stay(self, failure: Failure | None) -> bool:
+        """A rank that has raised may have left a gang's collectives in any state."""
+        if failure and (self._spec.hosts > 1 or failure.cause not in ("exception", "error")):
+            return False
+        return all(end.report and end.report.stays and not end.gone for end in self._ends)
+
     def _wind_down(self, failure: Failure | None, interruption: Interruption) -> None:
+        for number, rank in self._reachable() if self._spec.keep_warm else ():
+            with self._minding(number):
+                rank.node.let_go()
         # A lone worker that has reported is on its way out, and may be flushing a tracker.
         if failure and (self._spec.hosts > 1 or not self._ends[0].report):
             for number, rank in self._reachable():

@@ -21,6 +21,11 @@ def adopt_orphans() -> None:
 
 def find(known: Collection[int] = ()) -> set[int]:
     """The living descendants, and those of `known` that live."""
+    if sys.platform == "linux" and not known:
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # The usual case, and a busy host has thousands to look through.
+            return set()
     parents = _parents()
     found = {os.getpid(), *known}
     while more := {pid for pid, parent in parents.items() if parent in found} - found:

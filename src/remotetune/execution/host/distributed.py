@@ -5,9 +5,14 @@ import functools
 import inspect
 import os
 import socket
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+from remotetune.execution.host.context import context
 
 LOOPBACK = "127.0.0.1"
 
@@ -70,13 +75,17 @@ def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
 
 def prepare_jax(rank: int, hosts: int) -> None:
     """JAX reads no variable for the rank, so give `initialize` defaults once JAX is imported."""
-    from wrapt.importer import register_post_import_hook
 
     def set_defaults(module: ModuleType) -> None:
         original = module.initialize
+        started_by: str | None = None
 
         @functools.wraps(original)
         def initialize(*args: Any, **kwargs: Any) -> None:
+            nonlocal started_by
+            # Warm workers are still connected, and JAX cannot start again once it has devices.
+            if started_by not in (None, context().job_id) and module.is_initialized():
+                return
             defaults = {
                 "coordinator_address": os.environ["JAX_COORDINATOR_ADDRESS"],
                 "num_processes": hosts,
@@ -84,7 +93,34 @@ def prepare_jax(rank: int, hosts: int) -> None:
                 "cluster_detection_method": "deactivate",
             }
             original(**(defaults | inspect.signature(original).bind(*args, **kwargs).arguments))
+            started_by = context().job_id
 
         vars(module)["initialize"] = initialize
 
-    register_post_import_hook(set_defaults, "jax.distributed")
+    if loaded := sys.modules.get("jax.distributed"):
+        set_defaults(loaded)
+    else:
+        sys.meta_path.insert(0, _AfterImport("jax.distributed", set_defaults))
+
+
+class _AfterImport:
+    """wrapt has such a hook, and importing it would be a sixth of a short job's time."""
+
+    def __init__(self, name: str, hook: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._hook = hook
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        loader: Any = spec.loader
+        run = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            run(module)
+            self._hook(module)
+
+        loader.exec_module = exec_module
+        return spec

@@ -1,7 +1,9 @@
 """Finds this machine's accelerators without loading a framework."""
 
+import functools
 import os
 import re
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,15 +43,21 @@ def gpu_families(name: str) -> tuple[str, ...]:
     return (*words, *(f"{word}-80gb" for word in words if large))
 
 
+@functools.cache
+def _listing(program: str) -> str:
+    """Asked once, since the driver can take longer to answer than a warm call takes in all."""
+    query = [program, "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
+
+
 def _gpus(visible: str | None) -> list[Chip]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
     try:
-        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
+        listing = _listing(program) if (program := shutil.which("nvidia-smi")) else ""
     except (OSError, subprocess.SubprocessError):
         return []
     allowed = None if visible is None else [part.strip() for part in visible.split(",")]
     chips = []
-    for index, uuid, name in re.findall(r"^(\d+), (\S+), (.+)$", listing.stdout, re.MULTILINE):
+    for index, uuid, name in re.findall(r"^(\d+), (\S+), (.+)$", listing, re.MULTILINE):
         if allowed is None or any(
             part == index or (part.startswith("GPU-") and uuid.startswith(part)) for part in allowed
         ):

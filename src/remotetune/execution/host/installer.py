@@ -66,7 +66,9 @@ class Installer:
         for_pip = "extra-index-url" in self._pip or "--extra-index-url" in text
         strategy = "unsafe-first-match" if own_indexes else "unsafe-best-match"
         like_pip = {"UV_INDEX_STRATEGY": strategy} if for_pip else {}
-        self._environ = like_pip | indexes.uv_variables(self._pip) | environ | {"NO_COLOR": "1"}
+        # A container's environment serves one job, which compiles only what it imports.
+        defaults = like_pip | ({} if layered else {"UV_COMPILE_BYTECODE": "1"})
+        self._environ = defaults | indexes.uv_variables(self._pip) | environ | {"NO_COLOR": "1"}
 
     @property
     def _is_ready(self) -> bool:

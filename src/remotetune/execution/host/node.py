@@ -4,6 +4,7 @@ When its link to the supervisor closes, it ends everything that it has started.
 """
 
 import contextlib
+import dataclasses
 import os
 import platform
 import shutil
@@ -12,18 +13,21 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, TYPE_CHECKING
 
 from remotetune.errors import TargetError
 from remotetune.execution import content, protocol, wire
-from remotetune.execution.host import descendants, distributed, locks, outputs
+from remotetune.execution.host import descendants, distributed, locks, outputs, processes, warm
 from remotetune.execution.host.claims import Claims
 from remotetune.execution.host.disk import Disk
 from remotetune.execution.host.failures import RankEnd
-from remotetune.execution.host.installer import Installer
 from remotetune.execution.host.processes import WorkerProcess
 from remotetune.execution.host.written import WrittenFiles
 from remotetune.execution.logs import notice
 from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec, Variables
+
+if TYPE_CHECKING:
+    from remotetune.execution.host.installer import Installer
 
 GRACE_SECONDS = 10
 
@@ -38,9 +42,13 @@ class Seat:
 
 
 def main() -> None:
-    node = Node(Path(sys.argv[1]))
+    serve(Path(sys.argv[1]), sys.stdin.buffer, sys.stdout.buffer)
+
+
+def serve(home: Path, requests: IO[bytes], replies: IO[bytes]) -> None:
+    node = Node(home)
     with in_charge(node):
-        wire.serve_streams(node, sys.stdin.buffer, sys.stdout.buffer)
+        wire.serve_streams(node, requests, replies)
 
 
 @contextlib.contextmanager
@@ -62,12 +70,16 @@ class Node(Disk):
         self._installer: Installer | None = None
         self._claims: Claims | None = None
         self._worker: WorkerProcess | None = None
+        # The worker between two jobs, and the files that it has loaded code from.
+        self._waiting: WorkerProcess | None = None
+        self._sources: list[str] = []
         self._written: WrittenFiles | None = None
         self._shutting_down = False
 
     def enter(self, spec: Spec, rank: int, mark: str, variables: Variables | None) -> Seat:
         """`mark` names a file that the supervisor has just made in the job's folder."""
         self._spec, self._rank = spec, rank
+        self._installer = self._written = None
         self._variables = variables or self._variables
         self._folder = self._home / "jobs" / spec.job_id
         shared = os.path.exists(self._folder / mark)
@@ -84,6 +96,8 @@ class Node(Disk):
         """Start on the environment, and say whether it is ready."""
         if not self._spec.packages:
             return True
+        from remotetune.execution.host.installer import Installer  # A tenth of our start-up.
+
         self._installer = self._installer or Installer(
             self._home,
             self._spec.packages,
@@ -100,7 +114,36 @@ class Node(Disk):
         self._claims = self._claims or Claims(
             self._spec.claim, self._variables.plain.get("CUDA_VISIBLE_DEVICES")
         )
-        return self._claims.take()
+        if not (taken := self._claims.take()):
+            warm.dismiss(self._home, with_chips=True)
+        return taken
+
+    def is_warm(self) -> bool:
+        """Whether a worker waits. What it prints between jobs belongs to none, and is dropped."""
+        if not self._waiting or self._shutting_down:
+            return False
+        self._waiting.output(0)
+        return self._waiting.status() is None
+
+    def is_up_to_date(self) -> bool:
+        """Whether a worker waits that has nothing loaded which has since changed."""
+        if not (self._waiting and self.is_warm()):
+            return False
+        try:
+            return all(os.stat(path).st_ctime < self._waiting.started for path in self._sources)
+        except OSError:
+            return False
+
+    def dismiss(self) -> None:
+        """Ask the waiting worker to exit. Those of a gang may wait for each other as they do."""
+        if self._waiting:
+            self._waiting.dismiss(0)
+
+    def retire(self) -> None:
+        if worker := self._waiting:
+            self._waiting = None
+            worker.dismiss(GRACE_SECONDS)
+            worker.finish(GRACE_SECONDS)
 
     def meeting_point(self, address: str) -> distributed.MeetingPoint:
         return distributed.meeting_point(address)
@@ -110,22 +153,25 @@ class Node(Disk):
     ) -> None:
         spec, rank = self._spec, self._rank
         self._attempt, self._output = AttemptFolder(self._folder, number), Path(output)
+        python, environ = self._interpreter()
+        environ |= distributed.rank_variables(meeting, rank, spec.hosts, gang=spec.gang)
+        environ |= (self._claims.variables() if self._claims else {}) | processes.SETTINGS
         places = {digest: self._staged(digest) for digest in spec.content}
+        command = protocol.python_command("remotetune.execution.host.worker", python=python)
+        # Python starts while the project is being copied.
+        worker = self._waiting = self._waiting or WorkerProcess(command, environ)
         self._project = content.everything(places[spec.bundle]) if spec.bundle else {}
         content.copy(self._project, self._attempt.work(rank))
         if spec.script:
             own = Path(output, f"rank-{rank}" if rank else "")
             self._written = WrittenFiles(self._attempt.work(rank), spec.cwd, self._project, own)
             self._written.restore(other_ranks=rank == 0 and spec.hosts > 1)
-        python, environ = self._interpreter()
-        environ |= distributed.rank_variables(meeting, rank, spec.hosts, gang=spec.gang)
-        environ |= self._claims.variables() if self._claims else {}
-        command = protocol.python_command(
-            "remotetune.execution.host.worker", self._folder, number, rank, python=python
+        folders = {digest: str(path) for digest, path in places.items()}
+        secret = self._variables.secret
+        worker.brief(
+            Briefing(str(self._folder), number, rank, environ, secret, folders, output, address)
         )
-        content_folders = {digest: str(path) for digest, path in places.items()}
-        briefing = Briefing(self._variables.secret, content_folders, output, address)
-        self._worker = WorkerProcess(command, rank, environ, briefing)
+        self._worker, self._waiting = worker, None
 
     def poll(self, seconds: float) -> tuple[bytes, RankEnd]:
         """New lines of the log, and how the worker stands."""
@@ -136,11 +182,18 @@ class Node(Disk):
         # In this order: a worker that has exited has written its report, if it ever will.
         status, path = self._worker.status(), self._attempt.report(self._rank)
         report = Report.load(path) if path.exists() else None
+        if report:  # They mean nothing on another host.
+            self._sources, report = report.sources, dataclasses.replace(report, sources=[])
         return output, RankEnd(self._rank, report, status, self._worker.memory_killed())
 
     def terminate(self) -> None:
         if self._worker:
             self._worker.terminate()
+
+    def let_go(self) -> None:
+        """A worker that has offered to stay exits after all, as another rank's does."""
+        if self._worker:
+            self._worker.dismiss(0)
 
     def shut_down(self) -> None:
         self._shutting_down = True
@@ -149,12 +202,12 @@ class Node(Disk):
     def is_shutting_down(self) -> bool:
         return self._shutting_down
 
-    def finish(self) -> bytes:
-        """End the attempt's processes, and return the last lines of its log."""
+    def finish(self, keep: bool) -> bytes:
+        """End the attempt's processes unless they are to stay, and return the log's last lines."""
         if not (worker := self._worker):
             return b""
-        self._worker = None
-        output = worker.finish(GRACE_SECONDS)
+        self._worker, self._waiting = None, worker if keep else None
+        output = worker.rest_of_call() if keep else worker.finish(GRACE_SECONDS)
         if self._written:
             self._written.finish()
         with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
@@ -199,10 +252,14 @@ class Node(Disk):
 
     def _interpreter(self) -> tuple[str, dict[str, str]]:
         """The worker's Python, and its variables."""
+        # Caches go where the jobs do, also if the target or a .env file named that place.
+        environ = {**os.environ} | (
+            {} if self._spec.container else {"REMOTETUNE_HOME": str(self._home)}
+        )
         if not self._installer:
-            return sys.executable, {**os.environ, **self._variables.plain}
+            return sys.executable, environ | self._variables.plain
         folder = self._installer.folder
-        environ = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+        environ.pop("PYTHONHOME", None)
         # The function's subprocesses find a shipped remotetune, and none of the host's packages.
         root = protocol.package_root()
         shipped = self._spec.container or root.parent.name == "runtime"
@@ -217,9 +274,9 @@ class Node(Disk):
             shutil.rmtree(fetched, ignore_errors=True)
         work = self._attempt.work(self._rank)
         for folder, _, names in os.walk(work, topdown=False):
-            for path in (Path(folder, name) for name in names):
-                ours = path.relative_to(work).as_posix() in self._project
-                if path.suffix == ".pyc" or (ours and content.untouched(path)):
-                    path.unlink()
+            for path in (f"{folder}/{name}" for name in names):
+                ours = path.removeprefix(f"{work}/") in self._project
+                if path.endswith(".pyc") or (ours and content.untouched(path)):
+                    os.unlink(path)
             if not os.listdir(folder):
                 os.rmdir(folder)

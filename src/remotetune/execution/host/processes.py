@@ -6,11 +6,11 @@ import os
 import re
 import selectors
 import signal
+import socket
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO
 
 from remotetune.execution.host import descendants
 from remotetune.execution.logs import Piece, Stream
@@ -20,33 +20,53 @@ from remotetune.execution.secrets import Masker
 VMSTAT = Path("/proc/vmstat")
 
 # Output shows at once, and a crash in native code leaves a traceback.
-_WORKER_SETTINGS = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONIOENCODING": "utf-8"}
+SETTINGS = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONIOENCODING": "utf-8"}
 _MOST_OUTPUT_AT_ONCE = 2**20
 
 
 class WorkerProcess:
-    def __init__(
-        self, command: Sequence[str], rank: int, environ: Mapping[str, str], briefing: Briefing
-    ) -> None:
-        self._kills, self._counted_at = [memory_kills()] * 3, time.monotonic()
+    def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+        self.started = time.time()
         # Without a reaper to fall back on, a worker's children are known only while it lives.
         self._known: set[int] = set()
-        self._process = process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**environ, **_WORKER_SETTINGS},
-            start_new_session=True,
-        )
-        assert process.stdin and process.stdout and process.stderr
-        with contextlib.suppress(BrokenPipeError):  # Its exit status will say what happened.
-            process.stdin.write(briefing.to_json() + b"\n")
-            process.stdin.flush()
+        # Of all its calls, since a library may remember one and print it later.
+        self._secrets: set[str] = set()
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            self._process = process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=environ,
+                start_new_session=True,
+            )
+        assert process.stdout and process.stderr
         self._selector = selectors.DefaultSelector()
-        streams: dict[Stream, IO[bytes]] = {"stdout": process.stdout, "stderr": process.stderr}
-        for stream, pipe in streams.items():
-            self._selector.register(pipe, selectors.EVENT_READ, _Pipe(rank, stream, briefing))
+        self._selector.register(self._line, selectors.EVENT_READ, None)
+        self._pipes: dict[Stream, _Pipe] = {}
+        for stream, pipe in (("stdout", process.stdout), ("stderr", process.stderr)):
+            self._selector.register(pipe, selectors.EVENT_READ, stream)
+
+    def brief(self, briefing: Briefing) -> None:
+        """Start a call."""
+        self._kills, self._counted_at = [memory_kills()] * 3, time.monotonic()
+        self._secrets.update(briefing.secret.values())
+        for stream in ("stdout", "stderr"):
+            self._pipes[stream] = _Pipe(briefing.rank, stream, self._secrets)
+        self._tell(briefing.to_json())
+
+    def dismiss(self, seconds: float) -> None:
+        """Let a waiting worker exit by itself, and so run its exit handlers."""
+        self._tell(b"")
+        self._known |= descendants.find()
+        deadline = time.monotonic() + seconds
+        while self.status() is None and time.monotonic() < deadline:
+            self.output(0.02)
+
+    def rest_of_call(self) -> bytes:
+        """The last lines of a call whose worker stays."""
+        return self.output(0) + b"".join(pipe.encode(b"") for pipe in self._pipes.values())
 
     def status(self) -> int | None:
         return self._process.poll()
@@ -61,14 +81,17 @@ class WorkerProcess:
     def output(self, seconds: float) -> bytes:
         """Wait up to `seconds` for output, and return it as lines of the log."""
         if not self._selector.get_map():
-            time.sleep(min(seconds, 0.002))
+            time.sleep(min(seconds, 0.001))
         lines = b""
         while self._selector.get_map() and len(lines) < _MOST_OUTPUT_AT_ONCE:
             if not (ready := self._selector.select(seconds)):
                 break
             for key, _ in ready:
-                raw = os.read(key.fd, 2**16)
-                lines += key.data.encode(raw)
+                try:
+                    raw = os.read(key.fd, 2**16)
+                except ConnectionError:  # The worker died with a briefing unread.
+                    raw = b""
+                lines += self._pipes[key.data].encode(raw) if key.data in self._pipes else b""
                 if not raw:
                     self._selector.unregister(key.fileobj)
             seconds = 0
@@ -87,15 +110,22 @@ class WorkerProcess:
             os.killpg(self._process.pid, signal.SIGKILL)
         rest = b"".join(iter(lambda: self.output(0), b""))
         self._selector.close()
+        for end in (self._line, self._process.stdout, self._process.stderr):
+            assert end
+            end.close()
         return rest
+
+    def _tell(self, line: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # Its exit status will say what happened.
+            self._line.sendall(line + b"\n")
 
 
 class _Pipe:
-    def __init__(self, rank: int, stream: Stream, briefing: Briefing) -> None:
+    def __init__(self, rank: int, stream: Stream, secrets: Iterable[str]) -> None:
         self._rank = rank
         self._stream: Stream = stream
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._masker = Masker(briefing.secret.values())
+        self._masker = Masker(secrets)
 
     def encode(self, raw: bytes) -> bytes:
         """The log's line for what was read. Nothing read means that the pipe has closed."""

@@ -87,6 +87,8 @@ class Gang:
 
     def place(self, bundle: dict[str, float], hosts: int, slice_head: str | None) -> bool:
         """Ask for all the hosts at once, and say whether they have been granted."""
+        if self._shells:
+            return True
         if not self._groups:
             # The hosts of a TPU job have to be one slice, which its first host stands for.
             self._reserve([{slice_head: 1}] if slice_head else [bundle] * hosts)

@@ -21,9 +21,9 @@ def split(variables: Variables) -> tuple[bytes, str]:
     return pad, base64.b64encode(_xor(raw, pad)).decode()
 
 
-def join(folder: Path) -> Variables:
-    sealed = base64.b64decode(os.environ.pop(VARIABLE))
-    return Variables.from_json(_xor(sealed, (folder / PAD).read_bytes()))
+def join(folder: Path, sealed: str | None = None) -> Variables:
+    raw = base64.b64decode(sealed or os.environ.pop(VARIABLE))
+    return Variables.from_json(_xor(raw, (folder / PAD).read_bytes()))
 
 
 def _xor(one: bytes, other: bytes) -> bytes:

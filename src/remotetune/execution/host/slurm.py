@@ -1,5 +1,6 @@
 """Asks Slurm's own commands about a job, and tells them what to do with it."""
 
+import math
 import re
 import subprocess
 import time
@@ -14,6 +15,10 @@ from remotetune.execution.protocol import JobStatus, State
 # In the job's folder: sbatch's options, and Slurm's number for the job once it has one.
 OPTIONS = "sbatch.json"
 NUMBER = "slurm-job"
+# For a job that runs in the warm allocation of an earlier one, the name of that.
+NAME = "slurm-name"
+# Beyond the function's timeout, for its start and its grace period.
+SPARE_SECONDS = 120
 
 # Administrators ask that the controller is not polled faster.
 _FRESH_SECONDS = 3
@@ -48,7 +53,16 @@ def run(*command: str, script: str = "", env: Mapping[str, str] | None = None) -
 
 def job_name(folder: Path) -> str:
     """Jobs are looked up by name, since Slurm uses its numbers again."""
-    return f"remotetune-{folder.name}"
+    lodged = folder / NAME
+    return lodged.read_text() if lodged.exists() else f"remotetune-{folder.name}"
+
+
+def seconds(duration: str) -> float:
+    """Of a time as scontrol shows it: `[days-]hours:minutes:seconds`, or a word for no limit."""
+    if not (parts := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", duration)):
+        return math.inf
+    units = (24 * 3600, 3600, 60, 1)
+    return sum(int(part or 0) * unit for part, unit in zip(parts.groups(), units, strict=True))
 
 
 def fields(kind: str, name: str) -> dict[str, str]:

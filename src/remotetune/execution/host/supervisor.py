@@ -1,8 +1,10 @@
 """Sees one job through: attempts, the time limit, cancellation and the final state.
 
-It runs apart from the caller, so none of this depends on the caller staying alive.
+It runs apart from the caller, so none of this depends on the caller staying alive. With
+`keep_warm` it then holds on to its nodes, and sees the next job through with the same workers.
 """
 
+import contextlib
 import math
 import os
 import pickle
@@ -14,35 +16,109 @@ from typing import IO
 
 from remotetune.errors import InstallError, RemoteTuneError
 from remotetune.execution import protocol, wire
-from remotetune.execution.host import descendants, failures, sealing
-from remotetune.execution.host.attempt import Attempt
+from remotetune.execution.host import descendants, failures, locks, sealing
+from remotetune.execution.host.attempt import Attempt, retire
 from remotetune.execution.host.failures import Failure, Halt
-from remotetune.execution.host.fleets.base import Fleet
+from remotetune.execution.host.fleets.base import Fleet, Member
 from remotetune.execution.host.fleets.peers import PeerFleet
 from remotetune.execution.host.node import GRACE_SECONDS
+from remotetune.execution.host.warm import Door
 from remotetune.execution.logs import notice
 from remotetune.execution.protocol import AttemptFolder, JobStatus, Progress, Spec, State, Variables
+
+# How often waiting workers are looked at.
+_IDLE_POLL_SECONDS = 0.5
 
 
 def main() -> None:
     """For a supervisor that the host's agent starts."""
     variables, connections = pickle.load(sys.stdin.buffer)
-    supervise(Path(sys.argv[1]), variables, PeerFleet(connections) if connections else Fleet())
+    fleet = PeerFleet(connections, variables=variables) if connections else Fleet()
+    supervise(Path(sys.argv[1]), variables, fleet)
 
 
 def supervise(folder: Path, variables: Variables, fleet: Fleet) -> None:
     """Exits with the status that a scheduler should show."""
     descendants.adopt_orphans()
-    with (folder / protocol.LOG).open("ab", buffering=0) as log:
-        log.write(b"\n" * bool(log.tell()))  # The supervisor before may have left half a line.
-        state = _Supervisor(folder, variables, fleet, log).run()
-    if state.finished:
+    warm: list[Member] = []
+    while True:
+        with (folder / protocol.LOG).open("ab", buffering=0) as log:
+            log.write(b"\n" * bool(log.tell()))  # The supervisor before may have left half a line.
+            supervisor = _Supervisor(folder, variables, fleet, log, warm)
+            state = supervisor.run()
+        if not state.finished:
+            break
         (folder / sealing.PAD).unlink(missing_ok=True)
-        fleet.close()
-        descendants.end(GRACE_SECONDS)  # What a killed node has left.
-        state.save(folder / protocol.STATE)
-        fleet.withdraw()
+        if not (warm := supervisor.warm):
+            _clear_out(fleet, warm)
+            state.save(folder / protocol.STATE)
+            fleet.withdraw()
+            break
+        if not (following := _stay(folder, state, fleet, supervisor)):
+            fleet.withdraw()
+            break
+        folder, variables = following
     sys.exit(state.status != JobStatus.SUCCEEDED)
+
+
+def _clear_out(fleet: Fleet, warm: list[Member]) -> None:
+    if warm:
+        retire([member.node for member in warm])
+        fleet.release()
+    fleet.close()
+    descendants.end(GRACE_SECONDS)  # What a killed node has left.
+
+
+def _stay(
+    folder: Path, state: State, fleet: Fleet, last: "_Supervisor"
+) -> tuple[Path, Variables] | None:
+    """Store the job's final state, and wait for the next job. If none comes, end the workers."""
+
+    def is_warm() -> bool:
+        with contextlib.suppress(wire.Dropped):
+            return not last.is_told_to_stop and all(each.node.is_warm() for each in last.warm)
+        return False
+
+    spec = Spec.load(folder / protocol.SPEC)
+    deadline = time.monotonic() + spec.keep_warm
+    try:
+        # Before the final state, so that a caller who has seen that finds the offer.
+        door = Door(folder.parents[1], spec.warm_key, fleet.approach())
+    except OSError as error:
+        with (folder / protocol.LOG).open("ab") as log:
+            log.write(notice(f"the worker is not kept warm: {error}"))
+        _clear_out(fleet, last.warm)
+        state.save(folder / protocol.STATE)
+        return None
+    with contextlib.closing(door):
+        state.save(folder / protocol.STATE)
+        while (left := deadline - time.monotonic()) > 0:
+            knock = door.knock(min(left, _IDLE_POLL_SECONDS))
+            if not is_warm():
+                break
+            if knock:
+                following, variables = knock
+                if not (following and _take(following, variables, fleet)):
+                    break
+                door.confirm()
+                return following, variables
+        door.shut()
+        _clear_out(fleet, last.warm)
+    return None
+
+
+def _take(folder: Path, variables: Variables, fleet: Fleet) -> bool:
+    try:
+        if not fleet.admit(folder, Spec.load(folder / protocol.SPEC), variables):
+            return False
+    except OSError:  # Its caller has taken it back.
+        return False
+    # The lock lasts as long as these descriptors, and the last job's ends here.
+    with locks.holding(folder / protocol.SUPERVISOR_LOG) as errors:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(errors.fileno(), stream.fileno())
+    State(JobStatus.QUEUED, message=protocol.WARMING).save(folder / protocol.STATE)
+    return True
 
 
 def conclude(failure: Failure, log: IO[bytes], prefix: str = "") -> State:
@@ -51,7 +127,11 @@ def conclude(failure: Failure, log: IO[bytes], prefix: str = "") -> State:
 
 
 class _Supervisor:
-    def __init__(self, folder: Path, variables: Variables, fleet: Fleet, log: IO[bytes]) -> None:
+    def __init__(
+        self, folder: Path, variables: Variables, fleet: Fleet, log: IO[bytes], warm: list[Member]
+    ) -> None:
+        # The nodes whose workers wait: from the job before, and later from this one.
+        self.warm = warm
         self._folder = folder
         self._variables = variables
         self._fleet = fleet
@@ -91,20 +171,28 @@ class _Supervisor:
         assert failure
         return conclude(failure, self._log, failures.on_attempt(self._progress.attempts, attempts))
 
+    @property
+    def is_told_to_stop(self) -> bool:
+        return signal.SIGTERM in self._signals
+
     def _attempt(self) -> Failure | None:
         attempt = Attempt(
             AttemptFolder(self._folder, self._progress.attempts), self._spec, self._log
         )
         self._spend(attempts=1)
+        kept: list[Member] = []
         try:
             self._wait("")
-            members = self._fleet.gather(self._folder.parents[1], self._spec, self._wait)
+            members = self.warm or self._fleet.gather(
+                self._folder.parents[1], self._spec, self._wait
+            )
             attempt.prepare(members, self._variables, self._wait)
             failure = self._run(attempt)
             if not (
                 failure and failure.may_retry and self._progress.attempts <= self._spec.retries
             ):
                 attempt.leave()
+            kept = members if attempt.is_warm else []
             return failure
         except Halt as halt:
             attempt.leave()
@@ -117,7 +205,9 @@ class _Supervisor:
         except (RemoteTuneError, OSError) as error:
             return Failure("error", f"a host could not run it: {error}")
         finally:
-            self._fleet.release()
+            self.warm = kept
+            if not kept:
+                self._fleet.release()
 
     def _run(self, attempt: Attempt) -> Failure | None:
         """The time limit counts only this part, and not the queue or the install."""

@@ -1,45 +1,91 @@
-"""One rank of a job: loads the call, runs it, and renames the result into place."""
+"""One rank of a job: loads the call, runs it, and renames the result into place.
+
+With `keep_warm` it then waits for the next job's call.
+"""
 
 import contextlib
+import dataclasses
+import gc
 import inspect
 import os
+import queue
+import re
 import signal
 import sys
-import tempfile
 import threading
 import time
 import traceback
 from pathlib import Path
 from typing import Any
 
-from remotetune import urls
 from remotetune.errors import TargetError, WorkerLostError
 from remotetune.execution import exceptions, pickling, protocol
 from remotetune.execution.host import context, distributed
+from remotetune.execution.host.residue import Residue, flush_open_files
 from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec
 from remotetune.execution.secrets import Masker
 
+# After such an error a device may fail every later call of the process.
+_DEVICE_ERROR = r"CUDA|CUBLAS|CUDNN|NCCL|(Xla|Jax)RuntimeError"
+
 
 def main() -> None:
-    folder = AttemptFolder(Path(sys.argv[1]), int(sys.argv[2]))
-    rank = int(sys.argv[3])
-    del sys.argv[1:]
-    spec = Spec.load(folder.job / protocol.SPEC)
-    briefing = Briefing.from_json(sys.stdin.buffer.readline())
-    secrets = briefing.secret
-    # Set only now, secrets do not show in the process list's view of the environment.
-    os.environ.update(secrets)
-    _die_with_node()
+    gc.freeze()  # Neither a warm worker's collections nor the exit need look at our own modules.
+    line = _Line()
+    residue = Residue()
+    # A process pool ends its children with SIGTERM.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    # A library may remember an earlier call's secrets, which no later result may store either.
+    earlier: dict[str, str] = {}
+    pid, is_first = os.getpid(), True
+    while briefing := line.next_briefing():
+        folder = AttemptFolder(Path(briefing.job), briefing.attempt)
+        spec = Spec.load(folder.job / protocol.SPEC)
+        # Set only now, secrets do not show in the process list's view of the environment.
+        residue.set_variables(briefing.environ | briefing.secret)
+        if is_first:
+            distributed.prepare_jax(briefing.rank, spec.hosts)
+        stop = context.StopSignal()
+        current = set(briefing.secret.values())
+        secrets = {n: value for n, value in earlier.items() if value not in current}
+        report = _serve(spec, folder, briefing, stop, secrets | briefing.secret)
+        # Exit handlers may block in native code, where a Python signal handler never runs.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if os.getpid() != pid:
+            return
+        if spec.keep_warm or spec.script:
+            flush_open_files()
+        if spec.keep_warm and not stop.event.is_set() and _is_unharmed(report):
+            if obstacle := residue.clear([briefing.job, *briefing.content.values()]):
+                print(f"remotetune: the worker is not kept warm: {obstacle}.", file=sys.stderr)
+            else:
+                report = dataclasses.replace(report, stays=True, sources=residue.sources())
+        report.save(folder.report(briefing.rank))
+        if not report.stays:
+            return
+        line.ring()
+        named = {f"{name} in job {spec.job_id}": value for name, value in briefing.secret.items()}
+        earlier, is_first = secrets | named, False
 
-    stop = context.StopSignal()
-    output = Path(briefing.output)
+
+def _is_unharmed(report: Report) -> bool:
+    return report.cause != "lost" and not (
+        report.cause and re.search(_DEVICE_ERROR, report.message)
+    )
+
+
+def _serve(
+    spec: Spec,
+    folder: AttemptFolder,
+    briefing: Briefing,
+    stop: context.StopSignal,
+    secrets: dict[str, str],
+) -> Report:
+    rank, output = briefing.rank, Path(briefing.output)
     context.enter(context.Context(spec.job_id, rank, spec.hosts, folder.number, output, stop))
     # Recipes know nothing of jobs; this tells them where output is kept by default.
     os.environ["REMOTETUNE_JOB_OUTPUT"] = str(output)
     signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(stop))
-    # A process pool ends its children with SIGTERM.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    distributed.prepare_jax(rank, spec.hosts)
     if spec.gang:
         distributed.prepare_gloo(briefing.address)
     _enter_project(spec, folder.work(rank))
@@ -50,7 +96,7 @@ def main() -> None:
         if rank == 0 and os.getpid() == pid:
             with protocol.replacing(folder.result(rank)) as file:
                 pickling.dump(value, file, roots={"result": value}, secrets=secrets)
-        report = Report(time.time())
+        return Report(time.time())
     except BaseException as error:
         if os.getpid() != pid:
             raise  # This is a child that the function forked, on its way out.
@@ -60,10 +106,7 @@ def main() -> None:
                 error, secrets=secrets, work=folder.work(rank), project=spec.project
             )
             folder.result(rank).write_bytes(raw)
-    # Exit handlers may block in native code, where a Python signal handler never runs.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if os.getpid() == pid:
-        report.save(folder.report(rank))
+        return report
 
 
 def _run(spec: Spec, folder: AttemptFolder, rank: int, briefing: Briefing) -> Any:
@@ -76,6 +119,10 @@ def _run(spec: Spec, folder: AttemptFolder, rank: int, briefing: Briefing) -> An
 
     def locate(location: str) -> Path:
         if "://" in location:
+            import tempfile
+
+            from remotetune import urls
+
             scratch = tempfile.mkdtemp(dir=folder.path, prefix=f"data-{rank}-")
             return urls.download(location, Path(scratch))
         digest, _, name = location.partition("/")
@@ -151,17 +198,33 @@ def _on_sigterm(stop: context.StopSignal) -> None:
     threading.Thread(target=stop.event.set).start()
 
 
-def _die_with_node() -> None:
-    """Standard input closes when the node dies, and then nothing would end this worker."""
-    lifeline = os.dup(0)
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
+class _Line:
+    """The socket that was standard input. It closes when the node dies."""
 
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
+    def __init__(self) -> None:
+        self._socket = os.dup(0)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+        # When memory runs out, the kernel should pick the worker rather than the user's notebook.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("500")
 
-    threading.Thread(target=watch, daemon=True).start()
-    # When memory runs out, the kernel should pick the worker rather than the user's notebook.
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("500")
+    def next_briefing(self) -> Briefing | None:
+        """None if the worker is to exit."""
+        line = self._lines.get()
+        return Briefing.from_json(line) if line else None
+
+    def ring(self) -> None:
+        """Wake the node, which otherwise learns of a call's end from the worker's."""
+        os.write(self._socket, b".")
+
+    def _listen(self) -> None:
+        unread = b""
+        with contextlib.suppress(OSError):
+            while more := os.read(self._socket, 2**16):
+                *lines, unread = (unread + more).split(b"\n")
+                for line in lines:
+                    self._lines.put(line)
+        os.killpg(0, signal.SIGKILL)  # Nothing else would end this worker.

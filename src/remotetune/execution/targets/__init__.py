@@ -2,11 +2,14 @@
 
 import importlib
 from collections.abc import Callable
-from importlib import metadata
+from typing import TYPE_CHECKING
 
 from remotetune.errors import TargetError, suggestion
 from remotetune.execution.targets.base import Target
 from remotetune.variables import user_variables
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 ENTRY_POINTS = "remotetune.targets"
 
@@ -28,6 +31,8 @@ def named(name: str) -> Target:
         make = getattr(importlib.import_module(f"{__name__}.{scheme}"), kind)
         built_in: Target = make(name) if is_url else make()
         return built_in
+    from importlib import metadata
+
     added = metadata.entry_points(group=ENTRY_POINTS)
     if scheme in added.names:
         return _added(added[scheme], name)
@@ -42,7 +47,7 @@ def named(name: str) -> Target:
     )
 
 
-def _added(entry: metadata.EntryPoint, name: str) -> Target:
+def _added(entry: "EntryPoint", name: str) -> Target:
     try:
         make: Callable[[str], Target] = entry.load()
     except Exception as error:

@@ -47,6 +47,9 @@ class Target(Protocol):
     ) -> Placement:
         """Raise `TargetError` unless the target has this. None asks for whatever it has."""
 
+    def check_keep_warm(self, retries: int) -> None:
+        """Raise `TargetError` unless such a job's workers can wait for the next."""
+
     def stage(self, files: Files) -> str:
         """Put files on the target, once per content, and return their digest."""
 

@@ -6,7 +6,7 @@ from typing import IO
 
 from remotetune.accelerators import Accelerator
 from remotetune.errors import TargetError
-from remotetune.execution import content, protocol, transfer
+from remotetune.execution import content, protocol, transfer, unnamed
 from remotetune.execution.host.agent import Agent
 from remotetune.execution.host.cleanup import Force, Pruned
 from remotetune.execution.host.disk import Entry
@@ -29,6 +29,9 @@ class HostedTarget:
         """The agent of the host that holds the jobs' folders."""
         raise NotImplementedError
 
+    def check_keep_warm(self, retries: int) -> None:
+        pass
+
     def stage(self, files: content.Files) -> str:
         with self._writing():
             return transfer.stage(files, self._lead)
@@ -37,7 +40,9 @@ class HostedTarget:
         with self._writing():
             location = self._lead.create(spec)
             try:
-                transfer.put(call, self._lead, f"{location}/{protocol.CALL}")
+                path = f"{location}/{protocol.CALL}"
+                if not (self.is_local and unnamed.name(call, path)):
+                    transfer.put(call, self._lead, path)
             except BaseException:
                 with contextlib.suppress(TargetError, OSError):
                     self.discard(location)
@@ -46,7 +51,8 @@ class HostedTarget:
 
     def launch(self, location: str, spec: Spec, placement: Placement, variables: Variables) -> None:
         with self._writing():
-            self._launch(location, spec, placement, variables)
+            if not (spec.keep_warm and self._hand_over(location, variables)):
+                self._launch(location, spec, placement, variables)
 
     def discard(self, location: str) -> None:
         self._lead.discard(location)
@@ -87,6 +93,9 @@ class HostedTarget:
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         return iter(())
+
+    def _hand_over(self, location: str, variables: Variables) -> bool:
+        return self._lead.hand_over(location, variables)
 
     def _launch(
         self, location: str, spec: Spec, placement: Placement, variables: Variables

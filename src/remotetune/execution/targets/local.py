@@ -9,6 +9,7 @@ from remotetune.execution import records
 from remotetune.execution.environment import machine_settings
 from remotetune.execution.host.agent import Agent
 from remotetune.execution.host.hardware import find_chips
+from remotetune.execution.protocol import Spec, Variables
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import REHEARSE, HostedTarget, matching_chips
 
@@ -45,6 +46,13 @@ class LocalTarget(HostedTarget):
         return Placement(
             accelerator.kind, 1, 1, imposed=visible if accelerator.kind == "gpu" else {}
         )
+
+    def _launch(
+        self, location: str, spec: Spec, placement: Placement, variables: Variables
+    ) -> None:
+        if placement.kind != "cpu":  # Local jobs do not queue for chips, and a TPU has one user.
+            self._lead.free_chips()
+        super()._launch(location, spec, placement, variables)
 
 
 def _library_path() -> dict[str, str]:

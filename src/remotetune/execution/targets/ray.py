@@ -105,6 +105,12 @@ class RayTarget(HostedTarget):
                 return self._lead.give_up(location, Failure("lost", f"Ray did not run it: {said}"))
         return state
 
+    def _hand_over(self, location: str, variables: Variables) -> bool:
+        """A request rests in Ray's store for a moment, so none holds the variables whole."""
+        pad, sealed = sealing.split(variables)
+        self._lead.leave_pad(location, pad)
+        return self._lead.hand_over(location, sealed)
+
     def _launch(
         self, location: str, spec: Spec, placement: Placement, variables: Variables
     ) -> None:

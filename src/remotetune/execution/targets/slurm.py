@@ -13,6 +13,7 @@ from remotetune.errors import TargetError, UnreachableError, suggestion
 from remotetune.execution.environment import machine_settings
 from remotetune.execution.host.agent import Agent
 from remotetune.execution.host.hardware import gpu_families
+from remotetune.execution.host.slurm import SPARE_SECONDS
 from remotetune.execution.protocol import Spec, Variables
 from remotetune.execution.targets.address import Address, malformed
 from remotetune.execution.targets.base import CPU_ONLY, Placement
@@ -30,8 +31,6 @@ _OURS = {
     *("requeue", "no-requeue", "wrap", "wait", "parsable", "test-only"),
 }
 _LOGIN_SETTINGS = "SLURM_CONF* SLURM_JWT SBATCH_* MODULE* LMOD_*"
-# Beyond the function's timeout, for its start and its grace period.
-_SPARE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -112,13 +111,22 @@ class SlurmTarget(HostedTarget):
         self._sbatch_options(placement, timeout=None)
         return placement if gpus else dataclasses.replace(placement, imposed=CPU_ONLY)
 
+    def check_keep_warm(self, retries: int) -> None:
+        if retries:
+            raise TargetError(
+                "On Slurm, keep_warm does not go with retries: Slurm would requeue the "
+                "allocation's first job, and not the one that it had come to run.\n"
+                "  Leave one of the two out."
+            )
+
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "Slurm", lambda: self._lead.ask_slurm("scontrol", "ping").strip()
 
     def _launch(
         self, location: str, spec: Spec, placement: Placement, variables: Variables
     ) -> None:
-        self._lead.submit(location, variables, self._sbatch_options(placement, spec.timeout))
+        seconds = spec.timeout and spec.timeout + spec.keep_warm
+        self._lead.submit(location, variables, self._sbatch_options(placement, seconds))
 
     def _names_gpus(self) -> bool:
         """Whether the target's own options ask for the GPUs."""
@@ -127,7 +135,7 @@ class SlurmTarget(HostedTarget):
 
     def _sbatch_options(self, placement: Placement, timeout: float | None) -> list[str]:
         """Slurm is asked now whether it would take them, and not after the install."""
-        limit = {"time": str(math.ceil((timeout + _SPARE_SECONDS) / 60))} if timeout else {}
+        limit = {"time": str(math.ceil((timeout + SPARE_SECONDS) / 60))} if timeout else {}
         chosen = placement.request | limit | self._options
         for name, joint in (("gres", ","), ("constraint", "&")):  # These add to ours.
             ours, theirs = placement.request.get(name), self._options.get(name)

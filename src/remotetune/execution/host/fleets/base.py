@@ -1,5 +1,7 @@
 """A fleet whose nodes all run on the supervisor's machine, and the base of the others."""
 
+import functools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +9,9 @@ from pathlib import Path
 from remotetune.execution import protocol, wire
 from remotetune.execution.host.distributed import LOOPBACK
 from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.node import GRACE_SECONDS, Node
-from remotetune.execution.protocol import Spec
+from remotetune.execution.host.forked import Forked
+from remotetune.execution.host.node import GRACE_SECONDS, Node, serve
+from remotetune.execution.protocol import Spec, Variables
 
 NODE = "remotetune.execution.host.node"
 
@@ -38,6 +41,14 @@ class Fleet:
             pipes.close(patience=2 * GRACE_SECONDS)
         self._pipes = ()
 
+    def approach(self) -> list[str]:
+        """What runs a command on the supervisor's host, if the agent is on another."""
+        return []
+
+    def admit(self, folder: Path, spec: Spec, variables: Variables) -> bool:
+        """Whether the nodes that are warm from the last job can serve this one."""
+        return True
+
     def eviction(self, signalled: bool) -> Failure | None:
         """Why a scheduler is taking the hosts away, the supervisor's too, if it is.
 
@@ -56,7 +67,12 @@ class Fleet:
         """The final state is stored, so a scheduler should not start the job again."""
 
     def _start_node(self, home: Path, launcher: Sequence[str] = ()) -> Node:
-        pipes = wire.Pipes([*launcher, *protocol.python_command(NODE, home)])
+        if launcher or threading.active_count() > 1:
+            pipes = wire.Pipes([*launcher, *protocol.python_command(NODE, home)])
+        else:
+            pipes = wire.Pipes(
+                functools.partial(Forked, functools.partial(serve, home), f"{NODE} {home}")
+            )
         self._pipes = [*self._pipes, pipes]
         node: Node = wire.proxy(wire.over(pipes))
         return node

@@ -25,7 +25,7 @@ from remotetune.execution.host import node
 from remotetune.execution.host.distributed import LOOPBACK
 from remotetune.execution.host.failures import Failure, Halt
 from remotetune.execution.host.fleets.base import Fleet, Member, Wait
-from remotetune.execution.protocol import Spec
+from remotetune.execution.protocol import Spec, Variables
 
 _CONNECT_SECONDS = 10
 _SIGNATURE_BYTES = 32
@@ -136,8 +136,13 @@ class PeerFleet(Fleet):
     """Rank 0 beside the supervisor, and the others over their connections, for all attempts."""
 
     def __init__(
-        self, connections: Sequence[tuple[int, bytes]], on_drop: Callable[[], object] = lambda: None
+        self,
+        connections: Sequence[tuple[int, bytes]],
+        on_drop: Callable[[], object] = lambda: None,
+        variables: Variables | None = None,
     ) -> None:
+        """`variables` are those that the other hosts got from the caller."""
+        self._variables = variables
         self._on_drop = on_drop
         self._links = [_Link(*connection) for connection in connections]
         self._members: list[Member] = []
@@ -151,6 +156,10 @@ class PeerFleet(Fleet):
             own = Member(self._start_node(home), self._links[0].socket.getsockname()[0])
             self._members = [own, *map(self._member, self._links)]
         return self._members
+
+    def admit(self, folder: Path, spec: Spec, variables: Variables) -> bool:
+        """Others would have to cross the connections, which are not encrypted."""
+        return variables == self._variables
 
     def release(self) -> None:
         """Nodes keep their chips between attempts."""

@@ -4,18 +4,21 @@ import contextlib
 import json
 import os
 import sys
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from remotetune.execution import bootstrap, protocol, wire
-from remotetune.execution.host import locks, sealing
+from remotetune.execution.host import locks, sealing, warm
 from remotetune.execution.host.distributed import LOOPBACK
 from remotetune.execution.host.fleets.base import NODE, Fleet, Member, Wait
 from remotetune.execution.host.supervisor import supervise
 from remotetune.execution.protocol import Spec
 
 BRIDGE = Path(__file__).parents[1] / "ray_bridge.py"
+# A job that has waited this long for its nodes asks the warm workers to make room.
+_PATIENCE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,12 @@ class RayFleet(Fleet):
             f"{name}={count:g}" if count >= 1 else name for name, count in bundle.items()
         )
         try:
+            self._gang.place(bundle, spec.hosts, self._request.slice_head)
+            patient_until = time.monotonic() + _PATIENCE_SECONDS
             while not self._gang.place(bundle, spec.hosts, self._request.slice_head):
                 wait(f"Ray to find {spec.hosts} node(s) with {needs}")
+                if time.monotonic() > patient_until:
+                    warm.dismiss(home, with_chips=False)
             return [self._member(rank, spec) for rank in range(spec.hosts)]
         except ConnectionError as error:
             raise wire.Dropped(str(error)) from None

@@ -12,7 +12,11 @@ from remotetune.execution.host.distributed import LOOPBACK
 from remotetune.execution.host.failures import Failure
 from remotetune.execution.host.fleets.base import Fleet, Member, Wait
 from remotetune.execution.host.supervisor import supervise
-from remotetune.execution.protocol import Spec, State
+from remotetune.execution.protocol import Spec, State, Variables
+
+_SRUN = ("srun", "--nodes=1", "--ntasks=1", "--overlap", "--export=ALL", "--mpi=none")
+# A job with no timeout takes over an allocation only while this share of its time is left.
+_NEARLY_NEW = 0.9
 
 
 def main() -> None:
@@ -29,7 +33,7 @@ class SlurmFleet(Fleet):
 
     def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
         names = slurm.run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
-        srun = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--export=ALL", "--mpi=none"]
+        srun = list(_SRUN)
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Some versions do not hand it down.
             srun.append(f"--cpus-per-task={cpus}")
         return [
@@ -39,6 +43,21 @@ class SlurmFleet(Fleet):
             )
             for name in names[: spec.hosts]
         ]
+
+    def approach(self) -> list[str]:
+        return [*_SRUN, f"--jobid={self._job}", f"--nodelist={os.environ['SLURMD_NODENAME']}"]
+
+    def admit(self, folder: Path, spec: Spec, variables: Variables) -> bool:
+        job = self._shown()
+        if job.get("JobState") != "RUNNING" or job.get("PreemptTime", "None") != "None":
+            return False
+        limit, used = (slurm.seconds(job.get(name, "")) for name in ("TimeLimit", "RunTime"))
+        needed = spec.timeout + slurm.SPARE_SECONDS if spec.timeout else _NEARLY_NEW * limit
+        if limit - used < needed:
+            return False
+        (folder / slurm.NAME).write_text(os.environ["SLURM_JOB_NAME"])
+        (folder / slurm.NUMBER).write_text(self._job)
+        return True
 
     def eviction(self, signalled: bool) -> Failure | None:
         if not (job := self._shown()):

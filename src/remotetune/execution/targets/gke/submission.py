@@ -103,7 +103,7 @@ def _send_launcher(job: StoredJob) -> dict[str, str]:
     output = user_variables().get("KINETIC_OUTPUT_DIR") or job.bucket.url(f"outputs/{job.id}")
     call = {"func": pod.main, "args": (job.bucket.name, job.id), "kwargs": {}}
     files = {
-        "context.zip": bootstrap.runtime()[1],
+        "context.zip": bootstrap.runtime_archive(),
         "payload.pkl": pickle.dumps(call | {"env_vars": {"KINETIC_OUTPUT_DIR": output}}, 4),
     }
     together(lambda name: job.bucket.put(f"{job.id}/{name}", files[name]), files)

@@ -65,6 +65,13 @@ class GkeTarget:
             kind, count, QUEUED_AT_ONCE, imposed=imposed, container=True, request=request
         )
 
+    def check_keep_warm(self, retries: int) -> None:
+        raise TargetError(
+            "keep_warm does not work on GKE, where a pod can read only its own job's Secret.\n"
+            "  Leave it out. For a quicker start, keep a node up with `kinetic pool add "
+            "--min-nodes 1`, or use a VM as an ssh:// target."
+        )
+
     def stage(self, files: content.Files) -> str:
         return uploads.stage(self._site.bucket, files)
 
