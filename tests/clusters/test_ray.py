@@ -102,6 +102,14 @@ def test_output_outlasts_the_host_that_wrote_it(meeting, hosts):
     assert job.result(timeout=120) == "7"
 
 
+@pytest.mark.thorough
+def test_a_warm_worker_gives_its_node_to_a_job_that_waits_for_it():
+    pid = remote(os.getpid, accelerator="h100x2", hosts=2)
+    warm = pid.options(keep_warm=600)()
+    pid.submit().result(timeout=60)
+    assert not programs.is_running(warm)
+
+
 def test_stopping_the_job_in_ray_ends_it_here(meeting):
     job = hold.submit(meeting, "held")
     pids = programs.pids_in(meeting / "held-0")

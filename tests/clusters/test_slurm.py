@@ -163,6 +163,14 @@ def test_slurms_own_time_limit_is_a_timeout(slurm, meeting):
         job.result(timeout=180)
 
 
+@pytest.mark.thorough
+def test_a_warm_allocation_takes_only_a_job_that_it_has_the_time_for():
+    number = remote(lambda: os.environ["SLURM_JOB_ID"], target="slurm://login?time=5", keep_warm=20)
+    first = number()
+    assert number.options(timeout=60)() == first
+    assert number.options(timeout=200, keep_warm=0.1)() != first
+
+
 def test_a_job_that_slurm_has_forgotten_is_still_known(slurm):
     job = remote(lambda: print("once") or 7, target="slurm://login").submit()
     number_of(job, slurm)

@@ -49,11 +49,13 @@ def test_a_noisy_login_and_an_awkward_home_do_no_harm(hosts):
     rc.write_text("printf 'Welcome'; echo 'to the box' >&2")
     try:
         where = remote(
-            lambda: str(context().output_dir), target="ssh://box2?home=~/it's $(a) %25j"
+            lambda: f"{context().output_dir}\n{os.environ['REMOTETUNE_HOME']}",
+            target="ssh://box2?home=~/it's $(a) %25j",
         )()
     finally:
         rc.unlink()
     assert where.startswith("/home/tester/it's $(a) %j/jobs/")
+    assert where.endswith("\n/home/tester/it's $(a) %j")
     assert (hosts["box2"].home / "it's $(a) %j/uv-cache").is_dir()
 
 
@@ -86,6 +88,13 @@ def test_jobs_on_one_box_take_different_gpus_or_wait(meeting):
     assert third.result() == first.result()
     (meeting / "release-b").touch()
     assert {first.result(), second.result()} == {"GPU-aaaa", "GPU-bbbb"}
+
+
+def test_a_warm_worker_gives_its_gpus_to_a_job_that_waits_for_them():
+    pid = remote(os.getpid, target="ssh://gpubox", accelerator="h100x2")
+    warm = pid.options(keep_warm=600)()
+    pid.submit().result(timeout=60)
+    assert not programs.is_running(warm)
 
 
 def test_the_user_can_keep_a_job_off_a_gpu():

@@ -1,6 +1,7 @@
 """`keep_warm`, beyond what the contract asks of every target."""
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -39,6 +40,7 @@ def test_a_library_stays_loaded_and_nothing_else_of_the_call_does():
         sys.path.append("/nowhere")
         Counter.marks = getattr(Counter, "marks", 0) + 1
         sys.kept_class = Counter
+        assert set(re.findall(r"/jobs/([^/]+)", os.environ["PYTHONPATH"])) == {context().job_id}
         return loaded, left, sys.path.count("/nowhere"), Counter.marks, os.getcwd()
 
     first, second = warmly(disturb)(), warmly(disturb)()

@@ -1,6 +1,7 @@
 """Decides a job's environment: the user's requirements, remotetune's own, and their versions."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -23,7 +24,8 @@ _ONLY_BESIDE_AN_EXTRA = ("pyarrow",)
 def choose(
     users: Requirements, extras: Collection[str], kind: Kind, secrets: Mapping[str, str]
 ) -> Packages:
-    core, ours = _own_requirements(()), _own_requirements({*users.own_extras, *extras})
+    core = _own_requirements(frozenset())
+    ours = _own_requirements(frozenset({*users.own_extras, *extras}))
     if ours == core:
         ours = [needed for needed in core if needed.name not in _ONLY_BESIDE_AN_EXTRA]
     lines = [*users.lines, *map(str, ours)]
@@ -36,7 +38,8 @@ def choose(
     return Packages(python, kind, lines, users.constraints, preferred, content, users.uv.text())
 
 
-def _own_requirements(extras: Collection[str]) -> list[Requirement]:
+@functools.cache
+def _own_requirements(extras: frozenset[str]) -> list[Requirement]:
     try:
         described = metadata.metadata("remotetune")
     except metadata.PackageNotFoundError:

@@ -32,6 +32,9 @@ DOWNLOADED = "downloaded.json"
 # The supervisor holds a lock on this file for as long as it lives, and writes its errors to it.
 SUPERVISOR_LOG = "supervisor.log"
 
+# Written last in an environment's folder. Its time says when that was last used.
+READY = "ready"
+
 INSTALLING = "its packages to be installed"
 WARMING = "its warm worker"
 SUBMITTING = "its submission to finish"

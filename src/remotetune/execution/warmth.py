@@ -17,10 +17,6 @@ _READ_ONCE = (
 )
 
 
-def is_read_once(name: str) -> bool:
-    return name.startswith(_READ_ONCE)
-
-
 def key(spec: Spec, kind: Kind, place: object, plain: Mapping[str, str]) -> str:
     """Equal for jobs whose workers would start alike. `place` is all that the target decides."""
     shared = dataclasses.replace(
@@ -36,6 +32,6 @@ def key(spec: Spec, kind: Kind, place: object, plain: Mapping[str, str]) -> str:
         packages=None,
         sys_path=[] if spec.packages else [path for path in spec.sys_path if os.path.isabs(path)],
     )
-    settings = sorted(pair for pair in plain.items() if is_read_once(pair[0]))
+    settings = sorted(pair for pair in plain.items() if pair[0].startswith(_READ_ONCE))
     described = repr((shared, spec.packages and spec.packages.digest, place, settings))
     return f"{kind}-{hashlib.sha256(described.encode()).hexdigest()[:16]}"

@@ -5,6 +5,7 @@ any call may come a second time.
 """
 
 import contextlib
+import gc
 import json
 import os
 import pickle
@@ -17,6 +18,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from remotetune.errors import JobNotFoundError, TargetError
 from remotetune.execution import protocol, wire
@@ -24,10 +26,12 @@ from remotetune.execution.host import failures, locks, outputs, sealing, slurm, 
 from remotetune.execution.host.cleanup import Cleanup, Force, Pruned
 from remotetune.execution.host.disk import Disk, Entry
 from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.fleets import peers
 from remotetune.execution.host.hardware import Chip, find_chips
-from remotetune.execution.host.installer import Installer
 from remotetune.execution.protocol import JobStatus, Packages, Spec, State, Variables
+
+# Every caller and every new connection waits for this module, so it imports little at first.
+if TYPE_CHECKING:
+    from remotetune.execution.host.fleets.peers import Listener
 
 # Our own conclusion about a job that left no final state. One that appears later overrules it.
 _ENDING = "ending.json"
@@ -44,6 +48,7 @@ class Facts:
 
 
 def main() -> None:
+    gc.freeze()  # The caller waits for our exit, which then has less to collect.
     wire.serve_streams(Agent(Path(sys.argv[1]), os.environ), sys.stdin.buffer, sys.stdout.buffer)
 
 
@@ -52,7 +57,7 @@ class Agent(Disk):
         super().__init__(home)
         self._environ = environ
         self._queue = slurm.Queue()
-        self._listeners: dict[str, peers.Listener] = {}
+        self._listeners: dict[str, Listener] = {}
 
     def facts(self) -> Facts:
         free = shutil.disk_usage(self._home).free
@@ -79,6 +84,8 @@ class Agent(Disk):
 
     def listen(self, location: str) -> list[tuple[str, int]]:
         """Let the job's other hosts `join`, until `launch`."""
+        from remotetune.execution.host.fleets import peers
+
         self._listeners[location] = peers.Listener()
         return self._listeners[location].addresses
 
@@ -90,6 +97,8 @@ class Agent(Disk):
         self, addresses: list[tuple[str, int]], key: bytes, variables: Variables | None
     ) -> None:
         """Start a node for a job on another host. With no variables, only try the connection."""
+        from remotetune.execution.host.fleets import peers
+
         with peers.connect(addresses, key) as connection:
             if variables:
                 link = connection.fileno()
@@ -105,7 +114,10 @@ class Agent(Disk):
         if (folder / protocol.STATE).exists():
             return True
         if isinstance(variables, str):
+            if not (folder / sealing.PAD).exists():  # This call has come before.
+                return False
             variables = sealing.join(folder, variables)
+            (folder / sealing.PAD).unlink()
         return warm.hand_over(folder, variables)
 
     def free_chips(self) -> None:
@@ -212,6 +224,8 @@ class Agent(Disk):
         return cleanup.run(self.state, force=force)
 
     def rehearse(self, packages: Packages, variables: Variables) -> None:
+        from remotetune.execution.host.installer import Installer
+
         Installer(self._home, packages, variables, self._environ).rehearse()
 
     def ask_slurm(self, *command: str, script: str = "") -> str:
@@ -221,6 +235,8 @@ class Agent(Disk):
         command = protocol.python_command(f"remotetune.execution.host.{module}", folder)
         # The child inherits the lock, so there is no moment at which the job looks dead.
         with locks.holding(folder / protocol.SUPERVISOR_LOG) as errors:
+            if (folder / protocol.STATE).exists():  # A warm worker had it before a reconnection.
+                return
             State(JobStatus.QUEUED).save(folder / protocol.STATE)
             self._detach(command, message, errors.fileno(), links)
 

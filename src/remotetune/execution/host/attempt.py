@@ -14,15 +14,13 @@ from remotetune.execution import content, protocol, transfer, wire
 from remotetune.execution.host.disk import Disk
 from remotetune.execution.host.failures import Failure, RankEnd, diagnose
 from remotetune.execution.host.fleets.base import Member, Wait
-from remotetune.execution.host.node import GRACE_SECONDS, Node, Seat
+from remotetune.execution.host.node import EXIT_SECONDS, GRACE_SECONDS, Node, Seat
 from remotetune.execution.host.shelf import Shelf
 from remotetune.execution.logs import notice
 from remotetune.execution.protocol import AttemptFolder, Spec, Variables
 
 # How often a host's output is copied to the job's folder, where it outlasts that host.
 MIRROR_SECONDS = 5
-# How long a worker may take to exit after its function has ended.
-_EXIT_SECONDS = 60
 # A killed rank's peers can notice its death before we do.
 _SETTLE_SECONDS = 0.25
 _POLL_SECONDS = 0.02
@@ -165,7 +163,7 @@ class Attempt:
                 with self._minding(number):
                     rank.node.terminate()
             self._all_exit(GRACE_SECONDS, unless=lambda: None)
-        elif not self._all_exit(_EXIT_SECONDS, unless=interruption):
+        elif not self._all_exit(EXIT_SECONDS, unless=interruption):
             self._log.write(
                 notice("the function has ended, and a thread or process of its own is cut short.")
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from remotetune.errors import RemoteTuneError
 from remotetune.execution import content, protocol
-from remotetune.execution.host import installer, locks, outputs
+from remotetune.execution.host import locks, outputs
 from remotetune.execution.host.shelf import Shelf
 from remotetune.execution.protocol import Spec, State
 
@@ -81,7 +81,7 @@ class Cleanup:
         for folder in filter(Path.is_dir, self._home.glob("environments/*")):
             lock = locks.holding(folder.with_suffix(".lock"), wait=False)
             with contextlib.suppress(BlockingIOError), lock:
-                ready = folder / installer.READY
+                ready = folder / protocol.READY
                 if folder.name.partition("-")[0] in needed:
                     continue
                 if not ready.exists() or self._is_old(ready):

@@ -20,11 +20,8 @@ from remotetune.execution import content, protocol
 from remotetune.execution.host import indexes, locks
 from remotetune.execution.host.hardware import find_chips
 from remotetune.execution.host.shelf import Shelf
-from remotetune.execution.protocol import Packages, Variables
+from remotetune.execution.protocol import READY, Packages, Variables
 from remotetune.execution.secrets import Masker
-
-# Written last. Its time says when the environment was last used.
-READY = "ready"
 
 _OWN_INDEX = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
 

@@ -3,11 +3,8 @@
 This file's text is given to `python -c`, so it imports nothing of ours.
 """
 
-import io
 import os
 import sys
-import tempfile
-import zipfile
 
 
 def reply(word: bytes) -> None:
@@ -22,6 +19,10 @@ def receive() -> bytes:
 def main(home: str, runtime: str, service: str) -> None:
     root = os.path.join(home, "runtime", runtime)
     if not os.path.isdir(root):
+        import io
+        import tempfile
+        import zipfile
+
         reply(b"send")
         os.makedirs(os.path.dirname(root), mode=0o700, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=os.path.dirname(root), prefix=".") as scratch:

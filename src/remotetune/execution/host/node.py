@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from remotetune.execution.host.installer import Installer
 
 GRACE_SECONDS = 10
+# How long a worker may take to exit after its function has ended.
+EXIT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class Node(Disk):
     def retire(self) -> None:
         if worker := self._waiting:
             self._waiting = None
-            worker.dismiss(GRACE_SECONDS)
+            worker.dismiss(EXIT_SECONDS)
             worker.finish(GRACE_SECONDS)
 
     def meeting_point(self, address: str) -> distributed.MeetingPoint:

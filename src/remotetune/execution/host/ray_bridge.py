@@ -187,3 +187,5 @@ def _serve_mailbox(name: str, patience: float) -> None:
 
 if __name__ == "__main__":
     _serve_gang() if sys.argv[1] == "gang" else _serve_mailbox(sys.argv[2], float(sys.argv[3]))
+    # Ray's exit handler sleeps for logs that we have not asked for, while the caller waits.
+    os._exit(0)

@@ -12,7 +12,10 @@ import threading
 from collections.abc import Iterable, Mapping
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from remotetune.execution import definitions, warmth
+from remotetune.execution import definitions
+
+# JAX sets these when it is imported, for a runtime that a later call may be the first to start.
+_SET_BY_JAX = ("TPU_", "LIBTPU_", "TF_")
 
 
 class Residue:
@@ -26,9 +29,8 @@ class Residue:
         self._sources: set[str] = set()
 
     def set_variables(self, environ: Mapping[str, str]) -> None:
-        """A library that stays loaded keeps the settings that it made for itself."""
         for name in set(os.environ) - set(environ):
-            if name in self._given or not warmth.is_read_once(name):
+            if name in self._given or not name.startswith(_SET_BY_JAX):
                 del os.environ[name]
         os.environ.update(environ)
         self._given = set(environ)

@@ -111,13 +111,15 @@ def _take(folder: Path, variables: Variables, fleet: Fleet) -> bool:
     try:
         if not fleet.admit(folder, Spec.load(folder / protocol.SPEC), variables):
             return False
-    except OSError:  # Its caller has taken it back.
+        with locks.holding(folder / protocol.SUPERVISOR_LOG, wait=False) as errors:
+            if (folder / protocol.STATE).exists():
+                return False
+            # The lock lasts as long as these descriptors, and the last job's ends here.
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(errors.fileno(), stream.fileno())
+        State(JobStatus.QUEUED, message=protocol.WARMING).save(folder / protocol.STATE)
+    except OSError:  # Its caller has taken it back, or has reconnected and started it anew.
         return False
-    # The lock lasts as long as these descriptors, and the last job's ends here.
-    with locks.holding(folder / protocol.SUPERVISOR_LOG) as errors:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(errors.fileno(), stream.fileno())
-    State(JobStatus.QUEUED, message=protocol.WARMING).save(folder / protocol.STATE)
     return True
 
 

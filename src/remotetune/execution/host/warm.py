@@ -80,7 +80,7 @@ def hand_over(folder: Path, variables: Variables) -> bool:
     message = pickle.dumps((str(folder), variables), 4)
     for send in _offers(folder.parents[1], f"{key}.*"):
         # One that dies between taking the job and saying so has still left its mark.
-        if send(message) or (folder / protocol.SUPERVISOR_LOG).exists():
+        if send(message) or (folder / protocol.STATE).exists():
             return True
     return False
 
@@ -120,6 +120,9 @@ def _send(path: str, message: bytes) -> bool:
                 f"A warm worker on {platform.node()} did not answer in {_ANSWER_SECONDS} s.\n"
                 "  Call again."
             ) from None
+        except ConnectionRefusedError:  # It was killed.
+            shutil.rmtree(os.path.dirname(path), ignore_errors=True)
+            return False
         except OSError:
             return False
 
