@@ -4,11 +4,12 @@ import statistics
 import time
 from collections.abc import Callable
 
+from trainers.work import Work
+
 from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.data.pack import pack
 from remotetune.recipes.models import Model
 from remotetune.recipes.sections import ModelConfig
-from trainers.work import Work
 
 
 def needed_per_step(work: Work) -> float:

@@ -18,10 +18,11 @@ from pathlib import Path
 
 import arithmetic
 import workloads
-from remotetune.recipes.sections import DEFAULT_MODEL
 from tables import print_table, spread
 from trainers import on_jax, on_torch, ours
 from trainers.work import Measurement, Work, isolated
+
+from remotetune.recipes.sections import DEFAULT_MODEL
 
 OURS = "remotetune"
 HEADER = (
@@ -47,7 +48,7 @@ def trainers(engine: str, task: str, device: str) -> dict[str, Trainer]:
 
 def rows(name: str, measured: dict[str, list[Measurement]], least: float) -> list[list[str]]:
     """`least` is the time that the step's arithmetic takes at the machine's matmul rate."""
-    seconds = {key: [run.seconds_per_step for run in runs] for key, runs in measured.items()}
+    seconds = {key: [x for run in runs for x in run.seconds] for key, runs in measured.items()}
     typical = {key: statistics.median(values) for key, values in seconds.items()}
     peaks = {key: max(run.peak_bytes for run in runs) for key, runs in measured.items()}
     peer = min(measured.keys() - {OURS}, key=typical.__getitem__)

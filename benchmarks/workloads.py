@@ -4,10 +4,11 @@ import json
 import random
 from pathlib import Path
 
+from trainers.work import Work, isolated
+
 from remotetune import recipes
 from remotetune.recipes.data.rows import load_table
 from remotetune.recipes.sections import DataConfig
-from trainers.work import Work, isolated
 
 # The task, and the file in the folder of data.
 WORKLOADS = {

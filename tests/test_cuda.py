@@ -5,6 +5,7 @@ import torch
 
 from remotetune import accelerators, remote, run_tuning
 from remotetune.execution.host.hardware import find_chips
+from remotetune.recipes.engines.torch import flex
 from tests import programs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -32,3 +33,7 @@ def test_a_run_takes_the_named_gpu_and_bfloat16(checkpoint):
         torch.cuda.get_device_capability() >= (8, 0)
     )
     assert remote(lambda: torch.cuda.is_available(), accelerator="cpu")() is False
+
+
+def test_flex_attention_compiles_and_agrees_with_plain_attention():
+    assert flex._kernel((9, 3, 64), torch.float16, torch.device("cuda", 0))

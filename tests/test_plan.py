@@ -33,10 +33,10 @@ def test_the_plan_counts_what_the_run_does(task, rows, checkpoint, monkeypatch):
     }
     planned, steps, backward = plan(**settings, task=task), [], layout.Layout.backward
 
-    def watched(self, engine, examples, loss):
-        bins = [batch for rounds in self._rounds(engine, examples) for [batch] in rounds]
-        steps.append([sum(e.tokens for e in examples), sum(b.tokens.size for b in bins)])
-        return backward(self, engine, examples, loss)
+    def watched(self, engine, step, loss):
+        bins = [batch for [batch] in step.rounds]
+        steps.append([sum(e.tokens for e in step.examples), sum(b.tokens.size for b in bins)])
+        return backward(self, engine, step, loss)
 
     monkeypatch.setattr(layout.Layout, "backward", watched)
     metrics = getattr(recipes, task)(**settings).metrics

@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.engines.base import process_peak_bytes
 from remotetune.recipes.models import Model
 from remotetune.recipes.sections import ModelConfig
-from trainers.work import BETA, LEARNING_RATE, Measurement, Work
+from trainers.work import BETA, LEARNING_RATE, Measurement, Work, gaps
 
 
 def tunix_trainer(work: Work) -> Measurement:
@@ -19,7 +20,7 @@ def tunix_trainer(work: Work) -> Measurement:
     import jax
     import optax
     from flax import nnx
-    from tunix.sft import hooks, peft_trainer
+    from tunix.sft import peft_trainer
     from tunix.sft.dpo import dpo_trainer
 
     device = jax.local_devices()[0]
@@ -39,26 +40,23 @@ def tunix_trainer(work: Work) -> Measurement:
         config = dpo_trainer.DPOTrainingConfig(beta=BETA, **settings)
         trainer = dpo_trainer.DPOTrainer(model, base, optimizer, config)
         batches = _dpo_batches(work)
-    clock, losses = [], []
+    clock = []
 
-    class Losses(hooks.TrainingHooks):
-        def on_train_step_end(self, trainer: Any, step: int, loss: float, *_: Any) -> None:
-            losses.append(float(loss))
+    # Its hooks have six methods, and one of them matters here.
+    hooks = mock.Mock()
+    trainer.with_training_hooks(hooks)
 
     def timed() -> Iterator[dict[str, Any]]:
-        """It compiles in its second step too, so the time runs from the end of that."""
-        for number, batch in enumerate(batches, 1):
+        for batch in batches:
             yield batch
-            if number in (2, work.steps):
-                jax.block_until_ready(nnx.state(model, nnx.LoRAParam))
-                clock.append(time.monotonic())
+            jax.block_until_ready(nnx.state(model, nnx.LoRAParam))
+            clock.append(time.monotonic())
 
-    Losses.__abstractmethods__ = frozenset()
-    trainer.with_training_hooks(Losses())
     with mesh:
         trainer.train(timed())
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use") or process_peak_bytes()
-    return Measurement((clock[1] - clock[0]) / (work.steps - 2), losses[-1], peak)
+    # It compiles in its second step too.
+    return Measurement(gaps(clock[1:]), float(hooks.on_train_step_end.call_args.args[2]), peak)
 
 
 def _load(name: str, mesh: Any, dtype: str) -> Any:

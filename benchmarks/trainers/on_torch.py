@@ -7,7 +7,7 @@ from typing import Any
 
 from remotetune.recipes.data.tokenize import Tokens
 from remotetune.recipes.engines.base import process_peak_bytes
-from trainers.work import BETA, LEARNING_RATE, Measurement, Work, mean_gap
+from trainers.work import BETA, LEARNING_RATE, Measurement, Work, gaps
 
 
 def bare_loop(work: Work) -> Measurement:
@@ -46,7 +46,7 @@ def bare_loop(work: Work) -> Measurement:
         optimizer.zero_grad()
         last_loss = loss.item()
         clock.append(time.monotonic())
-    return Measurement(mean_gap(clock), last_loss, _peak_bytes())
+    return Measurement(gaps(clock), last_loss, _peak_bytes())
 
 
 def trl_trainer(work: Work, options: dict[str, Any]) -> Measurement:
@@ -95,7 +95,7 @@ def trl_trainer(work: Work, options: dict[str, Any]) -> Measurement:
         )
         trainer.train()
     last_loss = trainer.state.log_history[work.steps - 1]["loss"]
-    return Measurement(mean_gap(clock[: work.steps]), last_loss, _peak_bytes())
+    return Measurement(gaps(clock[: work.steps]), last_loss, _peak_bytes())
 
 
 def _load(work: Work) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from unittest import mock
 
 from remotetune import TuningResult, recipes
 from remotetune.recipes.tasks.dpo import Dpo
-from trainers.work import BETA, LEARNING_RATE, Measurement, Work, mean_gap
+from trainers.work import BETA, LEARNING_RATE, Measurement, Work, gaps
 
 
 def tune(work: Work, engine: str, steps: int) -> TuningResult:
@@ -47,8 +47,9 @@ def measure(work: Work, engine: str) -> Measurement:
 
     with mock.patch.object(Dpo, "begin", timed_begin):
         result = tune(work, engine, epochs * work.steps)
+    clock = [line["elapsed"] for line in result.history[-work.steps :]]
     return Measurement(
-        mean_gap([line["elapsed"] for line in result.history[-work.steps :]]) + reference[0],
+        [seconds + reference[0] for seconds in gaps(clock)],
         result.history[work.steps - 1]["loss"],
         result.metrics["peak_memory_bytes"],
     )

@@ -3,7 +3,6 @@
 import itertools
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import traceback
@@ -49,14 +48,15 @@ class Work:
 
 @dataclass(frozen=True)
 class Measurement:
-    seconds_per_step: float
+    # Of each step that is timed.
+    seconds: list[float]
     last_loss: float
     peak_bytes: int
 
 
-def mean_gap(clock: Sequence[float]) -> float:
-    """The seconds per step, from when each ended."""
-    return statistics.mean(later - earlier for earlier, later in itertools.pairwise(clock))
+def gaps(clock: Sequence[float]) -> list[float]:
+    """The seconds of each step but the first, from when each ended."""
+    return [later - earlier for earlier, later in itertools.pairwise(clock)]
 
 
 def isolated(engine: str, function: Callable[..., T], *arguments: Any) -> T:

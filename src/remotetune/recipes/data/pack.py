@@ -76,6 +76,11 @@ def rounded(length: int, least: int = 64) -> int:
     return power * 3 // 4 if max(length, least) <= power * 3 // 4 else power
 
 
+def bin_length(length: int, *, on_cpu: bool) -> int:
+    """A CPU takes less time to compile a shape than a few steps lose to its padding."""
+    return -(-length // 64) * 64 if on_cpu and length <= 512 else rounded(length)
+
+
 def _packed_bins(groups: list[list[_Run]], bin_tokens: int, *, merge: bool) -> Iterator[Bin]:
     def following(last: _Run | None, group: list[_Run]) -> tuple[list[tuple[_Run, int]], int]:
         """Each run with what it shares with the one before, and the tokens that they add."""

@@ -33,13 +33,13 @@ def seen_from(batch: Bin, queries: slice, window: int | None) -> Any:
     return np.flatnonzero(is_seen)
 
 
-def blocks(xp: Any, positions: Any, subtree_end: Any, first: Any, size: int) -> tuple[Any, Any]:
+def blocks(positions: Any, subtree_end: Any, first: Any, size: int) -> tuple[Any, Any]:
     """By block of queries and block of keys: whether any pair may be visible, and whether all are.
 
-    A query sees no position before its `first`. `xp` is the array library.
+    A query sees no position before its `first`.
     """
     positions, ends, first = (x.reshape(-1, size) for x in (positions, subtree_end, first))
-    keys = xp.arange(len(ends)) * size
+    keys = np.arange(len(ends)) * size
     queries = keys[:, None]
     some = (keys <= queries) & (queries < ends.max(1))
     every = (keys < queries) & (queries + size <= ends.min(1))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from remotetune.recipes.data.pack import rounded
+from remotetune.recipes.data.pack import bin_length, rounded
 from remotetune.recipes.dimensions import Dimensions
 from remotetune.recipes.engines.base import head_chunk
 from remotetune.recipes.mesh import MOMENT_BYTES, Meshes, MeshSizes, splits_heads
@@ -16,6 +16,8 @@ from remotetune.recipes.sites import Site
 _RUNTIME = {"torch": 600 * 2**20, "jax": 1150 * 2**20}
 # Also measured. malloc seldom finds a use for the gaps between the tensors that torch keeps.
 _GAPS_ON_CPU = 0.75
+# The families whose norms and MLPs the torch engine fuses.
+_FUSED = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text")
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class Footprint:
     @cached_property
     def _bin(self) -> Shape:
         lines, length, labels = self.largest
-        return Shape(rounded(lines, 1), rounded(length), labels) if self._is_jax else self.largest
+        padded = bin_length(length, on_cpu=self.site.kind == "cpu")
+        return Shape(rounded(lines, 1), padded, labels) if self._is_jax else self.largest
 
     @cached_property
     def _adapted(self) -> Shapes:
@@ -102,15 +105,20 @@ class Footprint:
     @property
     def _torch_activations(self) -> float:
         sizes, (lines, length, _) = self._sizes, self._bin
-        # Two norms keep their input in float32, and their output.
-        layer = 2 * sizes.width * (4.0 + self._bytes)
-        layer += self._bytes * 5 * self._heads * sizes.head_dim
-        layer += self._bytes * 4 * sizes.mlp_width / self.mesh.tp
+        config, on_cpu = self.meshes.config, self.site.kind == "cpu"
+        is_fused = self.run.model.type in _FUSED and config.lora.rank and self.mesh.tp == 1
+        is_plain = config.model.quantize == "none" and not config.lora.dropout
+        # Two norms keep their output, and their input, in float32 unless they are fused.
+        layer = 2.0 * sizes.width * (self._bytes + (self._bytes if is_fused else 4))
+        # Queries, keys, values and the result. Only a CPU is sure to repeat none of them.
+        copies = 2 + 2 * sizes.kv_heads / sizes.heads if on_cpu and lines == 1 else 5
+        layer += self._bytes * copies * self._heads * sizes.head_dim
+        layer += self._bytes * (2 if is_fused and is_plain else 4) * sizes.mlp_width / self.mesh.tp
         if self.run.model.text_settings.get("attn_logit_softcapping"):  # No fused kernel has that.
             layer += self._heads * length * (4 + 3 * self._bytes)
         kept = sizes.layers * layer
-        gaps = _GAPS_ON_CPU * kept * (self.site.kind == "cpu")
-        if self.meshes.config.train.gradient_checkpointing:
+        gaps = _GAPS_ON_CPU * kept * on_cpu
+        if config.train.gradient_checkpointing:
             kept = sizes.layers * sizes.width * self._bytes + layer
         mask = length * (2 + self._bytes)
         return lines * length * (kept + gaps + layer + mask)
@@ -121,9 +129,11 @@ class Footprint:
         products = (*sizes.linears.values(), *self._adapted.values())
         outputs = self._bytes * sum(columns for _, columns in products) / self.mesh.tp
         kept = float(self._bytes * sizes.layers * sizes.width)
-        kept += outputs * (not self.meshes.config.train.gradient_checkpointing)
-        # The layer that is being differentiated, with every score of its attention.
-        layer = 4 * outputs / sizes.layers + 3 * 4 * self._heads * length
+        attended = self._bytes * sizes.layers * self._heads * sizes.head_dim
+        kept += (outputs + attended) * (not self.meshes.config.train.gradient_checkpointing)
+        # The layer that is being differentiated, with every score of an attention that is whole.
+        in_tiles = self.site.kind == "cpu" and self.mesh.devices == 1 and lines == 1
+        layer = 4 * outputs / sizes.layers + 3 * 4 * self._heads * length * (not in_tiles)
         return lines * length * (kept + layer)
 
     @property

@@ -11,7 +11,7 @@ from remotetune.recipes.data.table import Numbers, Table
 from remotetune.recipes.engines.base import Engine, Loss
 from remotetune.recipes.notices import collected, notice
 from remotetune.recipes.tensors import Tensors
-from remotetune.recipes.training.layout import Layout
+from remotetune.recipes.training.layout import Layout, Step
 from remotetune.recipes.training.samples import Prompt
 
 # Metrics by name.
@@ -44,13 +44,13 @@ class Task(abc.ABC):
         """Look at the model before it is trained on these rows, and return its eval scores."""
         return self.evaluate(engine, layout)
 
-    def accumulate(self, engine: Engine, layout: Layout, rows: list[int], scale: float) -> Scores:
-        """Add up the gradient of `scale` times these rows' loss. Returns `loss`, unscaled."""
-        examples = [self.training[row] for row in rows]
+    def accumulate(self, engine: Engine, layout: Layout, step: Step, scale: float) -> Scores:
+        """Add up the gradient of `scale` times the step's loss. Returns `loss`, unscaled."""
+        examples = step.examples
         # Every bin is weighted by the whole batch, so that its size does not matter.
         labels = sum(example.labels for example in examples)
         terms = np.full((sum(len(e.runs) for e in examples), 1), scale / labels, np.float32)
-        sums = layout.backward(engine, examples, Loss(weighted_surprise, terms))
+        sums = layout.backward(engine, step, Loss(weighted_surprise, terms))
         return {"loss": -float(sums.sum(dtype=np.float64)) / labels}
 
     def evaluate(self, engine: Engine, layout: Layout) -> Scores:

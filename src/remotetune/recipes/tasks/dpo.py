@@ -21,7 +21,7 @@ from remotetune.recipes.tasks.base import Scores
 from remotetune.recipes.tasks.preference import REFERENCE, Preference
 from remotetune.recipes.tasks.sft import Sft
 from remotetune.recipes.tensors import Tensor, Tensors
-from remotetune.recipes.training.layout import Layout
+from remotetune.recipes.training.layout import Layout, Step
 
 
 class Dpo(Sft):
@@ -59,10 +59,9 @@ class Dpo(Sft):
             self._eval_reference = sums.reshape(-1, 2)
         return self._eval_scores(sums)
 
-    def accumulate(self, engine: Engine, layout: Layout, rows: list[int], scale: float) -> Scores:
-        pairs = [self.training[row] for row in rows]
-        terms = _terms(pairs, self._reference[rows], scale / len(pairs))
-        return self._scores(layout.backward(engine, pairs, Loss(self._formula, terms)), terms)
+    def accumulate(self, engine: Engine, layout: Layout, step: Step, scale: float) -> Scores:
+        terms = _terms(step.examples, self._reference[step.rows], scale / len(step.rows))
+        return self._scores(layout.backward(engine, step, Loss(self._formula, terms)), terms)
 
     def evaluate(self, engine: Engine, layout: Layout) -> Scores:
         return self._eval_scores(layout.forward(engine, self.held_out))

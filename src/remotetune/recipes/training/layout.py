@@ -1,7 +1,7 @@
 """Runs examples through an engine in bins. That changes speed and memory, and not the loss."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,6 +19,15 @@ from remotetune.recipes.training.stopping import Stop
 
 # Agreeing whether to stop makes processes wait for each other, and empties a pipeline.
 _ROUNDS_BETWEEN_CHECKS = 4
+
+
+@dataclass(frozen=True)
+class Step:
+    """The rows of one optimizer step, in their bins."""
+
+    rows: list[int]
+    examples: list[Example]
+    rounds: list[Round]
 
 
 @dataclass(frozen=True)
@@ -56,11 +65,15 @@ class Layout:
         """The log-probability of each class, for each example."""
         return self._summed(engine.classify, engine, examples, (len(examples), classes))
 
-    def backward(self, engine: Engine, examples: Sequence[Example], loss: Loss) -> Vector:
+    def step(self, engine: Engine, training: Sequence[Example], rows: list[int]) -> Step:
+        examples = [training[row] for row in rows]
+        return Step(rows, examples, list(self._rounds(engine, examples)))
+
+    def backward(self, engine: Engine, step: Step, loss: Loss) -> Vector:
         """Add up the loss's gradient, and return each run's log-probability."""
         sums = np.zeros(len(loss.terms), np.float32)
         earlier: Callable[[], Scored] = list
-        for rounds in self._rounds(engine, examples):
+        for rounds in self._in_turn(engine, step.rounds):
             # The device has its next work before we wait for the last.
             started = engine.forward_backward(rounds, loss)
             _add(sums, earlier())
@@ -76,19 +89,22 @@ class Layout:
         shape: tuple[int, ...],
     ) -> Vector:
         sums = np.zeros(shape, np.float32)
-        for rounds in self._rounds(engine, examples):
+        for rounds in self._in_turn(engine, self._rounds(engine, examples)):
             _add(sums, score(rounds))
         return self.team.total(sums) if examples else sums
 
-    def _rounds(self, engine: Engine, examples: Sequence[Example]) -> Iterator[list[Round]]:
-        """A few at a time, so that a long step or evaluation can be broken off between them."""
+    def _rounds(self, engine: Engine, examples: Sequence[Example]) -> Iterator[Round]:
         count = engine.mesh.lanes
         shares = (slice(lane, None, count) for lane in range(count))
         lanes = [
             pack(examples, self.packing, self.bin_tokens, paired=self.paired, share=share)
             for share in shares
         ]
-        rounds = itertools.zip_longest(*lanes)
+        return itertools.zip_longest(*lanes)
+
+    def _in_turn(self, engine: Engine, every: Iterable[Round]) -> Iterator[list[Round]]:
+        """A few at a time, so that a long step or evaluation can be broken off between them."""
+        rounds = iter(every)
         at_once = _ROUNDS_BETWEEN_CHECKS * engine.mesh.pp if self.team.size > 1 else 1
         for number in itertools.count():
             some: list[Round] = list(itertools.islice(rounds, at_once))

@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.notices import notice
 from remotetune.recipes.tasks.base import Scores, Task
 from remotetune.recipes.training.checkpoint import State
-from remotetune.recipes.training.layout import Layout
+from remotetune.recipes.training.layout import Layout, Step
 from remotetune.recipes.training.progress import Progress
 from remotetune.recipes.training.result import Line, finite
 from remotetune.recipes.training.saver import Saver
@@ -59,14 +60,14 @@ class Loop:
             notice(f"The run has {schedule.steps} steps, so step {late[0]} is not profiled.")
         started = time.monotonic() - (state.history[-1]["elapsed"] if state.history else 0)
         with Progress(schedule.steps, state.step) as progress:
-            for step, rows in enumerate(self.batches(state.step, schedule.steps), state.step + 1):
+            for step, batch in enumerate(self._prefetched(state.step), state.step + 1):
                 with contextlib.ExitStack() as stack:
                     if step in settings.profile_steps:
                         stack.enter_context(self.engine.profiling(traces / f"step-{step}"))
                     step_started = time.monotonic()
-                    line = self._step(step, rows, state)
+                    line = self._step(step, batch, state)
                     state.busy_seconds += time.monotonic() - step_started
-                state.tokens += sum(self.task.training[row].tokens for row in rows)
+                state.tokens += sum(example.tokens for example in batch.examples)
                 # The weights have changed, so the step counts even if its evaluation is broken off.
                 state.history.append(line)
                 line["elapsed"] = time.monotonic() - started
@@ -93,18 +94,29 @@ class Loop:
         if step and is_due and "eval_loss" not in state.history[-1]:
             state.history[-1] |= finite(self.task.evaluate(self.engine, self.layout))
 
-    def _step(self, step: int, rows: list[int], state: State) -> Line:
+    def _prefetched(self, start: int) -> Iterator[Step]:
+        """A step's rows are read and packed while the step before it runs."""
+        with ThreadPoolExecutor(1) as reader:
+            started = (
+                reader.submit(self.layout.step, self.engine, self.task.training, rows)
+                for rows in self.batches(start, self.schedule.steps)
+            )
+            for current, _ in itertools.pairwise(itertools.chain(started, [None])):
+                assert current
+                yield current.result()
+
+    def _step(self, step: int, batch: Step, state: State) -> Line:
         engine, rate = self.engine, self.schedule.learning_rate(step)
         scale = 1.0
         if engine.dtype == "float16":
             growth = 2 if step % STEPS_BETWEEN_DOUBLINGS == 0 else 1
             scale = min((state.loss_scale or LARGEST_LOSS_SCALE) * growth, LARGEST_LOSS_SCALE)
-        scores, norm = self._gradient(step, rows, scale)
+        scores, norm = self._gradient(step, batch, scale)
         # An overflow costs another try and not the step, so the curve is that of float32.
         while scale > 1 and math.isfinite(scores["loss"]) and not math.isfinite(norm):
             engine.discard_gradient()
             scale /= 2
-            scores, norm = self._gradient(step, rows, scale)
+            scores, norm = self._gradient(step, batch, scale)
         line: Line = {"step": step, **finite(scores | {"learning_rate": rate, "grad_norm": norm})}
         if engine.dtype == "float16":
             line["loss_scale"] = scale
@@ -118,11 +130,11 @@ class Loop:
         notice(f"Step {step} is skipped, because its loss or gradient is not finite.")
         return line | {"skipped": True}
 
-    def _gradient(self, step: int, rows: list[int], scale: float) -> tuple[Scores, float]:
+    def _gradient(self, step: int, batch: Step, scale: float) -> tuple[Scores, float]:
         # Drawn from the step, so that a resumed run needs no stored random state.
         entropy = np.random.SeedSequence([self.config.seed, step])
         self.engine.seed_dropout(int(entropy.generate_state(1)[0]) >> 1)
-        scores = self.task.accumulate(self.engine, self.layout, rows, scale)
+        scores = self.task.accumulate(self.engine, self.layout, batch, scale)
         return scores, self.engine.gradient_norm() / scale
 
 

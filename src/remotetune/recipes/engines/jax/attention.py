@@ -11,9 +11,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from tunix.models.qwen3.model import RMSNorm
 
 from remotetune.recipes.engines.jax.architecture import Architecture
+from remotetune.recipes.engines.jax.kernels import Kernel
+from remotetune.recipes.engines.jax.libraries import qwen3
+from remotetune.recipes.engines.jax.projection import Projection
 
 
 class Rotation(NamedTuple):
@@ -34,21 +36,23 @@ def rotation(positions: jax.Array, frequencies: jax.Array) -> Rotation:
     return Rotation(jnp.sin(angles), jnp.cos(angles))
 
 
-def rms_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> RMSNorm:
+def rms_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> nnx.Module:
     """Serves Gemma too, whose own norm in Tunix has a fixed epsilon; see `slots.py`."""
-    return RMSNorm(
+    return qwen3.RMSNorm(
         width, norm_eps=shape.norm_eps, rngs=rngs, dtype=shape.dtype, param_dtype=jnp.float32
     )
 
 
-def linear(shape: Architecture, projection: str, rngs: nnx.Rngs) -> nnx.Linear:
+def linear(shape: Architecture, projection: str, rngs: nnx.Rngs) -> Projection:
     biased = projection.partition(".")[2] in shape.biased
-    return nnx.Linear(
+    return Projection(
         *shape.projections[projection], use_bias=biased, param_dtype=shape.dtype, rngs=rngs
     )
 
 
 class Attention(nnx.Module):
+    kernel: Kernel | None = None
+
     def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
         self.head_dim = shape.head_dim
         self.scale = shape.attention_scale
@@ -81,12 +85,13 @@ class Attention(nnx.Module):
             keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, keys, cache.used, axis=1)
             values = jax.lax.dynamic_update_slice_in_dim(cache.values, values, cache.used, axis=1)
             cache = LayerCache(keys, values, cache.used + x.shape[1])
-        # JAX asks for a float16 product that only GPUs have.
-        lacks_type = x.dtype == jnp.float16 and jax.default_backend() != "gpu"
-        parts = (
-            part.astype(jnp.float32) if lacks_type else part for part in (queries, keys, values)
-        )
-        mixed = jax.nn.dot_product_attention(*parts, mask=mask[:, None], scale=self.scale)
+        if self.kernel and self.kernel.takes(*x.shape[:2]):
+            mixed = self.kernel(queries * self.scale, keys, values, mask)
+        else:
+            # JAX asks for a float16 product that only GPUs have.
+            lacks_type = x.dtype == jnp.float16 and jax.default_backend() != "gpu"
+            parts = (x.astype(jnp.float32) if lacks_type else x for x in (queries, keys, values))
+            mixed = jax.nn.dot_product_attention(*parts, mask=mask[:, None], scale=self.scale)
         return cache, self.o_proj(mixed.astype(x.dtype).reshape(*x.shape[:2], -1))
 
 

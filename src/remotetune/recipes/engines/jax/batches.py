@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from remotetune.recipes.data.pack import Bin, rounded
+from remotetune.recipes.data.pack import Bin, bin_length, rounded
 from remotetune.recipes.engines.base import Round, Scored
 from remotetune.recipes.engines.jax import sharding
 
@@ -30,7 +30,8 @@ def feed(bins: Round, chunk: int, mesh: Mesh) -> Batch:
     """Every host finds the same shape, and fills only the lanes of its own devices."""
     every = [batch or _NOTHING for batch in bins]
     lines = rounded(max(len(batch.tokens) for batch in every), least=1)
-    length = rounded(max(batch.tokens.shape[1] for batch in every))
+    longest = max(batch.tokens.shape[1] for batch in every)
+    length = bin_length(longest, on_cpu=jax.default_backend() == "cpu")
     # Unused label slots cost nothing, and this many keep the labels from adding shapes.
     labels = rounded(max(len(batch.nodes) for batch in every), least=lines * length)
     slots = -(-labels // chunk) * chunk

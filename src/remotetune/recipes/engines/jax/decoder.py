@@ -10,10 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from tunix.models.gemma3 import model as gemma3
-from tunix.models.qwen3 import model as qwen3
 
-from remotetune.recipes.engines.jax import lora, sharding
+from remotetune.recipes.engines.jax import lora, sharding, tiles
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.attention import (
     Attention,
@@ -22,6 +20,8 @@ from remotetune.recipes.engines.jax.attention import (
     rms_norm,
     rotation,
 )
+from remotetune.recipes.engines.jax.kernels import Kernel
+from remotetune.recipes.engines.jax.libraries import gemma3, qwen3
 
 # Tunix's name for each of a layer's norms, and Hugging Face's.
 _NORMS = {
@@ -72,7 +72,7 @@ def new_layer(shape: Architecture, rngs: nnx.Rngs) -> nnx.Module:
     layer.attn = Attention(shape, rngs)
     for name in layer_norms(shape):
         setattr(layer, name, rms_norm(shape, shape.width, rngs))
-    for name in shape.biased & {"gate_proj", "up_proj", "down_proj"}:
+    for name in ("gate_proj", "up_proj", "down_proj"):
         setattr(layer.mlp, name, linear(shape, f"mlp.{name}", rngs))
     return layer
 
@@ -123,6 +123,7 @@ class Decoder(nnx.Module):
         *,
         dropout_key: jax.Array | None = None,
         checkpointing: bool = False,
+        kernel: Kernel | None = None,
     ) -> tuple[jax.Array, Cache | None]:
         shape = self.config
         seen = positions
@@ -131,31 +132,41 @@ class Decoder(nnx.Module):
                 cache.positions, positions, cache.layers.used[0], 1
             )
         distance = positions[:, :, None] - seen[:, None, :]
+        # Within a layer, XLA would take each sine again for every head.
+        by_layer = np.array(shape.frequencies, np.float32)
+        frequencies, kinds = np.unique(by_layer, axis=0, return_inverse=True)
+        turns = jax.vmap(lambda own: rotation(positions, own))(frequencies)
         # What is trained is kept in float32, and computes in the model's type. Norms stay wide.
         graph, norms, rest = nnx.split(self.layers, nnx.PathContains("w"), ...)
         rest = jax.tree.map(lambda x: x.astype(shape.dtype) if x.dtype == jnp.float32 else x, rest)
 
         def run_layer(x: jax.Array, parts: Any) -> tuple[jax.Array, LayerCache | None]:
-            state, frequencies, window, layer_cache, key = parts
+            state, kind, window, layer_cache, key = parts
             layer = nnx.merge(graph, *state)
+            layer.attn.kernel = kernel
             if key is not None:
                 layer = lora.with_dropout(layer, shape, self.rules, key)
+            elif jax.default_backend() == "cpu":
+                lora.turn_gradients(layer, self.rules)
             layer_cache, x = layer(
                 sharding.by_line(self.mesh, x) if cache is None else x,
-                rotation(positions, frequencies),
+                jax.tree.map(lambda angles: angles[kind], turns),
                 layer_cache,
                 mask & (distance < window),
             )
             return x, layer_cache
 
         # Keeping only the projections' outputs also keeps dequantised weights out of memory.
-        policy = None if checkpointing else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        policies = jax.checkpoint_policies
+        kept = policies.save_from_both_policies(
+            policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(tiles.KEPT)
+        )
         x, layer_caches = jax.lax.scan(
-            jax.checkpoint(run_layer, policy=policy, prevent_cse=False),
+            jax.checkpoint(run_layer, policy=None if checkpointing else kept, prevent_cse=False),
             self._embed(tokens),
             (
                 (norms, rest),
-                jnp.array(shape.frequencies, jnp.float32),
+                kinds,
                 jnp.array(shape.windows),
                 None if cache is None else cache.layers,
                 None if dropout_key is None else jax.random.split(dropout_key, shape.layers),

@@ -16,7 +16,15 @@ from flax import nnx
 from remotetune.recipes import export, mesh
 from remotetune.recipes.data.pack import rounded
 from remotetune.recipes.engines import base
-from remotetune.recipes.engines.jax import batches, devices, scoring, sharding, slots, weights
+from remotetune.recipes.engines.jax import (
+    batches,
+    devices,
+    kernels,
+    scoring,
+    sharding,
+    slots,
+    weights,
+)
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.engines.jax.optimizers import Arrays, Optimizer
@@ -53,6 +61,7 @@ class JaxEngine:
         if self.initial:
             self.decoder = weights.with_adapter(self.decoder, self.initial, config.lora.dropout)
         self._split(nnx.Param if setup.trains_every_weight else nnx.LoRAParam)
+        self._kernel = kernels.choose(shape, self._mesh)
         self._sampler = TokenSampler(self.decoder)
 
         self._optimizer = Optimizer(self._slots, config.train)
@@ -195,13 +204,13 @@ class JaxEngine:
 
     def _score_labels(self, trained: Arrays, frozen: nnx.State, batch: batches.Batch) -> jax.Array:
         decoder = self._merged(trained, frozen)
-        return scoring.with_frozen_head(
-            decoder, scoring.states(decoder, batch), batch, self._chunk, slopes=False
-        )
+        hidden = scoring.states(decoder, batch, kernel=self._kernel)
+        return scoring.with_frozen_head(decoder, hidden, batch, self._chunk, slopes=False)
 
     def _score_classes(self, trained: Arrays, frozen: nnx.State, batch: batches.Batch) -> jax.Array:
         decoder = self._merged(trained, frozen)
-        return jax.nn.log_softmax(decoder.logits(scoring.states(decoder, batch)))
+        hidden = scoring.states(decoder, batch, kernel=self._kernel)
+        return jax.nn.log_softmax(decoder.logits(hidden))
 
     def _add_gradient(
         self,
@@ -222,7 +231,11 @@ class JaxEngine:
         def value(trained: Arrays) -> tuple[jax.Array, jax.Array]:
             decoder = self._merged(trained, frozen)
             hidden = scoring.states(
-                decoder, batch, dropout_key=key, checkpointing=config.train.gradient_checkpointing
+                decoder,
+                batch,
+                dropout_key=key,
+                checkpointing=config.train.gradient_checkpointing,
+                kernel=self._kernel,
             )
             scores = score(decoder, hidden, batch, self._chunk)
             sums = jax.ops.segment_sum(scores.ravel(), batch.runs.ravel(), len(terms))

@@ -1,5 +1,6 @@
 """Applies Qwix's LoRA and quantisation to a layer."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,12 @@ def with_dropout(
     layer = qwix.apply_lora_to_model(layer, provider, rngs=rngs, skip_nnx_init=True)
     layer.set_attributes(qwix_rngs=rngs)
     return layer
+
+
+def turn_gradients(layer: nnx.Module, rules: Rules) -> None:
+    """See `Projection`."""
+    for projection in rules.adapted:
+        functools.reduce(getattr, path(projection), layer).adapter_scale = rules.alpha / rules.rank
 
 
 def path(projection: str) -> list[str]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 from flax import nnx
-from tunix.generate.sampler import CacheConfig, Sampler
 
 from remotetune.recipes.data.pack import rounded
 from remotetune.recipes.engines.base import Sampling
 from remotetune.recipes.engines.jax.decoder import Decoder
+from remotetune.recipes.engines.jax.libraries import sampler
 
 
 class _Ids:
@@ -51,8 +51,8 @@ class TokenSampler:
         nnx.update(self._decoder, trained)
         key = (size, *sampling.end_tokens)
         if key not in self._samplers:
-            cache = CacheConfig(size, shape.layers, shape.kv_heads, shape.head_dim)
-            self._samplers[key] = Sampler(self._decoder, _Ids(), cache)
+            cache = sampler.CacheConfig(size, shape.layers, shape.kv_heads, shape.head_dim)
+            self._samplers[key] = sampler.Sampler(self._decoder, _Ids(), cache)
         output = self._samplers[key](
             list(prompts),
             max_generation_steps=sampling.max_new_tokens,

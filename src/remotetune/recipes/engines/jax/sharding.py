@@ -14,7 +14,7 @@ from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.mesh import AXES, MeshSizes
 from remotetune.recipes.tensors import Tensor
 
-_LANES = ("dp", "fsdp")
+LANES = ("dp", "fsdp")
 # These take the split outputs of the products before them.
 _SPLIT_BY_INPUT = ("o_proj", "down_proj")
 
@@ -54,12 +54,12 @@ def weight_spec(
 
 
 def by_lane(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(_LANES))
+    return NamedSharding(mesh, PartitionSpec(LANES))
 
 
 def by_line(mesh: Mesh, x: jax.Array) -> jax.Array:
     """Keeps each lane's lines on its own devices, so that it is the weights that travel."""
-    if mesh.size == 1 or len(x) % math.prod(mesh.shape[axis] for axis in _LANES):
+    if mesh.size == 1 or len(x) % math.prod(mesh.shape[axis] for axis in LANES):
         return x
     return jax.lax.with_sharding_constraint(x, by_lane(mesh))
 

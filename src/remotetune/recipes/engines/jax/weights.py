@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from remotetune.errors import ModelError
 from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.engines.jax import lora, sharding, slots
+from remotetune.recipes.engines.jax import compilations, lora, sharding, slots
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.models import Model
@@ -25,6 +25,7 @@ def load_decoder(
     model: Model, shape: Architecture, mesh: Mesh, *, stored: str | None = None, seed: int = 0
 ) -> Decoder:
     """Quantises a matrix at a time. The weights are kept as `stored`, or else as they compute."""
+    compilations.keep()
     shards = Shards(model.repository)
     if shape.tied_head and not shape.classes and shards.has_own_head():
         raise ModelError(

@@ -1,7 +1,7 @@
 """torch's flex attention, with a block mask made from a tree."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ def over(batch: Bin, window: int | None, device: torch.device) -> Callable[..., 
     def attend_if_able(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Any:
         heads = queries.shape[1], keys.shape[1], keys.shape[3]
         kernel = _kernel(heads, values.dtype, device) if values.itemsize == 2 else None
-        return kernel and attend(kernel, mask, queries, keys, values, scale)
+        return kernel and attend(kernel, mask, (queries, keys, values), scale)
 
     return attend_if_able
 
@@ -45,7 +45,7 @@ def block_mask(batch: Bin, window: int | None, device: torch.device) -> BlockMas
     ends = np.maximum(np.pad(batch.subtree_end[0], (0, spare)), np.arange(1, len(places) + 1))
     # A window becomes the first position that each query sees, so both kinds share a kernel.
     firsts = places - (window or len(places)) + 1
-    some, every = sparsity.blocks(np, places, ends, firsts, BLOCK)
+    some, every = sparsity.blocks(places, ends, firsts, BLOCK)
     positions, subtree_end, first = (send(x, device) for x in (places, ends, firsts))
 
     def sees(line: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -58,14 +58,11 @@ def block_mask(batch: Bin, window: int | None, device: torch.device) -> BlockMas
     return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK, sees)
 
 
-def attend(
-    kernel: Any, mask: BlockMask, queries: Tensor, keys: Tensor, values: Tensor, scale: float
-) -> Tensor:
-    length = queries.shape[2]
-    padded = (
-        functional.pad(x, (0, 0, 0, -length % BLOCK)).contiguous() for x in (queries, keys, values)
-    )
-    with torch.autocast(queries.device.type, enabled=False):
+def attend(kernel: Any, mask: BlockMask, parts: Sequence[Tensor], scale: float) -> Tensor:
+    """`parts` are the queries, keys and values."""
+    length = parts[0].shape[2]
+    padded = (functional.pad(x, (0, 0, 0, -length % BLOCK)).contiguous() for x in parts)
+    with torch.autocast(parts[0].device.type, enabled=False):
         mixed = kernel(*padded, block_mask=mask, scale=scale, enable_gqa=True)
     return mixed[:, :, :length].transpose(1, 2).contiguous()
 
@@ -101,9 +98,9 @@ def _compare(
         torch.randn(1, count, rows * length, heads[2], generator=draw).to(device, dtype)
         for count in (heads[0], heads[1], heads[1], heads[0])
     )
-    apart = (x.requires_grad_()[0].unflatten(1, (rows, length)).transpose(0, 1) for x in inputs)
-    plain = functional.scaled_dot_product_attention(*apart, is_causal=True, enable_gqa=True)
-    ours = attend(kernel, block_mask(batch, None, device), *inputs, heads[2] ** -0.5)
+    q, k, v = (x.requires_grad_()[0].unflatten(1, (rows, length)).transpose(0, 1) for x in inputs)
+    plain = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    ours = attend(kernel, block_mask(batch, None, device), inputs, heads[2] ** -0.5)
     expected, found = (
         (mixed, *torch.autograd.grad(mixed, inputs, slope))
         for mixed in (plain.transpose(0, 1).flatten(1, 2)[None], ours.transpose(1, 2))

@@ -134,7 +134,7 @@ class _Projection(torch.autograd.Function):
         of_gate = of_a = of_b = None
         if a is not None:
             of_narrow = (slope @ b).mul_(context.scale)
-            of_a = of_narrow.T @ (opened * x if activation else x).reshape(len(slope), -1)
+            of_a = ((opened * x if activation else x).reshape(len(slope), -1).T @ of_narrow).T
             of_b = (slope.T @ narrow).mul_(context.scale)
             if of_x is not None:
                 of_x.addmm_(of_narrow, a)

@@ -1,6 +1,7 @@
 """Multiplies matrices with whichever of torch's libraries suits the processor."""
 
 import functools
+import os
 from pathlib import Path
 
 import torch
@@ -20,5 +21,9 @@ def times(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
 def _prefers_onednn() -> bool:
     """torch gives float32 to Intel's MKL, which on AMD's cores is a fifth slower than oneDNN."""
     described = Path("/proc/cpuinfo")
-    is_amd = described.exists() and "AuthenticAMD" in described.read_text()
-    return is_amd and torch.backends.mkldnn.is_available()
+    if not (described.exists() and "AuthenticAMD" in described.read_text()):
+        return False
+    # Two caches keep code for each shape, about 5 MiB for each length of bin, and 1,024 entries.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "32")
+    return bool(torch.backends.mkldnn.is_available())

@@ -1,0 +1,112 @@
+"""Chooses how a bin's attention is computed: whole, or skipping the blocks that are masked."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.sharding import Mesh, PartitionSpec
+
+from remotetune.recipes.engines.jax import sharding, tiles
+from remotetune.recipes.engines.jax.architecture import Architecture
+from remotetune.recipes.memory import is_out_of_memory
+from remotetune.recipes.notices import notice
+
+# The relative error that 16 bits can explain.
+_TOLERANCE = 0.03
+
+
+@dataclass(frozen=True)
+class Kernel:
+    # Takes one line, as `tiles.attend` does.
+    attend: Callable[..., jax.Array]
+    block: int
+    mesh: Mesh
+
+    def takes(self, lines: int, length: int) -> bool:
+        """A packed bin has one line, and a short one has next to no block to skip."""
+        is_packed = lines == math.prod(self.mesh.shape[axis] for axis in sharding.LANES)
+        return is_packed and length > 2 * self.block and length % self.block == 0
+
+    def __call__(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array
+    ) -> jax.Array:
+        def of_lane(*parts: jax.Array) -> jax.Array:
+            return self.attend(*(part[0] for part in parts))[None]
+
+        if self.mesh.size == 1:
+            return of_lane(queries, keys, values, mask)
+        # XLA cannot split a kernel by itself.
+        heads = None if keys.shape[2] % self.mesh.shape["tp"] else "tp"
+        by_head = PartitionSpec(sharding.LANES, None, heads)
+        specs = (by_head, by_head, by_head, PartitionSpec(sharding.LANES))
+        return jax.shard_map(
+            of_lane, mesh=self.mesh, in_specs=specs, out_specs=by_head, check_vma=False
+        )(queries, keys, values, mask)
+
+
+def choose(shape: Architecture, mesh: Mesh) -> Kernel | None:
+    platform = jax.default_backend()
+    if platform == "cpu" and mesh.size == 1:
+        return Kernel(tiles.attend, tiles.TILE, mesh)
+    # The kernel multiplies in the chip's own precision, which float32 does not ask for.
+    return for_tpu(shape, mesh) if platform == "tpu" and shape.dtype == "bfloat16" else None
+
+
+def for_tpu(shape: Architecture, mesh: Mesh, *, interpret: bool = False) -> Kernel | None:
+    """Pallas's splash attention. Not every chip takes every head, so it is tried before use."""
+    kernel = Kernel(functools.partial(_splash, interpret=interpret), 128, mesh)
+    try:
+        _compare(kernel, shape)
+    except Exception as error:  # Each layer of the compiler has errors of its own.
+        if is_out_of_memory(error):
+            raise
+        reason = str(error).strip().partition("\n")[0][:200]
+        notice(f"Splash attention cannot run here, so attention takes longer: {reason}")
+        return None
+    return kernel
+
+
+def _splash(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, *, interpret: bool
+) -> jax.Array:
+    # Given an array for a mask, it finds the empty and the full blocks on the device.
+    kernel = splash.make_splash_mha_single_device(
+        mask[None], residual_checkpoint_name=tiles.KEPT, interpret=interpret
+    )
+    # It traces this flag with the mask, and then branches on it, only to name its operations.
+    kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
+    return kernel(*(x.swapaxes(0, 1) for x in (queries, keys, values))).swapaxes(0, 1)
+
+
+def _compare(kernel: Kernel, shape: Architecture) -> None:
+    """Three rows end to end, against plain attention."""
+
+    def plain(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+        return jax.nn.dot_product_attention(queries, keys, values, mask=mask[None], scale=1.0)
+
+    @jax.jit
+    def errors() -> jax.Array:
+        index = jnp.arange(3 * kernel.block)
+        row = index // (kernel.block + 9)
+        mask = (index <= index[:, None]) & (row == row[:, None])
+        *inputs, slope = (
+            jax.random.normal(
+                jax.random.key(seed), (len(index), count, shape.head_dim), shape.dtype
+            )
+            * shape.head_dim**-0.25
+            for seed, count in enumerate((shape.heads, shape.kv_heads, shape.kv_heads, shape.heads))
+        )
+
+        def results(attend: Callable[..., jax.Array]) -> list[jax.Array]:
+            mixed, pull_back = jax.vjp(lambda *parts: attend(*parts, mask), *inputs)
+            return [x.astype(jnp.float32) for x in (mixed, *pull_back(slope))]
+
+        pairs = zip(results(plain), results(kernel.attend), strict=True)
+        return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(a) for a, b in pairs])
+
+    if not (errors() <= _TOLERANCE).all():
+        raise ArithmeticError("its results differ from those of plain attention")

@@ -1,0 +1,47 @@
+"""A linear module whose adapter's gradient is cheap on a CPU."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+
+class Projection(nnx.Linear):
+    """Qwix adds the adapter. JAX's own gradient for it transposes the wide input and output.
+
+    On a CPU those copies take a fifth of a step. With `adapter_scale` set, the gradient is taken
+    the other way round, so that only what is as narrow as the rank is transposed.
+    """
+
+    adapter_scale: float | None = None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.adapter_scale is None:
+            return super().__call__(x)
+        variables = self.kernel_lora_a, self.kernel_lora_b
+        a, b = (variable[...] for variable in variables)
+        for variable in variables:
+            variable.set_value(jax.lax.stop_gradient(variable[...]))
+        return _depending_on(super().__call__(x), x, a, b * self.adapter_scale)
+
+
+@jax.custom_vjp
+def _depending_on(result: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    """`result`, which holds `x @ a @ b` as a constant of `a` and `b`."""
+    return result
+
+
+def _forward(result: jax.Array, *kept: jax.Array) -> tuple[jax.Array, Any]:
+    return result, kept
+
+
+def _backward(kept: Any, slope: jax.Array) -> tuple[jax.Array | None, ...]:
+    x, a, b = kept
+    rows, slopes = (wide.reshape(-1, wide.shape[-1]) for wide in (x, slope))
+    # XLA would swap the operands back, to save the transposes on either side.
+    hold = jax.lax.optimization_barrier
+    of_a = hold(hold((slopes @ b.T).T) @ rows).T
+    return slope, None, of_a, hold(hold((rows @ a).T) @ slopes)
+
+
+_depending_on.defvjp(_forward, _backward)

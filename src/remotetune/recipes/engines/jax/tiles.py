@@ -1,0 +1,101 @@
+"""Attention for a CPU, which visits only the tiles that the mask leaves something of.
+
+Its gradient is written out, since JAX cannot differentiate a loop of unknown length. It also
+multiplies so that no tile of scores is transposed, which XLA does slowly on a CPU.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+# The results that a recomputed layer keeps.
+KEPT = "attention"
+TILE = 64
+_MASKED = -1e30
+
+
+def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+    """One line. The first three are [length, heads, width], and the queries are scaled."""
+    tiles, groups, width = len(keys) // TILE, *keys.shape[1:]
+
+    def tiled(x: jax.Array) -> jax.Array:
+        """[tiles, groups, rows, width], where a group's heads follow each other as rows."""
+        by_head = x.astype(jnp.float32).reshape(tiles, TILE, -1, width).swapaxes(1, 2)
+        return by_head.reshape(tiles, groups, -1, width)
+
+    masks = mask.reshape(tiles, TILE, tiles, TILE).swapaxes(1, 2)
+    mixed = _tiled(tiled(queries), tiled(keys), tiled(values), masks)
+    by_token = mixed.reshape(tiles, -1, TILE, width).swapaxes(1, 2)
+    return by_token.reshape(queries.shape).astype(queries.dtype)
+
+
+def _over_visible(masks: jax.Array, visit: Any, start: Any) -> Any:
+    """Folds `visit(number, carried)` over the tiles of keys that one tile of queries sees."""
+    is_visible = masks.any((1, 2))
+    [numbers] = jnp.nonzero(is_visible, size=len(masks))
+    return jax.lax.fori_loop(0, is_visible.sum(), lambda i, x: visit(numbers[i], x), start)
+
+
+def _scores(asked: jax.Array, offered: jax.Array, mask: jax.Array) -> jax.Array:
+    return jnp.where(jnp.tile(mask, (asked.shape[1] // TILE, 1)), asked @ offered.mT, _MASKED)
+
+
+@jax.custom_vjp
+def _tiled(queries: jax.Array, keys: jax.Array, values: jax.Array, masks: jax.Array) -> jax.Array:
+    return _forward(queries, keys, values, masks)[0]
+
+
+def _forward(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, masks: jax.Array
+) -> tuple[jax.Array, Any]:
+    def of_queries(parts: Any) -> tuple[jax.Array, jax.Array]:
+        asked, own = parts
+
+        def visit(number: jax.Array, carried: Any) -> Any:
+            mixed, total, highest = carried
+            scores = _scores(asked, keys[number], own[number])
+            higher = jnp.maximum(highest, scores.max(-1, keepdims=True))
+            weights, fade = jnp.exp(scores - higher), jnp.exp(highest - higher)
+            total = fade * total + weights.sum(-1, keepdims=True)
+            return fade * mixed + weights @ values[number], total, higher
+
+        zeros = jnp.zeros_like(asked)
+        start = zeros, zeros[..., :1], zeros[..., :1] + _MASKED
+        mixed, total, highest = _over_visible(own, visit, start)
+        return mixed / total, highest + jnp.log(total)
+
+    mixed, norms = (checkpoint_name(x, KEPT) for x in jax.lax.map(of_queries, (queries, masks)))
+    return mixed, (queries, keys, values, masks, mixed, norms)
+
+
+def _backward(kept: Any, slopes: jax.Array) -> tuple[jax.Array | None, ...]:
+    queries, keys, values, masks, mixed, norms = kept
+
+    def of_queries(sums: Any, parts: Any) -> Any:
+        asked, own, slope, norm, mean = parts
+        asked_across, slope_across = jax.lax.optimization_barrier((asked.mT, slope.mT))
+
+        def visit(number: jax.Array, carried: Any) -> Any:
+            (of_keys, of_values), of_asked = carried
+            weights = jnp.exp(_scores(asked, keys[number], own[number]) - norm)
+            of_scores = weights * (slope @ values[number].mT - mean)
+            of_keys = _added(of_keys, number, asked_across @ of_scores)
+            of_values = _added(of_values, number, slope_across @ weights)
+            return (of_keys, of_values), of_asked + of_scores @ keys[number]
+
+        return _over_visible(own, visit, (sums, jnp.zeros_like(asked)))
+
+    means = (slopes * mixed).sum(-1, keepdims=True)
+    (of_keys, of_values), of_all = jax.lax.scan(
+        of_queries, (jnp.zeros_like(keys.mT),) * 2, (queries, masks, slopes, norms, means)
+    )
+    return of_all, of_keys.mT, of_values.mT, None
+
+
+def _added(tiles: jax.Array, number: jax.Array, tile: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(tiles, tiles[number] + tile, number, 0)
+
+
+_tiled.defvjp(_forward, _backward)

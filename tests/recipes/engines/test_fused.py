@@ -1,0 +1,46 @@
+import numpy as np
+import peft
+import pytest
+import torch
+
+from remotetune.recipes.data.pack import pack
+from remotetune.recipes.engines.torch import fused, products
+from tests import oracles, tiny
+from tests.recipes.engines import harness
+from tests.recipes.engines.test_gradients import flat, step
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("targets", ["all-linear", ["gate_proj"], ["up_proj"], ["down_proj"]])
+def test_any_targets_get_the_gradients_of_peft(checkpoint, targets, onednn, monkeypatch):
+    monkeypatch.setattr(products, "_prefers_onednn", lambda: onednn)
+    folder, rows = checkpoint("llama-biased"), tiny.ORDERS[:3]
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=targets, init_lora_weights=False)
+    reference = peft.get_peft_model(oracles.load(folder), config)
+    reference.save_pretrained("peft")
+    oracles.loss(reference, oracles.tokenizer_of(folder), rows).backward()
+    expected = flat({k: p.grad.numpy() for k, p in reference.named_parameters() if p.requires_grad})
+    loaded = harness.load("torch", folder, "peft")
+    _, gradient = step(loaded, harness.examples(folder, rows), "tree", 2048)
+    np.testing.assert_allclose(gradient, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "mistral", "gemma2", "gemma3_text"])
+def test_an_mlp_keeps_two_wide_tensors_where_transformers_keeps_four(checkpoint, name, monkeypatch):
+    """transformers may rename the classes that the fused passes are chosen by."""
+    folder = checkpoint(name)
+    oracles.train_adapter(folder, "peft", tiny.ORDERS[:1])
+    [batch] = pack(harness.examples(folder, tiny.ORDERS[:1]), "tree", 2048)
+
+    def kept_per_layer():
+        loaded, kept = harness.load("torch", folder, "peft"), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            loaded._scorer.hidden(batch)
+        config = loaded.network.config
+        shape = (batch.tokens.size, config.intermediate_size)
+        return len({x.data_ptr() for x in kept if x.shape[-2:] == shape}) / config.num_hidden_layers
+
+    assert kept_per_layer() == 2
+    monkeypatch.setattr(fused, "install", lambda _: None)
+    assert kept_per_layer() == 4
