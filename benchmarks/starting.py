@@ -1,4 +1,4 @@
-"""The seconds from starting Python to the end of JAX's first step, in a first run and a second.
+"""The seconds from a call to JAX's first step, in a first run on a host and in later ones.
 
 python benchmarks/starting.py FOLDER [--rounds N]
 """
@@ -13,47 +13,42 @@ from unittest import mock
 
 import workloads
 from tables import print_table, spread
-from trainers.work import Work, isolated
 
-from remotetune import recipes
+from remotetune import remote
 from remotetune.recipes.sections import DEFAULT_MODEL
-from remotetune.recipes.training.loop import Loop
+
+# In their order, with `keep_warm`. The second leaves the worker that the third finds.
+RUNS = {"first": 0, "second": 5, "second, in a warm worker": 5}
 
 
-def first_step(work: Work, quantize: str, home: str) -> tuple[float, float, float]:
-    """When the step was handed to the device and when it ended, and the seconds in XLA."""
-    os.environ["REMOTETUNE_HOME"] = home
-    import jax
+def first_step(data: str, quantize: str) -> float:
+    """When the device was given the step, compiled."""
+    import sys
 
+    sys.modules["torch"] = None  # As on a host with the jax extra alone.
+    from remotetune import recipes
     from remotetune.recipes.engines.jax.engine import JaxEngine
 
-    compiling, clock = [], []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda name, seconds, **_: compiling.append(seconds * ("backend_compile" in name))
-    )
+    clock, start = [], JaxEngine.forward_backward
 
-    def noting(method: object) -> object:
-        def noted(*arguments: object) -> object:
-            result = method(*arguments)
-            clock.append((time.time(), sum(compiling)))
-            return result
-
-        return noted
+    def noted(*arguments: object) -> object:
+        started = start(*arguments)
+        clock.append(time.time())
+        return started
 
     with (
-        mock.patch.object(JaxEngine, "forward_backward", noting(JaxEngine.forward_backward)),
-        mock.patch.object(Loop, "_step", noting(Loop._step)),
+        mock.patch.object(JaxEngine, "forward_backward", noted),
         tempfile.TemporaryDirectory() as output,
     ):
         recipes.sft(
-            model={"name": work.model, "quantize": quantize},
-            data={"path": work.data, "eval": 0},
+            model={"quantize": quantize},
+            data={"path": data, "eval": 0},
             train={"steps": 1},
             engine="jax",
             samples=[],
             output=output,
         )
-    return clock[0][0], *clock[-1]
+    return clock[0]
 
 
 def main() -> None:
@@ -65,19 +60,21 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = workloads.prepare("instructions", given.folder, Path(scratch), DEFAULT_MODEL, 1, 8)
         for quantize in ("none", "nf4"):
-            runs: dict[str, list[tuple[float, float, float]]] = {"first": [], "second": []}
+            seconds: dict[str, list[float]] = {name: [] for name in RUNS}
             for _ in range(given.rounds):
-                with tempfile.TemporaryDirectory() as home:
-                    for found in runs.values():
-                        started = time.time()
-                        begun, ended, compiling = isolated("jax", first_step, work, quantize, home)
-                        found.append((begun - started, ended - started, compiling))
-            typical = {name: statistics.median(x[0] for x in found) for name, found in runs.items()}
-            for name, found in runs.items():
-                cells = [spread(column, 1) for column in zip(*found, strict=True)]
-                table.append([quantize, name, *cells, f"{typical[name] / typical['first']:.2f}"])
-    header = "Quantised", "Run", "Step begins", "Step ends", "In XLA", "Begins, of the first run's"
-    print_table("Seconds to JAX's first step", header, table)
+                os.environ["REMOTETUNE_HOME"] = tempfile.mkdtemp(dir=scratch)
+                for name, warmth in RUNS.items():
+                    function = remote(first_step, target="local", keep_warm=warmth)
+                    started = time.time()
+                    job = function.submit(str(work.data), quantize)
+                    seconds[name].append(job.result() - started)
+            first = statistics.median(seconds["first"])
+            table += [
+                [quantize, name, spread(found, 1), f"{statistics.median(found) / first:.2f}"]
+                for name, found in seconds.items()
+            ]
+    header = "Quantised", "Run", "Seconds", "Of the first run's"
+    print_table("From the call to JAX's first step", header, table)
 
 
 if __name__ == "__main__":

@@ -36,4 +36,4 @@ def test_a_run_takes_the_named_gpu_and_bfloat16(checkpoint):
 
 
 def test_flex_attention_compiles_and_agrees_with_plain_attention():
-    assert flex._kernel((9, 3, 64), torch.float16, torch.device("cuda", 0))
+    assert flex._kernel((9, 3, 64), 0.125, torch.float16, torch.device("cuda", 0))

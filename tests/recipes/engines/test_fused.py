@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import peft
 import pytest
@@ -44,3 +47,18 @@ def test_an_mlp_keeps_two_wide_tensors_where_transformers_keeps_four(checkpoint,
     assert kept_per_layer() == 2
     monkeypatch.setattr(fused, "install", lambda _: None)
     assert kept_per_layer() == 4
+
+
+def test_the_weights_go_with_the_engine_and_need_no_collection(checkpoint):
+    oracles.train_adapter(checkpoint("llama"), "peft", tiny.ORDERS[:1])
+    loaded = harness.load("torch", checkpoint("llama"), "peft")
+    projection = loaded.network.model.layers[0].mlp.up_proj
+    assert projection(torch.zeros(0, 64)).shape == (0, 96), "an expert may get no token"
+    weight = weakref.ref(projection.base_layer.weight)
+    gc.collect()
+    gc.disable()
+    try:
+        del loaded, projection
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -59,8 +59,8 @@ class Loop:
         if late := [step for step in settings.profile_steps if step > schedule.steps]:
             notice(f"The run has {schedule.steps} steps, so step {late[0]} is not profiled.")
         started = time.monotonic() - (state.history[-1]["elapsed"] if state.history else 0)
-        with Progress(schedule.steps, state.step) as progress:
-            for step, batch in enumerate(self._prefetched(state.step), state.step + 1):
+        with Progress(schedule.steps, state.step) as progress, ThreadPoolExecutor(1) as reader:
+            for step, batch in enumerate(self._prefetched(state.step, reader), state.step + 1):
                 with contextlib.ExitStack() as stack:
                     if step in settings.profile_steps:
                         stack.enter_context(self.engine.profiling(traces / f"step-{step}"))
@@ -94,16 +94,15 @@ class Loop:
         if step and is_due and "eval_loss" not in state.history[-1]:
             state.history[-1] |= finite(self.task.evaluate(self.engine, self.layout))
 
-    def _prefetched(self, start: int) -> Iterator[Step]:
+    def _prefetched(self, start: int, reader: ThreadPoolExecutor) -> Iterator[Step]:
         """A step's rows are read and packed while the step before it runs."""
-        with ThreadPoolExecutor(1) as reader:
-            started = (
-                reader.submit(self.layout.step, self.engine, self.task.training, rows)
-                for rows in self.batches(start, self.schedule.steps)
-            )
-            for current, _ in itertools.pairwise(itertools.chain(started, [None])):
-                assert current
-                yield current.result()
+        started = (
+            reader.submit(self.layout.step, self.engine, self.task.training, rows)
+            for rows in self.batches(start, self.schedule.steps)
+        )
+        for current, _ in itertools.pairwise(itertools.chain(started, [None])):
+            assert current
+            yield current.result()
 
     def _step(self, step: int, batch: Step, state: State) -> Line:
         engine, rate = self.engine, self.schedule.learning_rate(step)

@@ -23,6 +23,9 @@ _SHORTEST = 2 * BLOCK + 1
 # The relative error that 16 bits can explain.
 _TOLERANCE = 0.03
 
+# How many the queries have, how many the keys, and their width.
+_Heads = tuple[int, int, int]
+
 
 def over(batch: Bin, window: int | None, device: torch.device) -> Callable[..., Any] | None:
     """Attention for this bin. It returns None for heads that the kernel cannot take."""
@@ -32,7 +35,7 @@ def over(batch: Bin, window: int | None, device: torch.device) -> Callable[..., 
 
     def attend_if_able(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Any:
         heads = queries.shape[1], keys.shape[1], keys.shape[3]
-        kernel = _kernel(heads, values.dtype, device) if values.itemsize == 2 else None
+        kernel = _kernel(heads, scale, values.dtype, device) if values.itemsize == 2 else None
         return kernel and attend(kernel, mask, (queries, keys, values), scale)
 
     return attend_if_able
@@ -68,7 +71,7 @@ def attend(kernel: Any, mask: BlockMask, parts: Sequence[Tensor], scale: float) 
 
 
 @functools.cache
-def _kernel(heads: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Any:
+def _kernel(heads: _Heads, scale: float, dtype: torch.dtype, device: torch.device) -> Any:
     """It needs Triton, a C compiler and heads that suit the GPU, so it is tried before use."""
     kernel = torch.compile(flex_attention)
     try:
@@ -76,7 +79,7 @@ def _kernel(heads: tuple[int, int, int], dtype: torch.dtype, device: torch.devic
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
             # After a second length, torch compiles for every length.
             for rows in (3, 4):
-                _compare(kernel, rows, heads, dtype, device)
+                _compare(kernel, rows, heads, scale, dtype, device)
     except Exception as error:  # Each layer of the compiler has errors of its own.
         if is_out_of_memory(error):
             raise
@@ -87,7 +90,7 @@ def _kernel(heads: tuple[int, int, int], dtype: torch.dtype, device: torch.devic
 
 
 def _compare(
-    kernel: Any, rows: int, heads: tuple[int, int, int], dtype: torch.dtype, device: torch.device
+    kernel: Any, rows: int, heads: _Heads, scale: float, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Rows end to end, against plain causal attention on each."""
     length = BLOCK - 9
@@ -95,12 +98,14 @@ def _compare(
     [batch] = pack([row] * rows, "concat", rows * length)
     draw = torch.Generator().manual_seed(0)
     *inputs, slope = (
-        torch.randn(1, count, rows * length, heads[2], generator=draw).to(device, dtype)
+        torch.randn(1, count, rows * length, heads[2], generator=draw).mul(0.5).to(device, dtype)
         for count in (heads[0], heads[1], heads[1], heads[0])
     )
     q, k, v = (x.requires_grad_()[0].unflatten(1, (rows, length)).transpose(0, 1) for x in inputs)
-    plain = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    ours = attend(kernel, block_mask(batch, None, device), inputs, heads[2] ** -0.5)
+    plain = functional.scaled_dot_product_attention(
+        q, k, v, is_causal=True, scale=scale, enable_gqa=True
+    )
+    ours = attend(kernel, block_mask(batch, None, device), inputs, scale)
     expected, found = (
         (mixed, *torch.autograd.grad(mixed, inputs, slope))
         for mixed in (plain.transpose(0, 1).flatten(1, 2)[None], ours.transpose(1, 2))

@@ -5,6 +5,7 @@ known here, or are quantised, trained or split, run as they came.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,15 +40,21 @@ def install(network: torch.nn.Module) -> None:
         kind = type(module)
         is_known = kind.__module__.startswith("transformers.models.")
         if _is_frozen_linear(module):
-            module.forward = functools.partial(_linear, module)
+            _replace(module, _linear)
         elif is_known and kind.__name__.removesuffix("RMSNorm") in _FAMILIES:
             if _is_frozen(module):
                 offset = _FAMILIES[kind.__name__.removesuffix("RMSNorm")]
-                module.forward = functools.partial(_norm, module, offset)
+                _replace(module, _norm, offset)
         elif is_known and kind.__name__.removesuffix("MLP") in _FAMILIES:
             activation = _ACTIVATIONS.get(type(module.act_fn).__name__)
             if activation and _is_frozen_linear(module.down_proj):
-                module.forward = functools.partial(_mlp, module, activation)
+                _replace(module, _mlp, activation)
+
+
+def _replace(module: Any, forward: Callable[..., Tensor], *settings: Any) -> None:
+    """A cycle would keep the weights on the device after the run, until Python collects it."""
+    own = weakref.ref(module)
+    module.forward = lambda x: forward(own(), *settings, x)
 
 
 def _is_frozen(module: torch.nn.Module) -> bool:
@@ -122,19 +129,19 @@ class _Projection(torch.autograd.Function):
         context.save_for_backward(kept, gate, a, b, weight, narrow)
         context.scale, context.activation = scale, activation
         # A view would make torch refuse a model that changes its output in place.
-        return result.view(*x.shape[:-1], -1).detach()
+        return result.view(*x.shape[:-1], len(weight)).detach()
 
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, a, b, weight, narrow = context.saved_tensors
-        activation, shape = context.activation, (*slope.shape[:-1], -1)
+        activation, shape = context.activation, (*slope.shape[:-1], weight.shape[1])
         slope = slope.reshape(-1, slope.shape[-1])
         opened = activation.value(gate) if activation else None
         of_x = times(slope, weight) if any(context.needs_input_grad[:2]) else None
         of_gate = of_a = of_b = None
         if a is not None:
             of_narrow = (slope @ b).mul_(context.scale)
-            of_a = ((opened * x if activation else x).reshape(len(slope), -1).T @ of_narrow).T
+            of_a = ((opened * x if activation else x).reshape(-1, shape[-1]).T @ of_narrow).T
             of_b = (slope.T @ narrow).mul_(context.scale)
             if of_x is not None:
                 of_x.addmm_(of_narrow, a)
