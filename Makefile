@@ -8,7 +8,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byteco
 # The tests start thousands of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-thorough test-clusters test-gke lint install
+.PHONY: bench demo test test-long test-thorough test-clusters test-gke lint install
 
 demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
@@ -34,6 +34,20 @@ test-clusters: install
 test-gke: install
 	$(BIN)/pytest --timeout 3600 --gke "$(or $(TARGET),$(error Name the cluster: TARGET=gke://project/zone/cluster))" \
 		--gke-accelerator "$(ACCELERATOR)" $(addprefix tests/execution/,test_contract.py test_gangs.py test_gke_contract.py)
+
+# make bench DATA=FOLDER [ROUNDS=N]; docs/performance.md says what the folder holds.
+ROUNDS ?= 3
+CHIPS := from remotetune.execution.host.hardware import *; print(*{c.kind for c in find_chips()})
+bench: install
+	@test -d "$(DATA)" || { echo "Name the folder of data: make bench DATA=FOLDER"; exit 2; }
+	@case "$$($(BIN)/python -c '$(CHIPS)')" in \
+		gpu) $(INSTALL) liger-kernel "jax[cuda13]";; tpu) $(INSTALL) "jax[tpu]";; esac
+	$(BIN)/python benchmarks/training.py "$(DATA)" --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/step.py "$(DATA)"
+	$(BIN)/python benchmarks/growth.py "$(DATA)"
+	$(BIN)/python benchmarks/starting.py "$(DATA)" --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/calls.py
+	$(BIN)/python benchmarks/transfers.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,12 +16,12 @@ from trainers.work import Work, gaps, isolated
 
 from remotetune.recipes.sections import DEFAULT_MODEL
 
-# Steps and rows. A batch of 24 spans several bins.
-PAIRS = {"steps": ((10, 8), (100, 8)), "batch": ((3, 24), (3, 240))}
+# Batches, their rows, and epochs. More steps take the same bins again. 24 rows span several bins.
+PAIRS = (((4, 8, 1), (4, 8, 10)), ((3, 24, 1), (3, 240, 1)))
 
 
-def measure(work: Work, engine: str) -> tuple[list[float], int]:
-    result = ours.tune(work, engine, work.steps)
+def measure(work: Work, engine: str, epochs: int) -> tuple[list[float], int]:
+    result = ours.tune(work, engine, epochs * work.steps)
     return gaps([line["elapsed"] for line in result.history]), result.metrics["peak_memory_bytes"]
 
 
@@ -33,18 +33,18 @@ def main() -> None:
     table = []
     with tempfile.TemporaryDirectory() as scratch:
         for engine in given.engine or (["jax"] if find_spec("libtpu") else ["torch", "jax"]):
-            for pair in PAIRS.values():
+            for pair in PAIRS:
                 first = None
-                for steps, rows in pair:
+                for steps, rows, epochs in pair:
                     work = workloads.prepare(
                         "instructions", given.folder, Path(scratch), DEFAULT_MODEL, steps, rows
                     )
-                    seconds, peak = isolated(engine, measure, work, engine)
+                    seconds, peak = isolated(engine, measure, work, engine, epochs)
                     typical = statistics.median(seconds)
                     first = first or (typical, peak)
                     ratios = f"{typical / first[0]:.2f}", f"{peak / first[1]:.2f}"
                     cells = spread(seconds), ratios[0], str(peak >> 20), ratios[1]
-                    table.append([engine, str(steps), str(rows), *cells])
+                    table.append([engine, str(epochs * steps), str(rows), *cells])
     header = "Engine", "Steps", "Rows", "Seconds per step", "Ratio", "Peak MiB", "Ratio"
     print_table("Ten times the steps, and ten times the batch", header, table)
 

@@ -25,6 +25,8 @@ from trainers.work import Measurement, Work, isolated
 from remotetune.recipes.sections import DEFAULT_MODEL
 
 OURS = "remotetune"
+# A step on the other rows takes three times as long or more, and they get three.
+STEPS = {"instructions": 9}
 HEADER = (
     *("Work", "Trainer", "Seconds per step", "Speed, of the fastest peer's"),
     *("Peak MiB", "Of that peer's", "Last loss", "Of the matmul rate"),
@@ -73,7 +75,7 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", choices=workloads.WORKLOADS)
     parser.add_argument("--engine", nargs="+", choices=["torch", "jax"])
     parser.add_argument("--model", default=DEFAULT_MODEL, help="for Tunix, a Llama in one file")
-    parser.add_argument("--steps", type=int, default=4, help="timed, after one that is not")
+    parser.add_argument("--steps", type=int, help="timed, after one that is not")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
@@ -84,7 +86,7 @@ def main() -> None:
         table = []
         with tempfile.TemporaryDirectory() as scratch:
             for name in given.work or workloads.WORKLOADS:
-                sizes = given.steps + 1, given.batch_size
+                sizes = (given.steps or STEPS.get(name, 3)) + 1, given.batch_size
                 work = workloads.prepare(name, given.folder, Path(scratch), given.model, *sizes)
                 contenders = trainers(engine, work.task, device)
                 measured: dict[str, list[Measurement]] = {key: [] for key in contenders}

@@ -70,6 +70,9 @@ class Placement(Section):
         default=None, gt=0, description="seconds for which the job may run"
     )
     spot: bool = Field(default=False, description="ask for preemptible capacity")
+    keep_warm: float = Field(
+        default=0, ge=0, description="seconds for which the worker waits for the next run"
+    )
 
 
 class TuningConfig(Placement):

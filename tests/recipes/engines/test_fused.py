@@ -5,6 +5,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from remotetune.recipes.data.pack import pack
 from remotetune.recipes.engines.torch import fused, products
@@ -62,3 +63,15 @@ def test_the_weights_go_with_the_engine_and_need_no_collection(checkpoint):
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("smallest", [0.0, 0.01])
+def test_a_norm_has_transformers_gradient_also_with_a_weight_of_zero(smallest):
+    torch.manual_seed(0)
+    norm = LlamaRMSNorm(8).requires_grad_(False)
+    norm.weight[:3] = torch.tensor([smallest, -2, 0.3])
+    x, slope = torch.randn(5, 8, requires_grad=True), torch.randn(5, 8)
+    expected = torch.autograd.grad(norm(x), x, slope)
+    fused.install(norm)
+    assert "_Norm" in norm(x).grad_fn.name()
+    torch.testing.assert_close(torch.autograd.grad(norm(x), x, slope), expected)

@@ -108,8 +108,9 @@ class Footprint:
         config, on_cpu = self.meshes.config, self.site.kind == "cpu"
         is_fused = self.run.model.type in _FUSED and config.lora.rank and self.mesh.tp == 1
         is_plain = config.model.quantize == "none" and not config.lora.dropout
-        # Two norms keep their output, and their input, in float32 unless they are fused.
-        layer = 2.0 * sizes.width * (self._bytes + (self._bytes if is_fused else 4))
+        # Two norms keep their output. As they come, they keep their input too, in float32.
+        of_input = 4 if not is_fused else 0 if on_cpu else self._bytes
+        layer = 2.0 * sizes.width * (self._bytes + of_input)
         # Queries, keys, values and the result. Only a CPU is sure to repeat none of them.
         copies = 2 + 2 * sizes.kv_heads / sizes.heads if on_cpu and lines == 1 else 5
         layer += self._bytes * copies * self._heads * sizes.head_dim

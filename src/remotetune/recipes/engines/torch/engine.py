@@ -79,6 +79,9 @@ class TorchEngine:
         trained = self._mark_trained()
         if config.train.gradient_checkpointing:
             _enable_checkpointing(network)
+        attention.install(network)
+        if self.mesh.tp == 1:  # That splits products through hooks on their modules.
+            fused.install(network)
         self._trainable = sum(network.get_parameter(path).numel() for path in trained.values())
         self._spread = Spread(
             network,
@@ -97,9 +100,6 @@ class TorchEngine:
             if ".lora_dropout" in name or getattr(module, "gradient_checkpointing", False)
         ]
         network.eval()
-        attention.install(network)
-        if self.mesh.tp == 1:  # It splits products through hooks on their modules.
-            fused.install(network)
         self._scorer = ClassScorer(network) if setup.labels else self._token_scorer()
 
     def can_pack(self, bin_tokens: int, longest_row: int) -> bool:

@@ -18,6 +18,8 @@ from remotetune.recipes.engines.torch.products import times
 
 # What each family adds to its norms' weights. All have the same gated MLP.
 _FAMILIES = {"Llama": 0, "Mistral": 0, "Qwen2": 0, "Qwen3": 0, "Gemma2": 1, "Gemma3": 1}
+# Below this, what a norm gives in 16 bits may have lost too much to find its input from.
+_LEAST_WEIGHT = 1e-3
 
 
 class _Activation(NamedTuple):
@@ -44,7 +46,8 @@ def install(network: torch.nn.Module) -> None:
         elif is_known and kind.__name__.removesuffix("RMSNorm") in _FAMILIES:
             if _is_frozen(module):
                 offset = _FAMILIES[kind.__name__.removesuffix("RMSNorm")]
-                _replace(module, _norm, offset)
+                is_reversible = bool((module.weight.float() + offset).abs().min() >= _LEAST_WEIGHT)
+                _replace(module, _norm, offset, is_reversible)
         elif is_known and kind.__name__.removesuffix("MLP") in _FAMILIES:
             activation = _ACTIVATIONS.get(type(module.act_fn).__name__)
             if activation and _is_frozen_linear(module.down_proj):
@@ -92,12 +95,12 @@ def _mlp(module: Any, activation: _Activation, x: Tensor) -> Tensor:
     return _linear(module.down_proj, module.up_proj(x), gate, activation)
 
 
-def _norm(module: Any, offset: int, x: Tensor) -> Tensor:
+def _norm(module: Any, offset: int, is_reversible: bool, x: Tensor) -> Tensor:
     epsilon = module.eps if offset else module.variance_epsilon
     if x.is_cuda and not offset and x.dtype == module.weight.dtype:  # One kernel, only there.
         with torch.autocast("cuda", enabled=False):
             return functional.rms_norm(x, x.shape[-1:], module.weight, epsilon)
-    return _Norm.apply(x, module.weight.float() + offset, epsilon)
+    return _Norm.apply(x, module.weight.float() + offset, epsilon, is_reversible)
 
 
 class _Projection(torch.autograd.Function):
@@ -154,18 +157,31 @@ class _Projection(torch.autograd.Function):
 
 
 class _Norm(torch.autograd.Function):
-    """An RMS norm with a frozen float32 weight."""
+    """An RMS norm with a frozen float32 weight.
+
+    The adapters after it keep its output anyway, so where it can, it keeps that and not its input.
+    """
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(
+        context: Any, x: Tensor, weight: Tensor, epsilon: float, is_reversible: bool
+    ) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         factor = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        context.save_for_backward(x, weight, factor)
-        return (x * factor).mul_(weight).to(x.dtype)
+        result = (x * factor).mul_(weight).to(x.dtype)
+        context.save_for_backward(result if is_reversible else x, weight, factor)
+        context.is_reversible = is_reversible
+        return result
 
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, factor = context.saved_tensors
+        kept, weight, factor = context.saved_tensors
+        unit = kept / weight if context.is_reversible else kept * factor
         weighted = slope * weight
-        along = (weighted * x).mean(-1, keepdim=True).mul_(factor.square())
-        return weighted.addcmul_(x, along, value=-1).mul_(factor).to(x.dtype), None, None
+        along = (weighted * unit).mean(-1, keepdim=True)
+        return (
+            weighted.addcmul_(unit, along, value=-1).mul_(factor).to(kept.dtype),
+            None,
+            None,
+            None,
+        )

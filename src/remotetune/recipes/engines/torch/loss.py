@@ -77,11 +77,13 @@ class Scorer:
     def _with_slopes(
         self, hidden: torch.Tensor, targets: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """autograd would make two more tensors of the logits' size."""
+        """autograd would make three more tensors of the logits' size."""
         logits, wanted = self.logits(hidden.requires_grad_()), targets[:, None]
-        every = logits.detach().log_softmax(1, dtype=torch.float32)
-        scores = every.gather(1, wanted)
-        errors = every.exp_().scatter_(1, wanted, scores.expm1())
+        every = logits.detach().float()
+        scores = every.sub_(every.amax(1, keepdim=True)).gather(1, wanted)
+        total = every.exp_().sum(1, keepdim=True)
+        scores -= total.log()
+        errors = every.div_(total).scatter_(1, wanted, scores.expm1())
         return scores[:, 0], -torch.autograd.grad(logits, hidden, errors.to(logits.dtype))[0]
 
     def _inputs(self, batch: Bin) -> dict[str, Any]:
