@@ -18,7 +18,8 @@ _MASKED = -1e30
 
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
     """One line. The first three are [length, heads, width], and the queries are scaled."""
-    tiles, groups, width = len(keys) // TILE, *keys.shape[1:]
+    length, groups, width = keys.shape
+    tiles = length // TILE
 
     def tiled(x: jax.Array) -> jax.Array:
         """[tiles, groups, rows, width], where a group's heads follow each other as rows."""
