@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from remotetune import attach, cli, errors, jobs, recipes, remote, run_tuning
+from remotetune.execution.host import warm
 from tests import programs, tiny
 from tests.recipes.curves import assert_same_curve
 
@@ -44,6 +45,19 @@ def test_a_shipped_run_is_the_run_made_here_and_is_not_repeated(settings, capsys
     assert run_tuning.submit(**settings, output="run").result() == result
 
 
+@pytest.mark.long
+def test_a_run_in_a_warm_worker_is_the_run_of_a_new_one(settings, engine, home):
+    first, second = (
+        run_tuning(**settings, engine=engine, output=name, keep_warm=60)
+        for name in ("first", "second")
+    )
+    assert_same_curve(first, second, 0)
+    # A second worker would have left an offer of its own.
+    assert len(programs.eventually(lambda: list((home / "warm").iterdir()))) == 1
+    assert not any("not kept warm" in line for job in jobs() for line in job.logs())
+    warm.dismiss(home, with_chips=False)
+
+
 @pytest.mark.thorough
 def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_later(settings):
     settings["model"]["quantize"] = "nf4"
@@ -54,6 +68,7 @@ def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_late
     assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]
     assert (result.adapter / "adapter_model.safetensors").is_file()
     assert any("The mesh is dp=2, fsdp=1, tp=2" in line for line in job.logs())
+    warm.dismiss(home, with_chips=False)
 
 
 @pytest.mark.long
