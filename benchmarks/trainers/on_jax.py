@@ -123,14 +123,21 @@ def _sft_batches(work: Work) -> list[dict[str, Any]]:
 
 
 def _dpo_batches(work: Work) -> list[dict[str, Any]]:
-    steps, columns = work.batches(), {}
-    for name, side in (("prompt", 0), ("chosen", 0), ("rejected", 1)):
-        is_prompt = name == "prompt"
-        ids = [
-            [one.runs[side].ids[one.runs[side].learned != is_prompt] for one in step]
-            for step in steps
-        ]
+    steps = work.batches()
+
+    def part(side: int, *, is_answer: bool) -> list[list[np.ndarray]]:
+        runs = ([one.runs[side] for one in step] for step in steps)
+        return [[run.ids[run.learned == is_answer] for run in step] for step in runs]
+
+    def with_masks(ids: list[list[np.ndarray]], *, left: bool) -> list[tuple[np.ndarray, ...]]:
         ones = [[np.ones_like(row) for row in rows] for rows in ids]
-        columns[f"{name}_ids"] = _padded(ids, left=is_prompt)
-        columns[f"{name}_mask"] = _padded(ones, left=is_prompt)
-    return [{name: parts[step] for name, parts in columns.items()} for step in range(len(steps))]
+        return list(zip(_padded(ids, left=left), _padded(ones, left=left), strict=True))
+
+    prompts = with_masks(part(0, is_answer=False), left=True)
+    # Both answers have to have one width.
+    answers = with_masks(part(0, is_answer=True) + part(1, is_answer=True), left=False)
+    names = [f"{x}_{y}" for x in ("prompt", "chosen", "rejected") for y in ("ids", "mask")]
+    return [
+        dict(zip(names, (*prompt, *answers[step], *answers[len(steps) + step]), strict=True))
+        for step, prompt in enumerate(prompts)
+    ]
