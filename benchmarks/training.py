@@ -25,8 +25,8 @@ from trainers.work import Measurement, Work, isolated
 from remotetune.recipes.sections import DEFAULT_MODEL
 
 OURS = "remotetune"
-# A step on the other rows takes three times as long or more, and they get three.
-STEPS = {"instructions": 9}
+# The steps of these two differ most from each other. The long rows of the others get three.
+STEPS = {"instructions": 9, "preferences": 9}
 HEADER = (
     *("Work", "Trainer", "Seconds per step", "Speed, of the fastest peer's"),
     *("Peak MiB", "Of that peer's", "Last loss", "Of the matmul rate"),

@@ -68,7 +68,6 @@ def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_late
     assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]
     assert (result.adapter / "adapter_model.safetensors").is_file()
     assert any("The mesh is dp=2, fsdp=1, tp=2" in line for line in job.logs())
-    warm.dismiss(home, with_chips=False)
 
 
 @pytest.mark.long

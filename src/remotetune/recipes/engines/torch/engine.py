@@ -76,6 +76,10 @@ class TorchEngine:
         self._weight_bytes = loading.weight_bytes(network)
         self.outline = adapters.outline(network, setup.labels, model.new_tokens)
         self.initial = setup.make_adapter(self.outline)
+        # A new adapter adds zero until its first step, as it does while DPO's reference is scored.
+        self._is_blank = bool(
+            self.initial and not any(b.any() for _, b in self.initial.weights.values())
+        )
         trained = self._mark_trained()
         if config.train.gradient_checkpointing:
             _enable_checkpointing(network)
@@ -142,6 +146,7 @@ class TorchEngine:
         return self._spread.trained.gradient_norm()
 
     def optim_step(self, learning_rate: float, gradient_scale: float) -> None:
+        self._is_blank = False
         self._spread.trained.step(learning_rate, gradient_scale)
 
     def discard_gradient(self) -> None:
@@ -154,6 +159,7 @@ class TorchEngine:
         return self._spread.trained.moments()
 
     def restore(self, trained: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
+        self._is_blank = False
         self._spread.trained.restore(trained, moments)
 
     def save_model(self, folder: Path) -> None:
@@ -243,8 +249,9 @@ class TorchEngine:
         return [batch for bins in rounds if (batch := bins[self._grid.lane] or filler)]
 
     def _scored(self, score: Callable[[Bin], Any], rounds: Sequence[base.Round]) -> base.Scored:
-        bins = self._own(rounds)
-        return self._answer([(x, devices.fetch(self._run(score, x).float())) for x in bins])
+        with fused.without_adapters(self.network) if self._is_blank else contextlib.nullcontext():
+            started = [(x, devices.fetch(self._run(score, x).float())) for x in self._own(rounds)]
+        return self._answer(started)
 
     def _answer(self, scored: list[tuple[Bin, Callable[[], Any]]]) -> base.Scored:
         own = scored if self._grid.answers_for_lane else []

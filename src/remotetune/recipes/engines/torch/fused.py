@@ -4,9 +4,10 @@ The modules and their parameters stay where transformers and PEFT put them. Thos
 known here, or are quantised, trained or split, run as they came.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import peft
@@ -54,6 +55,19 @@ def install(network: torch.nn.Module) -> None:
                 _replace(module, _mlp, activation)
 
 
+@contextlib.contextmanager
+def without_adapters(network: torch.nn.Module) -> Iterator[None]:
+    """For adapters that add nothing yet. Those that are not fused are still computed."""
+    layers = [module for module in network.modules() if type(module) is peft.tuners.lora.Linear]
+    for layer in layers:
+        layer.is_left_out = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.is_left_out
+
+
 def _replace(module: Any, forward: Callable[..., Tensor], *settings: Any) -> None:
     """A cycle would keep the weights on the device after the run, until Python collects it."""
     own = weakref.ref(module)
@@ -83,7 +97,7 @@ def _linear(
     base, kind = getattr(module, "base_layer", module), x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
     a = b = None
-    if base is not module:
+    if base is not module and not hasattr(module, "is_left_out"):
         a, b = (side["default"].weight.to(dtype) for side in (module.lora_A, module.lora_B))
     scale = 0 if base is module else module.scaling["default"]
     weight = base.weight.to(dtype)
