@@ -37,7 +37,7 @@ class Scorer:
             )
         chunks = zip(hidden.detach().split(self._chunk), targets.split(self._chunk), strict=True)
         if not hidden.requires_grad:
-            return torch.cat([self._chunk_scores(*part) for part in chunks])
+            return torch.cat([_in_place(self.logits(x), wanted)[0] for x, wanted in chunks])
         # A label depends on one hidden state alone, so its gradient is a vector. Taking that while
         # the chunk's logits exist means that they are neither kept nor computed twice.
         scores, slopes = zip(*(self._with_slopes(*part) for part in chunks), strict=True)
@@ -77,14 +77,10 @@ class Scorer:
     def _with_slopes(
         self, hidden: torch.Tensor, targets: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """autograd would make three more tensors of the logits' size."""
-        logits, wanted = self.logits(hidden.requires_grad_()), targets[:, None]
-        every = logits.detach().float()
-        scores = every.sub_(every.amax(1, keepdim=True)).gather(1, wanted)
-        total = every.exp_().sum(1, keepdim=True)
-        scores -= total.log()
-        errors = every.div_(total).scatter_(1, wanted, scores.expm1())
-        return scores[:, 0], -torch.autograd.grad(logits, hidden, errors.to(logits.dtype))[0]
+        logits = self.logits(hidden.requires_grad_())
+        scores, every, total = _in_place(logits, targets)
+        errors = every.div_(total).scatter_(1, targets[:, None], scores[:, None].expm1())
+        return scores, -torch.autograd.grad(logits, hidden, errors.to(logits.dtype))[0]
 
     def _inputs(self, batch: Bin) -> dict[str, Any]:
         inputs = {"input_ids": self._tensor(batch.tokens), "use_cache": False}
@@ -111,6 +107,17 @@ class Scorer:
 
     def _tensor(self, array: Any) -> torch.Tensor:
         return send(array, self._network.device)
+
+
+def _in_place(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The scores, the exponentials and their sums. autograd would copy the logits three times.
+
+    Training and scoring have to round alike, or DPO's first margins would not be zero.
+    """
+    every = logits.detach().float()
+    wanted = every.sub_(every.amax(1, keepdim=True)).gather(1, targets[:, None])
+    total = every.exp_().sum(1, keepdim=True)
+    return (wanted - total.log())[:, 0], every, total
 
 
 def _scores(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
