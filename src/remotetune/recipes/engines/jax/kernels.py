@@ -10,13 +10,9 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import Mesh, PartitionSpec
 
+from remotetune.recipes.engines import trial
 from remotetune.recipes.engines.jax import sharding, tiles
 from remotetune.recipes.engines.jax.architecture import Architecture
-from remotetune.recipes.memory import is_out_of_memory
-from remotetune.recipes.notices import notice
-
-# The relative error that 16 bits can explain.
-_TOLERANCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -59,15 +55,7 @@ def choose(shape: Architecture, mesh: Mesh) -> Kernel | None:
 def for_tpu(shape: Architecture, mesh: Mesh, *, interpret: bool = False) -> Kernel | None:
     """Pallas's splash attention. Not every chip takes every head, so it is tried before use."""
     kernel = Kernel(functools.partial(_splash, interpret=interpret), 128, mesh)
-    try:
-        _compare(kernel, shape)
-    except Exception as error:  # Each layer of the compiler has errors of its own.
-        if is_out_of_memory(error):
-            raise
-        reason = str(error).strip().partition("\n")[0][:200]
-        notice(f"Splash attention cannot run here, so attention takes longer: {reason}")
-        return None
-    return kernel
+    return kernel if trial.passes("Splash", lambda: _compare(kernel, shape)) else None
 
 
 def _splash(
@@ -82,7 +70,7 @@ def _splash(
     return kernel(*(x.swapaxes(0, 1) for x in (queries, keys, values))).swapaxes(0, 1)
 
 
-def _compare(kernel: Kernel, shape: Architecture) -> None:
+def _compare(kernel: Kernel, shape: Architecture) -> list[float]:
     """Three rows end to end, against plain attention."""
 
     def plain(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
@@ -108,5 +96,4 @@ def _compare(kernel: Kernel, shape: Architecture) -> None:
         pairs = zip(results(plain), results(kernel.attend), strict=True)
         return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(a) for a, b in pairs])
 
-    if not (errors() <= _TOLERANCE).all():
-        raise ArithmeticError("its results differ from those of plain attention")
+    return list(errors().tolist())

@@ -13,15 +13,12 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from remotetune.recipes.data import sparsity
 from remotetune.recipes.data.pack import Bin, pack
 from remotetune.recipes.data.tokenize import Example, Tokens
+from remotetune.recipes.engines import trial
 from remotetune.recipes.engines.torch.devices import send
-from remotetune.recipes.memory import is_out_of_memory
-from remotetune.recipes.notices import notice
 
 BLOCK = 128
 # A shorter bin has next to no block to skip.
 _SHORTEST = 2 * BLOCK + 1
-# The relative error that 16 bits can explain.
-_TOLERANCE = 0.03
 
 # How many the queries have, how many the keys, and their width.
 _Heads = tuple[int, int, int]
@@ -74,24 +71,17 @@ def attend(kernel: Any, mask: BlockMask, parts: Sequence[Tensor], scale: float) 
 def _kernel(heads: _Heads, scale: float, dtype: torch.dtype, device: torch.device) -> Any:
     """It needs Triton, a C compiler and heads that suit the GPU, so it is tried before use."""
     kernel = torch.compile(flex_attention)
-    try:
-        # The first use may lie within a checkpointed layer, which must not see these tensors.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
-            # After a second length, torch compiles for every length.
-            for rows in (3, 4):
-                _compare(kernel, rows, heads, scale, dtype, device)
-    except Exception as error:  # Each layer of the compiler has errors of its own.
-        if is_out_of_memory(error):
-            raise
-        reason = str(error).strip().partition("\n")[0][:200]
-        notice(f"Flex attention cannot run here, so attention takes longer: {reason}")
-        return None
-    return kernel
+    # After a second length, torch compiles for every length.
+    errors = (x for rows in (3, 4) for x in _compare(kernel, rows, heads, scale, dtype, device))
+    # The first use may lie within a checkpointed layer, which must not see these tensors.
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.enable_grad(), hooks:
+        return kernel if trial.passes("Flex", lambda: errors) else None
 
 
 def _compare(
     kernel: Any, rows: int, heads: _Heads, scale: float, dtype: torch.dtype, device: torch.device
-) -> None:
+) -> list[float]:
     """Rows end to end, against plain causal attention on each."""
     length = BLOCK - 9
     row = Example((Tokens(np.zeros(length + 1, np.int32), np.arange(length + 1) > 0),), False)
@@ -110,10 +100,5 @@ def _compare(
         (mixed, *torch.autograd.grad(mixed, inputs, slope))
         for mixed in (plain.transpose(0, 1).flatten(1, 2)[None], ours.transpose(1, 2))
     )
-    for wanted, got in zip(expected, found, strict=True):
-        if not (wanted - got).float().norm() <= _TOLERANCE * wanted.float().norm():
-            raise ArithmeticError("its results differ from those of plain attention")
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor.detach()
+    pairs = zip(expected, found, strict=True)
+    return [((wanted - got).float().norm() / wanted.float().norm()).item() for wanted, got in pairs]

@@ -1,0 +1,23 @@
+"""Tries an attention kernel before its first use, and gives way to plain attention if it fails."""
+
+from collections.abc import Callable, Iterable
+
+from remotetune.recipes.memory import is_out_of_memory
+from remotetune.recipes.notices import notice
+
+# The relative error that 16 bits can explain.
+_TOLERANCE = 0.03
+
+
+def passes(name: str, errors: Callable[[], Iterable[float]]) -> bool:
+    """`errors` runs the kernel, and gives each result's relative distance from the plain one."""
+    try:
+        if not all(error <= _TOLERANCE for error in errors()):
+            raise ArithmeticError("its results differ from those of plain attention")
+    except Exception as error:  # Each layer of the compiler has errors of its own.
+        if is_out_of_memory(error):
+            raise
+        reason = str(error).strip().partition("\n")[0][:200]
+        notice(f"{name} attention cannot run here, so attention takes longer: {reason}")
+        return False
+    return True
