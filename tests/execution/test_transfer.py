@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from remotetune import errors
-from remotetune.execution import content, transfer
+from remotetune import context, errors, remote
+from remotetune.execution import content, transfer, writing
 from remotetune.execution.host.disk import Disk
 from remotetune.execution.host.shelf import Shelf
 from tests import programs
@@ -114,3 +114,19 @@ def test_a_file_is_hashed_again_only_when_it_has_changed(monkeypatch):
     assert (content.manifest(files), len(read)) == (first, 1)
     write("two")
     assert content.manifest(files) != first
+
+
+def test_two_writers_of_one_file_in_one_process_both_finish():
+    """As when calls with `aio` stage the same project, each in its thread."""
+    with writing.replacing(Path("set")) as first:
+        first.write(b"one")
+        with writing.replacing(Path("set")) as second:
+            second.write(b"other")
+        assert Path("set").read_text() == "other"
+    assert texts(".") == {"set": "one"}
+
+
+def test_a_file_with_the_longest_name_is_downloaded():
+    job = remote(lambda: (context().output_dir / ("n" * 255)).write_text("long")).submit()
+    job.result()
+    assert texts(job.download()) == {"n" * 255: "long"}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from remotetune.errors import OutputError
-from remotetune.execution import content, protocol
+from remotetune.execution import content, writing
 from remotetune.execution.host.disk import Entry
 from remotetune.execution.records import Record
 from remotetune.execution.targets.base import Target
@@ -32,7 +32,7 @@ def download(target: Target, record: Record, folder: Path, *, overwrite: bool) -
         wanted = {name: entry for name, entry in files.items() if begun.get(name) != entry.size}
         for name, source in _opened(target, wanted):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with source, protocol.replacing(folder / name) as copy:
+            with source, writing.replacing(folder / name) as copy:
                 shutil.copyfileobj(source, copy)
     except OSError as error:
         raise OutputError(f"Cannot copy the output to {folder}: {error}\n{remedy}") from None

@@ -1,20 +1,18 @@
 """What the caller, the supervisor and the workers say to each other, and in which files."""
 
-import contextlib
 import dataclasses
 import enum
 import errno
 import hashlib
 import json
-import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from remotetune.accelerators import Kind
 from remotetune.errors import RemoteTuneError
+from remotetune.execution.writing import replacing
 
 FORMAT_VERSION = 1
 
@@ -258,15 +256,3 @@ def python_command(module: str, *arguments: object, python: str = sys.executable
         f"from {module} import main; main()"
     )
     return [python, "-P", "-u", "-c", code, *map(str, (package_root(), *arguments))]
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[Any]]:
-    """Write beside `path` and rename, so that no reader sees half a file."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

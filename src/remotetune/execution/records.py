@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from remotetune.errors import JobNotFoundError, RemoteTuneError, TargetError, suggestion
+from remotetune.execution import writing
 from remotetune.execution.protocol import Message, State
 from remotetune.execution.warning import warn
 from remotetune.home import home
@@ -32,13 +33,12 @@ def private_folder(name: str) -> Path:
     """A folder of the home that only this user can enter."""
     folder = home() / name
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return writing.private(folder)
     except OSError as error:
         raise TargetError(
             f"Cannot create {folder}: {error.strerror}.\n"
             "  Set REMOTETUNE_HOME to a writable folder."
         ) from None
-    return folder
 
 
 def new_id() -> str:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from remotetune.errors import JobNotFoundError, TargetError
-from remotetune.execution import protocol, wire
+from remotetune.execution import protocol, wire, writing
 from remotetune.execution.host import failures, locks, outputs, sealing, slurm, warm
 from remotetune.execution.host.cleanup import Cleanup, Force, Pruned
 from remotetune.execution.host.disk import Disk, Entry
@@ -76,7 +76,7 @@ class Agent(Disk):
 
     def create(self, spec: Spec) -> str:
         """Make the job's folder, and return its `location`."""
-        folder = locks.private(locks.private(self._home / "jobs") / spec.job_id)
+        folder = writing.private(self._home / "jobs", spec.job_id)
         (folder / protocol.OUTPUT).mkdir(exist_ok=True)
         (folder / protocol.LOG).touch()
         spec.save(folder / protocol.SPEC)

@@ -16,7 +16,7 @@ from concurrent import futures
 from pathlib import Path
 
 from remotetune.errors import InstallError
-from remotetune.execution import content, protocol
+from remotetune.execution import content, protocol, writing
 from remotetune.execution.host import indexes, locks
 from remotetune.execution.host.hardware import find_chips
 from remotetune.execution.host.shelf import Shelf
@@ -87,7 +87,7 @@ class Installer:
 
     def _ensure(self) -> Path:
         """Of jobs that race, one builds the environment and the others wait."""
-        locks.private(self.folder.parent)
+        writing.private(self.folder.parent)
         with locks.holding(self.folder.with_suffix(".lock")) as lock:
             if not self._is_ready:
                 # If we are killed and uv is not, the next builder waits for uv.

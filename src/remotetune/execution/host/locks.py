@@ -24,9 +24,3 @@ def is_held(path: Path) -> bool:
     except BlockingIOError:
         return True
     return False
-
-
-def private(folder: Path) -> Path:
-    """`folder`, made so that only this user can enter it."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder

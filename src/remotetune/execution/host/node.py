@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from remotetune.errors import TargetError
-from remotetune.execution import content, protocol, wire
+from remotetune.execution import content, protocol, wire, writing
 from remotetune.execution.host import descendants, distributed, locks, outputs, processes, warm
 from remotetune.execution.host.claims import Claims
 from remotetune.execution.host.disk import Disk
@@ -86,9 +86,7 @@ class Node(Disk):
         self._folder = self._home / "jobs" / spec.job_id
         shared = os.path.exists(self._folder / mark)
         if not shared:
-            self._folder = locks.private(
-                locks.private(self._home / "ranks") / f"{spec.job_id}-{rank}"
-            )
+            self._folder = writing.private(self._home / "ranks", f"{spec.job_id}-{rank}")
             self._holding.close()
             self._holding.enter_context(locks.holding(self._folder / protocol.SUPERVISOR_LOG))
             spec.save(self._folder / protocol.SPEC)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from remotetune.execution import content, protocol
+from remotetune.execution import content, protocol, writing
 from remotetune.execution.host.disk import Disk, Entry
 
 # The folder of the output that takes what a job wrote elsewhere, on a host that does not last.
@@ -28,7 +28,7 @@ def merged(folder: Path) -> dict[str, Entry]:
 
 
 def mark_downloaded(folder: Path, files: Mapping[str, Entry]) -> None:
-    with protocol.replacing(folder / protocol.DOWNLOADED) as file:
+    with writing.replacing(folder / protocol.DOWNLOADED) as file:
         file.write(marks(files))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from remotetune.execution import content, protocol
+from remotetune.execution import content, writing
 from remotetune.execution.host import locks
 
 
@@ -36,8 +36,7 @@ class Shelf:
         return {blob: path.stat().st_size if path.exists() else 0 for blob, path in partial.items()}
 
     def receive(self, parts: Iterable[Part]) -> None:
-        locks.private(self.path)
-        with locks.holding(locks.private(self.blobs) / ".lock"):
+        with locks.holding(writing.private(self.path, self.blobs.name) / ".lock"):
             for part in parts:
                 if not content.untouched(self.blobs / part.blob):
                     self._receive(part)
@@ -45,7 +44,7 @@ class Shelf:
     def keep(self, listed: content.Manifest) -> bool:
         """Record a set, and say whether all its files are here."""
         digest = content.digest(listed)
-        with protocol.replacing(locks.private(self.path) / f"{digest}.json") as file:
+        with writing.replacing(writing.private(self.path) / f"{digest}.json") as file:
             file.write(json.dumps(listed).encode())
         return self.folder(digest) is not None
 
@@ -85,7 +84,7 @@ class Shelf:
 
     def _assemble(self, folder: Path, listed: content.Manifest) -> None:
         with tempfile.TemporaryDirectory(dir=self.path, prefix=".incoming-") as scratch:
-            incoming = locks.private(Path(scratch, "new"))
+            incoming = writing.private(Path(scratch, "new"))
             for name, blob in listed.items():
                 (incoming / name).parent.mkdir(parents=True, exist_ok=True)
                 content.link_or_copy(self.blobs / blob, incoming / name)

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from remotetune.errors import InstallError, RemoteTuneError
-from remotetune.execution import protocol
+from remotetune.execution import protocol, writing
 from remotetune.execution.host import descendants, failures, sealing, slurm
 from remotetune.execution.host.failures import Failure
 from remotetune.execution.host.installer import Installer
@@ -61,7 +61,7 @@ def _submit(folder: Path, variables: Variables) -> Failure | None:
         script=f"#!/bin/sh\nexec {shlex.join(command)}\n",
         env={**os.environ, sealing.VARIABLE: sealed},
     )
-    with protocol.replacing(folder / slurm.NUMBER) as file:
+    with writing.replacing(folder / slurm.NUMBER) as file:
         file.write(printed.split()[-1].partition(";")[0].encode())
     if (folder / protocol.CANCEL).exists():
         slurm.cancel(folder)

@@ -19,8 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution import protocol
-from remotetune.execution.host import locks
+from remotetune.execution import protocol, writing
 from remotetune.execution.protocol import Spec, Variables
 
 OFFERS = "warm"
@@ -37,12 +36,12 @@ class Door:
         """`approach` runs a command on this host, for an agent that is on another."""
         # A socket's path is limited to about 100 bytes, and not every home can hold one.
         self._folder = Path(tempfile.mkdtemp(prefix="remotetune-", dir="/tmp"))
-        self._offer = locks.private(home / OFFERS) / f"{key}.{os.urandom(4).hex()}"
+        self._offer = writing.private(home / OFFERS) / f"{key}.{os.urandom(4).hex()}"
         self._caller: socket.socket | None = None
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(path := str(self._folder / "door"))
         self._socket.listen()
-        with protocol.replacing(self._offer) as file:
+        with writing.replacing(self._offer) as file:
             file.write(json.dumps([platform.node(), path, list(approach)]).encode())
 
     def knock(self, seconds: float) -> tuple[Path | None, Variables] | None:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from remotetune.errors import TargetError, WorkerLostError
-from remotetune.execution import exceptions, pickling, protocol
+from remotetune.execution import exceptions, pickling, protocol, writing
 from remotetune.execution.host import context, distributed
 from remotetune.execution.host.residue import Residue, flush_open_files
 from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec
@@ -94,7 +94,7 @@ def _serve(
     try:
         value = _run(spec, folder, rank, briefing)
         if rank == 0 and os.getpid() == pid:
-            with protocol.replacing(folder.result(rank)) as file:
+            with writing.replacing(folder.result(rank)) as file:
                 pickling.dump(value, file, roots={"result": value}, secrets=secrets)
         return Report(time.time())
     except BaseException as error:

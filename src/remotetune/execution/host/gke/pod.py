@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from remotetune.errors import RemoteTuneError, TargetError, UnreachableError
-from remotetune.execution import protocol
-from remotetune.execution.host import failures, locks
+from remotetune.execution import protocol, writing
+from remotetune.execution.host import failures
 from remotetune.execution.host.failures import Failure
 from remotetune.execution.host.fleets import gke, peers
 from remotetune.execution.host.gke import pods, uploads
@@ -74,7 +74,7 @@ class _Pod:
         self._job = job
         self._spec, self._settings = job.spec(), job.settings()
         self.workload = Workload(Api.in_pod(), job.id, self._spec.hosts, self._settings)
-        self._home = locks.private(Path(tempfile.gettempdir(), "remotetune"))
+        self._home = writing.private(Path(tempfile.gettempdir(), "remotetune"))
 
     def run(self) -> Failure | None:
         """Returns when the job has ended, with the reason if that has yet to be stored."""
@@ -100,7 +100,7 @@ class _Pod:
         self._job.put(HOLDER, own.uid.encode())
         was_running = self._job.state().status == JobStatus.RUNNING
         self._job.publish(State(JobStatus.QUEUED, message="its pods to fetch its files"))
-        folder = locks.private(locks.private(self._home / "jobs") / self._job.id)
+        folder = writing.private(self._home / "jobs", self._job.id)
         publisher = Publisher(self._job, folder)
         publisher.restore()
         if was_running:  # The last supervisor had no time to say so.

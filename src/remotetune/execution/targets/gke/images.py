@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 from remotetune.errors import InstallError, TargetError
-from remotetune.execution import protocol, records
+from remotetune.execution import records, writing
 from remotetune.execution.environment import machine_settings
 from remotetune.execution.host import installer
 from remotetune.execution.protocol import Packages
@@ -33,7 +33,7 @@ def image_for(site: Site, packages: Packages) -> str:
     kept = records.private_folder("images") / f"{packages.digest}.txt"
     if not kept.exists():
         lines = _to_build_in(packages)
-        with protocol.replacing(kept) as file:
+        with writing.replacing(kept) as file:
             # Kinetic drops a line for JAX unless it is marked.
             file.write("".join(f"{line}  # kn:keep\n" for line in lines).encode())
     return _built(site.project, site.zone, site.cluster, packages.python, packages.kind, kept)
