@@ -1,7 +1,9 @@
+import gc
 import gzip
 import io
 import json
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -35,6 +37,28 @@ def test_an_adapter_is_the_same_as_a_folder_url_or_archive(checkpoint):
     for adapter in ("my run", "flat.tar.gz", "nested.tgz", *uris):
         scores = recipes.evaluate({"dtype": "float32"}, data, adapter=adapter)
         assert scores["eval_loss"] == pytest.approx(expected, abs=1e-5), adapter
+
+
+def test_an_unpacked_adapter_lasts_as_long_as_it_is_needed(tune, checkpoint, monkeypatch):
+    """The run's adapter has a tokenizer, which is read well after the archive is unpacked."""
+    archive.pack(tune().adapter, Path("a.tar.gz"))
+    (temporary := Path("temporary").absolute()).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+
+    def left():
+        gc.collect()
+        return list(temporary.glob("remotetune-*"))
+
+    folder = checkpoint("llama")
+    tune(model={"adapter": "a.tar.gz"})
+    recipes.sample(folder, ["Hi"], adapter="a.tar.gz", max_new_tokens=1)
+    recipes.merge(folder, "a.tar.gz", "merged")
+    assert not left()
+    adapted = recipes.apply_lora(recipes.load_model(folder, engine="torch"), adapter="a.tar.gz")
+    assert left()
+    recipes.save_adapter(adapted, "saved")
+    del adapted
+    assert not left()
 
 
 @pytest.mark.parametrize(

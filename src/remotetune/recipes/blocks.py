@@ -14,6 +14,7 @@ from remotetune.recipes.engines.base import DeviceMemory
 from remotetune.recipes.inference import Location, Section
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline
+from remotetune.recipes.scratch import Scratch
 from remotetune.recipes.sources import find_adapter
 from remotetune.recipes.team import place_in_launch
 
@@ -21,6 +22,8 @@ EngineChoice = Literal["auto", "jax", "torch"]
 
 # Where each model of `load_model` and `apply_lora` came from.
 _origins: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+# An adapted model keeps its parent's files, since `save_adapter` reads the tokenizer from them.
+_scratches: weakref.WeakKeyDictionary[Any, Scratch] = weakref.WeakKeyDictionary()
 
 
 def build_mesh(
@@ -86,7 +89,8 @@ def apply_lora(
     config = TuningConfig(lora=lora, seed=seed)
     if not config.lora.rank:
         raise ConfigError("rank is 0.\n  To train every weight, give the trainer the model itself.")
-    source = find_adapter(str(adapter)) if adapter else None
+    scratch = Scratch()
+    source = find_adapter(adapter, scratch) if adapter else None
     parent = Adapter.load(source) if source else None
 
     def make(outline: Outline) -> Adapter:
@@ -99,6 +103,7 @@ def apply_lora(
     # Marked as named, or the adapter's base would take its place.
     named = origin.settings.model_copy(update={"name": origin.settings.name})
     _origins[adapted] = Model.open(named, source) if keeps_own else origin
+    _scratches[adapted] = scratch
     return adapted
 
 

@@ -63,7 +63,7 @@ def evaluate(
 def _reference(tuned: Inference, adapter: Location | None, parent: Location | None) -> Inference:
     settings = tuned.config.model
     if tuned.adapter or not (adapter or settings.adapter):
-        loaded = Adapter.load(find_adapter(str(parent))) if parent else None
+        loaded = Adapter.load(find_adapter(parent, tuned.scratch)) if parent else None
         return dataclasses.replace(tuned, adapter=loaded)
     # Every weight was trained, so the reference is another model.
     if "name" not in settings.model_fields_set:

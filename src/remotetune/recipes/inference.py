@@ -12,6 +12,7 @@ from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.hub import Repository
 from remotetune.recipes.models import Model
+from remotetune.recipes.scratch import Scratch
 from remotetune.recipes.sources import find_adapter
 
 Location = str | os.PathLike[str]
@@ -25,13 +26,15 @@ class Inference:
     engine: EngineName
     model: Model
     adapter: Adapter | None
+    # Holds any files of the two that had to be fetched or unpacked.
+    scratch: Scratch
 
     @classmethod
     def open(cls, config: TuningConfig, adapter: Location | None) -> Self:
-        engine = engines.choose(config.engine)
-        model, loaded, _ = open_tuned(config, adapter)
+        engine, scratch = engines.choose(config.engine), Scratch()
+        model, loaded, _ = open_tuned(config, adapter, scratch)
         engines.check_supports(engine, model, config)
-        return cls(config, engine, model, loaded)
+        return cls(config, engine, model, loaded, scratch)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -50,7 +53,7 @@ class Inference:
 
 
 def open_tuned(
-    config: TuningConfig, adapter: Location | None
+    config: TuningConfig, adapter: Location | None, scratch: Scratch
 ) -> tuple[Model, Adapter | None, str | None]:
     """The model, the adapter and where that is.
 
@@ -62,7 +65,7 @@ def open_tuned(
     given = os.fspath(adapter) if adapter else settings.adapter
     if not given:
         return Model.open(settings), None, None
-    source = find_adapter(given)
+    source = find_adapter(given, scratch)
     if whole := _whole_model(source):
         return Model.open(settings.model_copy(update={"name": whole})), None, source
     return Model.open(settings, source), Adapter.load(source), source

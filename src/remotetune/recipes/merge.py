@@ -17,6 +17,7 @@ from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.inference import Location, Section, open_tuned
 from remotetune.recipes.models import Model
 from remotetune.recipes.notices import notice
+from remotetune.recipes.scratch import Scratch
 from remotetune.recipes.shards import HEAD, Shards, check_safetensors
 from remotetune.recipes.tensors import Tensor, grown
 
@@ -46,7 +47,8 @@ def merge(
         raise ConfigError(f"dtype is {dtype!r}.\n  Choose float32, bfloat16 or float16.")
     if not find_spec("transformers"):
         raise missing_extra("torch", "transformers, which reads the tokenizer,")
-    base, loaded, source = open_tuned(TuningConfig(model=model), adapter)
+    scratch = Scratch()  # Held to the end, since the tokenizer is read last.
+    base, loaded, source = open_tuned(TuningConfig(model=model), adapter, scratch)
     if loaded is None:
         raise ModelError(
             f"{os.fspath(adapter)} is a whole model, and not an adapter.\n  Use it as it is."

@@ -1,9 +1,7 @@
 """Brings a run's inputs to this machine, from wherever the settings say that they are."""
 
-import atexit
 import dataclasses
-import shutil
-import tempfile
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -17,6 +15,9 @@ from remotetune.recipes.data.files import ON_HOST, Wanted
 from remotetune.recipes.data.rows import load_table
 from remotetune.recipes.data.table import Table
 from remotetune.recipes.hub import local_folder
+from remotetune.recipes.scratch import Scratch
+
+_UNTIL_EXIT = Scratch()
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,15 @@ class Sources:
     # Copies of the folders that the settings name, on a host that does not have those.
     model: Path | None = None
     tokenizer: Path | None = None
+    # Holds an adapter that had to be fetched or unpacked.
+    scratch: Scratch = dataclasses.field(default_factory=Scratch, compare=False, repr=False)
 
     @classmethod
     def of(cls, config: TuningConfig, *, for_a_host: bool = False) -> Self:
         """`for_a_host` leaves unread what the settings say that only a job's host can read."""
-        adapter = config.model.adapter and find_adapter(config.model.adapter)
-        return cls(None, None, adapter).with_rows(config, for_a_host=for_a_host)
+        scratch = Scratch()
+        adapter = config.model.adapter and find_adapter(config.model.adapter, scratch)
+        return cls(None, None, adapter, scratch=scratch).with_rows(config, for_a_host=for_a_host)
 
     def with_rows(self, config: TuningConfig, *, for_a_host: bool = False) -> Self:
         """Reads those that are still missing."""
@@ -61,30 +65,25 @@ class Sources:
         return sum(table.facts.skipped for table in (self.data, self.eval) if table)
 
 
-def _local_path(name: str) -> Path:
-    """What a URL names is fetched, and kept until this process ends."""
-    name = urls.without_file_scheme(name)
-    return urls.download(name, _scratch()) if "://" in name else Path(name).expanduser().absolute()
-
-
-def find_adapter(name: str) -> str:
-    """The adapter's own folder, or its hub name."""
+def find_adapter(location: str | os.PathLike[str], scratch: Scratch) -> str:
+    """The adapter's own folder, or its hub name. What is fetched or unpacked lies in `scratch`."""
+    name = os.fspath(location)
     if "://" not in name and not name.endswith(archive.SUFFIXES) and not local_folder(name):
         return name
-    return str(folder_holding(_local_path(name), CONFIG_FILE))
+    return str(folder_holding(_local_path(name, scratch), CONFIG_FILE, scratch))
 
 
-def folder_holding(path: Path, filename: str) -> Path:
+def folder_holding(path: Path, filename: str, scratch: Scratch = _UNTIL_EXIT) -> Path:
     """The folder nearest the top of a folder or archive that has this file, or else the top."""
     if (path / filename).is_file():
         return path
     if path.is_dir():
         archives = [entry for entry in path.iterdir() if entry.name.endswith(archive.SUFFIXES)]
         if len(archives) == 1 and not any(path.glob(f"*/{filename}")):
-            return folder_holding(archives[0], filename)
+            return folder_holding(archives[0], filename, scratch)
         top = path
     elif path.is_file():
-        archive.unpack(path, top := _scratch())
+        archive.unpack(path, top := scratch.folder())
     else:
         raise ModelError(f"There is no folder or archive {path}.\n  Check the path.")
     for depth in range(4):
@@ -99,7 +98,8 @@ def folder_holding(path: Path, filename: str) -> Path:
     return top
 
 
-def _scratch() -> Path:
-    folder = tempfile.mkdtemp(prefix="remotetune-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def _local_path(name: str, scratch: Scratch) -> Path:
+    name = urls.without_file_scheme(name)
+    if "://" in name:
+        return urls.download(name, scratch.folder())
+    return Path(name).expanduser().absolute()
