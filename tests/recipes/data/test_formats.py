@@ -255,6 +255,11 @@ def test_endless_nesting_is_refused(depth):
         load("a.jsonl", '{"text": "a", "more": ' + "[" * depth + "]" * depth + "}")
 
 
+@pytest.mark.parametrize("level", [1, 5, 9])
+def test_bzip2_is_read_at_every_level(level):
+    assert [row.text for row in load("a.csv.bz2", bz2.compress(b"text\na\n", level))] == ["a"]
+
+
 def test_a_download_that_was_cut_short_is_named():
     with pytest.raises(errors.DataError, match=r"Cannot read a\.json\.bz2"):
         load("a.json.bz2", bz2.compress(json.dumps(RECORDS).encode())[:-9])

@@ -14,7 +14,11 @@ from remotetune.encoding import Encoding, detect
 from remotetune.recipes.data.limits import LONGEST_ROW
 from remotetune.recipes.sections import DataConfig
 
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ": lzma, b"BZh91AY": bz2}
+_COMPRESSIONS: dict[bytes, Any] = {
+    b"\x1f\x8b": gzip,
+    b"\xfd7zXZ": lzma,
+    **{b"BZh%d1AY" % level: bz2 for level in range(1, 10)},
+}
 
 
 class Record(NamedTuple):
