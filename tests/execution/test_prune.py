@@ -2,6 +2,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from remotetune import Data, context, jobs, remote
 from remotetune.cli import main
 from tests import programs
@@ -51,6 +53,21 @@ def test_a_file_written_beside_the_project_is_named_and_kept(capsys):
     job.result()
     [[path]] = prune(capsys, "--older-than", "0")["kept"].values()
     assert (Path(path).read_text(), path in next(job.logs())) == ("weights", True)
+
+
+@pytest.mark.parametrize("suffix", ["-merged", "_final", "-007"])
+def test_a_folder_named_after_the_output_is_named_and_kept(capsys, suffix):
+    @remote
+    def save():
+        write.local("a")
+        programs.write({"model.txt": "weights"}, Path(f"{context().output_dir}{suffix}"))
+
+    job = save.submit()
+    job.result()
+    assert [path.name for path in job.download().iterdir()] == ["a"]
+    [[path]] = prune(capsys, "--older-than", "0")["kept"].values()
+    assert Path(path).read_text() == "weights"
+    assert str(Path(path).parent) in next(job.logs())
 
 
 def test_a_download_while_the_job_ran_does_not_cover_what_came_later(capsys, tmp_path):

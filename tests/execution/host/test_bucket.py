@@ -9,6 +9,7 @@ import pytest
 
 from remotetune import errors, jobs
 from remotetune.execution import content, protocol
+from remotetune.execution.host import leftovers
 from remotetune.execution.host.gke import bucket as bucket_module
 from remotetune.execution.host.gke import uploads
 from remotetune.execution.host.gke.bucket import Bucket
@@ -186,6 +187,18 @@ def test_the_next_pod_gets_the_output_back_and_replaced_files_go(job, folder):
     OutputCopy(job, again := folder.with_name("again")).restore()
     assert (os.readlink(again / "output/last"), (again / "output-1/empty").read_text()) == ("a", "")
     assert (again / "output/last/line\nbreak #1").read_text() == "x"
+
+
+def test_what_a_job_wrote_beside_its_output_reaches_the_bucket(job, folder):
+    programs.write({"output-merged/model": "a", "attempt-0/work-0/notes": "b"}, folder)
+    copy = OutputCopy(job, folder)
+    copy.update()
+    leftovers.see_to_strays(protocol.AttemptFolder(folder, 0), 0, job.spec(), folder / "output")
+    copy.update(final=True)
+    assert stored_output(job) == {
+        "written-elsewhere/attempt-0/output-merged/model": b"a",
+        "written-elsewhere/attempt-0/work-0/notes": b"b",
+    }
 
 
 def test_an_upload_is_reused_until_the_buckets_lifecycle_could_take_it(bucket, monkeypatch):

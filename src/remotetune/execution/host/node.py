@@ -17,13 +17,20 @@ from typing import IO, TYPE_CHECKING
 
 from remotetune.errors import TargetError
 from remotetune.execution import content, protocol, wire, writing
-from remotetune.execution.host import descendants, distributed, locks, outputs, processes, warm
+from remotetune.execution.host import (
+    descendants,
+    distributed,
+    leftovers,
+    locks,
+    outputs,
+    processes,
+    warm,
+)
 from remotetune.execution.host.claims import Claims
 from remotetune.execution.host.disk import Disk
 from remotetune.execution.host.failures import RankEnd
 from remotetune.execution.host.processes import WorkerProcess
 from remotetune.execution.host.written import WrittenFiles
-from remotetune.execution.logs import notice
 from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec, Variables
 
 if TYPE_CHECKING:
@@ -211,36 +218,13 @@ class Node(Disk):
         if self._written:
             self._written.finish()
         with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
-            self._tidy()
-        return output + self._see_to_strays()
+            leftovers.remove_copies(self._attempt, self._rank, self._project)
+        return output + leftovers.see_to_strays(self._attempt, self._rank, self._spec, self._output)
 
     def leave(self) -> None:
         """Remove a folder of our own, whose result and output the supervisor has."""
-        left = any(map(outputs.strays, self._folder.glob("attempt-*")))
-        if self._folder.parent.name == "ranks" and not left:
+        if self._folder.parent.name == "ranks" and not outputs.strays(self._folder):
             shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _see_to_strays(self) -> bytes:
-        ranks = set(range(self._spec.hosts)) - {self._rank}
-        others = set(map(self._attempt.work, ranks))
-        left = [path for path in outputs.strays(self._attempt.path) if path not in others]
-        if not left:
-            return b""
-        where = "inside the project" if self._spec.script else "to context().output_dir"
-        if self._spec.container:  # They would go with it.
-            kept = Path(outputs.ELSEWHERE, self._attempt.path.name)
-            with contextlib.suppress(OSError):
-                for path in left:
-                    os.renames(path, self._output / kept / path.name)
-                return notice(f"files that the job wrote outside its output are added as {kept}.")
-            return notice(
-                f"files that the job wrote outside its output are lost. Write them {where}."
-            )
-        host = f" on {platform.node()}" if self._spec.packages else ""
-        return notice(
-            f"files that the job wrote outside its output are kept in {', '.join(map(str, left))}"
-            f"{host}. To have them downloaded, write them {where}."
-        )
 
     def _staged(self, digest: str) -> Path:
         if folder := self._shelf.folder(digest):
@@ -267,16 +251,3 @@ class Node(Disk):
         environ |= self._variables.plain
         environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{environ.get('PATH', os.defpath)}"
         return str(folder / "bin/python"), environ | {"VIRTUAL_ENV": str(folder)}
-
-    def _tidy(self) -> None:
-        """Remove the copies of the project and of fetched data, but nothing the function wrote."""
-        for fetched in self._attempt.path.glob(f"data-{self._rank}-*"):
-            shutil.rmtree(fetched, ignore_errors=True)
-        work = self._attempt.work(self._rank)
-        for folder, _, names in os.walk(work, topdown=False):
-            for path in (f"{folder}/{name}" for name in names):
-                ours = path.removeprefix(f"{work}/") in self._project
-                if path.endswith(".pyc") or (ours and content.untouched(path)):
-                    os.unlink(path)
-            if not os.listdir(folder):
-                os.rmdir(folder)

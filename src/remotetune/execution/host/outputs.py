@@ -8,16 +8,12 @@ from pathlib import Path
 from remotetune.execution import content, protocol, writing
 from remotetune.execution.host.disk import Disk, Entry
 
-# The folder of the output that takes what a job wrote elsewhere, on a host that does not last.
-ELSEWHERE = "written-elsewhere"
-
 
 def merged(folder: Path) -> dict[str, Entry]:
     """Hosts that share no disk each have an output. A name that two use goes under rank-N/."""
     disk = Disk(folder.parents[1])
     files = disk.listing(str(folder / protocol.OUTPUT))
-    ranks = (int(path.name.rpartition("-")[2]) for path in folder.glob(f"{protocol.OUTPUT}-*"))
-    for rank in sorted(ranks):
+    for rank in sorted(filter(None, map(_rank_of, folder.glob(f"{protocol.OUTPUT}-*")))):
         folders = {parent.as_posix() for name in files for parent in Path(name).parents}
         for name, entry in disk.listing(str(folder / f"{protocol.OUTPUT}-{rank}")).items():
             if name in files and _same(files[name], entry):
@@ -45,17 +41,27 @@ def never_downloaded(folder: Path) -> list[str]:
     """The files that would be lost with the folder: by name, or by path if not in its output."""
     mark = folder / protocol.DOWNLOADED
     names = unmarked(merged(folder), mark.read_bytes() if mark.exists() else None)
-    tops = (top for attempt in folder.glob("attempt-*") for top in strays(attempt))
-    found = (path for top in tops for path in (top, *content.entries(top)))
+    found = (path for top in strays(folder) for path in (top, *content.entries(top)))
     # What a link leads to would not go with the folder.
     left = (path for path in found if path.is_file() and not path.is_symlink())
     return [*names, *map(str, left)]
 
 
-def strays(attempt: Path) -> list[Path]:
-    """What a job left outside its output: in a working folder, or beside one by way of `..`."""
+def strays(folder: Path, attempts: str = "attempt-*") -> list[Path]:
+    """What a job left outside its output.
+
+    That is in a working folder, beside one by way of `..`, or at such as f"{output_dir}-merged".
+    """
     ours = r"report-\d+\.json|result-\d+\.pkl|data-\d+-.*|\.re(port|sult)-.*"
-    return sorted(path for path in attempt.glob("*") if not re.fullmatch(ours, path.name))
+    within = (path for path in folder.glob(f"{attempts}/*") if not re.fullmatch(ours, path.name))
+    beside = (path for path in folder.glob(f"{protocol.OUTPUT}?*") if not _rank_of(path))
+    return sorted([*within, *beside])
+
+
+def _rank_of(path: Path) -> int | None:
+    """The rank whose own output folder this is, if it is one."""
+    named = re.fullmatch(rf"{protocol.OUTPUT}-([1-9]\d*)", path.name)
+    return int(named[1]) if named and path.is_dir() else None
 
 
 def _version(entry: Entry) -> list[int]:
