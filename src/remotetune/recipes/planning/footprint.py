@@ -6,6 +6,7 @@ from functools import cached_property
 from remotetune.recipes.data.pack import bin_length, rounded
 from remotetune.recipes.dimensions import Dimensions
 from remotetune.recipes.engines.base import head_chunk
+from remotetune.recipes.engines.torch.families import FUSED
 from remotetune.recipes.mesh import MOMENT_BYTES, Meshes, MeshSizes, splits_heads
 from remotetune.recipes.outline import Shapes, targeted
 from remotetune.recipes.planning.workload import Shape
@@ -16,8 +17,6 @@ from remotetune.recipes.sites import Site
 _RUNTIME = {"torch": 600 * 2**20, "jax": 1150 * 2**20}
 # Also measured. malloc seldom finds a use for the gaps between the tensors that torch keeps.
 _GAPS_ON_CPU = 0.75
-# The families whose norms and MLPs the torch engine fuses.
-_FUSED = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text")
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class Footprint:
     def _torch_activations(self) -> float:
         sizes, (lines, length, _) = self._sizes, self._bin
         config, on_cpu = self.meshes.config, self.site.kind == "cpu"
-        is_fused = self.run.model.type in _FUSED and config.lora.rank and self.mesh.tp == 1
+        is_fused = self.run.model.type in FUSED and config.lora.rank and self.mesh.tp == 1
         is_plain = config.model.quantize == "none" and not config.lora.dropout
         # Two norms keep their output. As they come, they keep their input too, in float32.
         of_input = 4 if not is_fused else 0 if on_cpu else self._bytes

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from remotetune.recipes.engines.torch.families import FUSED
 from remotetune.recipes.engines.torch.products import times
 
-# What each family adds to its norms' weights. All have the same gated MLP.
-_FAMILIES = {"Llama": 0, "Mistral": 0, "Qwen2": 0, "Qwen3": 0, "Gemma2": 1, "Gemma3": 1}
+_NORM_OFFSETS = {f"{family.prefix}RMSNorm": family.offset for family in FUSED.values()}
+_MLPS = {f"{family.prefix}MLP" for family in FUSED.values()}
 # Below this, what a norm gives in 16 bits may have lost too much to find its input from.
 _LEAST_WEIGHT = 1e-3
 
@@ -41,15 +42,15 @@ _ACTIVATIONS = {
 def install(network: torch.nn.Module) -> None:
     for module in network.modules():
         kind = type(module)
-        is_known = kind.__module__.startswith("transformers.models.")
+        # A model's own code may give another class the same name.
+        name = kind.__name__ if kind.__module__.startswith("transformers.models.") else ""
         if _is_frozen_linear(module):
             _replace(module, _linear)
-        elif is_known and kind.__name__.removesuffix("RMSNorm") in _FAMILIES:
-            if _is_frozen(module):
-                offset = _FAMILIES[kind.__name__.removesuffix("RMSNorm")]
-                is_reversible = bool((module.weight.float() + offset).abs().min() >= _LEAST_WEIGHT)
-                _replace(module, _norm, offset, is_reversible)
-        elif is_known and kind.__name__.removesuffix("MLP") in _FAMILIES:
+        elif name in _NORM_OFFSETS and _is_frozen(module):
+            offset = _NORM_OFFSETS[name]
+            is_reversible = bool((module.weight.float() + offset).abs().min() >= _LEAST_WEIGHT)
+            _replace(module, _norm, offset, is_reversible)
+        elif name in _MLPS:
             activation = _ACTIVATIONS.get(type(module.act_fn).__name__)
             if activation and _is_frozen_linear(module.down_proj):
                 _replace(module, _mlp, activation)
