@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from remotetune.errors import RemoteTuneError
+from remotetune.recipes.data.labels import head_settings
 from remotetune.recipes.hub import Repository
 from remotetune.recipes.models import Model
 from remotetune.recipes.shards import HEAD, Shards, is_by_token, write_shards
@@ -90,12 +91,8 @@ def _as_classifier(model: Model, labels: Sequence[str]) -> dict[str, Any]:
     from transformers.models.auto import modeling_auto
 
     known = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    return {
-        "architectures": [known.get(model.type, "AutoModelForSequenceClassification")],
-        "id2label": dict(enumerate(labels)),
-        "label2id": {label: number for number, label in enumerate(labels)},
-        "problem_type": "single_label_classification",
-    }
+    architecture = known.get(model.type, "AutoModelForSequenceClassification")
+    return {"architectures": [architecture], **head_settings(labels)}
 
 
 def replacements(values: Mapping[str, Tensor]) -> dict[str, Change]:

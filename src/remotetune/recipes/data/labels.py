@@ -4,11 +4,9 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from remotetune.errors import DataError
 from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.tokenize import Example, Tokens, check_embedded, fingerprint
+from remotetune.recipes.data.tokenize import Example, check_embedded, fingerprint
 
 _SHOWN = 8
 
@@ -35,6 +33,15 @@ def choose_labels(
         )
     check_labels(itertools.chain(rows if inherited else (), eval_rows), labels)
     return labels
+
+
+def head_settings(labels: Sequence[str]) -> dict[str, Any]:
+    """What a classifier's configuration says of its labels, under transformers' names."""
+    return {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: number for number, label in enumerate(labels)},
+        "problem_type": "single_label_classification",
+    }
 
 
 def check_labels(rows: Iterable[Row], labels: Sequence[str]) -> None:
@@ -78,5 +85,4 @@ class LabelCodec:
             raise DataError(f"{row.place} has no tokens.\n  Give it a text.")
         check_embedded(ids, self._tokenizer, self._embeddings)
         label = 0 if row.label is None else self._numbers[row.label]
-        tokens = Tokens(np.array([*ids, label], np.int32), np.arange(len(ids) + 1) == len(ids))
-        return Example((tokens,), truncated)
+        return Example.of_ids([*ids, label], learned_from=len(ids), truncated=truncated)

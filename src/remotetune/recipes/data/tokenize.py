@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -42,6 +42,12 @@ class Example:
     quoted: bool = False
     # Whether text after an answer marker is not learned, for where its end tokens are.
     partial: bool = False
+
+    @classmethod
+    def of_ids(cls, ids: npt.ArrayLike, *, learned_from: int = 1, truncated: bool = False) -> Self:
+        """One run, of which every token from an index on is learned."""
+        run = np.asarray(ids, np.int32)
+        return cls((Tokens(run, np.arange(len(run)) >= learned_from),), truncated)
 
     @property
     def tokens(self) -> int:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from transformers import GenerationConfig
 
 from remotetune.errors import ConfigError
 from remotetune.recipes import mesh
 from remotetune.recipes.data.pack import Bin, pack
-from remotetune.recipes.data.tokenize import Example, Tokens
+from remotetune.recipes.data.tokenize import Example
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.torch import (
     adapters,
@@ -30,7 +29,8 @@ from remotetune.recipes.engines.torch.grid import Grid
 from remotetune.recipes.engines.torch.loss import Scorer
 from remotetune.recipes.engines.torch.spread import Spread
 from remotetune.recipes.engines.torch.trained import gathered
-from remotetune.recipes.notices import notice, without_loading_bars
+from remotetune.recipes.noise import without_loading_bars
+from remotetune.recipes.notices import notice
 from remotetune.recipes.tensors import Tensor, Tensors
 
 T = TypeVar("T")
@@ -38,7 +38,8 @@ T = TypeVar("T")
 # The mean difference in a token's log-probability that rounding can explain. On SmolLM2 it is 5e-6
 # in float32, 0.025 in bfloat16 and 0.15 in int8, which rounds activations too; a leak gives 1.4.
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1, "float16": 0.1, "int8": 0.4}
-[_FILLER] = pack([Example((Tokens(np.zeros(3, np.int32), np.arange(3) == 2),), False)], "none", 2)
+# One label, as a classifier's row has.
+[_FILLER] = pack([Example.of_ids([0, 0, 0], learned_from=2)], "none", 2)
 
 
 class TorchEngine:

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from remotetune.recipes.data import sparsity
 from remotetune.recipes.data.pack import Bin, pack
-from remotetune.recipes.data.tokenize import Example, Tokens
+from remotetune.recipes.data.tokenize import Example
 from remotetune.recipes.engines import trial
 from remotetune.recipes.engines.torch.devices import send
 
@@ -84,8 +84,7 @@ def _compare(
 ) -> list[float]:
     """Rows end to end, against plain causal attention on each."""
     length = BLOCK - 9
-    row = Example((Tokens(np.zeros(length + 1, np.int32), np.arange(length + 1) > 0),), False)
-    [batch] = pack([row] * rows, "concat", rows * length)
+    [batch] = pack([Example.of_ids([0] * (length + 1))] * rows, "concat", rows * length)
     draw = torch.Generator().manual_seed(0)
     *inputs, slope = (
         torch.randn(1, count, rows * length, heads[2], generator=draw).mul(0.5).to(device, dtype)

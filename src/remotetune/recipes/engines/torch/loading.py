@@ -9,9 +9,10 @@ import torch
 import transformers
 
 from remotetune.errors import ModelError
+from remotetune.recipes.data.labels import head_settings
 from remotetune.recipes.engines.torch.splitting import local
 from remotetune.recipes.models import Model
-from remotetune.recipes.notices import without_loading_bars
+from remotetune.recipes.noise import without_loading_bars
 from remotetune.recipes.outline import new_head_tensor
 
 # What transformers' classifiers call the parts of their heads.
@@ -37,12 +38,7 @@ def load_model(
     loader: Any = transformers.AutoModelForCausalLM
     if labels:
         loader = transformers.AutoModelForSequenceClassification
-        arguments |= {
-            "id2label": dict(enumerate(labels)),
-            "label2id": {label: number for number, label in enumerate(labels)},
-            "problem_type": "single_label_classification",
-            "ignore_mismatched_sizes": True,
-        }
+        arguments |= head_settings(labels) | {"ignore_mismatched_sizes": True}
     with without_loading_bars(), _without_load_report():
         network, report = model.load_with(loader, "weights", **arguments)
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}

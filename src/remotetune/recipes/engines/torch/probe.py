@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from remotetune.recipes.data.pack import pack
-from remotetune.recipes.data.tokenize import Example, Tokens
+from remotetune.recipes.data.tokenize import Example
 from remotetune.recipes.engines.torch.loss import Scorer
 from remotetune.recipes.memory import is_out_of_memory
 
@@ -20,7 +20,7 @@ _ROW = 48
 
 def head_matches(network: Any, scorer: Scorer) -> bool:
     ids = _random_ids(network, np.random.default_rng(0), 9)
-    [batch] = pack([_example(ids)], "none", len(ids))
+    [batch] = pack([Example.of_ids(ids)], "none", len(ids))
     own = network(
         input_ids=torch.tensor(ids[None, :-1], device=network.device).long(), use_cache=False
     ).logits
@@ -47,7 +47,7 @@ def packing_matches(
     prefix = _random_ids(network, generator, _PREFIX)
     count = max(2, bin_tokens // length)
     rows = [
-        _example(np.concatenate([prefix, _random_ids(network, generator, length - _PREFIX)]))
+        Example.of_ids(np.concatenate([prefix, _random_ids(network, generator, length - _PREFIX)]))
         for _ in range(count)
     ]
     [packed] = pack(rows, "tree", count * length)
@@ -73,10 +73,6 @@ def _random_ids(network: Any, generator: np.random.Generator, count: int) -> Any
     vocabulary = len(network.get_input_embeddings().weight)
     # The ends of a vocabulary hold special tokens, which a model may treat apart.
     return generator.integers(vocabulary // 8, vocabulary // 2, count, dtype=np.int32)
-
-
-def _example(ids: Any) -> Example:
-    return Example((Tokens(ids, np.arange(len(ids)) > 0),), truncated=False)
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
