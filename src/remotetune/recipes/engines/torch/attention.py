@@ -20,8 +20,8 @@ from remotetune.recipes.engines.torch import flex
 from remotetune.recipes.engines.torch.devices import send
 
 # Takes queries, keys and values as [1, heads, length, width], and the scale. Its result has the
-# length before the heads.
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+# length before the heads, and is None if it cannot take these.
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor | None]
 
 _NAME = "remotetune_tree"
 
@@ -36,10 +36,11 @@ def install(network: Any) -> None:
 
 def tree_mask(batch: Bin, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     """It is additive, since eager attention would add a boolean one and be silently wrong."""
-    positions, subtree_end = (send(x[0], device) for x in (batch.positions, batch.subtree_end))
-    index = torch.arange(len(positions), device=device)
+    subtree_end = send(batch.subtree_end[0], device)
+    index = torch.arange(len(subtree_end), device=device)
     allowed = (index <= index[:, None]) & (index[:, None] < subtree_end)
     if window:
+        positions = send(batch.positions[0], device)
         allowed &= positions[:, None] - window < positions
     mask = torch.zeros(1, 1, *allowed.shape, dtype=dtype, device=device)
     mask.masked_fill_(~allowed, torch.finfo(dtype).min)
