@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import re
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 from remotetune.errors import ModelError
 from remotetune.recipes import tensors
 from remotetune.recipes.hub import Repository
-from remotetune.recipes.outline import Outline, Shapes, targeted
+from remotetune.recipes.outline import Outline, Shapes, generator_for, targeted
 from remotetune.recipes.sections import LoraConfig
 from remotetune.recipes.tensors import Tensor, Tensors
 
@@ -70,8 +69,7 @@ class Adapter:
         weights = {}
         for name in targeted(outline.linears, lora.targets):
             inputs, outputs = outline.linears[name]
-            generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
-            a = generator.uniform(-1, 1, (lora.rank, inputs)) / math.sqrt(inputs)
+            a = generator_for(name, seed).uniform(-1, 1, (lora.rank, inputs)) / math.sqrt(inputs)
             weights[name] = (a.astype(np.float32), np.zeros((outputs, lora.rank), np.float32))
         return cls(lora.rank, lora.resolved_alpha, weights).fitted_to(outline)
 

@@ -62,8 +62,12 @@ def new_head_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     """transformers' usual start, but drawn by NumPy, so that it is the same on every engine."""
     if len(shape) == 1:
         return np.full(shape, name.endswith("weight"), np.float32)
-    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    return generator.normal(0, 0.02, shape).astype(np.float32)
+    return generator_for(name, seed).normal(0, 0.02, shape).astype(np.float32)
+
+
+def generator_for(name: str, seed: int) -> np.random.Generator:
+    """A weight's start depends on its name, and not on the order in which an engine lists it."""
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
 def _short(module: str) -> str:

@@ -55,7 +55,9 @@ class JaxEngine:
         self.decoder = weights.load_decoder(
             model, shape, self._mesh, stored=stored, seed=config.seed
         )
-        self._weight_bytes = sharding.held_bytes(jax.tree.leaves(nnx.state(self.decoder)))
+        self._weight_bytes, self._device_weight_bytes = sharding.held_bytes(
+            jax.tree.leaves(nnx.state(self.decoder))
+        )
         self.outline = weights.outline(self.decoder, setup.labels, model.new_tokens)
         self.initial = setup.make_adapter(self.outline)
         if self.initial:
@@ -165,10 +167,10 @@ class JaxEngine:
         )
 
     def weight_bytes(self) -> int:
-        return self._weight_bytes[0]
+        return self._weight_bytes
 
     def device_weight_bytes(self) -> int:
-        return self._weight_bytes[1]
+        return self._device_weight_bytes
 
     def memory(self) -> base.DeviceMemory:
         return max(devices.memory(), key=lambda usage: (usage.peak_bytes, usage.used_bytes))

@@ -18,6 +18,7 @@ from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.engines import base
 from remotetune.recipes.sites import USABLE, Hardware, Site
 from remotetune.recipes.team import Team, place_on_host
+from remotetune.recipes.tensors import Tensor
 from remotetune.variables import SIMULATED_DEVICES
 
 
@@ -119,6 +120,13 @@ def fetch(tensor: torch.Tensor) -> Callable[[], Any]:
         return copy.numpy()
 
     return wait
+
+
+def as_numpy(tensor: torch.Tensor) -> Tensor:
+    """A copy in the host's memory."""
+    copied = tensor.detach().to("cpu", copy=True)
+    array: Tensor = (copied.float() if copied.is_floating_point() else copied).numpy()
+    return array
 
 
 def _own_index(kind: str) -> int:

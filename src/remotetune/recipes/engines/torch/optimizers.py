@@ -8,7 +8,6 @@ from transformers.optimization import Adafactor
 
 from remotetune.recipes.engines.base import ADAM_BETAS, ADAM_EPSILON
 from remotetune.recipes.sections import TORCH_OPTIMIZERS, TrainConfig
-from remotetune.recipes.tensors import Tensor
 
 
 class Optimizer:
@@ -62,13 +61,6 @@ class Optimizer:
                         state[key].copy_(value)
                     else:
                         state[key] = value.to(parameter.device)
-
-
-def as_numpy(tensor: torch.Tensor) -> Tensor:
-    """A copy in the host's memory."""
-    copied = tensor.detach().to("cpu", copy=True)
-    array: Tensor = (copied.float() if copied.is_floating_point() else copied).numpy()
-    return array
 
 
 def _create(kind: str, groups: list[dict[str, Any]]) -> Any:

@@ -8,8 +8,9 @@ import torch
 from torch import distributed
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from remotetune.recipes.engines.torch.devices import as_numpy
 from remotetune.recipes.engines.torch.grid import AXES, Grid
-from remotetune.recipes.engines.torch.optimizers import Optimizer, as_numpy
+from remotetune.recipes.engines.torch.optimizers import Optimizer
 from remotetune.recipes.engines.torch.splitting import local
 from remotetune.recipes.sections import TrainConfig
 from remotetune.recipes.tensors import Tensor, Tensors
