@@ -14,7 +14,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from typing import TYPE_CHECKING
 
 from remotetune.errors import JobNotFoundError, TargetError
 from remotetune.execution import protocol, wire, writing
-from remotetune.execution.host import failures, locks, outputs, sealing, slurm, warm
+from remotetune.execution.host import locks, outputs, sealing, slurm, standing, warm
 from remotetune.execution.host.cleanup import Cleanup, Force, Pruned
 from remotetune.execution.host.disk import Disk, Entry
 from remotetune.execution.host.failures import Failure
@@ -32,9 +31,6 @@ from remotetune.execution.protocol import JobStatus, Packages, Spec, State, Vari
 # Every caller and every new connection waits for this module, so it imports little at first.
 if TYPE_CHECKING:
     from remotetune.execution.host.fleets.peers import Listener
-
-# Our own conclusion about a job that left no final state. One that appears later overrules it.
-_ENDING = "ending.json"
 
 
 @dataclass(frozen=True)
@@ -149,48 +145,13 @@ class Agent(Disk):
         return protocol.python_command("remotetune.execution.host.fleets.ray", *arguments)
 
     def state(self, location: str) -> State:
-        folder = Path(location)
-        if not folder.is_dir():
-            return failures.removed(location).as_state()
-        if not (folder / protocol.STATE).exists():
-            return _unlaunched(folder)
-        stored, errors = State.load(folder / protocol.STATE), folder / protocol.SUPERVISOR_LOG
-        if stored.finished or locks.is_held(errors):
-            return stored
-        if (folder / _ENDING).exists():
-            return State.load(folder / _ENDING)
-        if (folder / slurm.NUMBER).exists():
-            if isinstance(answer := self._queue.state(folder, stored), State):
-                return answer
-            failure = slurm.ending(answer, began=(folder / protocol.PROGRESS).exists())
-        elif (folder / slurm.OPTIONS).exists() and _is_fresh(folder / protocol.STATE):
-            return stored  # Another login node is installing, and locks may not reach across.
-        elif errors.exists() or (folder / protocol.CANCEL).exists():
-            killed = "its supervisor was killed, or the machine restarted. Submit it again."
-            failure = Failure("lost", killed)
-        else:  # Ray has yet to start it.
-            return stored
-        return self.give_up(location, failure)
+        return standing.state(Path(location), self._queue)
 
     def exists(self, location: str) -> bool:
         return os.path.isdir(location)
 
     def give_up(self, location: str, failure: Failure) -> State:
-        """Conclude a job that nothing runs any more."""
-        folder = Path(location)
-        # Listing the folder makes a network file system look again: it may have ended meanwhile.
-        names = os.listdir(folder)
-        if (stored := State.load(folder / protocol.STATE)).finished:
-            return stored
-        if protocol.CANCEL in names:
-            failure = failures.CANCELLED
-        errors = folder / protocol.SUPERVISOR_LOG
-        said = errors.read_text(errors="replace")[-2000:] if errors.exists() else ""
-        state = failure.as_state(suffix=f"\n{said}".rstrip())
-        with contextlib.suppress(OSError):  # A full disk may be what ended it.
-            (folder / sealing.PAD).unlink(missing_ok=True)
-            state.save(folder / _ENDING)
-        return state
+        return standing.give_up(Path(location), failure)
 
     def stop(self, location: str) -> None:
         Path(location, protocol.CANCEL).touch()
@@ -259,19 +220,10 @@ class Agent(Disk):
         threading.Thread(target=process.wait, daemon=True).start()  # Leaves no zombie.
 
 
-def _unlaunched(folder: Path) -> State:
-    if (folder / protocol.CANCEL).exists():
-        return failures.CANCELLED.as_state()
-    if _is_fresh(folder):
-        return State(JobStatus.QUEUED, message=protocol.SUBMITTING)
-    return failures.BROKE_OFF.as_state()
-
-
-def _is_fresh(path: Path) -> bool:
-    return time.time() - path.stat().st_mtime < protocol.SILENCE_SECONDS
-
-
 def _existing(location: str) -> Path:
     if not os.path.isdir(location):
-        raise JobNotFoundError(f"The job's folder, {location}, has been removed.")
+        raise JobNotFoundError(
+            f"The job's folder, {location}, has been removed, by `remotetune prune` or by hand.\n"
+            "  Submit the job again."
+        )
     return Path(location)

@@ -1,0 +1,67 @@
+"""How a job stands: by its own word while something runs it, and otherwise by what it has left."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from remotetune.execution import protocol
+from remotetune.execution.host import failures, locks, sealing, slurm
+from remotetune.execution.host.failures import Failure
+from remotetune.execution.protocol import JobStatus, State
+
+# Our own conclusion about a job that left no final state. One that appears later overrules it.
+_ENDING = "ending.json"
+
+
+def state(folder: Path, queue: slurm.Queue) -> State:
+    if not folder.is_dir():
+        return failures.removed(str(folder)).as_state()
+    if not (folder / protocol.STATE).exists():
+        return _unlaunched(folder)
+    stored, errors = State.load(folder / protocol.STATE), folder / protocol.SUPERVISOR_LOG
+    if stored.finished or locks.is_held(errors):
+        return stored
+    if (folder / _ENDING).exists():
+        return State.load(folder / _ENDING)
+    if (folder / slurm.NUMBER).exists():
+        if isinstance(answer := queue.state(folder, stored), State):
+            return answer
+        failure = slurm.ending(answer, began=(folder / protocol.PROGRESS).exists())
+    elif (folder / slurm.OPTIONS).exists() and _is_fresh(folder / protocol.STATE):
+        return stored  # Another login node is installing, and locks may not reach across.
+    elif errors.exists() or (folder / protocol.CANCEL).exists():
+        killed = "its supervisor was killed, or the machine restarted. Submit it again."
+        failure = Failure("lost", killed)
+    else:  # Ray has yet to start it.
+        return stored
+    return give_up(folder, failure)
+
+
+def give_up(folder: Path, failure: Failure) -> State:
+    """Conclude a job that nothing runs any more."""
+    # Listing the folder makes a network file system look again: it may have ended meanwhile.
+    names = os.listdir(folder)
+    if (stored := State.load(folder / protocol.STATE)).finished:
+        return stored
+    if protocol.CANCEL in names:
+        failure = failures.CANCELLED
+    errors = folder / protocol.SUPERVISOR_LOG
+    said = errors.read_text(errors="replace")[-2000:] if errors.exists() else ""
+    state = failure.as_state(suffix=f"\n{said}".rstrip())
+    with contextlib.suppress(OSError):  # A full disk may be what ended it.
+        (folder / sealing.PAD).unlink(missing_ok=True)
+        state.save(folder / _ENDING)
+    return state
+
+
+def _unlaunched(folder: Path) -> State:
+    if (folder / protocol.CANCEL).exists():
+        return failures.CANCELLED.as_state()
+    if _is_fresh(folder):
+        return State(JobStatus.QUEUED, message=protocol.SUBMITTING)
+    return failures.BROKE_OFF.as_state()
+
+
+def _is_fresh(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime < protocol.SILENCE_SECONDS
