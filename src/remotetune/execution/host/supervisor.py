@@ -4,7 +4,6 @@ It runs apart from the caller, so none of this depends on the caller staying ali
 `keep_warm` it then holds on to its nodes, and sees the next job through with the same workers.
 """
 
-import contextlib
 import math
 import os
 import pickle
@@ -16,18 +15,13 @@ from typing import IO
 
 from remotetune.errors import InstallError, RemoteTuneError
 from remotetune.execution import protocol, wire
-from remotetune.execution.host import descendants, failures, locks, sealing
-from remotetune.execution.host.attempt import Attempt, retire
+from remotetune.execution.host import descendants, failures, sealing, staying
+from remotetune.execution.host.attempt import Attempt
 from remotetune.execution.host.failures import Failure, Halt
 from remotetune.execution.host.fleets.base import Fleet, Member
 from remotetune.execution.host.fleets.peers import PeerFleet
-from remotetune.execution.host.node import GRACE_SECONDS
-from remotetune.execution.host.warm import Door
 from remotetune.execution.logs import notice
 from remotetune.execution.protocol import AttemptFolder, JobStatus, Progress, Spec, State, Variables
-
-# How often waiting workers are looked at.
-_IDLE_POLL_SECONDS = 0.5
 
 
 def main() -> None:
@@ -50,77 +44,15 @@ def supervise(folder: Path, variables: Variables, fleet: Fleet) -> None:
             break
         (folder / sealing.PAD).unlink(missing_ok=True)
         if not (warm := supervisor.warm):
-            _clear_out(fleet, warm)
+            staying.clear_out(fleet, warm)
             state.save(folder / protocol.STATE)
             fleet.withdraw()
             break
-        if not (following := _stay(folder, state, fleet, supervisor)):
+        if not (following := staying.stay(folder, state, fleet, warm, supervisor.is_told_to_stop)):
             fleet.withdraw()
             break
         folder, variables = following
     sys.exit(state.status != JobStatus.SUCCEEDED)
-
-
-def _clear_out(fleet: Fleet, warm: list[Member]) -> None:
-    if warm:
-        retire([member.node for member in warm])
-        fleet.release()
-    fleet.close()
-    descendants.end(GRACE_SECONDS)  # What a killed node has left.
-
-
-def _stay(
-    folder: Path, state: State, fleet: Fleet, last: "_Supervisor"
-) -> tuple[Path, Variables] | None:
-    """Store the job's final state, and wait for the next job. If none comes, end the workers."""
-
-    def is_warm() -> bool:
-        with contextlib.suppress(wire.Dropped):
-            return not last.is_told_to_stop and all(each.node.is_warm() for each in last.warm)
-        return False
-
-    spec = Spec.load(folder / protocol.SPEC)
-    deadline = time.monotonic() + spec.keep_warm
-    try:
-        # Before the final state, so that a caller who has seen that finds the offer.
-        door = Door(folder.parents[1], spec.warm_key, fleet.approach())
-    except OSError as error:
-        with (folder / protocol.LOG).open("ab") as log:
-            log.write(notice(f"the worker is not kept warm: {error}"))
-        _clear_out(fleet, last.warm)
-        state.save(folder / protocol.STATE)
-        return None
-    with contextlib.closing(door):
-        state.save(folder / protocol.STATE)
-        while (left := deadline - time.monotonic()) > 0:
-            knock = door.knock(min(left, _IDLE_POLL_SECONDS))
-            if not is_warm():
-                break
-            if knock:
-                following, variables = knock
-                if not (following and _take(following, variables, fleet)):
-                    break
-                door.confirm()
-                return following, variables
-        door.shut()
-        _clear_out(fleet, last.warm)
-    return None
-
-
-def _take(folder: Path, variables: Variables, fleet: Fleet) -> bool:
-    try:
-        if not fleet.admit(folder, Spec.load(folder / protocol.SPEC), variables):
-            return False
-        with locks.holding(folder / protocol.SUPERVISOR_LOG, wait=False) as errors:
-            if (folder / protocol.STATE).exists():
-                return False
-            # The lock lasts as long as these descriptors, and the last job's ends here.
-            for stream in (sys.stdout, sys.stderr):
-                os.dup2(errors.fileno(), stream.fileno())
-        State(JobStatus.QUEUED, message=protocol.WARMING).save(folder / protocol.STATE)
-    except OSError:  # Its caller has taken it back, or has reconnected and started it anew.
-        return False
-    return True
 
 
 def conclude(failure: Failure, log: IO[bytes], prefix: str = "") -> State:
@@ -156,10 +88,10 @@ class _Supervisor:
             if not (failure := self._attempt()):
                 return State(JobStatus.SUCCEEDED)
             # An eviction can look like anything: a rank's peers raise when it is stopped.
-            signalled = signal.SIGTERM in self._signals
+            signalled = self.is_told_to_stop()
             eviction = self._fleet.eviction(signalled) if failure.cause != "cancelled" else None
             failure = eviction or failure
-            shutting_down = signal.SIGTERM in self._signals and not eviction
+            shutting_down = self.is_told_to_stop() and not eviction
             if not failure.may_retry or shutting_down or self._progress.attempts == attempts:
                 break
             reason = failure.message.partition("\n")[0]
@@ -173,7 +105,6 @@ class _Supervisor:
         assert failure
         return conclude(failure, self._log, failures.on_attempt(self._progress.attempts, attempts))
 
-    @property
     def is_told_to_stop(self) -> bool:
         return signal.SIGTERM in self._signals
 
@@ -190,9 +121,8 @@ class _Supervisor:
             )
             attempt.prepare(members, self._variables, self._wait)
             failure = self._run(attempt)
-            if not (
-                failure and failure.may_retry and self._progress.attempts <= self._spec.retries
-            ):
+            has_retries = self._progress.attempts <= self._spec.retries
+            if not (failure and failure.may_retry and has_retries):
                 attempt.leave()
             kept = members if attempt.is_warm else []
             return failure
@@ -238,7 +168,7 @@ class _Supervisor:
                 f"it ran past its timeout of {self._spec.timeout:g} s and was stopped.\n"
                 "  Raise timeout, or leave it out.",
             )
-        if signal.SIGTERM in self._signals:
+        if self.is_told_to_stop():
             return Failure("lost", "its supervisor received SIGTERM, as at a shutdown.")
         return None
 

@@ -1,0 +1,86 @@
+"""A supervisor after its job: it waits for the next with warm workers, or lets its nodes go."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from remotetune.execution import protocol, wire
+from remotetune.execution.host import descendants, locks
+from remotetune.execution.host.attempt import retire
+from remotetune.execution.host.fleets.base import Fleet, Member
+from remotetune.execution.host.node import GRACE_SECONDS
+from remotetune.execution.host.warm import Door
+from remotetune.execution.logs import notice
+from remotetune.execution.protocol import JobStatus, Spec, State, Variables
+
+# How often waiting workers are looked at.
+_IDLE_POLL_SECONDS = 0.5
+
+
+def clear_out(fleet: Fleet, warm: list[Member]) -> None:
+    if warm:
+        retire([member.node for member in warm])
+        fleet.release()
+    fleet.close()
+    descendants.end(GRACE_SECONDS)  # What a killed node has left.
+
+
+def stay(
+    folder: Path,
+    state: State,
+    fleet: Fleet,
+    warm: list[Member],
+    is_told_to_stop: Callable[[], bool],
+) -> tuple[Path, Variables] | None:
+    """Store the job's final state, and wait for the next job. If none comes, end the workers."""
+
+    def is_warm() -> bool:
+        with contextlib.suppress(wire.Dropped):
+            return not is_told_to_stop() and all(each.node.is_warm() for each in warm)
+        return False
+
+    spec = Spec.load(folder / protocol.SPEC)
+    deadline = time.monotonic() + spec.keep_warm
+    try:
+        # Before the final state, so that a caller who has seen that finds the offer.
+        door = Door(folder.parents[1], spec.warm_key, fleet.approach())
+    except OSError as error:
+        with (folder / protocol.LOG).open("ab") as log:
+            log.write(notice(f"the worker is not kept warm: {error}"))
+        clear_out(fleet, warm)
+        state.save(folder / protocol.STATE)
+        return None
+    with contextlib.closing(door):
+        state.save(folder / protocol.STATE)
+        while (left := deadline - time.monotonic()) > 0:
+            knock = door.knock(min(left, _IDLE_POLL_SECONDS))
+            if not is_warm():
+                break
+            if knock:
+                following, variables = knock
+                if not (following and _take(following, variables, fleet)):
+                    break
+                door.confirm()
+                return following, variables
+        door.shut()
+        clear_out(fleet, warm)
+    return None
+
+
+def _take(folder: Path, variables: Variables, fleet: Fleet) -> bool:
+    try:
+        if not fleet.admit(folder, Spec.load(folder / protocol.SPEC), variables):
+            return False
+        with locks.holding(folder / protocol.SUPERVISOR_LOG, wait=False) as errors:
+            if (folder / protocol.STATE).exists():
+                return False
+            # The lock lasts as long as these descriptors, and the last job's ends here.
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(errors.fileno(), stream.fileno())
+        State(JobStatus.QUEUED, message=protocol.WARMING).save(folder / protocol.STATE)
+    except OSError:  # Its caller has taken it back, or has reconnected and started it anew.
+        return False
+    return True
