@@ -3,8 +3,13 @@
 import configparser
 import contextlib
 import os
+import re
+import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+
+from remotetune.execution.protocol import Packages
 
 # pip's setting, uv's variable, and what uv wants between several values.
 _TRANSLATIONS = (
@@ -14,6 +19,35 @@ _TRANSLATIONS = (
     ("trusted-host", "UV_INSECURE_HOST", " "),
     ("cert", "SSL_CERT_FILE", " "),
 )
+_OWN_INDEX = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
+
+
+@dataclass(frozen=True)
+class Indexes:
+    # Variables for uv, which the host's and the job's own override.
+    defaults: dict[str, str]
+    # Whether the job or the host says where packages come from.
+    are_chosen: bool
+    no_index: bool
+
+
+def choose(packages: Packages, environ: Mapping[str, str]) -> Indexes:
+    pip, text = pip_settings(environ), "\n".join(packages.lines)
+    own = tomllib.loads(packages.project).get("tool", {}).get("uv", {}).get("index", [])
+    replaces_index = bool(re.search(r"^(-i|--index-url|--no-index)", text, re.MULTILINE))
+    if replaces_index or any(index.get("default") for index in own):
+        pip.pop("index-url", None)
+    defaults = uv_variables(pip)
+    # Lists and settings that were written for pip count on its looking in every index. The
+    # project's own still come first.
+    if "extra-index-url" in pip or "--extra-index-url" in text:
+        defaults["UV_INDEX_STRATEGY"] = "unsafe-first-match" if own else "unsafe-best-match"
+    by_variable = any(name in defaults or name in environ for name in _OWN_INDEX)
+    return Indexes(
+        defaults,
+        are_chosen=replaces_index or bool(own) or by_variable,
+        no_index=pip.get("no-index", "").lower() in ("1", "true", "yes", "on"),
+    )
 
 
 def pip_settings(environ: Mapping[str, str]) -> dict[str, str]:

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import tomllib
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from pathlib import Path
@@ -22,8 +21,6 @@ from remotetune.execution.host.hardware import find_chips
 from remotetune.execution.host.shelf import Shelf
 from remotetune.execution.protocol import READY, Packages, Variables
 from remotetune.execution.secrets import Masker
-
-_OWN_INDEX = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
 
 
 class Installer:
@@ -42,7 +39,7 @@ class Installer:
         self._packages = packages
         self._masker = Masker(variables.secret.values())
         self._inherited_files: tuple[int, ...] = ()
-        self._outcome: futures.Future[Path] | None = None
+        self._outcome: futures.Future[None] | None = None
         # Hosts of two architectures may share a home.
         self.folder = home / "environments" / f"{packages.digest}-{platform.machine()}"
         text = "\n".join(packages.lines)
@@ -52,20 +49,10 @@ class Installer:
             if name.startswith(("UV_", "PIP_")) or f"${{{name}}}" in text
         }
         environ = {**environ, **variables.plain, **needed}
-        self._pip = indexes.pip_settings(environ)
-        own_indexes = tomllib.loads(packages.project).get("tool", {}).get("uv", {}).get("index", [])
-        replaces_index = bool(re.search(r"^(-i|--index-url|--no-index)", text, re.MULTILINE))
-        if replaces_index or any(index.get("default") for index in own_indexes):
-            self._pip.pop("index-url", None)
-        self._names_index = replaces_index or bool(own_indexes)
-        # Lists and settings that were written for pip count on its looking in every index. The
-        # project's own still come first.
-        for_pip = "extra-index-url" in self._pip or "--extra-index-url" in text
-        strategy = "unsafe-first-match" if own_indexes else "unsafe-best-match"
-        like_pip = {"UV_INDEX_STRATEGY": strategy} if for_pip else {}
+        self._indexes = indexes.choose(packages, environ)
         # A container's environment serves one job, which compiles only what it imports.
-        defaults = like_pip | ({} if layered else {"UV_COMPILE_BYTECODE": "1"})
-        self._environ = defaults | indexes.uv_variables(self._pip) | environ | {"NO_COLOR": "1"}
+        compiling = {} if layered else {"UV_COMPILE_BYTECODE": "1"}
+        self._environ = compiling | self._indexes.defaults | environ | {"NO_COLOR": "1"}
 
     @property
     def _is_ready(self) -> bool:
@@ -77,15 +64,18 @@ class Installer:
         if not self._outcome:
             self._outcome = futures.Future()
             threading.Thread(target=self._run, args=[self._outcome], daemon=True).start()
-        return bool(futures.wait([self._outcome], seconds).done and self._outcome.result())
+        if is_done := bool(futures.wait([self._outcome], seconds).done):
+            self._outcome.result()  # Raises what the build did.
+        return is_done
 
-    def _run(self, outcome: "futures.Future[Path]") -> None:
+    def _run(self, outcome: "futures.Future[None]") -> None:
         try:
-            outcome.set_result(self._ensure())
+            self._ensure()
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 
-    def _ensure(self) -> Path:
+    def _ensure(self) -> None:
         """Of jobs that race, one builds the environment and the others wait."""
         writing.private(self.folder.parent)
         with locks.holding(self.folder.with_suffix(".lock")) as lock:
@@ -99,7 +89,6 @@ class Installer:
                     shutil.rmtree(self.folder, ignore_errors=True)
                     raise
             (self.folder / READY).touch()
-        return self.folder
 
     def rehearse(self) -> None:
         """Raise what `wait` would, as far as that shows without installing."""
@@ -158,7 +147,7 @@ class Installer:
         if self._packages.project:  # uv takes its settings from the working folder.
             (scratch / "pyproject.toml").write_text(self._packages.project, "utf-8")
             command += ["--requirements", "pyproject.toml"]
-        if self._pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+        if self._indexes.no_index:
             command.append("--no-index")
 
         def attempt(backend: list[str], pinned: list[str]) -> str:
@@ -176,11 +165,10 @@ class Installer:
 
     def _torch_backends(self) -> list[list[str]]:
         """PyTorch's own index has a build for each driver, and a small one for no GPU at all."""
-        chosen = self._names_index or any(name in self._environ for name in _OWN_INDEX)
         on_gpu = self._packages.kind == "gpu"
         # A login node has no driver to go by, and uv would take the CPU build. The usual index
         # has a CUDA build.
-        if chosen or sys.platform != "linux" or (on_gpu and not find_chips()):
+        if self._indexes.are_chosen or sys.platform != "linux" or (on_gpu and not find_chips()):
             return [[]]
         return [["--torch-backend", "auto" if on_gpu else "cpu"], []]
 
