@@ -104,7 +104,11 @@ def prepare_jax(rank: int, hosts: int) -> None:
 
 
 class _AfterImport:
-    """wrapt has such a hook, and importing it would be a sixth of a short job's time."""
+    """Calls `hook` with a module once that has been imported.
+
+    wrapt has such a hook, but every job's environment would have to hold it, and importing it
+    would be a sixth of a short job's time.
+    """
 
     def __init__(self, name: str, hook: Callable[[ModuleType], None]) -> None:
         self._name = name

@@ -18,6 +18,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from remotetune.display.status import declare_job_log
 from remotetune.errors import TargetError, WorkerLostError
 from remotetune.execution import exceptions, pickling, protocol, writing
 from remotetune.execution.host import context, distributed
@@ -85,6 +86,7 @@ def _serve(
     context.enter(context.Context(spec.job_id, rank, spec.hosts, folder.number, output, stop))
     # Recipes know nothing of jobs; this tells them where output is kept by default.
     os.environ["REMOTETUNE_JOB_OUTPUT"] = str(output)
+    declare_job_log()
     signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(stop))
     if spec.gang:
         distributed.prepare_gloo(briefing.address)
@@ -92,7 +94,7 @@ def _serve(
 
     pid = os.getpid()
     try:
-        value = _run(spec, folder, rank, briefing)
+        value = _run(spec, folder, briefing)
         if rank == 0 and os.getpid() == pid:
             with writing.replacing(folder.result(rank)) as file:
                 pickling.dump(value, file, roots={"result": value}, secrets=secrets)
@@ -109,7 +111,7 @@ def _serve(
         return report
 
 
-def _run(spec: Spec, folder: AttemptFolder, rank: int, briefing: Briefing) -> Any:
+def _run(spec: Spec, folder: AttemptFolder, briefing: Briefing) -> Any:
     if spec.python != protocol.python_version():
         raise TargetError(
             f"The function was sent from Python {spec.python}, and the host runs Python "
@@ -123,7 +125,7 @@ def _run(spec: Spec, folder: AttemptFolder, rank: int, briefing: Briefing) -> An
 
             from remotetune import urls
 
-            scratch = tempfile.mkdtemp(dir=folder.path, prefix=f"data-{rank}-")
+            scratch = tempfile.mkdtemp(dir=folder.path, prefix=f"data-{briefing.rank}-")
             return urls.download(location, Path(scratch))
         digest, _, name = location.partition("/")
         return Path(briefing.content[digest], name)
@@ -132,7 +134,7 @@ def _run(spec: Spec, folder: AttemptFolder, rank: int, briefing: Briefing) -> An
     with (folder.job / protocol.CALL).open("rb") as file:
         call, definitions = pickling.load_call(file, secrets=briefing.secret, locate=locate)
     del os.environ[protocol.LOADING_VARIABLE]
-    definitions.settle(spec.project, folder.work(rank))
+    definitions.settle(spec.project, folder.work(briefing.rank))
     function, args, kwargs = call
     value = function(*args, **kwargs)
     if inspect.iscoroutine(value):
