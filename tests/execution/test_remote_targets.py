@@ -93,14 +93,30 @@ def test_slurm_options_add_to_the_request_for_gpus(monkeypatch, options, expecte
 
 
 def test_ray_asks_for_no_type_that_its_autoscaler_does_not_know(monkeypatch):
-    groups = [("head", 1, {"CPU": 4}), (None, 3, {"CPU": 8, "GPU": 1})]
+    groups = [ray._Nodes("head", 1, {"CPU": 4}), ray._Nodes(None, 3, {"CPU": 8, "GPU": 1})]
     monkeypatch.setattr(ray.RayTarget, "_capacity", lambda self: groups)
     target, l4 = targets.named("ray://head:1"), accelerators.lookup("l4")
     with pytest.warns(match="does not say which GPUs"):
         assert target.place(l4, 3).request.bundle == {"CPU": 1, "GPU": 1}
-    groups.append(("started", 1, {"CPU": 8, "GPU": 1, "accelerator_type:T4": 1}))
+    groups.append(ray._Nodes("started", 1, {"CPU": 8, "GPU": 1, "accelerator_type:T4": 1}))
     with pytest.raises(errors.TargetError, match="GPU=1 T4"):
         target.place(l4, 1)
+
+
+def test_a_ray_group_with_no_limit_is_said_to_have_none(monkeypatch):
+    groups = [ray._Nodes(None, sys.maxsize, {"CPU": 8, "GPU": 1})]
+    monkeypatch.setattr(ray.RayTarget, "_capacity", lambda self: groups)
+    with pytest.raises(errors.TargetError, match=r"has any number of node\(s\) with GPU=1"):
+        targets.named("ray://head:1").place(accelerators.lookup("l4x2"), 1)
+
+
+def test_ray_headers_that_are_not_json_are_named_and_not_shown(monkeypatch):
+    monkeypatch.setenv("RAY_JOB_HEADERS", "{'Cookie': 'hunter22'}")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(errors.TargetError, match="RAY_JOB_HEADERS is not") as caught:
+            remote(abs, target=f"ray://127.0.0.1:{unused.getsockname()[1]}")(1)
+    assert "hunter22" not in str(caught.value)
 
 
 def test_a_refused_login_is_tried_again_far_less_often_than_a_silent_host(capsys):

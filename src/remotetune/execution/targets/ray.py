@@ -5,8 +5,10 @@ import contextlib
 import os
 import re
 import shlex
+import sys
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import cast
 
 from remotetune.accelerators import Accelerator
@@ -22,7 +24,7 @@ from remotetune.execution.targets import connection
 from remotetune.execution.targets.address import Address, malformed
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
-from remotetune.execution.targets.ray_api import ENDED, HEAD, Mailbox, RayApi
+from remotetune.execution.targets.ray_api import HEAD, Mailbox, RayApi
 from remotetune.execution.warning import warn
 
 _FORM = "ray://host:port[?cpus=N&tls=1&home=FOLDER]"
@@ -31,8 +33,19 @@ _TYPE = "accelerator_type:"
 _A_TRACE = 0.001
 _RAY_TPU_NAMES = {"v5e": "v5litepod", "7x": "v7x"}
 
-# A live node's address, or None for nodes that the autoscaler can add; how many; their resources.
-Group = tuple[str | None, int, dict[str, float]]
+
+@dataclass(frozen=True)
+class _Nodes:
+    """A live node, or with no address a group that the autoscaler can add to."""
+
+    address: str | None
+    # sys.maxsize for a group that has no limit.
+    count: int
+    resources: dict[str, float]
+
+    @property
+    def types(self) -> set[str]:
+        return {name for name in self.resources if name.startswith(_TYPE)}
 
 
 class RayTarget(HostedTarget):
@@ -58,7 +71,9 @@ class RayTarget(HostedTarget):
 
     def hosts(self) -> Mapping[str, Agent]:
         workers = [
-            node for node, _, resources in self._capacity() if node and HEAD not in resources
+            group.address
+            for group in self._capacity()
+            if group.address and HEAD not in group.resources
         ]
         return {"head": self._lead} | {
             node: self._connection(f"node:{node}").agent for node in workers
@@ -100,8 +115,8 @@ class RayTarget(HostedTarget):
             with self._reaching():
                 job = self._api.job(_job_name(location))
             self._asked_ray = time.monotonic()
-            if job.get("status", "FAILED") in ENDED:
-                said = job.get("message") or "Ray no longer knows it."
+            if job.has_ended:
+                said = job.message or "Ray no longer knows it."
                 return self._lead.give_up(location, Failure("lost", f"Ray did not run it: {said}"))
         return state
 
@@ -120,11 +135,11 @@ class RayTarget(HostedTarget):
         with self._reaching():
             self._api.submit(_job_name(location), f"exec {shlex.join(command)}", HEAD, runtime_env)
 
-    def _capacity(self) -> list[Group]:
+    def _capacity(self) -> list[_Nodes]:
         def ask(request: bytes) -> bytes:
             return self._connection(HEAD).use(lambda shell: cast(Mailbox, shell).ask(request))
 
-        return list(wire.proxy(ask).capacity())
+        return [_Nodes(*group) for group in wire.proxy(ask).capacity()]
 
     def _connection(self, node: str) -> connection.Connection:
         def make() -> connection.Connection:
@@ -147,17 +162,17 @@ def _job_name(location: str) -> str:
     return f"remotetune-{os.path.basename(location)}"
 
 
-def _choices(accelerator: Accelerator | None, groups: list[Group]) -> list[dict[str, float]]:
+def _choices(accelerator: Accelerator | None, groups: list[_Nodes]) -> list[dict[str, float]]:
     """The resources beside the CPU that would do for one host, best first."""
     if accelerator is None:
-        tpus = sorted({resources.get("TPU", 0) for *_, resources in groups} - {0})
+        tpus = sorted({group.resources.get("TPU", 0) for group in groups} - {0})
         return [{"GPU": 1}, *({"TPU": chips} for chips in tpus), {}]
     if accelerator.kind == "cpu":
         return [{}]
     family = _RAY_TPU_NAMES.get(accelerator.family, accelerator.family)
     chips = {accelerator.kind.upper(): float(accelerator.chips_per_host)}
-    offering = [resources for *_, resources in groups if resources.keys() & chips.keys()]
-    types = {name for resources in offering for name in resources if name.startswith(_TYPE)}
+    offering = [group for group in groups if group.resources.keys() & chips.keys()]
+    types = {name for group in offering for name in group.types}
     matching = sorted(name for name in types if family in gpu_families(name.removeprefix(_TYPE)))
     # An autoscaler's group may leave the type to be detected when its node starts. It then starts
     # none for a request that names the type. Going without is safe only if no other type is known.
@@ -165,11 +180,11 @@ def _choices(accelerator: Accelerator | None, groups: list[Group]) -> list[dict[
     return [*(chips | {name: _A_TRACE} for name in matching), *untyped]
 
 
-def _nodes_with(bundle: Mapping[str, float], groups: list[Group]) -> int:
+def _nodes_with(bundle: Mapping[str, float], groups: list[_Nodes]) -> int:
     return sum(
-        count
-        for _, count, resources in groups
-        if all(resources.get(name, 0) >= number for name, number in bundle.items())
+        group.count
+        for group in groups
+        if all(group.resources.get(name, 0) >= number for name, number in bundle.items())
     )
 
 
@@ -180,14 +195,17 @@ def _slice_head(accelerator: Accelerator | None) -> str | None:
     return f"TPU-{family}-{accelerator.name.rpartition('-')[2]}-head"
 
 
-def _describe(groups: list[Group]) -> str:
+def _describe(groups: list[_Nodes]) -> str:
     kinds = collections.Counter[str]()
-    for _, count, resources in groups:
-        chips = [f"{name}={resources[name]:g}" for name in ("GPU", "TPU") if resources.get(name)]
-        types = sorted(name.removeprefix(_TYPE) for name in resources if name.startswith(_TYPE))
-        if chips:
-            kinds[" ".join([*chips, *types])] += count
-    return "; ".join(f"{count} node(s) with {kind}" for kind, count in kinds.items())
+    for group in groups:
+        has = group.resources
+        if chips := [f"{name}={has[name]:g}" for name in ("GPU", "TPU") if has.get(name)]:
+            types = sorted(name.removeprefix(_TYPE) for name in group.types)
+            kinds[" ".join([*chips, *types])] += group.count
+    return "; ".join(
+        f"{count if count < sys.maxsize else 'any number of'} node(s) with {kind}"
+        for kind, count in kinds.items()
+    )
 
 
 def _advice(said: str) -> str:

@@ -11,16 +11,17 @@ import time
 import urllib.error
 import urllib.request
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+from remotetune.errors import TargetError
 from remotetune.execution import wire
 from remotetune.execution.host.fleets.ray import BRIDGE, BridgedShell
 from remotetune.variables import user_variables
 
 HEAD = "node:__internal_head__"
-ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 
 # The mailbox ends by itself after this long without a request, so a dead caller leaves nothing.
 _IDLE_SECONDS = 30
@@ -33,14 +34,28 @@ class RefusedError(wire.Dropped):
         self.status = status
 
 
+@dataclass(frozen=True)
+class RayJob:
+    """What Ray knows of a job. All of it is None for a job that it does not know."""
+
+    status: str | None = None
+    message: str | None = None
+    node_id: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in (None, "SUCCEEDED", "FAILED", "STOPPED")
+
+
 class RayApi:
     def __init__(self, url: str) -> None:
         self.url = url
 
     def request(self, method: str, path: str, body: bytes | None = None) -> bytes:
+        headers = _headers()
         try:
             request = urllib.request.Request(self.url + path, body, method=method)
-            for name, value in _headers().items():  # A redirect must not carry the token along.
+            for name, value in headers.items():  # A redirect must not carry the token along.
                 request.add_unredirected_header(name, value)
             with urllib.request.urlopen(request, timeout=30) as response:
                 return bytes(response.read())
@@ -58,14 +73,14 @@ class RayApi:
         }
         self.request("POST", "/api/jobs/", json.dumps(job).encode())
 
-    def job(self, name: str) -> dict[str, Any]:
-        """What Ray knows of a job, which may be nothing."""
+    def job(self, name: str) -> RayJob:
         try:
-            return dict(json.loads(self.request("GET", f"/api/jobs/{name}")))
+            shown = json.loads(self.request("GET", f"/api/jobs/{name}"))
         except RefusedError as error:
             if error.status == 404:
-                return {}
+                return RayJob()
             raise
+        return RayJob(shown.get("status"), shown.get("message"), shown.get("driver_node_id"))
 
     def upload(self, name: str, data: bytes) -> str:
         self.request("PUT", f"/api/packages/gcs/{name}.zip", data)
@@ -91,7 +106,7 @@ class Mailbox(BridgedShell):
                 api.request("POST", f"/api/jobs/{self._name}/stop")
                 raise wire.Dropped(f"Ray did not start a job within {_START_SECONDS} s.")
             time.sleep(0.1)
-        self._node_id = self._running()["driver_node_id"]
+        self._node_id = self._running().node_id
         self._used = time.monotonic()
 
     def ask(self, request: bytes) -> bytes:
@@ -114,11 +129,11 @@ class Mailbox(BridgedShell):
     def close(self) -> None:
         """End the mailbox, and take it off the cluster's list of jobs."""
         with contextlib.suppress(wire.Dropped):
-            if self._api.job(self._name).get("status") == "RUNNING":
+            if self._api.job(self._name).status == "RUNNING":
                 self._api.upload(f"{self._name}-{self._number}", b"close")
             deadline = time.monotonic() + 3
             while time.monotonic() < deadline:
-                if self._api.job(self._name).get("status") in ENDED:
+                if self._api.job(self._name).has_ended:
                     self._api.request("DELETE", f"/api/jobs/{self._name}")
                     break
                 time.sleep(0.05)
@@ -127,10 +142,10 @@ class Mailbox(BridgedShell):
         self._running()
         return self._api.request("GET", f"/api/jobs/{self._name}/logs")
 
-    def _running(self) -> dict[str, Any]:
+    def _running(self) -> RayJob:
         job = self._api.job(self._name)
-        if job.get("status", "FAILED") in ENDED:
-            raise wire.Dropped(job.get("message") or "Ray no longer knows our link's job.")
+        if job.has_ended:
+            raise wire.Dropped(job.message or "Ray no longer knows our link's job.")
         return job
 
 
@@ -147,8 +162,14 @@ def _headers() -> dict[str, str]:
     variables = user_variables()
     token = variables.get("RAY_AUTH_TOKEN", "")
     if not token:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, UnicodeError):
             path = variables.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")
             token = Path(path).expanduser().read_text()
     bearer = {"Authorization": f"Bearer {token.strip()}"} if token.strip() else {}
-    return bearer | dict(json.loads(variables.get("RAY_JOB_HEADERS") or "{}"))
+    try:
+        return bearer | dict(json.loads(variables.get("RAY_JOB_HEADERS") or "{}"))
+    except (ValueError, TypeError):  # The value is not repeated, since it may hold a token.
+        raise TargetError(
+            "RAY_JOB_HEADERS is not a JSON table.\n"
+            '  Write it as {"Name": "value"}, with double quotes.'
+        ) from None
