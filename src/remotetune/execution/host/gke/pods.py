@@ -15,6 +15,20 @@ CONTAINER = "kinetic-worker"
 REPLACE_ME = 75
 _KILLED, _TERMINATED = 137, 143
 EVICTIONS = "reason=Evicted"
+UNEXPLAINED = failures.lost("a pod of it was lost, as at a preemption.")
+
+
+@dataclass(frozen=True)
+class ContainerState:
+    """Why a container waits, or how it ended."""
+
+    reason: str
+    message: str
+    exit_code: int
+
+    @classmethod
+    def of(cls, state: Json) -> Self:
+        return cls(state.get("reason", ""), state.get("message", ""), state.get("exitCode", 0))
 
 
 @dataclass(frozen=True)
@@ -33,8 +47,8 @@ class Pod:
     unschedulable: str
     restarts: int
     # The container's state while it waits, and when it last ended.
-    waiting: Json
-    ended: Json
+    waiting: ContainerState
+    ended: ContainerState | None
 
     @classmethod
     def of(cls, manifest: Json, workload: str, hosts: int) -> Self:
@@ -43,6 +57,7 @@ class Pod:
         containers = {each["name"]: each for each in status.get("containerStatuses") or []}
         container = containers.get(CONTAINER, {})
         state, before = container.get("state", {}), container.get("lastState", {})
+        ended = state.get("terminated") or before.get("terminated")
         disrupted = conditions.get("DisruptionTarget", {})
         # A LeaderWorkerSet's pods are WORKLOAD-0, WORKLOAD-0-1, WORKLOAD-0-2 and so on.
         rank = metadata["name"].removeprefix(f"{workload}-0").lstrip("-") if hosts > 1 else ""
@@ -59,16 +74,16 @@ class Pod:
             or disrupted.get("message", "") * (disrupted.get("status") == "True"),
             unschedulable=conditions.get("PodScheduled", {}).get("message", ""),
             restarts=container.get("restartCount", 0),
-            waiting=state.get("waiting", {}),
-            ended=state.get("terminated") or before.get("terminated") or {},
+            waiting=ContainerState.of(state.get("waiting", {})),
+            ended=ContainerState.of(ended) if ended else None,
         )
 
     @property
     def crash(self) -> str | None:
         """The last words of a container that failed by itself, before it could tell the bucket."""
-        if self.ended.get("exitCode", 0) in (0, REPLACE_ME, _KILLED, _TERMINATED):
+        if not self.ended or self.ended.exit_code in (0, REPLACE_ME, _KILLED, _TERMINATED):
             return None
-        return str(self.ended.get("message") or f"exit status {self.ended['exitCode']}").strip()
+        return self.ended.message.strip() or f"exit status {self.ended.exit_code}"
 
 
 def seconds_since(moment: str) -> float:
@@ -78,7 +93,7 @@ def seconds_since(moment: str) -> float:
 def _out_of_memory(pods: Sequence[Pod], evictions: Sequence[Json], hosts: int) -> Failure | None:
     """The kernel kills the whole container, unless the kubelet evicts the pod first."""
     for pod in pods:
-        if pod.ended.get("reason") == "OOMKilled" and pod.ended.get("exitCode") == _KILLED:
+        if pod.ended and pod.ended.reason == "OOMKilled" and pod.ended.exit_code == _KILLED:
             return failures.out_of_memory(_who(pod, hosts))
     said = [*(pod.disruption for pod in pods), *(event.get("message", "") for event in evictions)]
     if any("low on resource: memory" in text for text in said):
@@ -94,13 +109,10 @@ def loss(pods: Sequence[Pod], evictions: Sequence[Json], hosts: int) -> Failure 
         if pod.disruption:
             return failures.lost(f"{_who(pod, hosts)} was preempted or evicted: {pod.disruption}")
     for pod in pods:
-        if pod.ended.get("exitCode", 0) not in (0, REPLACE_ME):
+        if pod.ended and pod.ended.exit_code not in (0, REPLACE_ME):
             how = f"failed: {pod.crash}" if pod.crash else "was killed."
             return failures.lost(f"{_who(pod, hosts)} {how}")
     return None
-
-
-UNEXPLAINED = failures.lost("a pod of it was lost, as at a preemption.")
 
 
 def _who(pod: Pod, hosts: int) -> str:

@@ -34,7 +34,7 @@ def reason(workload: Workload, pods: Sequence[Pod]) -> str | None:
 
 
 def _on_its_node(pod: Pod) -> str:
-    why, said = pod.waiting.get("reason"), _short(pod.waiting.get("message", ""))
+    why, said = pod.waiting.reason, _short(pod.waiting.message)
     if why in PULL_FAILURES:
         return f"its image, which cannot be pulled ({said or why})"
     if pod.crash:

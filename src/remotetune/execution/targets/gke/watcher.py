@@ -93,7 +93,7 @@ class Watcher:
             if _cannot_pull(pod):
                 return Failure(
                     "error",
-                    f"its image cannot be pulled: {pod.waiting.get('message')}\n"
+                    f"its image cannot be pulled: {pod.waiting.message}\n"
                     "  Check ?image= in the target, and that the cluster's nodes may read it.",
                 )
             if pod.crash:
@@ -109,7 +109,7 @@ class Watcher:
 
 
 def _cannot_pull(pod: Pod) -> bool:
-    why, said = pod.waiting.get("reason"), pod.waiting.get("message", "")
+    why, said = pod.waiting.reason, pod.waiting.message
     is_refused = why in pending.PULL_FAILURES and re.search(_REFUSALS, said, re.IGNORECASE)
     is_overdue = pod.started and seconds_since(pod.started) > PULL_SECONDS
     return why == "InvalidImageName" or bool(is_refused and is_overdue)
