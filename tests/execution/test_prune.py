@@ -94,6 +94,14 @@ def test_a_job_of_format_1_is_pruned_like_any_other(capsys, home, monkeypatch):
     assert list(prune(capsys, "--older-than", "0")["kept"].values()) == [["note.txt"]]
 
 
+def test_the_record_of_a_simulated_job_goes_after_its_folder(capsys, home):
+    job = remote(abs, target="simulate").submit(1)
+    job.result()
+    shutil.rmtree(home / "jobs" / job.id)
+    prune(capsys, "--older-than", "0")
+    assert jobs() == []
+
+
 def test_a_target_that_is_gone_hides_no_job_and_can_be_forgotten(capsys, home):
     remote(abs)(1)
     [record] = home.glob("records/*.json")

@@ -8,9 +8,7 @@ from remotetune.execution.host.cleanup import Force, Pruned
 
 
 def known_targets() -> list[str]:
-    names = ["local", *(record.target for record in records.load_all())]
-    # `simulate` keeps its files with those of `local`.
-    return [name for name in dict.fromkeys(names) if name != "simulate"]
+    return list(dict.fromkeys(["local", *(_keeper(each.target) for each in records.load_all())]))
 
 
 def prune(name: str, seconds: float, *, force: Force, dry_run: bool) -> Iterator[Pruned]:
@@ -22,19 +20,24 @@ def prune(name: str, seconds: float, *, force: Force, dry_run: bool) -> Iterator
         yield pruned
     if not dry_run:
         # Another machine of the user's may have pruned the host first.
-        for record in _old_records(name, seconds):
-            if not target.exists(record.location):
+        for record in _old_records(seconds):
+            if _keeper(record.target) == _keeper(name) and not target.exists(record.location):
                 records.remove(record.id)
 
 
 def forget(name: str, seconds: float, *, dry_run: bool) -> list[str]:
     """Drop the records of a target that no longer exists, and return their ids."""
-    ids = [record.id for record in _old_records(name, seconds)]
+    ids = [record.id for record in _old_records(seconds) if record.target == name]
     for job_id in [] if dry_run else ids:
         records.remove(job_id)
     return ids
 
 
-def _old_records(name: str, seconds: float) -> list[records.Record]:
+def _keeper(name: str) -> str:
+    """The target that keeps this one's files."""
+    return "local" if name == "simulate" else name
+
+
+def _old_records(seconds: float) -> list[records.Record]:
     before = time.time() - seconds
-    return [each for each in records.load_all() if each.target == name and each.created <= before]
+    return [each for each in records.load_all() if each.created <= before]

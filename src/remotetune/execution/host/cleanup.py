@@ -21,6 +21,10 @@ _UPLOAD_SECONDS = 24 * 3600
 Force = bool | list[str]
 
 
+def is_named(job_id: str, force: Force) -> bool:
+    return isinstance(force, list) and job_id in force
+
+
 @dataclass
 class Pruned:
     # The name by which the caller knows it, which the caller fills in.
@@ -32,8 +36,9 @@ class Pruned:
     kept: dict[str, list[str]] = field(default_factory=dict)
     discarded: dict[str, list[str]] = field(default_factory=dict)
 
-    def may_remove(self, job_id: str, unsaved: list[str], *, forced: bool) -> bool:
+    def may_remove(self, job_id: str, unsaved: list[str], force: Force) -> bool:
         """Decide on a job that is due, and note the decision."""
+        forced = force is True or is_named(job_id, force)
         if unsaved:
             (self.discarded if forced else self.kept)[job_id] = unsaved
         if forced or not unsaved:
@@ -67,12 +72,11 @@ class Cleanup:
 
     def _remove_job(self, folder: Path, state: Callable[[str], State], force: Force) -> bool:
         stored = folder / protocol.STATE
-        named = isinstance(force, list) and folder.name in force
-        due = named or self._is_old(stored if stored.exists() else folder)
+        due = is_named(folder.name, force) or self._is_old(stored if stored.exists() else folder)
         if not due or not _has_ended(folder, state):
             return False
         unsaved = outputs.never_downloaded(folder)
-        if not self._result.may_remove(folder.name, unsaved, forced=named or force is True):
+        if not self._result.may_remove(folder.name, unsaved, force):
             return False
         self._remove([folder])
         return True
@@ -114,8 +118,12 @@ class Cleanup:
                 if stat.st_ino not in self._counted:
                     self._counted.add(stat.st_ino)
                     self._result.freed_bytes += stat.st_size
-            if not self._dry_run:
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+            if self._dry_run:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
 
 
 def _has_ended(folder: Path, state: Callable[[str], State]) -> bool:

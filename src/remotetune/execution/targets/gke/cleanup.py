@@ -6,7 +6,7 @@ from collections.abc import Callable
 from remotetune.errors import JobNotFoundError
 from remotetune.execution import protocol, records
 from remotetune.execution.host import outputs
-from remotetune.execution.host.cleanup import Force, Pruned
+from remotetune.execution.host.cleanup import Force, Pruned, is_named
 from remotetune.execution.host.gke import uploads
 from remotetune.execution.host.gke.bucket import Bucket, Stored, together
 from remotetune.execution.host.gke.stored import JOBS, StoredJob
@@ -27,12 +27,11 @@ def prune(
     jobs = [StoredJob(bucket, job_id) for job_id in bucket.folders(JOBS)]
     batches = []
     for job in (job for job in jobs if job.id in own):
-        named = isinstance(force, list) and job.id in force
         stored = bucket.find(job.key(protocol.STATE))
-        due = named or not stored or stored.created <= before
+        due = is_named(job.id, force) or not stored or stored.created <= before
         if not due or not state(job.location).finished:
             continue
-        if pruned.may_remove(job.id, _never_downloaded(job), forced=named or force is True):
+        if pruned.may_remove(job.id, _never_downloaded(job), force):
             batches.append(objects_of(job))
     contents = together(lambda job: [] if job.state().finished else job.spec().content, jobs)
     batches += uploads.unused(bucket, {digest for each in contents for digest in each}, before)
