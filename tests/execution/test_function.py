@@ -126,6 +126,8 @@ def test_local_runs_here_with_paths_for_data_and_the_callers_own_objects():
         ({"accelerator": "h10"}, "Did you mean 'h100'"),
         ({"retries": -1}, "retries must be"),
         ({"timeout": "1h"}, "seconds"),
+        ({"timeout": True}, "seconds"),
+        ({"timeout": 0}, "positive"),
         ({"keep_warm": True}, "keep_warm must be seconds"),
         ({"keep_warm": -1}, "keep_warm must be seconds"),
         ({"capture_env_vars": "HF_TOKEN"}, "must be a list"),

@@ -59,11 +59,9 @@ class Options:
         self._require("hosts", self.hosts is None or _whole(self.hosts, 1), "1 or more")
         self._require("retries", _whole(self.retries, 0), "a whole number, 0 or more")
         self._require("spot", isinstance(self.spot, bool), "True or False")
-        seconds = isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf
-        self._require("timeout", self.timeout is None or seconds, "a positive number of seconds")
-        warm = self.keep_warm
-        is_number = isinstance(warm, int | float) and not isinstance(warm, bool)
-        self._require("keep_warm", is_number and 0 <= warm < math.inf, "seconds, 0 or more")
+        is_limit = self.timeout is None or (_seconds(self.timeout) and self.timeout > 0)
+        self._require("timeout", is_limit, "a positive number of seconds")
+        self._require("keep_warm", _seconds(self.keep_warm), "seconds, 0 or more")
         needs = self.requirements
         is_list = isinstance(needs, list | tuple) and all(isinstance(line, str) for line in needs)
         is_file = isinstance(needs, str | os.PathLike)
@@ -128,3 +126,7 @@ class Options:
 
 def _whole(value: object, least: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def _seconds(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
