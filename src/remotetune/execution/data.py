@@ -43,5 +43,8 @@ class Data:
         found = content.walk(path, lambda entry, is_folder: content.never_travels(entry))
         files = {f"{path.name}/{name}": file for name, file in found}
         if not files:
-            raise DataError(f"Data({self.source!r}) is a folder with no files in it.")
+            raise DataError(
+                f"Data({self.source!r}) is a folder with no files in it.\n"
+                "  Check the path. For a folder to write to, use context().output_dir."
+            )
         return files

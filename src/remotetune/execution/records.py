@@ -78,7 +78,10 @@ def load(job_id: str) -> Record:
     try:
         return Record.from_json(path.read_bytes())
     except (ValueError, TypeError, KeyError) as error:
-        raise JobNotFoundError(f"The job record {path} is damaged: {error}") from None
+        raise JobNotFoundError(
+            f"The job record {path} is damaged: {error}\n"
+            "  Delete it. The job's own folder stays on its target."
+        ) from None
 
 
 def load_all() -> list[Record]:

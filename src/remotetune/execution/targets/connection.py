@@ -81,7 +81,7 @@ def shared(key: Hashable, make: Callable[[], Connection]) -> Connection:
 
 
 @atexit.register
-def close_all() -> None:
+def _close_all() -> None:
     for connection in list(_connections.values()):
         connection.close()
 

@@ -27,7 +27,9 @@ class ShellTarget(HostedTarget):
 
     def __init__(self, name: str, shells: Mapping[str, Sequence[str]], *, home: str = "") -> None:
         if not shells:
-            raise TargetError(f"The target {name} has no host.")
+            raise TargetError(
+                f"The target {name} has no host.\n  Give ShellTarget a shell for each."
+            )
         self.name = name
         self._shells = {host: tuple(command) for host, command in shells.items()}
         self._home = home

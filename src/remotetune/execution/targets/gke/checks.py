@@ -22,7 +22,7 @@ _RIGHTS = {
     ("", "events"): "get list",
     ("", "serviceaccounts"): "get",
 }
-GRANT = "  Ask for roles/container.admin on the project, or for these rights in the namespace."
+_GRANT = "  Ask for roles/container.admin on the project, or for these rights in the namespace."
 
 
 def credentials(site: Site) -> str:
@@ -107,6 +107,6 @@ def permissions(site: Site) -> str:
     ]
     if lacking:
         raise TargetError(
-            f"In {site.namespace}, this account may not: {', '.join(lacking)}.\n{GRANT}"
+            f"In {site.namespace}, this account may not: {', '.join(lacking)}.\n{_GRANT}"
         )
     return f"this account may run jobs in {site.namespace}"

@@ -81,7 +81,11 @@ class Site:
         try:
             return profiles.resolve_infra(**known)
         except profiles.ProfileError as error:
-            raise TargetError(f"Kinetic's profile cannot be used: {error}") from None
+            raise TargetError(
+                f"Kinetic's profile cannot be used: {error}\n"
+                "  Check KINETIC_PROFILE, or name every part: "
+                "gke://project/zone/cluster?namespace=NAME"
+            ) from None
         except ValueError:
             raise TargetError(
                 f"The target names no project.\n  Set KINETIC_PROJECT, or write it as {_FORM}"
