@@ -51,8 +51,16 @@ class Container:
                 return path
         return None
 
+    @property
+    def training(self) -> Path | None:
+        return self.channel("training", "train")
+
+    @property
+    def validation(self) -> Path | None:
+        return self.channel("validation", "eval")
+
     def training_file(self) -> Path:
-        if not (channel := self.channel("training", "train")):
+        if not (channel := self.training):
             raise DataError(
                 f"The training channel is missing or empty ({self._input / 'data' / 'training'}).\n"
                 "  Give the job a channel named training, with a data file."
@@ -62,9 +70,9 @@ class Container:
         return _only(others, channel, "data.path")
 
     def eval_file(self, besides: object) -> Path | None:
-        if own := self.channel("validation", "eval"):
+        if own := self.validation:
             return _only(_files(own), own, "data.eval")
-        channel = self.channel("training", "train")
+        channel = self.training
         files = [path for path in _files(channel) if path != besides] if channel else []
         # A test set is for the end, so it serves only where there is nothing else.
         return min(

@@ -75,7 +75,7 @@ def _checked_run(container: Container, processes: int) -> Run:
 
 def _add_data(container: Container, data: dict[str, Any]) -> None:
     """A relative name is looked for in the channels."""
-    channels = [container.channel("training", "train"), container.channel("validation", "eval")]
+    channels = [container.training, container.validation]
     for key in data.keys() & {"path", "eval"}:
         ordered = channels if key == "path" else channels[::-1]
         found = (channel / str(data[key]) for channel in ordered if channel)
