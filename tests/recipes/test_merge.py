@@ -6,6 +6,7 @@ from pathlib import Path
 
 import bitsandbytes
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -46,6 +47,26 @@ def test_plain_transformers_gives_the_adapters_logits(checkpoint, name, lora):
     )
     assert len(oracles.tokenizer_of(merged)) == 440
     assert (merged / "generation_config.json").exists()
+
+
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])
+def test_an_adapter_whose_start_rewrites_the_model_is_refused(checkpoint, start):
+    oracles.train_adapter(checkpoint("llama"), "peft", tiny.ORDERS[:1], init_lora_weights=start)
+    with pytest.raises(errors.ModelError, match=f"(?s){start}.*merge_and_unload"):
+        recipes.merge(checkpoint("llama"), "peft", "merged")
+
+
+def test_a_rank_and_alpha_that_are_left_out_are_pefts_and_have_to_fit(checkpoint):
+    folder, path = checkpoint("llama"), Path("peft/adapter_config.json")
+    oracles.train_adapter(folder, "peft", tiny.ORDERS[:1], r=8)
+    config = {k: v for k, v in json.loads(path.read_text()).items() if k not in ("r", "lora_alpha")}
+    path.write_text(json.dumps(config))
+    expected = oracles.logits(peft.PeftModel.from_pretrained(oracles.load(folder), "peft"), IDS)
+    merged = oracles.load(recipes.merge(folder, "peft", "merged"))
+    np.testing.assert_allclose(oracles.logits(merged, IDS), expected, atol=1e-4, rtol=0)
+    path.write_text(json.dumps(config | {"r": 4}))
+    with pytest.raises(errors.ModelError, match="gives the rank 4, and its weights have"):
+        recipes.merge(folder, "peft", "other")
 
 
 def test_a_bfloat16_base_loses_nothing_in_float32_and_reports_its_drift_otherwise(

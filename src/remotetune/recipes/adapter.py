@@ -27,11 +27,15 @@ NOTES_VERSION = 1
 
 _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"
+# For a rank or an alpha that the configuration leaves out.
+_PEFTS_DEFAULT = 8
 # PEFT options that change what the two matrices mean.
 _VARIANTS = (
     *("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "use_qalora"),
     "alora_invocation_tokens",
 )
+# Ways to start that change the model's own weights, as PEFT does again when it loads the adapter.
+_REWRITING_STARTS = ("pissa", "olora", "corda", "astra", "loftq")
 
 
 def matrix_key(module: str, letter: str) -> str:
@@ -77,9 +81,7 @@ class Adapter:
     def load(cls, name: str) -> Self:
         repository = Repository.open(name, None, holding=CONFIG_FILE)
         config = repository.json(CONFIG_FILE)
-        variants = [key for key in _VARIANTS if config.get(key)]
-        if config.get("peft_type") != "LORA" or variants:
-            raise _not_plain(name, ", ".join(variants) or str(config.get("peft_type")))
+        _check_plain(name, config)
         rest = _read_tensors(repository)
         weights, rows = {}, {}
         for key in list(rest):
@@ -92,13 +94,26 @@ class Adapter:
         strangers = [key for key in rest if not classifies or "lora_" in key]
         if strangers or not weights:
             raise _not_plain(name, next(iter(strangers), "no weights"))
-        rank = config["r"]
+        rank = config.get("r", _PEFTS_DEFAULT)
+        if others := sorted({len(a) for a, _ in weights.values()} - {rank}):
+            raise ModelError(
+                f"{CONFIG_FILE} of {name} gives the rank {rank}, and its weights have the rank "
+                f"{others[0]}.\n  Use the two files as they were saved together."
+            )
         # rsLoRA divides alpha by the root of the rank, where LoRA divides it by the rank.
-        alpha = config["lora_alpha"] * (math.sqrt(rank) if config.get("use_rslora") else 1)
+        factor = math.sqrt(rank) if config.get("use_rslora") else 1
         notes = _read_notes(repository)
-        labels = tuple(notes.get("labels") or _numbered_labels(rest))
-        facts = notes.get("task"), notes.get("quantize", "none")
-        return cls(rank, alpha, weights, rest, labels, _tokens(name, config), rows, *facts)
+        return cls(
+            rank,
+            config.get("lora_alpha", _PEFTS_DEFAULT) * factor,
+            weights,
+            head=rest,
+            labels=tuple(notes.get("labels") or _numbered_labels(rest)),
+            tokens=_tokens(name, config),
+            rows=rows,
+            task=notes.get("task"),
+            quantize=notes.get("quantize", "none"),
+        )
 
     def check_fits(self, linears: Shapes) -> None:
         for name, (a, b) in self.weights.items():
@@ -179,6 +194,14 @@ class Adapter:
         ):
             text = json.dumps(values, indent=2, ensure_ascii=False)
             (folder / name).write_text(text + "\n", "utf-8")
+
+
+def _check_plain(name: str, config: Mapping[str, Any]) -> None:
+    variants = [key for key in _VARIANTS if config.get(key)]
+    if (start := str(config.get("init_lora_weights")).lower()).startswith(_REWRITING_STARTS):
+        variants.append(f"init_lora_weights={start!r}")
+    if config.get("peft_type") != "LORA" or variants:
+        raise _not_plain(name, ", ".join(variants) or str(config.get("peft_type")))
 
 
 def _check_fits(name: str, ours: tuple[int, ...], theirs: tuple[int, ...] | None) -> None:
