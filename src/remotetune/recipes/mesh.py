@@ -9,6 +9,7 @@ from typing import NamedTuple
 from remotetune.errors import ConfigError
 from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.models import Model
+from remotetune.recipes.quantisation import QUANTISED_BYTES
 from remotetune.recipes.sections import MeshConfig
 from remotetune.recipes.sites import Hardware
 
@@ -23,7 +24,6 @@ MOMENT_BYTES = {
     **dict.fromkeys(("adamw_8bit", "paged_adamw_8bit"), 2),
     **dict.fromkeys(("adafactor", "sgd"), 0),
 }
-_QUANTISED_BYTES = {"nf4": 0.5 + 4 / 64, "int8": 1.0}
 _MOST_SUGGESTED = 6
 # Families whose layers have Llama's projections, and pass on nothing but the hidden state.
 _PLAIN_DECODERS = (
@@ -147,10 +147,10 @@ class Meshes:
         if not self.config.lora.rank:
             return (linears + others) * (8 + MOMENT_BYTES[self.config.train.optimizer])
         plain = 4 if dtype == "float32" else 2
-        each = _QUANTISED_BYTES.get(self.config.model.quantize, plain)
+        each = QUANTISED_BYTES.get(self.config.model.quantize, plain)
         if stored := self.model.config.get("quantization_config"):
             has_bytes = stored.get("load_in_8bit") or stored.get("quant_method") == "fp8"
-            each = _QUANTISED_BYTES["int8" if has_bytes or stored.get("bits") == 8 else "nf4"]
+            each = QUANTISED_BYTES["int8" if has_bytes or stored.get("bits") == 8 else "nf4"]
         return linears * each + others * plain
 
     def _workable(self) -> Iterator[MeshSizes]:

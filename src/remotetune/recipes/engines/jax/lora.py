@@ -1,7 +1,6 @@
 """Applies Qwix's LoRA and quantisation to a layer."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +12,7 @@ from flax import nnx
 from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.attention import rotation
-
-# bitsandbytes' block size, so that both engines round to the same values.
-_TILE = 64
+from remotetune.recipes.quantisation import nf4_block
 
 
 @dataclass(frozen=True)
@@ -70,8 +67,8 @@ def _provider(shape: Architecture, rules: Rules, *, dropout: float) -> qwix.Lora
     for projection, (inputs, _) in shape.projections.items():
         settings: dict[str, Any] = {"module_path": "/".join(path(projection))}
         if rules.quantize != "none":
-            # A tile has to divide the inputs. int8 has one scale for each output.
-            tile = math.gcd(inputs, _TILE) if rules.quantize == "nf4" else None
+            # int8 has one scale for each output.
+            tile = nf4_block(inputs) if rules.quantize == "nf4" else None
             settings |= {"weight_qtype": rules.quantize, "tile_size": tile}
         if projection in rules.adapted:
             listed.append(
