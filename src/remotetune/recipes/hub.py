@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from remotetune import urls
 from remotetune.errors import ModelError
+from remotetune.recipes.causes import first_line
 from remotetune.variables import user_variables
 
 _SAMPLED_BYTES = 2**25
@@ -58,7 +59,10 @@ class Repository:
         try:
             return dict(json.loads(path.read_bytes())) if path else {}
         except (ValueError, TypeError) as error:
-            raise ModelError(f"{filename} of {self.name} is not a JSON table: {error}") from None
+            raise ModelError(
+                f"{filename} of {self.name} is not a JSON table: {error}\n"
+                "  Mend it, or fetch or save it again."
+            ) from None
 
     def lacks(self, filename: str) -> bool:
         """Fetches nothing, and is false if the hub cannot be asked."""
@@ -129,7 +133,7 @@ class Repository:
             problem = error
         raise ModelError(
             f"{self.name} is not a folder here, and its {filename} cannot be fetched from the "
-            f"Hugging Face Hub: {reason(problem)}\n"
+            f"Hugging Face Hub: {first_line(problem)}\n"
             "  Check the name, the revision and the connection. For a gated or private model, "
             "accept its terms, set HF_TOKEN and pass capture_env_vars=['HF_TOKEN']."
         )
@@ -138,10 +142,6 @@ class Repository:
 def local_folder(name: str) -> str | None:
     path = os.path.abspath(os.path.expanduser(urls.without_file_scheme(name)))
     return path if os.path.isdir(path) else None
-
-
-def reason(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def token() -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from remotetune.errors import TrainingError
+from remotetune.recipes.causes import first_line
 
 
 @contextlib.contextmanager
@@ -14,7 +15,7 @@ def explaining_memory_errors() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise TrainingError(
-            f"The device ran out of memory: {str(error).splitlines()[0][:300]}\n"
+            f"The device ran out of memory: {first_line(error)}\n"
             "  Lower train.micro_batch_tokens or data.max_length, set "
             "train.gradient_checkpointing or model.quantize='nf4', or use a larger accelerator."
         ) from None

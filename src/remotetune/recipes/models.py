@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from remotetune.errors import ModelError
 from remotetune.recipes.adapter import CONFIG_FILE
+from remotetune.recipes.causes import in_one_line
 from remotetune.recipes.data.tokenize import Codec
 from remotetune.recipes.dimensions import Dimensions
 from remotetune.recipes.hub import Repository
@@ -208,14 +209,13 @@ class Model:
         except Exception as error:  # Each library on the way has errors of its own.
             if is_out_of_memory(error):
                 raise
-            reason = " ".join(str(error).split())[:300]
             advice = (
                 "If you trust its authors, set model.trust_remote_code."
                 if "trust_remote_code" in str(error)
                 else "It has to be a complete model that transformers can load."
             )
             raise ModelError(
-                f"Cannot load the {what} of {source.name}: {reason}\n  {advice}"
+                f"Cannot load the {what} of {source.name}: {in_one_line(error)}\n  {advice}"
             ) from error
 
 

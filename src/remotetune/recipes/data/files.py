@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 from remotetune import urls
 from remotetune.errors import DataError, suggestion
 from remotetune.recipes import hub
+from remotetune.recipes.causes import first_line
 from remotetune.recipes.data import cache
 from remotetune.recipes.data.formats import SUFFIXES, suffix_of
 from remotetune.recipes.data.listing import Listing, in_order, is_data
-from remotetune.recipes.notices import notice
 
 # Marks a path or URL that only the job's host can read.
 ON_HOST = "host:"
@@ -70,7 +70,7 @@ def _here(source: str, wanted: Wanted) -> Files:
     if path.is_dir():
         names = glob.glob("**", root_dir=path, recursive=True)
         files = {name for name in names if (path / name).is_file()}
-        return _chosen(Listing(path.name, files, path.joinpath, notice), wanted)
+        return _chosen(Listing(path.name, files, path.joinpath), wanted)
     if glob.has_magic(source):
         matches = filter(os.path.isfile, glob.glob(os.path.expanduser(source), recursive=True))
         top = os.path.dirname(re.split(r"[*?[]", os.path.expanduser(source))[0]) or "."
@@ -113,7 +113,7 @@ def _at_url(url: str, wanted: Wanted, folder: Path) -> Files:
         return path
 
     if is_folder:
-        return _chosen(Listing(name, names, fetch, notice), wanted)
+        return _chosen(Listing(name, names, fetch), wanted)
     return _listed(name, names if is_file else list(filter(is_data, names)), fetch, wanted)
 
 
@@ -130,7 +130,7 @@ def _on_hub(source: str, wanted: Wanted) -> Files:
         except Exception as error:  # The client passes on those of its transport.
             raise DataError(
                 f"{name} is not a file or folder here, and cannot be fetched as a data set from "
-                f"the Hugging Face Hub: {hub.reason(error)}\n"
+                f"the Hugging Face Hub: {first_line(error)}\n"
                 "  Check the name and the connection. For a gated or private one, set HF_TOKEN."
             ) from None
 
@@ -142,7 +142,7 @@ def _on_hub(source: str, wanted: Wanted) -> Files:
             return Path(api.hf_hub_download(name, filename, repo_type="dataset", revision=info.sha))
 
     files = {sibling.rfilename for sibling in info.siblings or ()}
-    return _chosen(Listing(name, files, fetch, notice), wanted)
+    return _chosen(Listing(name, files, fetch), wanted)
 
 
 def _chosen(listing: Listing, wanted: Wanted) -> Files:

@@ -11,6 +11,7 @@ import yaml
 
 from remotetune.errors import DataError, suggestion
 from remotetune.recipes.data.formats import SUFFIXES, suffix_of
+from remotetune.recipes.notices import notice
 
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -43,7 +44,6 @@ class Listing:
     # Below the top, with slashes.
     files: Collection[str]
     fetch: Callable[[str], Path]
-    note: Callable[[str], None]
 
     def choose(self, config: str | None, split: str | None, usual: Sequence[str]) -> list[str]:
         """With no `split` named, the first of the `usual` ones that there is, or the only one."""
@@ -60,7 +60,7 @@ class Listing:
                 f"  Name one of these in data.split or data.eval_split: {listed}"
             )
         if len(splits) > 1 and not split:
-            self.note(f"{self.name} has the splits {listed}, and {chosen} is read.")
+            notice(f"{self.name} has the splits {listed}, and {chosen} is read.")
         return in_order(splits[chosen])
 
     def _saved(self) -> Splits:
@@ -115,7 +115,7 @@ class Listing:
             )
         tables = [name for name in names if suffix_of(name) != ".txt"]
         if tables and len(tables) < len(names):
-            self.note(f"The .txt files in {self.name} are not read, since it has other data.")
+            notice(f"The .txt files in {self.name} are not read, since it has other data.")
         return tables or names
 
     def _by_name(self, names: list[str], asked: str | None = None) -> Splits:

@@ -217,7 +217,9 @@ def _digest(found: Files) -> str:
             with path.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())
         except OSError as error:
-            raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+            raise DataError(
+                f"Cannot read {path}: {error.strerror}.\n  Check that it is there and readable."
+            ) from None
     return (
         digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
     )

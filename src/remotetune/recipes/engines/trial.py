@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from remotetune.recipes.causes import first_line
 from remotetune.recipes.memory import is_out_of_memory
 from remotetune.recipes.notices import notice
 
@@ -17,7 +18,6 @@ def passes(name: str, errors: Callable[[], Iterable[float]]) -> bool:
     except Exception as error:  # Each layer of the compiler has errors of its own.
         if is_out_of_memory(error):
             raise
-        reason = str(error).strip().partition("\n")[0][:200]
-        notice(f"{name} attention cannot run here, so attention takes longer: {reason}")
+        notice(f"{name} attention cannot run here, so attention takes longer: {first_line(error)}")
         return False
     return True

@@ -14,6 +14,7 @@ from accelerate import utils as accelerate
 
 from remotetune.accelerators import Kind
 from remotetune.errors import ConfigError
+from remotetune.recipes.causes import first_line
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.engines import base
 from remotetune.recipes.sites import USABLE, Hardware, Site
@@ -40,7 +41,7 @@ def find(name: str) -> torch.device:
         accelerate.send_to_device(torch.zeros(1), device).item()
     except Exception as error:  # Each back end has errors of its own.
         raise ConfigError(
-            f"torch cannot use the device {name!r} here: {str(error).splitlines()[0][:200]}\n"
+            f"torch cannot use the device {name!r} here: {first_line(error)}\n"
             "  Install that device's build of torch or its plug-in, or leave device out."
         ) from None
     if device.index is not None and hasattr(
