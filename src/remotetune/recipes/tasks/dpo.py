@@ -72,6 +72,11 @@ class Dpo(Sft):
     def restore(self, state: Tensors) -> None:
         self._reference, self._eval_reference = state["reference"], state["eval_reference"]
 
+    @property
+    def _key(self) -> list[object]:
+        settings = self._config.dpo
+        return [*super()._key, settings.max_prompt_length, settings.max_completion_length]
+
     def _tokenize(self, row: Row) -> Example:
         return pair_example(row, self._codec, self._config.dpo)
 

@@ -25,15 +25,19 @@ class Sft(Task):
         self._codec = codec = model.load_codec(config.data.max_length)
         if not codec.has_own_template and train_rows and train_rows[0].text is None:
             notice("The model has no chat template, so a plain one is used and saved with it.")
-        limits = config.dpo.max_prompt_length, config.dpo.max_completion_length
-        key = [*codec.key, *(limits if self.paired else ())]
-        tokenizing = Tokenizing(self._tokenize, key, codec.max_length, config.data.skip_bad_rows)
+        skips = config.data.skip_bad_rows
+        tokenizing = Tokenizing(self._tokenize, self._key, codec.max_length, skips)
         super().__init__(tokenizing, train_rows, eval_rows)
         self.prompts = samples.choose_prompts(config, (self.held_out or self.training).rows, codec)
 
     def answers(self, engine: Engine, layout: Layout) -> list[str]:
         sampling = Sampling(self._config.sample_tokens, self._codec.end_tokens)
         return samples.answers(engine, self._codec, self.prompts, sampling)
+
+    @property
+    def _key(self) -> list[object]:
+        """All that decides what `_tokenize` gives."""
+        return self._codec.key
 
     def _tokenize(self, row: Row) -> Example:
         return self._codec.example(row)
