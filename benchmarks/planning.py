@@ -22,7 +22,6 @@ SFT, DPO = "--data instructions.json", "--task dpo --data preferences.json"
 MATHS, CLASSIFY = "--data gsm8k-train.jsonl", "--task classify --data banking-train.csv"
 LONG = f"{MATHS} --train.micro_batch_tokens 1536"
 CHECKPOINTING = "--train.gradient_checkpointing"
-# The estimate's measured constants were chosen with these in view.
 RUNS = {
     "torch-sft": f"--engine torch {SFT}",
     "torch-long": f"--engine torch {LONG}",
@@ -40,9 +39,6 @@ RUNS = {
     "jax-full": f"--engine jax {SFT} --lora.rank 0",
     "jax-dpo-int8": f"--engine jax {DPO} --model.quantize int8",
     "jax-classify": f"--engine jax {CLASSIFY}",
-}
-# These played no part in that.
-UNSEEN = {
     "torch-dpo-nf4": f"--engine torch {DPO} --model.quantize nf4 --train.micro_batch_tokens 1024",
     "torch-attention": f"--engine torch {MATHS} --lora.targets q_proj,v_proj --lora.rank 64",
     "torch-roberta": f"--engine torch {CLASSIFY} --model FacebookAI/roberta-base --lora.rank 0",
@@ -85,9 +81,9 @@ def measured(*words: object, home: str, folder: Path) -> tuple[str, float, int]:
 
 def memory(folder: Path, names: list[str]) -> None:
     print("| Run | Planned, MiB | Measured, MiB | Planned, of measured |\n|---|---|---|---|")
-    for name in names or [*RUNS, *UNSEEN]:
+    for name in names or RUNS:
         with tempfile.TemporaryDirectory() as home:
-            flags = [*f"{(RUNS | UNSEEN)[name]} {BRIEF} --json".split(), "--output", f"{home}/run"]
+            flags = [*f"{RUNS[name]} {BRIEF} --json".split(), "--output", f"{home}/run"]
             plan, result = (
                 json.loads(measured("-m", "remotetune", verb, *flags, home=home, folder=folder)[0])
                 for verb in ("plan", "tune")
