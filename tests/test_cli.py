@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from remotetune import attach, context, remote
-from remotetune.cli import main, printing
+from remotetune.cli import main
 from remotetune.cli.settings import take_settings
+from remotetune.display import text
 from remotetune.recipes.settings import from_text, resolve
 from tests import programs
 
@@ -138,7 +139,7 @@ def test_help_lists_the_settings(capsys):
 
 
 def test_model_output_cannot_drive_the_terminal():
-    assert printing.one_line("a\x1b[2J\nb") == r"a\x1b[2J\nb"
+    assert text.one_line("a\x1b[2J\nb") == r"a\x1b[2J\nb"
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from remotetune.preflight import plan
     from remotetune.recipes.config import TuningConfig
     from remotetune.recipes.planning.report import Plan
+    from remotetune.recipes.reporting.comparison import Comparison, compare
     from remotetune.recipes.training.result import Sample, TuningResult
     from remotetune.tuning import run_tuning
 
 __all__ = [
+    "Comparison",
     "Context",
     "Data",
     "Job",
@@ -35,6 +37,7 @@ __all__ = [
     "TuningConfig",
     "TuningResult",
     "attach",
+    "compare",
     "context",
     "errors",
     "jobs",
@@ -46,6 +49,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Comparison": "recipes.reporting.comparison",
     "Context": "execution.host.context",
     "Data": "execution.data",
     "Job": "execution.job",
@@ -57,6 +61,7 @@ _HOMES = {
     "TuningConfig": "recipes.config",
     "TuningResult": "recipes.training.result",
     "attach": "execution.job",
+    "compare": "recipes.reporting.comparison",
     "context": "execution.host.context",
     "jobs": "execution.job",
     "plan": "preflight",

@@ -1,7 +1,8 @@
-"""The package's errors. Each carries only its message, so all of them pickle."""
+"""The package's errors. Each takes only its message, so all of them pickle."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class RemoteTuneError(Exception):
@@ -94,6 +95,16 @@ class JobNotFinishedError(RemoteTuneError, TimeoutError):
 
 class TrainingError(RemoteTuneError, RuntimeError):
     """Training diverged or did not fit on the device."""
+
+
+class SweepError(RemoteTuneError, RuntimeError):
+    """Some members of a sweep failed. `results` has each member's result or exception."""
+
+    results: Sequence[Any] = ()
+
+
+class RemoteTuneWarning(UserWarning):
+    """The category of the package's own warnings."""
 
 
 def missing_extra(extra: str, what: str) -> MissingExtraError:

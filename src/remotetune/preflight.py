@@ -1,5 +1,6 @@
 """`plan`, and the checks that `run_tuning` makes with it before anything is shipped."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import math
@@ -19,6 +20,7 @@ from remotetune.execution.targets import base
 from remotetune.recipes import engines, hub
 from remotetune.recipes.adapter import CONFIG_FILE
 from remotetune.recipes.config import Placement
+from remotetune.recipes.noise import quiet
 from remotetune.recipes.notices import collected, notice
 from remotetune.recipes.planning.report import Plan, make_plan
 from remotetune.recipes.run import Run
@@ -36,8 +38,9 @@ def plan(config: ConfigSource = None, /, **settings: Any) -> Plan:
     It loads no weights, needs no engine and contacts no target. Bad input raises, as it does in
     `run_tuning`, but a run that is too large gives a plan whose `fits` is false.
     """
-    with collected() as notes:
+    with collected() as notes, contextlib.ExitStack() as stack:
         checks = Preflight(config, settings)
+        stack.enter_context(quiet(checks.config.verbose))
         run = checks.run(needs_engine=False)
         checks.folder.check_room(run.identity)
         if checks.runs_here and not engines.is_installed(run.engine):

@@ -1,48 +1,22 @@
 """`run_tuning`: check the run here, run the recipe on the target, bring the output back."""
 
 import contextlib
-import dataclasses
-import fnmatch
-import json
-import shlex
-import shutil
-import sys
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import os
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, overload
 
-from remotetune import urls
-from remotetune.errors import JobNotFoundError, UnreachableError
+from remotetune.dispatch import Dispatch
+from remotetune.errors import RemoteTuneError, SweepError
 from remotetune.execution import waiting
 from remotetune.execution.bundle import without_project
-from remotetune.execution.data import Data
-from remotetune.execution.host.context import context
-from remotetune.execution.job import Job, attach
-from remotetune.execution.launch import Launcher, place
+from remotetune.execution.job import Job
+from remotetune.execution.launch import Launcher
 from remotetune.execution.options import Options
-from remotetune.execution.protocol import JobStatus
-from remotetune.preflight import Preflight
-from remotetune.recipes import tracking
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.files import ON_HOST
-from remotetune.recipes.data.table import Table
-from remotetune.recipes.hub import local_folder
-from remotetune.recipes.notices import notice
-from remotetune.recipes.planning.report import check_fits
-from remotetune.recipes.push import push_result
-from remotetune.recipes.run import Run
+from remotetune.recipes.notices import labelled, notice
 from remotetune.recipes.settings import ConfigSource
-from remotetune.recipes.sources import Sources
-from remotetune.recipes.training import checkpoint
-from remotetune.recipes.training.lease import Lease
-from remotetune.recipes.training.output import CONFIG, FORMAT_VERSION, MERGED, OutputFolder
-from remotetune.recipes.training.progress import WIDTH_VARIABLE
+from remotetune.recipes.sweep import Member, MemberSource, members_of
 from remotetune.recipes.training.result import TuningResult
-from remotetune.recipes.training.stages import carry_out
-from remotetune.variables import user_variables
-
-# Names the job that will deliver to an output folder.
-_JOB_FILE = ".job.json"
 
 
 class _RunTuning:
@@ -53,211 +27,134 @@ class _RunTuning:
         by key. The options of `@remote` are settings too. With no data, this runs the built-in
         example.
         """
-        launch = _Launch(config, settings)
-        if launch.finished:
-            return launch.finished
-        job = launch.job(show_bar=sys.stderr.isatty())
+        run = Dispatch(config, settings)
+        if run.finished:
+            return run.finished
+        job = run.job()
         try:
             return waiting.wait(job)
         except KeyboardInterrupt:
-            notice(launch.how_to_go_on(job))
+            notice(run.how_to_go_on(job))
             raise
 
     def submit(self, config: ConfigSource = None, /, **settings: Any) -> Job[TuningResult]:
         """Check the run and start it. The job's `result()` brings the output folder back."""
-        launch = _Launch(config, settings)
-        if launch.finished:
+        run = Dispatch(config, settings)
+        if run.finished:
             here = Options(target="local", accelerator="cpu")
-            return Launcher(launch.folder.result, here, project=without_project()).start((), {})
-        return launch.job(show_bar=False)
+            return Launcher(run.folder.result, here, project=without_project()).start((), {})
+        return run.job()
+
+    @overload
+    def map(
+        self,
+        members: Iterable[MemberSource],
+        config: ConfigSource = None,
+        /,
+        *,
+        max_parallel: int | None = None,
+        return_exceptions: Literal[False] = False,
+        **settings: Any,
+    ) -> list[TuningResult]: ...
+
+    @overload
+    def map(
+        self,
+        members: Iterable[MemberSource],
+        config: ConfigSource = None,
+        /,
+        *,
+        max_parallel: int | None = None,
+        return_exceptions: bool,
+        **settings: Any,
+    ) -> list[TuningResult | Exception]: ...
+
+    def map(
+        self,
+        members: Iterable[MemberSource],
+        config: ConfigSource = None,
+        /,
+        *,
+        max_parallel: int | None = None,
+        return_exceptions: bool = False,
+        **settings: Any,
+    ) -> list[Any]:
+        """A run for each member, each in a folder of its own under `output`, in input order.
+
+        A member is a dictionary, a `TuningConfig` or a file, and overrides `config` and `settings`.
+        One that fails stops no other. When all have ended, a `SweepError` lists those that failed,
+        unless `return_exceptions` puts their exceptions in the list.
+        """
+        waiting.check_max_parallel(max_parallel)
+        sweep = members_of(members, config, settings)
+        results = _carry_out(sweep, config, max_parallel)
+        if not return_exceptions:
+            _check_succeeded(sweep, results)
+        return results
 
 
 run_tuning = _RunTuning()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Claimant:
-    """The job that an output folder names."""
-
-    job: Job[TuningResult]
-    identity: dict[str, Any]
-    has_stopped: bool
-
-
-class _Launch:
-    def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
-        self._checks = checks = Preflight(source, settings)
-        self._config, self._target, self.folder = checks.config, checks.target, checks.folder
-        self._options = _with_tracker_variables(checks.options, checks.config)
-        self._run = checks.run()
-        self.folder.fetch(self._run.identity, checkpoints=False)
-        self.finished = self.folder.check(self._run.identity) or self._salvage()
-        if self.finished:
-            self._follow_up(self.finished)
-
-    def _follow_up(self, result: TuningResult) -> None:
-        """What a later call may add to a finished run. A merge needs the model's weights here."""
-        merged = result.output / MERGED
-        if self._config.merge and self._config.lora.rank and not merged.exists():
-            words = ["--adapter", str(result.adapter), "--output", str(merged)]
-            notice(f"It has no merged model. For one: remotetune merge {shlex.join(words)}")
-        push_result(result, self._config.push_to_hub)
-
-    def job(self, *, show_bar: bool) -> Job[TuningResult]:
-        """The job that is already at work for this output, or else a new one."""
-        with self.folder.claimed():
-            if self.folder.bucket:
-                Lease(self.folder.bucket).wait_until_free()
-            if job := self._earlier_job():
-                return job
-            job = self._start(show_bar)
-            # No later call can mean a folder that we named.
-            if self._run.config.output and not self.folder.bucket:
-                claim = {
-                    "format_version": FORMAT_VERSION,
-                    "id": job.id,
-                    "identity": self._run.identity,
-                }
-                self.folder.write(_JOB_FILE, claim)
-            return job
-
-    def how_to_go_on(self, job: Job[TuningResult]) -> str:
-        if self._config.output:
-            return f"The same call goes on from the last checkpoint of job {job.id}, if it has one."
-        return (
-            f"To go on from the last checkpoint, run `remotetune download {job.id} FOLDER`, and "
-            "make the same call with that folder as the output."
-        )
-
-    def _earlier_job(self) -> Job[TuningResult] | None:
-        if not (found := self._claimant()) or found.has_stopped:
-            return None
-        self.folder.check_identity(found.identity, self._run.identity)
-        notice(f"Job {found.job.id} is already this run, so no other is started.")
-        return found.job
-
-    def _salvage(self) -> TuningResult | None:
-        """Fetch what a stopped job has done of this run, for the next one to go on from."""
-        found = self._claimant()
-        if not found or not found.has_stopped or found.identity != self._run.identity:
-            return None
-        with self.folder.claimed(), contextlib.suppress(JobNotFoundError):
-            found.job.download(self.folder.path, overwrite=True)
-            (self.folder.path / _JOB_FILE).unlink(missing_ok=True)
-        return self.folder.check(self._run.identity)
-
-    def _claimant(self) -> _Claimant | None:
+def _carry_out(sweep: Sequence[Member], config: ConfigSource, at_once: int | None) -> list[Any]:
+    results: dict[int, object] = {}
+    waiting_runs: dict[int, Dispatch] = {}
+    room = []
+    # All are checked first, so that a mistake in the last does not show only after hours.
+    for index, member in enumerate(sweep):
         try:
-            claim = self.folder.read(_JOB_FILE)
-            job: Job[TuningResult] = attach(claim["id"])
-        except (FileNotFoundError, JobNotFoundError):
-            return None
-        try:
-            has_stopped = job.status() in (JobStatus.FAILED, JobStatus.CANCELLED)
-        except UnreachableError as error:
-            raise UnreachableError(
-                f"Job {job.id} may still be at work for {self.folder.path}. {error}\n"
-                f"  If that host is gone, remove {self.folder.path / _JOB_FILE} and call again."
-            ) from None
-        return _Claimant(job, claim["identity"], has_stopped)
+            with _speaking_for(member):
+                run = Dispatch(config, member.settings)
+                if not run.finished:
+                    room.append(at_once or run.runs_at_once())
+                    waiting_runs[index] = run
+            results[index] = run.finished
+        except Exception as error:
+            results[index] = error
 
-    def _start(self, show_bar: bool) -> Job[TuningResult]:
-        run, options = self._run, self._options
-        # Only the target knows what `auto` is, and which hosts a list of them means.
-        placement = place(self._target, options)
-        if placement.kind == "tpu" and run.engine != "jax":
-            run = self._checks.run(on_tpu=True)
-        plan = self._checks.plan(run, placement)
-        check_fits(plan, run.config)
-        run.check_weights()
-        notice(f"The plan: {plan}.")
-        if show_bar and placement.hosts == 1:  # The log of several shows only whole lines.
-            width = str(shutil.get_terminal_size().columns)
-            options = options.updated(env={WIDTH_VARIABLE: width, **options.env})
-        bucket = self.folder.bucket
-        extras = [run.engine, *run.config.track, *_storage_extras(run.config)]
-        launcher = Launcher(
-            tune, options, project=without_project(), extras=extras, placement=placement
+    def start(index: int) -> Job[TuningResult]:
+        with _speaking_for(sweep[index]):
+            return waiting_runs[index].job()
+
+    try:
+        ended = waiting.wait_all(
+            start,
+            waiting_runs,
+            at_once=min(room, default=1),
+            return_exceptions=True,
+            names=[sweep[index].name for index in waiting_runs],
         )
-        model = run.config.model.model_copy(update={"name": run.model.base.name})
-        # Literal variables reach the worker by the target's channel, and not in the stored call.
-        settled = {
-            "engine": run.engine,
-            "output": bucket.url if bucket else str(self.folder.path),
-            "model": model,
-            "env": {},
-            "mlflow": tracking.mlflow.for_job(run.config, is_here=self._target.is_local),
-        }
-        adapter = run.sources.adapter
-        arguments: dict[str, Any] = {
-            "config": run.config.model_copy(update=settled),
-            "delivered": str(self.folder.path),
-            "data": _shipped(run.sources.data),
-            "held_out": _shipped(run.sources.eval),
-            "adapter": Data(adapter) if adapter and local_folder(adapter) else adapter,
-            "model": self._folder(model.name),
-            "tokenizer": self._folder(model.tokenizer),
-        }
-        if latest := self.folder.checkpoints.latest():
-            self.folder.rewind(latest[1])
-            arguments["resume"] = Data(self.folder.path / CONFIG), Data(latest[0])
-        else:
-            self.folder.set_aside_unfinished()
-        return launcher.start((), arguments, deliver_to=self.folder.path)
-
-    def _folder(self, name: str | None) -> Data | Path | None:
-        """A folder of weights is read in place where it can be. A hub's name needs nothing."""
-        if not (folder := name and local_folder(name)):
-            return None
-        return Path(folder) if self._target.is_local else Data(folder)
+    except KeyboardInterrupt:
+        outputs = {os.path.dirname(member.settings["output"]) for member in sweep}
+        where = f" with output={outputs.pop()!r}" if len(outputs) == 1 else ""
+        notice(f"Finished runs are kept. The same call{where} goes on with the others.")
+        raise
+    return list((results | dict(zip(waiting_runs, ended, strict=True))).values())
 
 
-def _shipped(rows: Table | None) -> Data | None:
-    return Data(rows.folder) if rows and rows.folder else None
+@contextlib.contextmanager
+def _speaking_for(member: Member) -> Iterator[None]:
+    with labelled(f"[{member.name}] "):
+        try:
+            yield
+        except RemoteTuneError as error:
+            notice(f"Warning: this run cannot start. {error}")
+            raise
 
 
-def _storage_extras(config: TuningConfig) -> list[str]:
-    """The clients that the host needs for its URLs."""
-    sources = (source or "" for source in (config.data.path, config.data.eval_source))
-    read = [source.removeprefix(ON_HOST) for source in sources if source.startswith(ON_HOST)]
-    return sorted(set(filter(None, map(urls.extra_for, [config.output or "", *read]))))
-
-
-def _with_tracker_variables(options: Options, config: TuningConfig) -> Options:
-    """A tracker's address goes with the job. Its credentials go only if they are captured."""
-    available = {name for name, value in user_variables().items() if value}
-    captured = list(options.capture_env_vars)
-    for tracker in config.track:
-        captured += [name for name in tracking.ADDRESSES[tracker] if name in available]
-        for name in available.intersection(tracking.CREDENTIALS[tracker]):
-            if not any(fnmatch.fnmatchcase(name, pattern) for pattern in captured):
-                notice(f"Warning: {name} stays here. For {tracker}, add it to capture_env_vars.")
-    return options.updated(capture_env_vars=captured)
-
-
-def tune(
-    config: TuningConfig,
-    delivered: str,
-    data: Path | None,
-    held_out: Path | None,
-    adapter: Path | str | None,
-    model: Path | None,
-    tokenizer: Path | None,
-    resume: tuple[Path, Path] | None = None,
-) -> TuningResult:
-    """The job of `run_tuning`. Its result names the folder that the caller delivers to.
-
-    `resume` is the config.json and the last checkpoint of an earlier job.
-    """
-    rows, others = (Table(path) if path else None for path in (data, held_out))
-    sources = Sources(rows, others, str(adapter) if adapter else None, model, tokenizer)
-    folder = OutputFolder.of(config, context().output_dir)
-    if resume and context().rank == 0 and not (folder.path / CONFIG).exists():
-        stored_config, saved = resume
-        (copy := folder.path / checkpoint.FOLDER / saved.name).mkdir(parents=True, exist_ok=True)
-        for file in saved.iterdir():  # Without their modes, since staged files are read-only.
-            shutil.copyfile(file, copy / file.name)
-        # Last, so that the next attempt copies again if this one is cut short.
-        folder.write(CONFIG, json.loads(stored_config.read_bytes()))
-    result = carry_out(Run.check(config, sources.with_rows(config)), folder)
-    return dataclasses.replace(result, output=Path(delivered))
+def _check_succeeded(sweep: Sequence[Member], results: list[Any]) -> None:
+    pairs = zip(sweep, results, strict=True)
+    failed = [(member.name, result) for member, result in pairs if isinstance(result, Exception)]
+    if not failed:
+        return
+    if len(failed) == len(sweep) and len({repr(error) for _, error in failed}) == 1:
+        raise failed[0][1]  # The fault is in what they share.
+    lines = [f"{name}: {type(error).__name__}: {error}" for name, error in failed]
+    error = SweepError(
+        f"{len(failed)} of the sweep's {len(sweep)} runs failed.\n"
+        + textwrap.indent("\n".join(lines), "    ")
+        + "\n  The others are finished, and in this error's `results`. The same call with the same "
+        "output repeats only those that failed."
+    )
+    error.results = results
+    raise error from failed[0][1]

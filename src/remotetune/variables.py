@@ -11,6 +11,8 @@ from remotetune.errors import ConfigError
 
 # How many devices a host of the simulate target has. JAX has a variable of its own for that.
 SIMULATED_DEVICES = "REMOTETUNE_SIMULATED_DEVICES"
+# The `verbose` setting, which is also all that recipes without settings go by.
+VERBOSE = "REMOTETUNE_VERBOSE"
 
 
 def user_variables() -> dict[str, str]:

@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import io
+import itertools
 import os
 import sys
 import traceback
@@ -13,6 +14,8 @@ from collections.abc import Sequence
 import remotetune
 from remotetune.cli import (
     accelerators,
+    compare,
+    completion,
     data,
     doctor,
     jobs,
@@ -21,13 +24,18 @@ from remotetune.cli import (
     prune,
     run,
     sagemaker,
+    schema,
     tune,
 )
 from remotetune.cli.settings import take_settings
+from remotetune.display.text import as_text
 from remotetune.errors import InputError, RemoteTuneError
 
 # The commands that take settings as flags, and which ones. None stands for all.
 _SECTIONS = {"tune": None, "plan": None, "data": data.SECTIONS, **models.SECTIONS}
+# The commands whose libraries have something to say.
+_WITH_VERBOSE = (*_SECTIONS, "push", "sagemaker")
+_MODULES = (tune, plan, data, compare, models, run, jobs, prune, doctor, accelerators, sagemaker)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,11 +45,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=remotetune.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (tune, plan, data, models, run, jobs, prune, doctor, accelerators, sagemaker):
+    for module in (*_MODULES, schema, completion):
         module.add_commands(commands.add_parser)
+    for name in _WITH_VERBOSE:
+        commands.choices[name].add_argument(
+            "--verbose", action="store_true", help="show the libraries' own logs and warnings"
+        )
+    if completion.VARIABLE in os.environ:
+        completion.answer(parser, commands.choices, _SECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than a locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_: as_text(f"Warning: {message}\n")
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         command = words[0] if words else ""
@@ -49,11 +63,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Searching the imported modules for cycles, now and at exit, takes a fifth of the time.
             gc.set_threshold(200_000)
             atexit.register(gc.freeze)
+        if command in _SECTIONS and {"-h", "--help"} & set(itertools.takewhile("--".__ne__, words)):
+            parser.parse_args([command, "--help"])  # Before the settings' slow imports.
         settings = take_settings(words, _SECTIONS[command]) if command in _SECTIONS else []
         arguments = parser.parse_args(words, argparse.Namespace(settings=settings))
+        if getattr(arguments, "verbose", False):
+            from remotetune.variables import VERBOSE
+
+            os.environ[VERBOSE] = "true"
         return int(arguments.run(arguments) or 0)
     except RemoteTuneError as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        print(as_text(f"{type(error).__name__}: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -6,7 +6,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from remotetune.cli.printing import AddCommand, as_text, one_line, print_table
+from remotetune.cli.printing import AddCommand, print_table
+from remotetune.display.text import as_text, one_line
 from remotetune.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _data(arguments: argparse.Namespace) -> None:
+    from remotetune.recipes.noise import quietly
     from remotetune.recipes.preview import Preview
     from remotetune.recipes.settings import from_text
 
@@ -42,14 +44,14 @@ def _data(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"--rows must be 0 or more, not {arguments.rows}.")
     settings = from_text(arguments.settings)
     settings["data"] = {**settings.get("data", {}), "path": arguments.path}
-    preview = Preview.of(settings)
+    preview = quietly(Preview.of)(settings)
     if arguments.json:
         _print_lines(preview, arguments.rows)
         return
     has_colour = (sys.stdout.isatty() and not os.getenv("NO_COLOR")) or os.getenv("FORCE_COLOR")
     in_colour = {"auto": bool(has_colour), "always": True, "never": False}[arguments.color]
     _show_rows(preview, _ROWS_SHOWN if arguments.rows is None else arguments.rows, in_colour)
-    print_table([(name, one_line(text)) for name, text in _figures(preview)])
+    print_table(_figures(preview))
 
 
 def _print_lines(preview: "Preview", count: int | None) -> None:
@@ -98,7 +100,7 @@ def _cells(row: dict[str, Any]) -> list[tuple[str, object]]:
 
 def _cell(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return one_line(text[:_CELL_SHOWN]) + "..." * (len(text) > _CELL_SHOWN)
+    return text[:_CELL_SHOWN] + "..." * (len(text) > _CELL_SHOWN)
 
 
 def _figures(preview: "Preview") -> list[tuple[str, str]]:

@@ -8,14 +8,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import remotetune
-from remotetune.cli.printing import (
-    AddCommand,
-    add_json_flag,
-    as_text,
-    one_line,
-    print_json,
-    print_table,
-)
+from remotetune.cli.printing import AddCommand, add_json_flag, print_json, print_table
+from remotetune.display.text import as_text, one_line
 from remotetune.errors import ConfigError
 
 T = TypeVar("T")
@@ -82,7 +76,7 @@ def add_commands(add: AddCommand) -> None:
 def _sample(arguments: argparse.Namespace) -> None:
     names = ("system", "max_new_tokens", "temperature", "top_p", "top_k", "seed")
     options = {name: getattr(arguments, name) for name in names}
-    answers = _quietly(
+    answers = _to_stderr(
         remotetune.recipes.sample,
         _sections(arguments)["model"],
         _texts(arguments),
@@ -98,7 +92,7 @@ def _sample(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace) -> None:
     model, texts = _sections(arguments)["model"], _texts(arguments)
-    predictions = _quietly(remotetune.recipes.predict, model, texts, **_where(arguments))
+    predictions = _to_stderr(remotetune.recipes.predict, model, texts, **_where(arguments))
     if arguments.json:
         print_json([dataclasses.asdict(prediction) for prediction in predictions])
     else:
@@ -108,7 +102,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     sections = _sections(arguments)
-    scores = _quietly(
+    scores = _to_stderr(
         remotetune.recipes.evaluate,
         sections["model"],
         sections["data"],
@@ -130,12 +124,12 @@ def _merge(arguments: argparse.Namespace) -> None:
     if "dtype" in model:
         raise ConfigError("A merge computes in float32.\n  Name the type to store in --dtype.")
     options = {"dtype": arguments.dtype, "overwrite": arguments.overwrite}
-    folder = _quietly(remotetune.recipes.merge, model, adapter, arguments.output, **options)
+    folder = _to_stderr(remotetune.recipes.merge, model, adapter, arguments.output, **options)
     print_json({"output": folder}) if arguments.json else print(folder)
 
 
 def _push(arguments: argparse.Namespace) -> None:
-    url = _quietly(
+    url = _to_stderr(
         remotetune.recipes.push,
         arguments.folder,
         arguments.repository,
@@ -164,6 +158,6 @@ def _texts(arguments: argparse.Namespace) -> list[str]:
     )
 
 
-def _quietly(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+def _to_stderr(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     with contextlib.redirect_stdout(sys.stderr):  # Whatever a library prints is not the result.
         return function(*args, **kwargs)

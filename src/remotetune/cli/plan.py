@@ -4,8 +4,9 @@ import argparse
 import dataclasses
 
 import remotetune
-from remotetune.cli.printing import AddCommand, add_json_flag, as_text, print_json, print_table
+from remotetune.cli.printing import AddCommand, add_json_flag, print_json, print_table
 from remotetune.cli.settings import add_config_argument
+from remotetune.display.text import as_text
 
 
 def add_commands(add: AddCommand) -> None:
@@ -31,32 +32,8 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _show(plan: "remotetune.Plan") -> None:
-    from remotetune.recipes.mesh import MeshSizes
-    from remotetune.recipes.notices import size
+    from remotetune.recipes.reporting.plans import rows
 
-    rows = [
-        ("Run", f"{plan.task} on {plan.model}, with {plan.engine} in {plan.dtype}"),
-        ("Steps", f"{plan.steps:,}" if plan.steps else "known once the host has read the rows"),
-    ]
-    if plan.tokens:
-        lost = f"{plan.truncated_rows:,} truncated, {plan.dropped_rows:,} left without an answer"
-        rows += [
-            ("Rows", f"{plan.train_rows:,} to train on, {plan.eval_rows:,} to evaluate on"),
-            ("", f"{lost}, {plan.skipped_rows:,} skipped"),
-            ("Tokens", f"{plan.tokens:,}, of which {plan.learned_tokens:,} are learned"),
-            (
-                "Packing",
-                f"computes {plan.packed_tokens:,} where padding takes {plan.padded_tokens:,}: "
-                f"{plan.packing_saving:.0%} saved",
-            ),
-        ]
-    room = f" of {size(plan.device_memory_bytes)}" if plan.device_memory_bytes else ""
-    rows += [
-        ("Mesh", f"{MeshSizes(**plan.mesh)} on {plan.accelerator}"),
-        ("Memory", f"about {size(plan.memory_bytes)}{room} on each device"),
-        *(("", f"{size(n):>11}  {part}") for part, n in plan.memory_parts.items() if n),
-        ("Fits", {True: "yes", False: "no", None: "not known here"}[plan.fits]),
-    ]
-    print_table(rows)
+    print_table(rows(plan))
     if plan.notes:
         print("", *map(as_text, plan.notes), sep="\n")

@@ -2,9 +2,10 @@
 
 import argparse
 import json
-import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+
+from remotetune.display.text import Rows, table
 
 AddCommand = Callable[..., argparse.ArgumentParser]
 
@@ -25,21 +26,5 @@ def print_detached(job_id: str, *, as_json: bool) -> None:
     print(json.dumps({"id": job_id}) if as_json else job_id)
 
 
-def print_table(rows: Sequence[Sequence[object]]) -> None:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(
-            "  ".join(
-                str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)
-            ).rstrip()
-        )
-
-
-def one_line(text: str) -> str:
-    """Model output with its control characters spelled out, so that it cannot drive a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-
-
-def as_text(text: str) -> str:
-    """As `one_line`, but with its line breaks and tabs."""
-    return re.sub(r"[^\n\t]+", lambda found: one_line(found[0]), text)
+def print_table(rows: Rows) -> None:
+    print(table(rows))

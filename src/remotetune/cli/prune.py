@@ -6,7 +6,8 @@ import math
 import sys
 from typing import TYPE_CHECKING, Any
 
-from remotetune.cli.printing import AddCommand, add_json_flag, one_line, print_json
+from remotetune.cli.printing import AddCommand, add_json_flag, print_json
+from remotetune.display.text import one_line
 from remotetune.errors import ConfigError, JobNotFoundError, MissingExtraError, TargetError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from remotetune.cli.placement import names_a_file
 from remotetune.errors import ConfigError
 
-_OWN_FLAGS = ("--json", "--detach", "--help")
+_OWN_FLAGS = ("--json", "--detach", "--verbose")
 
 
 def add_config_argument(parser: argparse.ArgumentParser) -> None:

@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import dataclasses
 import sys
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import remotetune
+from remotetune.cli import schema
 from remotetune.cli.printing import (
     AddCommand,
     add_json_flag,
-    one_line,
     print_detached,
     print_json,
     print_table,
@@ -46,13 +46,15 @@ def _tune(arguments: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # Whatever a library prints is not the result.
         result = remotetune.run_tuning(arguments.config, **settings)
     if arguments.json:
-        print_json({**dataclasses.asdict(result), "adapter": result.adapter})
+        print_json(
+            {**dataclasses.asdict(result), "adapter": result.adapter, "report": result.report}
+        )
     else:
         _print_result(result)
 
 
 def _print_result(result: "remotetune.TuningResult") -> None:
-    from remotetune.recipes.notices import size
+    from remotetune.recipes.reporting import figures
     from remotetune.recipes.training.output import MERGED
 
     for sample in result.samples:
@@ -60,30 +62,9 @@ def _print_result(result: "remotetune.TuningResult") -> None:
         texts = {
             name: text for name, text in dataclasses.asdict(sample).items() if text is not None
         }
-        print_table([(name.capitalize(), one_line(text)) for name, text in texts.items()])
-    metrics = result.metrics
-    taken = metrics["steps"] - metrics["skipped_steps"]
-    rows: list[tuple[str, object]] = [
-        ("Train loss", f"{metrics['train_loss']:.4f}, the mean of {taken:,} steps")
-    ]
-    if None not in (metrics["eval_loss_before"], metrics["eval_loss"]):
-        rows.append(
-            (
-                "Eval loss",
-                f"{metrics['eval_loss_before']:.4f} before, {metrics['eval_loss']:.4f} after",
-            )
-        )
-    if metrics.get("eval_accuracy") is not None:
-        rows.append(("Eval accuracy", f"{metrics['eval_accuracy']:.1%}"))
-    rows += [
-        (
-            "Speed",
-            f"{metrics['tokens_per_second']:,.0f} tokens/s with {metrics['engine']} on "
-            f"{metrics['device']}",
-        ),
-        ("Peak memory", size(metrics["peak_memory_bytes"])),
-        (result.adapter.name.capitalize(), result.adapter),
-    ]
+        print_table([(name.capitalize(), text) for name, text in texts.items()])
+    rows: list[tuple[str, object]] = [*figures.outcome(result.metrics)]
+    rows += [(result.adapter.name.capitalize(), result.adapter), ("Report", result.report)]
     if (merged := result.output / MERGED).is_dir():
         rows.append(("Merged", merged))
     print()
@@ -92,19 +73,6 @@ def _print_result(result: "remotetune.TuningResult") -> None:
 
 class _Help(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from remotetune.recipes.config import setting_fields
-
         print(f"{parser.format_help()}\nsettings:")
-        rows = []
-        for name, field in setting_fields().items():
-            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-            default = (
-                field.default[0]
-                if isinstance(field.default, tuple) and field.default
-                else field.default
-            )
-            notes = [field.description, *(["|".join(choices)] if len(choices) > 1 else [])]
-            suffix = "" if default in (None, (), {}) else f" [{default}]"
-            rows.append((f"  --{name}", "; ".join(map(str, notes)) + suffix))
-        print_table(rows)
+        print_table([(f"  {flag.name}", flag.help) for flag in schema.flags()])
         parser.exit()

@@ -82,8 +82,7 @@ class RemoteFunction(Generic[P, T]):
         Further iterables give further arguments, as in the built-in `map`. The first failure
         cancels the other jobs, unless `return_exceptions` puts it in the list.
         """
-        if max_parallel is not None and (not isinstance(max_parallel, int) or max_parallel < 1):
-            raise ConfigError(f"max_parallel must be 1 or more, not {max_parallel!r}.")
+        waiting.check_max_parallel(max_parallel)
         launcher = Launcher(self._function, self._options)
         return waiting.wait_all(
             lambda args: launcher.start(args, {}),

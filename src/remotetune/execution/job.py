@@ -48,6 +48,11 @@ class Job(Generic[T]):
             status = "out of reach"
         return f"<Job {self.id}: {self.function} on {self.target}, {status}>"
 
+    def _repr_html_(self) -> str:
+        from remotetune.execution import overview
+
+        return overview.as_html(self._record, self._state, log_reader(self))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self._record,)  # Without the secrets.
 

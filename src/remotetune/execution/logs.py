@@ -2,13 +2,23 @@
 
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Literal
 
+from remotetune.display.board import Board
+from remotetune.display.status import MARK, Status, unmarked
+from remotetune.display.text import as_text
+
 # A verdict says why the job failed. A waiting caller is not shown it, since it gets the exception.
 Stream = Literal["stdout", "stderr", "verdict"]
+
+# A marked line, or at the end of the text the start of one. Its JSON holds no second mark, so a
+# line that its writer's death has torn ends where the next attempt's first begins.
+_STARTS = "|".join(re.escape(MARK[:length]) for length in range(1, len(MARK)))
+_MARKED_LINE = re.compile(rf"({re.escape(MARK)}[^\n{MARK[0]}]*\n?|(?:{_STARTS})\Z)")
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,14 @@ def notice(message: str, stream: Stream = "stderr") -> bytes:
     return Piece(None, stream, f"remotetune: {message}\n").encode()
 
 
+@dataclass(frozen=True)
+class _Said:
+    """What a marked line of the output stands for."""
+
+    rank: int | None
+    what: Status | str
+
+
 class LogReader:
     """Reads a growing log, each piece once."""
 
@@ -37,37 +55,79 @@ class LogReader:
         self._label = label
         self._offset = 0
         self._unfinished: dict[tuple[int | None, Stream], str] = {}
+        # By rank, the start of what may be a marked line.
+        self._held: dict[int | None, str] = {}
 
     def lines(self, *, final: bool) -> Iterator[tuple[Stream, str]]:
         """The lines completed since the last call; if `final`, unfinished ones too."""
-        for piece in self._pieces():
+        return (line for line in self.entries(final=final) if not isinstance(line, Status))
+
+    def entries(self, *, final: bool) -> Iterator[tuple[Stream, str] | Status]:
+        """The lines, and among them the statuses of a run."""
+        for entry in self._in_whole_lines(final):
+            if isinstance(entry, Piece):
+                yield entry.stream, entry.text
+                continue
+            if isinstance(entry.what, Status):
+                yield entry.what
+            text = entry.what.line if isinstance(entry.what, Status) else entry.what
+            for line in as_text(text).splitlines():
+                yield "stderr", self._line(entry.rank, line)
+
+    def echo(self, board: Board, *, final: bool) -> None:
+        """Show what is new."""
+        # With one writer, pieces pass as they are, so that its progress bars redraw in place.
+        is_alone = self._hosts == 1 and not self._label
+        for entry in self._unmarked(final) if is_alone else self._in_whole_lines(final):
+            if isinstance(entry, Piece):
+                if entry.stream != "verdict":
+                    file = sys.stdout if entry.stream == "stdout" else sys.stderr
+                    board.write(entry.text + "\n" * (not is_alone), file)
+            elif isinstance(entry.what, Status):
+                board.show(entry.what, self._label)
+            else:
+                board.say(self._prefix(entry.rank) + entry.what)
+        board.refresh()
+
+    def _in_whole_lines(self, final: bool) -> Iterator[Piece | _Said]:
+        for piece in self._unmarked(final):
+            if isinstance(piece, _Said):
+                yield piece
+                continue
             source = (piece.rank, piece.stream)
             *whole, rest = (self._unfinished.pop(source, "") + piece.text).split("\n")
-            yield from ((piece.stream, self._line(piece.rank, line)) for line in whole)
+            yield from (Piece(*source, self._line(piece.rank, line)) for line in whole)
             if rest:
                 self._unfinished[source] = rest[rest.rstrip("\r").rfind("\r") + 1 :]
         while final and self._unfinished:
             (rank, stream), rest = self._unfinished.popitem()
-            yield stream, self._line(rank, rest)
-
-    def echo(self, *, final: bool) -> None:
-        """Write what is new to this process's own streams."""
-        if self._hosts == 1 and not self._label:
-            # With one writer, pieces pass as they are, so that progress bars redraw in place.
-            output = ((piece.stream, piece.text) for piece in self._pieces())
-        else:
-            output = ((stream, f"{line}\n") for stream, line in self.lines(final=final))
-        for stream, text in output:
-            if stream == "verdict":
-                continue
-            file = sys.stdout if stream == "stdout" else sys.stderr
-            encoding = getattr(file, "encoding", None) or "utf-8"
-            print(text.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)
+            yield Piece(rank, stream, self._line(rank, rest))
 
     def _line(self, rank: int | None, text: str) -> str:
-        ranked = f"[rank {rank}] " if self._hosts > 1 and rank is not None else ""
         # Of a line that a progress bar redrew, keep the last drawing.
-        return self._label + ranked + text.rstrip("\r").rpartition("\r")[2]
+        return self._prefix(rank) + text.rstrip("\r").rpartition("\r")[2]
+
+    def _prefix(self, rank: int | None) -> str:
+        return self._label + (f"[rank {rank}] " if self._hosts > 1 and rank is not None else "")
+
+    def _unmarked(self, final: bool) -> Iterator[Piece | _Said]:
+        """A pipe may cut a marked line anywhere, its mark included."""
+        for piece in self._pieces():
+            if piece.stream != "stderr":
+                yield piece
+                continue
+            text = self._held.pop(piece.rank, "") + piece.text
+            for index, part in enumerate(_MARKED_LINE.split(text)):
+                if index % 2 == 0:
+                    yield from [Piece(piece.rank, "stderr", part)] * bool(part)
+                elif not part.endswith("\n"):
+                    self._held[piece.rank] = part * text.endswith(part)
+                elif (said := unmarked(part)) is not None:
+                    yield _Said(piece.rank, said)
+        while final and self._held:
+            rank, text = self._held.popitem()
+            if not text.startswith(MARK):
+                yield Piece(rank, "stderr", text)
 
     def _pieces(self) -> Iterator[Piece]:
         with self._open() as file:

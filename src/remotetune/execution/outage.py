@@ -1,9 +1,9 @@
 """Paces the tries at a target that has stopped answering. A laptop may be away for hours."""
 
 import re
-import sys
 import time
 
+from remotetune.display.board import board
 from remotetune.errors import DisconnectedError
 
 # The first pause and the longest. Hosts lock out a user whose logins keep failing.
@@ -26,8 +26,7 @@ class Outage:
         refused = is_refusal(str(error))
         if not self._pause or refused != self._refused:
             reason = " ".join(str(error).split())
-            said = f"remotetune: {reason} Job {job_id} goes on. Reconnecting."
-            print(said, file=sys.stderr, flush=True)
+            board().say(f"remotetune: {reason} Job {job_id} goes on. Reconnecting.")
         first, longest = _REFUSED_SECONDS if refused else _SILENT_SECONDS
         self._pause, self._refused = min(max(first, 2 * self._pause), longest), refused
         self.next_try = time.monotonic() + self._pause

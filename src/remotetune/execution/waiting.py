@@ -3,13 +3,19 @@
 import contextlib
 import itertools
 import math
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from remotetune.errors import DisconnectedError, JobNotFoundError, TargetError, UnreachableError
+from remotetune.display.board import Board, board
+from remotetune.errors import (
+    ConfigError,
+    DisconnectedError,
+    JobNotFoundError,
+    TargetError,
+    UnreachableError,
+)
 from remotetune.execution.job import Job, log_reader, wait_for_ends, waiting_for
 from remotetune.execution.outage import Outage
 from remotetune.execution.pace import pause
@@ -27,8 +33,11 @@ _INSISTING_SECONDS = 5
 class _Follower:
     """Shows a job's output, and what it waits for."""
 
-    def __init__(self, job: Job[Any], label: str = "", outage: Outage | None = None) -> None:
+    def __init__(
+        self, job: Job[Any], on: Board, label: str = "", outage: Outage | None = None
+    ) -> None:
         self.job = job
+        self._board = on
         self._since = time.monotonic()
         self._label = label
         self._reader = log_reader(job, label)
@@ -45,7 +54,7 @@ class _Follower:
             return False
         try:
             state = self.job._state()
-            self._reader.echo(final=state.finished)
+            self._reader.echo(self._board, final=state.finished)
         except DisconnectedError as error:
             self._outage.failed(self.job.id, error)
             return False
@@ -54,18 +63,24 @@ class _Follower:
             self._reason, self._tell_at = reason, time.monotonic() + _QUIET_SECONDS
         if reason and time.monotonic() > self._tell_at:
             self._tell_at = math.inf
-            print(f"{self._label}remotetune: waiting for {reason}.", file=sys.stderr, flush=True)
+            self._board.say(f"{self._label}remotetune: waiting for {reason}.")
+        if state.finished:
+            self.leave()
         return state.finished
+
+    def leave(self) -> None:
+        with contextlib.suppress(OSError):  # A closed terminal must not keep a job from ending.
+            self._board.end(self._label)
 
 
 def wait(job: Job[T]) -> T:
-    try:
-        follower = _Follower(job)
+    with contextlib.ExitStack() as unless_finished:
+        unless_finished.callback(_end, [job])
+        follower = _Follower(job, board())
+        unless_finished.callback(follower.leave)
         while not follower.show():
             time.sleep(follower.pause())
-    except BaseException:
-        _end([job])
-        raise
+        unless_finished.pop_all()
     return job.result()
 
 
@@ -76,9 +91,12 @@ async def wait_async(start: Callable[[], Job[T]]) -> T:
     try:
         # Shielded, so that a job which starts while the task is being cancelled is still ended.
         job = await asyncio.shield(starting)
-        follower = _Follower(job)
-        while not await asyncio.to_thread(follower.show):
-            await asyncio.sleep(follower.pause())
+        follower = _Follower(job, board())
+        try:
+            while not await asyncio.to_thread(follower.show):
+                await asyncio.sleep(follower.pause())
+        finally:
+            follower.leave()
     except BaseException:
         await asyncio.to_thread(_end, [await starting])
         raise
@@ -92,13 +110,25 @@ def _result_for_future(job: Job[T]) -> T:
         raise RuntimeError("The function raised StopIteration.") from error
 
 
+def check_max_parallel(count: object) -> None:
+    if count is not None and (not isinstance(count, int) or count < 1):
+        raise ConfigError(f"max_parallel must be 1 or more, not {count!r}.")
+
+
 def wait_all(
-    start: Callable[[Any], Job[T]], inputs: Iterable[Any], *, at_once: int, return_exceptions: bool
+    start: Callable[[Any], Job[T]],
+    inputs: Iterable[Any],
+    *,
+    at_once: int,
+    return_exceptions: bool,
+    names: Sequence[str] = (),
 ) -> list[Any]:
+    """Each job's output is labelled with its name, or else with the index of its input."""
     pending = enumerate(inputs)
     running: dict[int, _Follower] = {}
     results: dict[int, object] = {}
-    outage = Outage()  # One for all the jobs, since they share a target.
+    outages: dict[str, Outage] = {}  # The jobs of a target share one.
+    shared = board()
 
     def failed(index: int, error: Exception) -> None:
         if not return_exceptions:
@@ -110,7 +140,9 @@ def wait_all(
         while (batch := list(itertools.islice(pending, at_once - len(running)))) or running:
             for index, item in batch:
                 try:
-                    running[index] = _Follower(start(item), f"[{index}] ", outage)
+                    job, label = start(item), f"[{names[index] if names else index}] "
+                    outage = outages.setdefault(job.target, Outage())
+                    running[index] = _Follower(job, shared, label, outage)
                 except Exception as error:
                     failed(index, error)
             ended = [index for index, follower in running.items() if follower.show()]
@@ -123,6 +155,8 @@ def wait_all(
                 time.sleep(min((follower.pause() for follower in running.values()), default=0))
     finally:
         _end([follower.job for follower in running.values()])
+        for follower in running.values():
+            follower.leave()
     return [results[index] for index in range(len(results))]
 
 

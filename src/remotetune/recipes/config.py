@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from remotetune.errors import ConfigError, suggestion
 from remotetune.recipes.sections import (
@@ -23,6 +23,7 @@ from remotetune.recipes.sections import (
     TaskName,
     TrainConfig,
     WandbConfig,
+    listed,
     path_as_text,
     separated,
 )
@@ -32,6 +33,11 @@ SHORTHANDS = {"model": "name", "data": "path"}
 
 EngineName = Literal["jax", "torch"]
 TrackerName = Literal["wandb", "mlflow", "tensorboard"]
+_Value = Annotated[
+    str, Field(coerce_numbers_to_str=True), WithJsonSchema({"type": ["string", "number"]})
+]
+_Prompts = list[str] | str | None
+_Trackers = list[TrackerName] | str
 
 
 def written_out(name: str, value: object) -> object:
@@ -59,9 +65,7 @@ class Placement(Section):
     )
     hosts: Count | None = Field(default=None, description="hosts that run the job together")
     capture_env_vars: Names = Field(default=(), description="names or PREFIX_* patterns to pass on")
-    env: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(
-        default={}, description="literal variables, as in env.NAME"
-    )
+    env: dict[str, _Value] = Field(default={}, description="literal variables, as in env.NAME")
     requirements: Annotated[tuple[str, ...] | str | None, BeforeValidator(path_as_text)] = Field(
         default=None, description="packages beside the engine's: a list or a file"
     )
@@ -101,17 +105,18 @@ class TuningConfig(Placement):
     train: TrainConfig = TrainConfig()
     dpo: DpoConfig = DpoConfig()
     mesh: MeshConfig = MeshConfig()
-    samples: tuple[str, ...] | None = Field(
+    samples: Annotated[tuple[str, ...] | None, BeforeValidator(listed, _Prompts)] = Field(
         default=None,
         description="prompts to answer before and after; three eval rows by default, [] for none",
     )
     sample_tokens: Count = Field(default=64, description="the longest answer to a sample")
-    track: Annotated[tuple[TrackerName, ...], BeforeValidator(separated)] = Field(
+    track: Annotated[tuple[TrackerName, ...], BeforeValidator(separated, _Trackers)] = Field(
         default=(), description="any of wandb, mlflow and tensorboard"
     )
     wandb: WandbConfig = WandbConfig()
     mlflow: MlflowConfig = MlflowConfig()
     force: bool = Field(default=False, description="start even if the plan says that it will fail")
+    verbose: bool = Field(default=False, description="show the libraries' own logs and warnings")
     merge: bool = Field(default=False, description="also write the merged model, to merged/")
     push_to_hub: str | None = Field(
         default=None, description="a repository for the result, made private if it is new"
@@ -134,8 +139,6 @@ class TuningConfig(Placement):
 
     def __init__(self, /, **settings: Any) -> None:
         settings = {name: written_out(name, value) for name, value in settings.items()}
-        if isinstance(settings.get("samples"), str):
-            settings["samples"] = [settings["samples"]]
         try:
             super().__init__(**settings)
         except pydantic.ValidationError as error:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import tasks
@@ -10,8 +10,9 @@ from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.data.rows import fitting_task, load_table
 from remotetune.recipes.data.table import Table
-from remotetune.recipes.inference import Inference, Location, Section
+from remotetune.recipes.inference import EngineChoice, Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
+from remotetune.recipes.noise import quietly
 from remotetune.recipes.notices import notice
 from remotetune.recipes.sections import TaskName
 from remotetune.recipes.sources import find_adapter
@@ -19,12 +20,13 @@ from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.layout import Layout
 
 
+@quietly
 def evaluate(
     model: Section,
     data: Section | Iterable[Any],
     *,
     adapter: Location | None = None,
-    engine: Literal["auto", "jax", "torch"] = "auto",
+    engine: EngineChoice = "auto",
     device: str = "auto",
     task: TaskName | None = None,
     dpo: Mapping[str, Any] | None = None,
@@ -51,6 +53,10 @@ def evaluate(
         prefers_pairs = dpo or reference or (inference.adapter and inference.adapter.task == "dpo")
         order: list[TaskName] = ["dpo", "sft"] if prefers_pairs else ["sft", "dpo"]
         task = "classify" if inference.labels else fitting_task(path, config.data, order)
+    if task != "dpo" and (dpo or reference):
+        notice(f"Warning: dpo and reference have no effect here, since the task is {task}.")
+    elif reference and config.dpo.reference_free:
+        notice("Warning: reference has no effect with dpo.reference_free.")
     rows = load_table(path, config.data, task)
     config = config.model_copy(update={"task": task})
     work = tasks.create(config, inference.model, Table(), rows, inference.labels)

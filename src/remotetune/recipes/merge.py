@@ -16,21 +16,18 @@ from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.inference import Location, Section, open_tuned
 from remotetune.recipes.models import Model
+from remotetune.recipes.noise import quietly
 from remotetune.recipes.notices import notice
+from remotetune.recipes.quantisation import quantised
 from remotetune.recipes.scratch import Scratch
 from remotetune.recipes.shards import HEAD, Shards, check_safetensors
 from remotetune.recipes.tensors import Tensor, grown
 
 # These store a linear module as [inputs, outputs].
 _TRANSPOSED_TYPES = ("gpt2", "openai-gpt")
-_NF4_BLOCK = 64
-# The sixteen values of nf4, to the precision that a report needs.
-_NF4 = np.array([
-    -1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0,
-    0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1,
-], np.float32)  # fmt: skip
 
 
+@quietly
 def merge(
     model: Section,
     adapter: Location,
@@ -128,7 +125,7 @@ class _Drift:
             exact = weight + change
             self.rounding += _squares(exact.astype(self.dtype).astype(np.float32) - exact)
         if self.quantize != "none":
-            self.quantising += _squares(_quantised(weight, self.quantize) - weight)
+            self.quantising += _squares(quantised(weight, self.quantize) - weight)
 
     def report(self) -> None:
         if self.rounding and self.change:
@@ -144,17 +141,6 @@ class _Drift:
                 f"{math.sqrt(self.quantising / self.weights):.1%}. "
                 "`remotetune evaluate` shows what that does to the loss."
             )
-
-
-def _quantised(weight: Tensor, kind: str) -> Tensor:
-    blocks = weight.reshape(-1, math.gcd(weight.shape[1], _NF4_BLOCK)) if kind == "nf4" else weight
-    scales = np.maximum(np.abs(blocks).max(1, keepdims=True), np.finfo(np.float32).tiny)
-    if kind == "nf4":
-        levels = _NF4[np.searchsorted((_NF4[1:] + _NF4[:-1]) / 2, blocks / scales)]
-    else:
-        levels = np.round(blocks / scales * 127) / 127
-    result: Tensor = (levels * scales).reshape(weight.shape)
-    return result
 
 
 def _squares(tensor: Tensor) -> float:

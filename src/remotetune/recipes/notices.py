@@ -1,13 +1,12 @@
-"""What a recipe tells the user, and what it keeps its libraries from telling them."""
+"""What a recipe tells the user."""
 
 import contextlib
 import contextvars
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sized
+from typing import TypeVar
 
-from tqdm import tqdm
+from remotetune.display.board import board
 
 T = TypeVar("T")
 
@@ -15,14 +14,25 @@ _SECONDS_BETWEEN_COUNTS = 15
 _collecting: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar(
     "notes", default=None
 )
+_label = contextvars.ContextVar("label", default="")
 
 
 def notice(message: str) -> None:
     """A line on standard error, above the progress bar if there is one."""
     if (notes := _collecting.get()) is None:
-        tqdm.write(message, file=sys.stderr)
+        board().say(_label.get() + message)
     elif message not in notes:
         notes.append(message)
+
+
+@contextlib.contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Starts each notice from within with `label`."""
+    token = _label.set(label)
+    try:
+        yield
+    finally:
+        _label.reset(token)
 
 
 @contextlib.contextmanager
@@ -43,24 +53,9 @@ def counting(items: Iterable[T], what: str, unit: str) -> Iterator[T]:
     for done, item in enumerate(items):
         if time.monotonic() > said_at + _SECONDS_BETWEEN_COUNTS:
             said_at = time.monotonic()
-            tqdm.write(f"{what}: {done:,}{total} {unit}.", file=sys.stderr)
+            board().say(f"{what}: {done:,}{total} {unit}.")
         yield item
 
 
 def size(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
-
-
-@contextlib.contextmanager
-def without_loading_bars() -> Iterator[None]:
-    """Hides transformers' own bars. A download, which can take minutes, keeps its bar."""
-    from transformers.utils import logging
-
-    def hidden(make: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
-        return make(*args, **{**kwargs, "disable": True})
-
-    previous = logging.set_tqdm_hook(hidden)
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(previous)

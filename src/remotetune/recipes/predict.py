@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
 from remotetune.errors import ModelError
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.data.table import Table
-from remotetune.recipes.inference import Inference, Location, Section
+from remotetune.recipes.inference import EngineChoice, Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
+from remotetune.recipes.noise import quietly
 from remotetune.recipes.tasks.classify import Classify
 from remotetune.recipes.training.layout import Layout
 
@@ -24,12 +24,13 @@ class Prediction:
     probabilities: dict[str, float] = field(repr=False)
 
 
+@quietly
 def predict(
     model: Section,
     texts: Sequence[str],
     *,
     adapter: Location | None = None,
-    engine: Literal["auto", "jax", "torch"] = "auto",
+    engine: EngineChoice = "auto",
     device: str = "auto",
     max_length: int = 2048,
 ) -> list[Prediction]:

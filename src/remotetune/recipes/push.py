@@ -5,11 +5,14 @@ from pathlib import Path
 
 from remotetune.errors import ConfigError, OutputError, RemoteTuneError
 from remotetune.recipes import hub
+from remotetune.recipes.causes import in_one_line
 from remotetune.recipes.folders import holds_weights
+from remotetune.recipes.noise import quietly
 from remotetune.recipes.notices import notice
 from remotetune.recipes.training.result import ADAPTER, MODEL, TuningResult
 
 
+@quietly
 def push(folder: str | os.PathLike[str], repository: str, *, private: bool = True) -> str:
     """Upload a folder in one commit, and return the repository's URL.
 
@@ -39,7 +42,7 @@ def push(folder: str | os.PathLike[str], repository: str, *, private: bool = Tru
         )
     except Exception as error:  # The client passes on those of its transport.
         raise OutputError(
-            f"Cannot push to {repository}: {' '.join(str(error).split())[:300]}\n"
+            f"Cannot push to {repository}: {in_one_line(error)}\n"
             f"  Check that HF_TOKEN may write there, then: remotetune push {given} {repository}"
         ) from None
     return str(created)
@@ -61,7 +64,9 @@ def check_push(repository: str) -> None:
     try:
         validate_repo_id(repository)
     except ValueError as error:
-        raise ConfigError(f"Cannot push to {repository!r}: {error}") from None
+        raise ConfigError(
+            f"Cannot push to {repository!r}: {error}\n  Name the repository as owner/name."
+        ) from None
     if not (hub.token() or get_token()):
         raise ConfigError(
             f"Pushing to {repository} needs a token.\n"

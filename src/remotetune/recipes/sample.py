@@ -1,22 +1,23 @@
 """A model's answers to prompts."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.engines.base import Sampling
-from remotetune.recipes.inference import Inference, Location, Section
+from remotetune.recipes.inference import EngineChoice, Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
+from remotetune.recipes.noise import quietly
 from remotetune.recipes.training import samples
 
 
+@quietly
 def sample(
     model: Section,
     prompts: Sequence[str],
     *,
     adapter: Location | None = None,
-    engine: Literal["auto", "jax", "torch"] = "auto",
+    engine: EngineChoice = "auto",
     device: str = "auto",
     system: str | None = None,
     template: bool = True,

@@ -53,7 +53,7 @@ def _text_or_off(value: object) -> object:
     return False if value in ("false", "False") else value
 
 
-def _listed(value: object) -> object:
+def listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
@@ -87,10 +87,12 @@ def _interval_or_time(value: object, parse: pydantic.ValidatorFunctionWrapHandle
     raise ValueError("should be a number of steps, 'epoch', or a time such as '90s' or '10m'")
 
 
+# A validator's second argument is what the JSON Schema allows.
 Location = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
-Names = Annotated[tuple[str, ...], BeforeValidator(separated)]
+Names = Annotated[tuple[str, ...], BeforeValidator(separated, list[str] | str)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
+_Steps = list[Count] | Count | str
 Interval = Annotated[
     Annotated[int, Field(ge=0)] | Literal["epoch"] | None, pydantic.WrapValidator(_interval)
 ]
@@ -109,7 +111,7 @@ class ModelConfig(Section):
     tokenizer: Location | None = Field(
         default=None, description="another name or folder for the tokenizer"
     )
-    add_tokens: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = Field(
+    add_tokens: Annotated[tuple[Text, ...], BeforeValidator(listed, list[Text] | Text)] = Field(
         default=(), description="tokens to add to the vocabulary, whose embeddings are trained"
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
@@ -252,7 +254,7 @@ class TrainConfig(Section):
     deterministic: bool = Field(
         default=False, description="on a GPU, use only kernels that repeat their results"
     )
-    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_step_numbers)] = Field(
+    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_step_numbers, _Steps)] = Field(
         default=(), description="steps to trace with the profiler, as in 3,5 or 3-5"
     )
 

@@ -26,7 +26,8 @@ Layer = dict[str, Any]
 
 FILE_FORMAT_VERSION = 1
 
-_RUN_FACTS = ("versions", "identity", "held_out_rows")
+# A file may hold these beside its settings: what became of a run, and an editor's schema.
+NOT_SETTINGS = ("versions", "identity", "held_out_rows", "$schema")
 _PREFIX = "REMOTETUNE_"
 _INPUT_PATHS = ("model.name", "model.tokenizer", "model.adapter", "data.path", "data.eval")
 
@@ -35,18 +36,29 @@ def resolve(
     source: ConfigSource, arguments: Mapping[str, Any], *, task: TaskName = "sft"
 ) -> TuningConfig:
     """`task` is the default for settings that name none."""
-    if isinstance(source, TuningConfig):
-        layers = [_from_environment(), _layer(source), _layer(arguments)]
-    else:
-        layers = [_from_file(source), _from_environment(), _layer(arguments)]
-    config = TuningConfig(**_merged([{"task": task}, *layers]))
+    layers = _layers(source, arguments)
+    config = TuningConfig(**merged([{"task": task}, *layers]))
     if config.data.path is None:
         if config.task != "sft" or config.data.columns or isinstance(config.data.eval, str):
             raise ConfigError("data.path is missing.\n  Name the file to train on.")
-        return TuningConfig(
-            **_merged([example.SETTINGS, *layers, {"data": {"path": example.DATA}}])
-        )
+        return TuningConfig(**merged([example.SETTINGS, *layers, {"data": {"path": example.DATA}}]))
     return config
+
+
+def shared_output(source: ConfigSource, arguments: Mapping[str, Any]) -> str | None:
+    """The output of settings that need not be complete."""
+    return TuningConfig(output=merged(_layers(source, arguments)).get("output")).output
+
+
+def as_layer(source: ConfigSource | Mapping[str, Any]) -> Layer:
+    return _layer(source) if isinstance(source, Mapping | TuningConfig) else _from_file(source)
+
+
+def nested(name: str, value: Any) -> Layer:
+    """One setting, by its dotted name."""
+    for key in reversed(name.split(".")):
+        value = {key: value}
+    return _layer(value)
 
 
 def from_text(pairs: Iterable[tuple[str, str]]) -> Layer:
@@ -65,10 +77,14 @@ def from_text(pairs: Iterable[tuple[str, str]]) -> Layer:
         elif (is_collection or is_section) and text.startswith(("[", "{")):
             with contextlib.suppress(ValueError):  # A prompt may start with a bracket too.
                 value = json.loads(text)
-        for key in reversed(name.split(".")):
-            value = {key: value}
-        layers.append(_layer(value))
-    return _merged(layers)
+        layers.append(nested(name, value))
+    return merged(layers)
+
+
+def _layers(source: ConfigSource, arguments: Mapping[str, Any]) -> list[Layer]:
+    if isinstance(source, TuningConfig):
+        return [_from_environment(), _layer(source), _layer(arguments)]
+    return [_from_file(source), _from_environment(), _layer(arguments)]
 
 
 def _layer(values: Mapping[str, Any] | pydantic.BaseModel) -> Layer:
@@ -83,7 +99,7 @@ def _layer(values: Mapping[str, Any] | pydantic.BaseModel) -> Layer:
     return layer
 
 
-def _merged(layers: Iterable[Layer]) -> Layer:
+def merged(layers: Iterable[Layer]) -> Layer:
     result: Layer = {}
     for layer in layers:
         train = layer.get("train")
@@ -105,12 +121,12 @@ def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> Layer:
 def _from_environment() -> Layer:
     pairs = []
     for variable, text in sorted(user_variables().items()):
-        section, nested, key = variable.removeprefix(_PREFIX).partition("__")
+        section, is_nested, key = variable.removeprefix(_PREFIX).partition("__")
         # Other variables share the prefix, but only a setting has two underscores.
         if (
             variable.startswith(_PREFIX)
             and text
-            and (nested or section.lower() in TuningConfig.model_fields)
+            and (is_nested or section.lower() in TuningConfig.model_fields)
         ):
             key = key if section == "ENV" else key.lower().replace("__", ".")
             pairs.append((f"{section.lower()}.{key}".rstrip("."), text))
@@ -126,9 +142,9 @@ def _from_file(source: str | os.PathLike[str] | None) -> Layer:
             "  Pass a dictionary as settings: run_tuning(**settings)"
         )
     path = Path(source).expanduser()
-    # An empty YAML section is null. A run's own config.json also says what became of the run.
+    # An empty YAML section is null.
     values = {key: value for key, value in _parse(path).items() if value is not None}
-    layer = _layer({key: value for key, value in values.items() if key not in _RUN_FACTS})
+    layer = _layer({key: value for key, value in values.items() if key not in NOT_SETTINGS})
     version = layer.pop("format_version", FILE_FORMAT_VERSION)
     if version != FILE_FORMAT_VERSION:
         raise ConfigError(

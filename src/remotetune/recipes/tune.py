@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from remotetune.errors import ConfigError
+from remotetune.recipes.noise import quiet
 from remotetune.recipes.run import Run
 from remotetune.recipes.sections import TaskName
 from remotetune.recipes.settings import ConfigSource, resolve
@@ -35,4 +36,5 @@ def _tune(task: TaskName, source: ConfigSource, settings: Mapping[str, Any]) -> 
             f"The settings have task={config.task!r}, and this is recipes.{task}().\n"
             f"  Call recipes.{config.task}(), or leave task out."
         )
-    return carry_out(Run.check(config, Sources.of(config)), OutputFolder.of(config))
+    with quiet(config.verbose):
+        return carry_out(Run.check(config, Sources.of(config)), OutputFolder.of(config))

@@ -54,6 +54,11 @@ class Plan:
         room = f" of {size(self.device_memory_bytes)}" if self.device_memory_bytes else ""
         return ", ".join([*work, f"about {size(self.memory_bytes)}{room} on each device"])
 
+    def _repr_html_(self) -> str:
+        from remotetune.recipes.reporting.plans import as_cell
+
+        return as_cell(self)
+
 
 def check_fits(plan: Plan, config: TuningConfig) -> None:
     if plan.fits is False and not config.force:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from remotetune.display.status import TRAINING
 from remotetune.errors import TrainingError
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.data import split
@@ -36,6 +37,7 @@ class Loop:
     task: Task
     layout: Layout
     config: TuningConfig
+    progress: Progress
 
     @property
     def schedule(self) -> Schedule:
@@ -59,7 +61,8 @@ class Loop:
         if late := [step for step in settings.profile_steps if step > schedule.steps]:
             notice(f"The run has {schedule.steps} steps, so step {late[0]} is not profiled.")
         started = time.monotonic() - (state.history[-1]["elapsed"] if state.history else 0)
-        with Progress(schedule.steps, state.step) as progress, ThreadPoolExecutor(1) as reader:
+        self.progress.begin(schedule.steps, state)
+        with ThreadPoolExecutor(1) as reader:
             for step, batch in enumerate(self._prefetched(state.step, reader), state.step + 1):
                 with contextlib.ExitStack() as stack:
                     if step in settings.profile_steps:
@@ -74,13 +77,15 @@ class Loop:
                 self.evaluate_if_due(state)
                 line["elapsed"] = time.monotonic() - started
                 record(line)
-                progress.show(line, state.tokens_per_second)
+                self.progress.stepped(state)
 
                 recent = state.history[-MOST_SKIPS_IN_A_ROW:]
                 if sum("skipped" in line for line in recent) == MOST_SKIPS_IN_A_ROW:
                     raise _diverged(f"{MOST_SKIPS_IN_A_ROW} steps in a row, up to step {step}")
                 if saver.is_due(schedule):
+                    self.progress.phase("saving", in_passing=True)
                     saver.save()
+                    self.progress.phase(TRAINING, in_passing=True)
                 self.layout.stop.check()
         if 2 * len(state.losses) < state.step:
             raise _diverged(f"{state.step - len(state.losses)} of {state.step} steps")
@@ -92,6 +97,7 @@ class Loop:
         schedule, step = self.schedule, state.step
         is_due = step == schedule.steps or schedule.is_due(self.config.train.eval_every, step)
         if step and is_due and "eval_loss" not in state.history[-1]:
+            self.progress.phase("evaluating", in_passing=True)
             state.history[-1] |= finite(self.task.evaluate(self.engine, self.layout))
 
     def _prefetched(self, start: int, reader: ThreadPoolExecutor) -> Iterator[Step]:

@@ -21,7 +21,7 @@ from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.notices import notice
 from remotetune.recipes.training import checkpoint
 from remotetune.recipes.training.bucket import Bucket
-from remotetune.recipes.training.result import ADAPTER, MODEL, Line, Sample, TuningResult
+from remotetune.recipes.training.result import ADAPTER, MODEL, REPORT, Line, Sample, TuningResult
 
 FORMAT_VERSION = 1
 
@@ -37,7 +37,7 @@ SUMMARY = "summary.json"
 UNREAD = "not read here"
 _LOCK = ".lock"
 # What a resumed run writes again.
-_REMADE = (SAMPLES, ADAPTER, MODEL, MERGED, TENSORBOARD)
+_REMADE = (SAMPLES, REPORT, ADAPTER, MODEL, MERGED, TENSORBOARD)
 _OURS = (METRICS, *_REMADE, PROFILE, checkpoint.FOLDER, SUMMARY, CONFIG)
 
 
@@ -55,10 +55,7 @@ class OutputFolder:
         is_url = "://" in output
         if output and not is_url:
             return cls(path or Path(output).expanduser().absolute())
-        # Inside a job, the job's own output folder is the one that is kept.
-        parent = Path(os.environ.get("REMOTETUNE_JOB_OUTPUT", "outputs")).absolute()
-        stem = Path(urls.shown(output) if is_url else config.model.name).name
-        path = path or parent / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        path = path or new_folder(Path(urls.shown(output) if is_url else config.model.name).name)
         return cls(path, Bucket(output, path) if is_url else None)
 
     @property
@@ -301,6 +298,13 @@ class OutputFolder:
             "overwritten.\n"
             "  Choose another output."
         )
+
+
+def new_folder(stem: str) -> Path:
+    """Where output goes that the user has named no place for."""
+    # Inside a job, the job's own output folder is the one that is kept.
+    parent = Path(os.environ.get("REMOTETUNE_JOB_OUTPUT", "outputs")).absolute()
+    return parent / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
 def _in_order(name: str) -> tuple[int, str]:

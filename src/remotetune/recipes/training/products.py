@@ -1,4 +1,4 @@
-"""Writes what a finished run leaves: its weights, samples, model card, summary and merge."""
+"""Writes what a finished run leaves: its weights, samples, card, report, summary and merge."""
 
 import dataclasses
 import statistics
@@ -12,13 +12,14 @@ from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.hub import Repository
 from remotetune.recipes.merge import write_merged
 from remotetune.recipes.notices import notice
+from remotetune.recipes.reporting import report
 from remotetune.recipes.run import Run
 from remotetune.recipes.team import Team
 from remotetune.recipes.training import output, provenance
 from remotetune.recipes.training.checkpoint import State
 from remotetune.recipes.training.loop import Loop
 from remotetune.recipes.training.output import OutputFolder
-from remotetune.recipes.training.result import ADAPTER, MODEL, Sample
+from remotetune.recipes.training.result import ADAPTER, MODEL, Sample, TuningResult
 
 
 def save_weights(run: Run, engine: Engine, folder: OutputFolder, team: Team) -> None:
@@ -47,14 +48,16 @@ def describe(run: Run, loop: Loop, state: State, answers: list[str], folder: Out
     """Ends with the summary, which marks the run as finished."""
     engine, task = loop.engine, loop.task
     folder.write_metrics(state.history)
-    answered = (
+    answered = [
         Sample(prompt.shown, state.answers_before.get(prompt.shown, ""), answer, prompt.expected)
         for prompt, answer in zip(task.prompts, answers, strict=True)
-    )
+    ]
     folder.write(output.SAMPLES, [dataclasses.asdict(sample) for sample in answered])
     summary = _summary(run, loop, state)
     card = folder.path / (ADAPTER if engine.initial else MODEL) / "README.md"
     card.write_text(provenance.model_card(run, summary), "utf-8")
+    result = TuningResult(folder.path, summary, state.history, answered)
+    result.report.write_text(report.as_page(result, folder.read(output.CONFIG)), "utf-8")
     folder.write(output.SUMMARY, summary)
 
 

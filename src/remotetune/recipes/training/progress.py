@@ -1,35 +1,32 @@
-"""A bar on a terminal, and plain lines elsewhere."""
+"""Turns what a run does into statuses, and hands them to whatever shows them."""
 
-import os
-import sys
+import collections
+import contextlib
+import dataclasses
+import math
 import time
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
-from tqdm import tqdm
-
-from remotetune.recipes.notices import notice
+from remotetune.display.board import board
+from remotetune.display.status import FINISHED, TRAINING, Points, Status
+from remotetune.recipes.training.checkpoint import State
 from remotetune.recipes.training.result import Line
 
-# A worker's output is a pipe. Its caller sets this to its own width if it has a terminal.
-WIDTH_VARIABLE = "REMOTETUNE_TERMINAL_WIDTH"
-
+_SECONDS_BETWEEN_STATUSES = 0.2
 _SECONDS_BETWEEN_LINES = 5
+# The time left follows the pace of this many steps, so that compiling the first is soon forgotten.
+_RECENT_STEPS = 30
 
 
 class Progress:
-    def __init__(self, steps: int, done: int = 0) -> None:
-        self._steps = steps
-        self._printed_at = 0.0
-        width = os.environ.get(WIDTH_VARIABLE)
-        self._bar = tqdm(
-            total=steps,
-            initial=done,
-            file=sys.stderr,
-            disable=not (width or sys.stderr.isatty()),
-            ncols=min(int(width) - 1, 100) if width else None,
-            bar_format="step {n}/{total} |{bar}| {desc} [{elapsed}<{remaining}]",
-        )
+    def __init__(self) -> None:
+        self._board = board()
+        self._status = Status("")
+        self._losses: Points = []
+        self._eval_losses: Points = []
+        self._step_ends = collections.deque[float](maxlen=_RECENT_STEPS)
+        self._shown_at = self._printed_at = -math.inf
 
     def __enter__(self) -> Self:
         return self
@@ -37,20 +34,59 @@ class Progress:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._bar.close()
+        if error is None:
+            self._show(phase=FINISHED, seconds_left=None)
+        with contextlib.suppress(OSError):
+            self._board.end()
 
-    def show(self, metrics: Line, tokens_per_second: float) -> None:
-        step = metrics["step"]
-        loss = "not finite" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
-        status = f"loss {loss}, {tokens_per_second:,.0f} tokens/s"
-        line = f"step {step}/{self._steps}: {status}"
-        due = time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES or step == self._steps
-        self._bar.set_description_str(status, refresh=False)
-        self._bar.update()
-        if metrics.get("eval_loss") is not None:
-            accuracy = metrics.get("eval_accuracy")
-            more = "" if accuracy is None else f", accuracy {accuracy:.1%}"
-            notice(f"{line}, eval loss {metrics['eval_loss']:.4f}{more}")
-        elif self._bar.disable and (due or step == 1):
-            self._printed_at = time.monotonic()
-            notice(line)
+    def phase(self, name: str, *, in_passing: bool = False) -> None:
+        """One that comes `in_passing`, between two steps, is not worth a line."""
+        self._show(phase=name, line="" if in_passing else f"{name.capitalize()}...")
+
+    def begin(self, steps: int, state: State) -> None:
+        """Training starts, or goes on after the steps of `state`."""
+        self._note(0, state.scores_before)
+        for line in state.history:
+            self._note(line["step"], line)
+        self._step_ends.append(time.monotonic())
+        self._show(phase=TRAINING, step=state.step, steps=steps)
+
+    def stepped(self, state: State) -> None:
+        line, now, ends = state.history[-1], time.monotonic(), self._step_ends
+        self._note(state.step, line)
+        steps_left = self._status.steps - state.step
+        since = ends[1] if len(ends) > 1 else ends[0]
+        pace = (now - since) / max(1, len(ends) - 1)
+        ends.append(now)
+        self._status = status = dataclasses.replace(
+            self._status,
+            phase=TRAINING,
+            step=state.step,
+            tokens_per_second=state.tokens_per_second,
+            seconds_left=steps_left * pace if steps_left else None,
+        )
+        is_evaluated = line.get("eval_loss") is not None
+        if is_evaluated or not steps_left or now > self._printed_at + _SECONDS_BETWEEN_LINES:
+            self._printed_at = now
+            figures = dataclasses.replace(status, eval_loss=line.get("eval_loss")).figures
+            if line.get("eval_accuracy") is not None:
+                figures.append(f"accuracy {line['eval_accuracy']:.1%}")
+            self._show(line=f"step {status.step}/{status.steps}: {', '.join(figures)}")
+        elif now > self._shown_at + _SECONDS_BETWEEN_STATUSES:
+            self._show()
+
+    def _note(self, step: int, scores: Line) -> None:
+        for name, points in (("loss", self._losses), ("eval_loss", self._eval_losses)):
+            if name in scores:
+                self._status = dataclasses.replace(self._status, **{name: scores[name]})
+            if scores.get(name) is not None:
+                points.append((step, float(f"{scores[name]:.6g}")))
+
+    def _show(self, *, line: str = "", **changes: Any) -> None:
+        self._status = dataclasses.replace(self._status, **changes)
+        self._board.show(
+            dataclasses.replace(
+                self._status, losses=self._losses, eval_losses=self._eval_losses, line=line
+            )
+        )
+        self._losses, self._eval_losses, self._shown_at = [], [], time.monotonic()

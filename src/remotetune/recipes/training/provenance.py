@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from remotetune import urls
+from remotetune.recipes.reporting import figures
 from remotetune.recipes.run import Run
 from remotetune.recipes.training.loop import Loop
 from remotetune.recipes.training.output import FORMAT_VERSION
@@ -69,12 +70,7 @@ def model_card(run: Run, summary: dict[str, Any]) -> str:
         "Steps": f"{summary['steps']:,}, of {run.config.train.batch_size} rows each",
         "Engine": run.engine + ("" if quantize == "none" else f", on {quantize} weights"),
     }
-    if summary["eval_loss"] is not None and summary["eval_loss_before"] is not None:
-        facts["Eval loss"] = (
-            f"{summary['eval_loss_before']:.4f} before, {summary['eval_loss']:.4f} after"
-        )
-    if summary.get("eval_accuracy") is not None:
-        facts["Eval accuracy"] = f"{summary['eval_accuracy']:.1%}"
+    facts.update(figures.evaluation(summary))
     title = "LoRA adapter for" if is_adapter else "Tuned from"
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {title} {os.path.basename(base)}\n\n"

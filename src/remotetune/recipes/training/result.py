@@ -8,6 +8,7 @@ from typing import Any
 
 ADAPTER = "adapter"
 MODEL = "model"
+REPORT = "report.html"
 
 # A line of metrics.jsonl.
 Line = dict[str, Any]
@@ -42,3 +43,13 @@ class TuningResult:
         """A PEFT adapter with the tokenizer and a model card, or with rank 0 a whole model."""
         is_whole = self.metrics.get("weights") == MODEL
         return self.output / (MODEL if is_whole else ADAPTER)
+
+    @property
+    def report(self) -> Path:
+        """One self-contained page with the curves, the samples and the settings."""
+        return self.output / REPORT
+
+    def _repr_html_(self) -> str:
+        from remotetune.recipes.reporting.report import as_cell
+
+        return as_cell(self)

@@ -11,6 +11,7 @@ from pathlib import Path
 from remotetune.recipes import engines, example, mesh, tasks, tracking
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.memory import explaining_memory_errors
+from remotetune.recipes.noise import quiet
 from remotetune.recipes.notices import notice, size
 from remotetune.recipes.planning.fit import Fit
 from remotetune.recipes.push import push_result
@@ -22,6 +23,7 @@ from remotetune.recipes.training.layout import Layout
 from remotetune.recipes.training.lease import Lease
 from remotetune.recipes.training.loop import Loop
 from remotetune.recipes.training.output import OutputFolder
+from remotetune.recipes.training.progress import Progress
 from remotetune.recipes.training.result import Line, TuningResult, finite
 from remotetune.recipes.training.saver import Saver
 from remotetune.recipes.training.stopping import Stopped, exit_as_terminated
@@ -39,8 +41,9 @@ def carry_out(run: Run, folder: OutputFolder) -> TuningResult:
 
 
 def _take_part(run: Run, folder: OutputFolder, meeting: Path | None = None) -> TuningResult:
-    team = engines.join(run.engine, run.config.device, meeting)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(quiet(run.config.verbose))
+        team = engines.join(run.engine, run.config.device, meeting)
         stack.enter_context(explaining_memory_errors())
         if not team.leads:
             folder = OutputFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -63,7 +66,8 @@ def _take_part(run: Run, folder: OutputFolder, meeting: Path | None = None) -> T
             if team.by_leader(is_finished):
                 team.by_leader(lambda: products.merge(run, folder))
             else:
-                _train(run, folder, team)
+                with Progress() as progress:
+                    _train(run, folder, team, progress)
         except Stopped:
             # Once one process has gone, a launcher soon ends the rest.
             team.by_leader(claim.close)
@@ -78,7 +82,7 @@ def _publish(run: Run, folder: OutputFolder) -> TuningResult:
     return result
 
 
-def _train(run: Run, folder: OutputFolder, team: Team) -> None:
+def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> None:
     config = run.config
     saved = _last_checkpoint(folder, team)
     run = run.at_revision(saved.state.revision) if saved else run
@@ -89,11 +93,13 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
     )
     for note in run.notes:
         notice(note)
+    progress.phase("tokenizing")
     task = tasks.create(config, run.model, run.train_rows, run.eval_rows, run.labels)
     Fit.of(run, task, engines.site(run.engine, config, team)).check()
+    progress.phase("loading")
     engine = _load_engine(run, team)
     layout = Layout.choose(engine, config, task.run_lengths, team, paired=task.paired)
-    loop = Loop(engine, task, layout, config)
+    loop = Loop(engine, task, layout, config, progress)
     settings = provenance.stored_config(run, loop)
     if saved:
         engine.restore(team.lend(saved.weights), team.lend(saved.optimizer))
@@ -123,13 +129,16 @@ def _train(run: Run, folder: OutputFolder, team: Team) -> None:
         ):
             loop.run(state, record, saver, folder.path / output.PROFILE)
         # Saved before anything else can fail.
+        progress.phase("saving")
         products.save_weights(run, engine, folder, team)
         team.by_leader(folder.try_publishing)
-        answers = task.answers(engine, loop.layout)
+        answers = _answers(loop)
 
         def conclude() -> None:
             products.describe(run, loop, state, answers, folder)
             trackers.finish(folder.result())
+            if config.merge:
+                progress.phase("merging")
             try:
                 products.merge(run, folder)
             finally:
@@ -154,13 +163,18 @@ def _begin(run: Run, loop: Loop) -> State:
     task, engine, layout = loop.task, loop.engine, loop.layout
     used = engine.memory().used_bytes
     run_id = layout.team.broadcast(os.urandom(8).hex())
+    loop.progress.phase("evaluating", in_passing=not task.held_out)
     scores = task.begin(engine, layout, loop.batches(0, loop.schedule.steps_per_epoch))
     if scores:
         notice(f"Before tuning, the eval loss is {scores['eval_loss']:.4f}.")
-    answers = dict(
-        zip((prompt.shown for prompt in task.prompts), task.answers(engine, layout), strict=True)
-    )
+    answers = dict(zip((prompt.shown for prompt in task.prompts), _answers(loop), strict=True))
     return State(run_id, run.model.repository.revision, finite(scores), answers, used)
+
+
+def _answers(loop: Loop) -> list[str]:
+    if loop.task.prompts:
+        loop.progress.phase("sampling")
+    return loop.task.answers(loop.engine, loop.layout)
 
 
 def _load_engine(run: Run, team: Team) -> Engine:

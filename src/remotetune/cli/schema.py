@@ -1,0 +1,46 @@
+"""`remotetune schema`, and the settings as that schema gives them.
+
+Help and completion read the stored schema, since importing the settings' classes takes longer
+than either may.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from remotetune.cli.printing import AddCommand
+
+_FILE = Path(__file__).parents[1] / "config.schema.json"
+
+
+class Flag(NamedTuple):
+    name: str
+    help: str
+    choices: list[str]
+    is_switch: bool
+
+
+def add_commands(add: AddCommand) -> None:
+    add("schema", help="print the JSON Schema of a file of settings").set_defaults(run=_print)
+
+
+def flags() -> list[Flag]:
+    return list(_flags(json.loads(_FILE.read_bytes()), "--"))
+
+
+def _print(_: argparse.Namespace) -> None:
+    print(_FILE.read_text("utf-8"), end="")
+
+
+def _flags(section: Mapping[str, Any], prefix: str) -> Iterator[Flag]:
+    for key, schema in section["properties"].items():
+        if "properties" in schema:
+            yield from _flags(schema, f"{prefix}{key}.")
+        elif "default" in schema:  # What has none is no setting.
+            default, choices = schema["default"], [one for one in schema.get("enum", ()) if one]
+            shown = default[0] if isinstance(default, list) and default else default
+            words = "; ".join(filter(None, [schema["description"], "|".join(choices)]))
+            words += "" if default in (None, [], {}) else f" [{shown}]"
+            yield Flag(prefix + key, words, choices, isinstance(default, bool))

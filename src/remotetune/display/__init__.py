@@ -1,0 +1,1 @@
+"""Shows runs and jobs: as plain lines, on a terminal, in a notebook and on a page."""

@@ -1,0 +1,72 @@
+"""Where runs say what they do. The plain board prints lines, and the others redraw."""
+
+import contextlib
+import os
+import sys
+from typing import TextIO
+
+from remotetune.display.status import Status, marked, writes_to_job_log
+from remotetune.display.text import as_text
+
+
+class Board:
+    """`label` tells the jobs of one call apart."""
+
+    def show(self, status: Status, label: str = "") -> None:
+        if status.line:
+            self.say(label + status.line)
+
+    def say(self, text: str) -> None:
+        """A line in remotetune's own voice, which may quote data."""
+        self.write(f"{as_text(text)}\n", sys.stderr)
+
+    def write(self, text: str, file: TextIO) -> None:
+        """A job's own output, as it is."""
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        print(text.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)
+
+    def refresh(self) -> None:
+        """Draw what has been put off."""
+
+    def end(self, label: str = "") -> None:
+        """That run has ended, in whatever way."""
+
+
+class _JobLog(Board):
+    """Leaves the drawing to the job's caller."""
+
+    def show(self, status: Status, label: str = "") -> None:
+        if label:  # The caller has one row for this job, and these are the job's own jobs.
+            super().show(status, label)
+        else:
+            self.write(marked(status), sys.stderr)
+
+    def say(self, text: str) -> None:
+        self.write(marked(text), sys.stderr)
+
+
+def board() -> Board:
+    """A new one, of the kind that suits this process."""
+    if writes_to_job_log():
+        return _JobLog()
+    if _is_notebook():
+        from remotetune.display.notebook import NotebookBoard
+
+        return NotebookBoard()
+    if _is_terminal():
+        from remotetune.display.terminal import TerminalBoard
+
+        return TerminalBoard()
+    return Board()
+
+
+def _is_notebook() -> bool:
+    """Jupyter, Colab and VS Code all give IPython a kernel, whose streams stand in for ours."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel") and hasattr(sys.stderr, "pub_thread")
+
+
+def _is_terminal() -> bool:
+    with contextlib.suppress(AttributeError, ValueError):
+        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    return False

@@ -1,0 +1,87 @@
+"""One output of a cell, redrawn in place: a bar for each run, and their curves.
+
+It is plain HTML, so it needs no widget extension and stays in the saved notebook.
+"""
+
+import math
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from markupsafe import Markup
+
+from remotetune.display import charts, html
+from remotetune.display.board import Board
+from remotetune.display.status import FINISHED, Course, Status
+from remotetune.display.text import as_text
+
+# Jupyter's server stops passing on a kernel's output when too much comes at once.
+_SECONDS_BETWEEN_DRAWINGS = 0.5
+
+
+class NotebookBoard(Board):
+    def __init__(self) -> None:
+        self._courses: dict[str, Course] = {}
+        self._handle: Any = None
+        self._drawn_at = -math.inf
+        self._is_stale = False
+
+    def show(self, status: Status, label: str = "") -> None:
+        course = self._courses.setdefault(label, Course())
+        is_new_phase = status.phase != course.latest.phase
+        course.add(status)
+        self._is_stale = True
+        self._draw() if is_new_phase else self.refresh()
+        if status.phase == FINISHED and not label:  # The job may go on to another run.
+            self._courses, self._handle = {}, None
+
+    def say(self, text: str) -> None:
+        # A notebook paints standard error red.
+        self.write(f"{as_text(text)}\n", sys.stderr if "Warning: " in text else sys.stdout)
+
+    def refresh(self) -> None:
+        if time.monotonic() > self._drawn_at + _SECONDS_BETWEEN_DRAWINGS:
+            self._draw()
+
+    def end(self, label: str = "") -> None:
+        if (course := self._courses.get(label)) and (last := course.latest).phase != FINISHED:
+            course.add(Status("stopped", last.step, last.steps, last.loss, last.eval_loss))
+            self._is_stale = True
+        self._draw()
+
+    def _draw(self) -> None:
+        from IPython.display import display
+
+        if not self._is_stale:
+            return
+        bundle = {
+            "text/html": html.fragment(progress(self._courses)),
+            "text/plain": "\n".join(_in_words(*each) for each in self._courses.items()),
+        }
+        if self._handle:
+            self._handle.update(bundle, raw=True)
+        else:
+            self._handle = display(bundle, raw=True, display_id=True)
+        self._drawn_at, self._is_stale = time.monotonic(), False
+
+
+def progress(courses: Mapping[str, Course]) -> Markup:
+    """The bars and the curves of these runs, by their labels."""
+    bars = Markup().join(
+        Markup('<div class="run"><progress max="{}" value="{}"></progress> {}</div>').format(
+            course.latest.steps or 1, course.latest.step, _in_words(label, course)
+        )
+        for label, course in courses.items()
+    )
+    if list(courses) == [""]:
+        curves = {"loss": courses[""].losses, "eval loss": courses[""].eval_losses}
+    else:
+        curves = {label.strip(): course.losses for label, course in courses.items()}
+    return bars + charts.row(charts.chart("Loss", curves))
+
+
+def _in_words(label: str, course: Course) -> str:
+    status = course.latest
+    step = [f"step {status.step}/{status.steps}"] if status.steps else []
+    return ", ".join([f"{label}{status.phase}", *step, *status.figures])

@@ -1,0 +1,97 @@
+"""How far a run has come, and how that travels from a job to its caller.
+
+A job's log reaches the caller on every target, so a status travels as a marked line of it.
+"""
+
+import json
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import Self
+
+from remotetune.display.text import clock
+
+# A line of a job's output that starts with this goes on in JSON. Stored logs hold such lines.
+MARK = "\x1eremotetune-1 "
+# Names the pipe that is a job's log. A process that writes to anything else marks no lines.
+_PIPE_VARIABLE = "REMOTETUNE_JOB_LOG"
+
+TRAINING = "training"
+FINISHED = "finished"
+
+Points = list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Status:
+    phase: str
+    step: int = 0
+    steps: int = 0
+    loss: float | None = None
+    eval_loss: float | None = None
+    tokens_per_second: float | None = None
+    seconds_left: float | None = None
+    # What the curves have gained since the last status.
+    losses: Points = field(default_factory=list)
+    eval_losses: Points = field(default_factory=list)
+    # What to print where nothing can be redrawn. Most statuses are not worth a line.
+    line: str = ""
+
+    @property
+    def figures(self) -> list[str]:
+        """The most wanted first, since a narrow terminal cuts the end."""
+        forms = (
+            ("loss {:.4f}".format, self.loss),
+            ("{:,.0f} tokens/s".format, self.tokens_per_second),
+            (lambda seconds: f"{clock(seconds)} left", self.seconds_left),
+            ("eval loss {:.4f}".format, self.eval_loss),
+        )
+        return [form(value) for form, value in forms if value is not None]
+
+
+@dataclass
+class Course:
+    """The statuses of a run, added up."""
+
+    latest: Status = Status("")
+    losses: dict[int, float] = field(default_factory=dict)
+    eval_losses: dict[int, float] = field(default_factory=dict)
+
+    def add(self, status: Status) -> Self:
+        # A run that starts again sends what it keeps of its curves anew.
+        if status.step < self.latest.step:
+            self.losses, self.eval_losses = {}, {}
+        self.latest = status
+        self.losses.update(status.losses)
+        self.eval_losses.update(status.eval_losses)
+        return self
+
+
+def marked(said: Status | str) -> str:
+    return f"{MARK}{json.dumps(said if isinstance(said, str) else vars(said))}\n"
+
+
+def unmarked(line: str) -> Status | str | None:
+    """None for a line that was torn, or in which a secret's mask has replaced some digits."""
+    try:
+        said = json.loads(line.removeprefix(MARK))
+        return said if isinstance(said, str) else Status(**said)
+    except (ValueError, TypeError):
+        return None
+
+
+def declare_job_log() -> None:
+    """Say that standard error is a job's log, to this process and its children."""
+    os.environ[_PIPE_VARIABLE] = _pipe()
+
+
+def writes_to_job_log() -> bool:
+    return _PIPE_VARIABLE in os.environ and os.environ[_PIPE_VARIABLE] == _pipe()
+
+
+def _pipe() -> str:
+    try:
+        found = os.fstat(sys.stderr.fileno())
+    except (OSError, ValueError, AttributeError):  # It has been replaced by an object in memory.
+        return ""
+    return f"{found.st_dev}:{found.st_ino}"

@@ -1,0 +1,169 @@
+"""`compare`: runs side by side."""
+
+import itertools
+import os
+import string
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from remotetune.display import charts, html, plots, text
+from remotetune.display.scales import Curves
+from remotetune.errors import ConfigError, OutputError
+from remotetune.recipes.notices import notice, size
+from remotetune.recipes.reporting import figures
+from remotetune.recipes.reporting.stored import StoredRun, in_words, read_runs
+from remotetune.recipes.training.result import Line, TuningResult
+
+Named = TuningResult | str | os.PathLike[str]
+
+_FORMS: dict[str, Any] = {
+    "steps": "{:,}".format,
+    "train_loss": "{:.4f}".format,
+    "eval_loss_before": "{:.4f}".format,
+    "eval_loss": "{:.4f}".format,
+    "eval_accuracy": "{:.1%}".format,
+    "tokens_per_second": "{:,.0f}".format,
+    "peak_memory_bytes": size,
+}
+# Files that have one name in two runs may still differ.
+_CONTENTS = {
+    "data.path": "data.path",
+    "data.eval": "data.eval",
+    "model.adapter": "model.adapter",
+    "model.name": "model.files",
+}
+_TITLE = "Runs compared"
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    """`settings` are those in which the runs differ. `metrics` is empty until it has finished."""
+
+    name: str
+    output: str
+    settings: dict[str, Any]
+    metrics: dict[str, Any]
+    history: list[Line] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Prints as a table and curves, and a notebook draws them."""
+
+    runs: list[ComparedRun]
+
+    def __str__(self) -> str:
+        keys = itertools.cycle(string.ascii_uppercase + string.ascii_lowercase)
+        names = [f"{key} {run.name}" for key, run in zip(keys, self.runs, strict=False)]
+        drawn = (plots.plot(title, self._curves(title, names)) for title in ("Loss", "Eval loss"))
+        header, rows = self._table(names)
+        return "\n\n".join(filter(None, [text.table([header, *rows]), *drawn]))
+
+    def _repr_html_(self) -> str:
+        return html.fragment(*self._parts())
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write it as one self-contained page. Only an earlier such page is replaced."""
+        path = Path(path).expanduser()
+        try:
+            if path.exists() and f"<title>{_TITLE}</title>".encode() not in path.read_bytes():
+                raise OutputError(f"{path} exists, and is no comparison.\n  Choose another name.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(html.page(_TITLE, *self._parts()), "utf-8")
+        except OSError as error:
+            raise OutputError(
+                f"Cannot write {path}: {error.strerror}.\n  Choose another name."
+            ) from None
+        return path
+
+    def _parts(self) -> list[Markup]:
+        names = [run.name for run in self.runs]
+        header, rows = self._table(names)
+        titles = ("Loss", "Eval loss", "Eval accuracy", "Learning rate")
+        drawn = (charts.chart(title, self._curves(title, names)) for title in titles)
+        return [html.table(rows, header), charts.row(*drawn)]
+
+    def _table(self, names: Sequence[str]) -> tuple[list[str], list[list[str]]]:
+        shown = [
+            key for key in _FORMS if any(run.metrics.get(key) is not None for run in self.runs)
+        ]
+        shown = shown or ["steps"]
+        rows = [
+            [name, *map(in_words, run.settings.values()), *(_figure(run, key) for key in shown)]
+            for name, run in zip(names, self.runs, strict=True)
+        ]
+        return ["run", *self.runs[0].settings, *(key.removesuffix("_bytes") for key in shown)], rows
+
+    def _curves(self, title: str, names: Sequence[str]) -> Curves:
+        each = (figures.curves(run.history, run.metrics)[title] for run in self.runs)
+        return dict(zip(names, each, strict=True))
+
+
+def compare(*runs: Named | Iterable[Named | Exception]) -> Comparison:
+    """The settings in which runs differ, with their metrics and curves.
+
+    A run is a `TuningResult`, or its output folder or bucket URL. A sweep's folder, or the list
+    that `run_tuning.map` gives, stands for all of its runs.
+    """
+    found = {run.location: run for location in _locations(runs) for run in read_runs(location)}
+    if not found:
+        raise ConfigError("There are no runs to compare.\n  Name their output folders.")
+    stored = list(found.values())
+    settings = _differences(stored)
+    return Comparison(
+        [
+            ComparedRun(name, run.location, own, run.summary, run.history)
+            for name, run, own in zip(_names(list(found)), stored, settings, strict=True)
+        ]
+    )
+
+
+def _locations(runs: Iterable[object]) -> Iterator[str]:
+    for run in runs:
+        if isinstance(run, TuningResult):
+            yield str(run.output)
+        elif isinstance(run, str | os.PathLike):
+            yield os.fspath(run)
+        elif isinstance(run, Exception):
+            notice(f"A run that failed with {type(run).__name__} is left out.")
+        elif isinstance(run, Iterable) and not isinstance(run, bytes):
+            yield from _locations(run)
+        else:
+            raise ConfigError(
+                f"A {type(run).__name__} is not a run.\n"
+                "  Pass a TuningResult or an output folder. A job's result() is one."
+            )
+
+
+def _differences(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
+    def differ(values: Iterable[object]) -> bool:
+        return any(one != other for one, other in itertools.pairwise(values))
+
+    found: list[dict[str, Any]] = [{} for _ in runs]
+    for name in runs[0].settings:
+        values = [run.settings[name] for run in runs]
+        if not differ(values) and name in _CONTENTS:
+            values = [run.identity.get(_CONTENTS[name]) for run in runs]
+        if differ(values) and name not in ("output", "verbose"):
+            for own, value in zip(found, values, strict=True):
+                own[name] = value
+    return found
+
+
+def _names(locations: Sequence[str]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    for length in itertools.count(1):
+        names = ["/".join(location.split("/")[-length:]) for location in locations]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
+def _figure(run: ComparedRun, key: str) -> str:
+    if key == "steps" and not run.metrics:
+        return f"{len(run.history):,}, unfinished"
+    return "" if run.metrics.get(key) is None else _FORMS[key](run.metrics[key])

@@ -1,0 +1,84 @@
+"""A finished run as report.html, and as a notebook shows it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from markupsafe import Markup
+
+from remotetune.display import charts, html
+from remotetune.display.text import clock
+from remotetune.recipes.notices import size
+from remotetune.recipes.reporting import figures
+from remotetune.recipes.reporting.stored import in_words, settings_of
+from remotetune.recipes.training.result import TuningResult
+
+_UNSET: tuple[object, ...] = (None, [], {})
+
+
+def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
+    """`config` is the run's config.json."""
+    settings = settings_of(config)
+    model = settings["model.name"].rstrip("/").rpartition("/")[2]
+    given = [(name, in_words(value)) for name, value in settings.items() if value not in _UNSET]
+    return html.page(
+        f"{model}, tuned with {config['task']}",
+        html.tiles(figures.outcome(result.metrics)),
+        _charts(result),
+        html.element("h2", "Samples") if result.samples else Markup(),
+        _samples(result),
+        html.element("h2", "Speed and memory"),
+        html.table(_costs(result)),
+        html.element("h2", "Settings"),
+        html.table(given),
+        html.element("h2", "Versions"),
+        html.table(list(config["versions"].items())),
+    )
+
+
+def as_cell(result: TuningResult) -> str:
+    places = [(result.adapter.name.capitalize(), result.adapter), ("Report", result.report)]
+    return html.fragment(
+        html.table([*figures.outcome(result.metrics), *places]),
+        _charts(result, "Loss", "Eval loss", "Eval accuracy"),
+        _samples(result),
+    )
+
+
+def _charts(result: TuningResult, *only: str) -> Markup:
+    curves = figures.curves(result.history, result.metrics)
+    return charts.row(*(charts.chart(title, {title: curves[title]}) for title in only or curves))
+
+
+def _samples(result: TuningResult) -> Markup:
+    if not result.samples:
+        return Markup()
+    count = 3 + any(sample.expected is not None for sample in result.samples)
+    rows = [
+        [one.prompt, one.before, one.after, one.expected or ""][:count] for one in result.samples
+    ]
+    return html.table(rows, ["Prompt", "Before", "After", "Expected"][:count], of_texts=True)
+
+
+def _costs(result: TuningResult) -> list[tuple[str, str]]:
+    metrics = result.metrics
+    mesh = ", ".join(f"{axis}={count}" for axis, count in metrics["mesh"].items())
+    lost = (f"{metrics[f'{how}_rows']:,} {how}" for how in ("truncated", "dropped", "skipped"))
+    return [
+        ("Device", f"{metrics['device']}, with {metrics['engine']}; {mesh}"),
+        ("Training", f"{metrics['steps']:,} steps in {clock(result.history[-1]['elapsed'])}"),
+        ("Speed", f"{metrics['tokens_per_second']:,.0f} of the rows' own tokens a second"),
+        (
+            "Memory",
+            f"{size(metrics['memory_before_bytes'])} before, {size(metrics['peak_memory_bytes'])} "
+            f"at the peak, {size(metrics['memory_after_bytes'])} after",
+        ),
+        (
+            "Weights",
+            f"{size(metrics['weight_bytes'])}; {metrics['trainable_parameters']:,} are trained",
+        ),
+        (
+            "Rows",
+            f"{metrics['train_rows']:,} to train on, {metrics['eval_rows']:,} to evaluate on; "
+            + ", ".join(lost),
+        ),
+    ]

@@ -1,0 +1,34 @@
+"""The JSON Schema of a file of settings. `python -m remotetune.recipes.schema` stores it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from remotetune.recipes.config import SHORTHANDS, TuningConfig
+from remotetune.recipes.sections import Section
+from remotetune.recipes.settings import FILE_FORMAT_VERSION, NOT_SETTINGS
+
+FILE = Path(__file__).parents[1] / "config.schema.json"
+
+
+def generate() -> str:
+    schema = _of_section(TuningConfig)
+    schema["properties"] |= {"format_version": {"const": FILE_FORMAT_VERSION}}
+    schema["properties"] |= {name: {"description": "ignored"} for name in NOT_SETTINGS}
+    head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "remotetune settings"}
+    return json.dumps(head | schema, indent=1) + "\n"
+
+
+def _of_section(kind: type[Section]) -> dict[str, Any]:
+    properties = kind.model_json_schema()["properties"]
+    for name, field in kind.model_fields.items():
+        properties[name].pop("title", None)
+        if isinstance(field.default, Section):
+            # An empty YAML section is null.
+            kinds = ["object", "null", *["string"] * (name in SHORTHANDS)]
+            properties[name] = _of_section(type(field.default)) | {"type": kinds}
+    return {"type": "object", "additionalProperties": False, "properties": properties}
+
+
+if __name__ == "__main__":
+    FILE.write_text(generate(), "utf-8")

@@ -1,0 +1,86 @@
+"""The members of a sweep: each one's settings, name and output."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from remotetune.errors import ConfigError
+from remotetune.recipes.config import SHORTHANDS, TuningConfig
+from remotetune.recipes.settings import ConfigSource, Layer, as_layer, merged, nested, shared_output
+from remotetune.recipes.training.output import new_folder
+
+MemberSource = Mapping[str, Any] | TuningConfig | str | os.PathLike[str]
+
+_LONGEST_NAME = 80
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    settings: Layer
+
+
+def members_of(
+    sources: Iterable[MemberSource], config: ConfigSource, shared: Mapping[str, Any]
+) -> list[Member]:
+    """A name comes from the member alone, so that a longer sweep finds the runs of a shorter."""
+    if isinstance(sources, Mapping | str | TuningConfig) or not isinstance(sources, Iterable):
+        raise _not_settings(f"takes a list, and not a {type(sources).__name__}")
+    common = as_layer(shared)
+    parent = shared_output(config, common) or str(new_folder("sweep"))
+    members: dict[str, Member] = {}
+    for source in sources:
+        own = _own_settings(source)
+        name = Path(source).stem if isinstance(source, str | os.PathLike) else _name(own)
+        output = os.fspath(own.get("output") or f"{parent.rstrip('/')}/{name}")
+        if output in members:
+            raise ConfigError(
+                f"Two members of the sweep would both write to {output}.\n"
+                "  Drop one, or give each a seed or an output of its own."
+            )
+        name = Path(output).name
+        members[output] = Member(name, merged([common, own, {"output": output}]))
+    return list(members.values())
+
+
+def _own_settings(source: object) -> Layer:
+    if isinstance(source, Mapping):
+        return merged(nested(str(name), value) for name, value in source.items())
+    if isinstance(source, TuningConfig | str | os.PathLike):
+        return as_layer(source)
+    raise _not_settings(f"takes a list of settings, and {source!r} is none")
+
+
+def _not_settings(problem: str) -> ConfigError:
+    return ConfigError(
+        f"run_tuning.map {problem}.\n"
+        '  For example: run_tuning.map([{"lora.rank": 8}, {"lora.rank": 32}], data="train.jsonl")'
+    )
+
+
+def _name(settings: Layer) -> str:
+    """Such as `learning_rate=0.001,rank=8`. One that has to leave something out ends in a hash."""
+    pairs = sorted(_leaves(settings, ()), key=lambda pair: pair[0])
+    words = []
+    for path, value in pairs:
+        key = path[0] if SHORTHANDS.get(path[0]) == path[-1] else path[-1]
+        words.append(key if path[0] == "env" else f"{key}={value}")
+    short = (re.sub(r"=.*/(?=.)", "=", word) for word in words)
+    name = ",".join(re.sub(r"[^\w.=+-]+", "_", word) for word in short)[:_LONGEST_NAME]
+    if name == ",".join(words) and "env" not in settings:
+        return name or "shared"
+    return f"{name}-{hashlib.sha256(ascii(pairs).encode()).hexdigest()[:6]}"
+
+
+def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _leaves(inner, (*path, str(key)))
+    elif isinstance(value, list | tuple):
+        yield path, "+".join(map(str, value))
+    elif value is not None or path not in (("train", "steps"), ("train", "epochs")):
+        yield path, str(value)
