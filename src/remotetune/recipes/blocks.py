@@ -4,21 +4,19 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import engines, folders
 from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.config import EngineName, TuningConfig
 from remotetune.recipes.engines.base import DeviceMemory
-from remotetune.recipes.inference import Location, Section
+from remotetune.recipes.inference import EngineChoice, Location, Section
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline
 from remotetune.recipes.scratch import Scratch
 from remotetune.recipes.sources import find_adapter
 from remotetune.recipes.team import place_in_launch
-
-EngineChoice = Literal["auto", "jax", "torch"]
 
 # Where each model of `load_model` and `apply_lora` came from.
 _origins: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()

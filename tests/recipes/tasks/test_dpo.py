@@ -172,6 +172,15 @@ def test_evaluate_gives_the_runs_own_scores_against_the_parent(tune, checkpoint)
     assert {"eval_loss", "eval_accuracy", "eval_reward_margin"} < scores.keys()
 
 
+def test_evaluate_says_when_it_has_no_use_for_a_reference(checkpoint, capsys):
+    for rows, dpo, said in (
+        (tiny.ORDERS, None, "since the task is sft"),
+        (tiny.PAIRS, {"reference_free": True}, "no effect with dpo.reference_free"),
+    ):
+        recipes.evaluate(checkpoint("llama"), rows[:1], dpo=dpo, reference="parent")
+        assert said in capsys.readouterr().err
+
+
 def test_full_tuning_starts_at_ln_2_and_learns(tune, checkpoint):
     result = tune(task="dpo", lora={"rank": 0}, train={"steps": 5, "learning_rate": 1e-4})
     assert column(result)[0] == pytest.approx(math.log(2))
