@@ -16,8 +16,9 @@ demo: $(VENV)/torch.installed
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not long'
 
-# The scripts in recipes/, and the other runs that take several processes.
+# The examples, the notebook, the report in Chromium, and the runs that take several processes.
 test-long: install
+	@command -v chromium >/dev/null || tests/debian.sh chromium
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 # Every mesh, twenty kills on each engine, and what else is too slow for CI.

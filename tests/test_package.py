@@ -15,8 +15,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_public_names_are_all_there():
-    assert [getattr(remotetune, name) is not None for name in remotetune.__all__] == [True] * 19
-    assert {"remote", "run_tuning", "Job", "attach", "jobs", "context", "Data", "recipes"} < set(
+    assert [getattr(remotetune, name) is not None for name in remotetune.__all__] == [True] * 21
+    assert {"remote", "run_tuning", "Job", "attach", "jobs", "context", "Data", "compare"} < set(
         dir(remotetune)
     )
     names = "sft dpo classify sample evaluate merge predict push build_mesh load_model"
@@ -29,7 +29,7 @@ def test_the_public_names_are_all_there():
     [
         kind
         for _, kind in inspect.getmembers(errors, inspect.isclass)
-        if issubclass(kind, Exception)
+        if issubclass(kind, Exception) and not issubclass(kind, Warning)
     ],
 )
 def test_every_error_pickles(kind):

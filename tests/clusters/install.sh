@@ -7,27 +7,8 @@ set -euo pipefail
 venv=$(realpath "${1:?Name the virtual environment}")
 cd "$(dirname "$0")/../.."
 
-packages=(
-    iproute2 munge openssh-client openssh-server openssl python3 python3-pip
+tests/debian.sh iproute2 munge openssh-client openssh-server openssl python3 python3-pip \
     slurm-client slurmctld slurmd tinyproxy-bin
-)
-missing=()
-for package in "${packages[@]}"; do
-    status=$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null || true)
-    [[ $status == installed ]] || missing+=("$package")
-done
-
-if ((${#missing[@]})); then
-    # Debian starts a server when it installs one, unless this policy says no.
-    policy=/usr/sbin/policy-rc.d
-    if [[ ! -e $policy ]]; then
-        trap 'rm -f "$policy"' EXIT
-        printf '#!/bin/sh\nexit 101\n' >"$policy"
-        chmod +x "$policy"
-    fi
-    apt-get update --quiet --error-on=any
-    DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "${missing[@]}"
-fi
 
 [[ -x $venv/kube/bin/weed ]] || micromamba create --quiet --yes --prefix "$venv/kube" \
     --override-channels --channel conda-forge etcd 'kubernetes-server=1.34' 'seaweedfs=4.18'

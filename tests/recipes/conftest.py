@@ -33,12 +33,12 @@ def interrupt(tune, monkeypatch):
     """Starts a run, and ends it when it has logged this step."""
 
     def run(step, *args, **settings):
-        def show(self, line, speed):
-            if line["step"] == step:
+        def stepped(self, state):
+            if state.step == step:
                 raise InterruptionError
 
         with monkeypatch.context() as patched, pytest.raises(InterruptionError):
-            patched.setattr("remotetune.recipes.training.progress.Progress.show", show)
+            patched.setattr("remotetune.recipes.training.progress.Progress.stepped", stepped)
             tune(*args, **settings)
 
     return run
