@@ -184,11 +184,13 @@ def _parse(path: Path) -> Mapping[str, Any]:
         text = io.StringIO(raw.decode(encoding.name), newline=None).read()
         values = parsers[path.suffix.lower()](text)
     except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.\n  Check the path.") from None
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text.\n  Save it as UTF-8.") from None
     except (ValueError, yaml.YAMLError) as error:
-        raise ConfigError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
+        raise ConfigError(
+            f"{path} is not valid {path.suffix[1:].upper()}: {error}\n  Mend it there."
+        ) from None
     if not isinstance(values, Mapping | None):
         raise ConfigError(f"{path} holds a {type(values).__name__}, not settings.\n{remedy}")
     if encoding.guessed_word:

@@ -29,6 +29,7 @@ _POLL_SECONDS = 0.02
 _PEER_IS_GONE = ("by peer", "broken pipe", "remote process exited")
 _SECONDS_FOR_THE_CAUSE = 3
 _SECONDS_TO_EXIT = 10
+_GO_ON = "Make the same call with this run's output. It goes on from its last checkpoint."
 
 
 def on_each_device(work: Callable[[Path | None], T], count: int) -> T:
@@ -55,7 +56,9 @@ def on_each_device(work: Callable[[Path | None], T], count: int) -> T:
         except Stopped:
             # A caller that has had no signal, such as a notebook, lives on.
             if not is_signalled.is_set():
-                raise WorkerLostError("A device's process was stopped by SIGTERM.") from None
+                raise WorkerLostError(
+                    f"A device's process was stopped by SIGTERM.\n  {_GO_ON}"
+                ) from None
             raise
         except WorkerLostError:
             if is_signalled.is_set():  # Before the first step there is nothing to save.
@@ -109,7 +112,8 @@ def _wait(folder: Path, processes: Sequence[subprocess.Popen[bytes]]) -> Any:
 
 def _lost(index: int, status: int) -> WorkerLostError:
     how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
-    return WorkerLostError(f"The process of device {index} {how}.")
+    hint = " The host may have run out of memory." * (status == -signal.SIGKILL)
+    return WorkerLostError(f"The process of device {index} {how}.{hint}\n  {_GO_ON}")
 
 
 def main() -> None:
