@@ -1,9 +1,11 @@
+import json
 from pathlib import Path
 
 import pytest
 import trl
 
 from remotetune import errors
+from remotetune.recipes.data.examples import Examples, Tokenizing
 from remotetune.recipes.data.rows import load_table
 from remotetune.recipes.data.shapes import Row
 from remotetune.recipes.data.tokenize import Codec
@@ -157,6 +159,16 @@ def test_a_row_that_the_template_refuses_is_named():
         codec.example(chat("a", "b", "c", "d"))
     with pytest.raises(errors.ModelError, match="Broken"):
         codec_for("{{ raise_exception('Broken') }}").example(chat("a", "b"))
+
+
+def test_a_template_that_refuses_every_training_row_is_not_blamed_on_their_length():
+    codec = codec_for("{{ raise_exception('One turn') if messages[2] }}" + tiny.CHATML)
+    rows = [{"messages": chat(*texts).messages} for texts in ("abcd", "ab")]
+    Path("rows.json").write_text(json.dumps(rows))
+    training = load_table("rows.json", DataConfig())[:1]
+    tokenizing = Tokenizing(codec.example, codec.key, codec.max_length, skips_bad_rows=True)
+    with pytest.raises(errors.DataError, match=r"refuses all 1 training rows\.\n.*skip_bad_rows"):
+        Examples.of(training, tokenizing, "training")
 
 
 def test_a_token_without_an_embedding_is_refused():

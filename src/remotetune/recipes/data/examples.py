@@ -122,9 +122,13 @@ class Examples(Sequence[Example]):
         total = f"{len(self._rows):,} {kind} rows"
         # The few that the seed has held out are no reason to refuse the others.
         if not self and (kind == "training" or len(self._rows) == len(self._rows.whole)):
-            cause = f"{limit} cuts off the whole answer" if self.having(Trait.DROPPED) else None
+            if not self.having(Trait.DROPPED):
+                raise DataError(
+                    f"The chat template refuses all {total}.\n"
+                    "  Leave data.skip_bad_rows out to see why, and mend them."
+                )
             raise DataError(
-                f"{cause or 'The chat template refuses each'} of all {total}.\n"
+                f"{limit} cuts off the whole answer of all {total}.\n"
                 "  Raise data.max_length (up to the model's own limit), or change the rows."
             )
         if dropped := self.having(Trait.DROPPED):
