@@ -6,7 +6,6 @@ from typing import Any
 from remotetune.recipes import tasks
 from remotetune.recipes.bare import without_transformers
 from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.examples import Trait
 from remotetune.recipes.notices import collected, notice, size
 from remotetune.recipes.planning.fit import Fit, refusal
 from remotetune.recipes.run import Run
@@ -109,11 +108,7 @@ def _counts(run: Run, fit: Fit) -> dict[str, Any]:
     task, padded = workload.task, workload.padded_tokens
     return {
         "steps": workload.schedule.steps,
-        "train_rows": len(task.training),
-        "eval_rows": len(task.held_out),
-        "truncated_rows": task.training.having(Trait.TRUNCATED),
-        "dropped_rows": task.training.having(Trait.DROPPED),
-        "skipped_rows": run.sources.skipped_rows + task.refused_rows,
+        **task.row_counts(run.sources.skipped_rows),
         "tokens": workload.tokens,
         "learned_tokens": int(workload.visits @ task.training.labels),
         "packed_tokens": fit.packed.tokens,

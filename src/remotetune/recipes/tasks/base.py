@@ -36,9 +36,16 @@ class Task(abc.ABC):
     def run_lengths(self) -> Numbers:
         return np.concatenate([self.training.run_lengths, self.held_out.run_lengths])
 
-    @property
-    def refused_rows(self) -> int:
-        return self.training.having(Trait.BAD) + self.held_out.having(Trait.BAD)
+    def row_counts(self, skipped_in_reading: int) -> dict[str, int]:
+        """Under the names that a plan and summary.json share."""
+        refused = self.training.having(Trait.BAD) + self.held_out.having(Trait.BAD)
+        return {
+            "train_rows": len(self.training),
+            "eval_rows": len(self.held_out),
+            "truncated_rows": self.training.having(Trait.TRUNCATED),
+            "dropped_rows": self.training.having(Trait.DROPPED),
+            "skipped_rows": skipped_in_reading + refused,
+        }
 
     def begin(self, engine: Engine, layout: Layout, steps: Iterable[list[int]]) -> Scores:
         """Look at the model before it is trained on these rows, and return its eval scores."""

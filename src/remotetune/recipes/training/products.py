@@ -7,7 +7,6 @@ from typing import Any
 from remotetune.errors import RemoteTuneError
 from remotetune.recipes import export, folders
 from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.data.examples import Trait
 from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.hub import Repository
 from remotetune.recipes.merge import write_merged
@@ -24,7 +23,7 @@ from remotetune.recipes.training.result import ADAPTER, MODEL, Sample, TuningRes
 
 def save_weights(run: Run, engine: Engine, folder: OutputFolder, team: Team) -> None:
     """Every process hands over its parts, and the first writes."""
-    path = folder.path / (ADAPTER if engine.initial else MODEL)
+    path = folder.path / _weights_folder(engine)
     if engine.initial:
         trained = engine.trained()
     else:
@@ -54,7 +53,7 @@ def describe(run: Run, loop: Loop, state: State, answers: list[str], folder: Out
     ]
     folder.write(output.SAMPLES, [dataclasses.asdict(sample) for sample in answered])
     summary = _summary(run, loop, state)
-    card = folder.path / (ADAPTER if engine.initial else MODEL) / "README.md"
+    card = folder.path / _weights_folder(engine) / "README.md"
     card.write_text(provenance.model_card(run, summary), "utf-8")
     result = TuningResult(folder.path, summary, state.history, answered)
     result.report.write_text(report.as_page(result, folder.read(output.CONFIG)), "utf-8")
@@ -81,8 +80,12 @@ def merge(run: Run, folder: OutputFolder) -> None:
         ) from None
 
 
+def _weights_folder(engine: Engine) -> str:
+    return ADAPTER if engine.initial else MODEL
+
+
 def _summary(run: Run, loop: Loop, state: State) -> dict[str, Any]:
-    engine, task, training = loop.engine, loop.task, loop.task.training
+    engine, task = loop.engine, loop.task
     memory = engine.memory()
     accuracy = {} if run.config.task == "sft" else {"eval_accuracy": None}
     return {
@@ -100,12 +103,8 @@ def _summary(run: Run, loop: Loop, state: State) -> dict[str, Any]:
         "weight_bytes": engine.weight_bytes(),
         "weight_bytes_per_device": engine.device_weight_bytes(),
         "trainable_parameters": engine.trainable_parameters(),
-        "train_rows": len(training),
-        "eval_rows": len(loop.task.held_out),
-        "truncated_rows": training.having(Trait.TRUNCATED),
-        "dropped_rows": training.having(Trait.DROPPED),
-        "skipped_rows": run.sources.skipped_rows + task.refused_rows,
-        "weights": ADAPTER if engine.initial else MODEL,
+        **task.row_counts(run.sources.skipped_rows),
+        "weights": _weights_folder(engine),
         "engine": run.engine,
         "device": engine.device.name,
         "mesh": engine.mesh._asdict(),
