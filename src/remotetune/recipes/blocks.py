@@ -9,9 +9,9 @@ from typing import Any
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import engines, folders
 from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import EngineName, TuningConfig
+from remotetune.recipes.config import EngineChoice, EngineName, TuningConfig
 from remotetune.recipes.engines.base import DeviceMemory
-from remotetune.recipes.inference import EngineChoice, Location, Section
+from remotetune.recipes.inference import Location, Section
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline
 from remotetune.recipes.scratch import Scratch
@@ -116,10 +116,11 @@ def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Pa
         with tempfile.TemporaryDirectory() as scratch:
             save(model, origin, Path(scratch))  # This may gather the shards of all.
         return Path(output).expanduser().resolve()
-    with folders.writing(output, overwrite=overwrite, inputs=[origin.repository.name]) as paths:
-        save(model, origin, paths[0])
-        _ready_tokenizer(origin).save_pretrained(paths[0])
-    return paths[1]
+    inputs = [origin.repository.name]
+    with folders.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
+        save(model, origin, partial)
+        _ready_tokenizer(origin).save_pretrained(partial)
+    return final
 
 
 def memory_usage(*, engine: EngineChoice = "auto") -> list[DeviceMemory]:
@@ -127,8 +128,7 @@ def memory_usage(*, engine: EngineChoice = "auto") -> list[DeviceMemory]:
     name = TuningConfig(engine=engine).engine
     if name == "auto" and (used := engines.last_used()):
         name = used
-    usage: list[DeviceMemory] = engines.blocks(engines.choose(name)).memory_usage()
-    return usage
+    return engines.blocks(engines.choose(name)).memory_usage()
 
 
 def _engine_of(value: object) -> EngineName:

@@ -32,6 +32,7 @@ from remotetune.recipes.sections import (
 SHORTHANDS = {"model": "name", "data": "path"}
 
 EngineName = Literal["jax", "torch"]
+EngineChoice = Literal["auto", EngineName]
 TrackerName = Literal["wandb", "mlflow", "tensorboard"]
 _Value = Annotated[
     str, Field(coerce_numbers_to_str=True), WithJsonSchema({"type": ["string", "number"]})
@@ -83,7 +84,7 @@ class TuningConfig(Placement):
     """The settings of a tuning run. Sections may be given as dictionaries."""
 
     task: TaskName = Field(default="sft", description="what to train")
-    engine: Literal["auto", "jax", "torch"] = Field(
+    engine: EngineChoice = Field(
         default="auto", description="auto is JAX on TPUs, else torch if installed"
     )
     device: str = Field(

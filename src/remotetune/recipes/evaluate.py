@@ -7,10 +7,10 @@ from typing import Any
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import tasks
 from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.config import EngineChoice, TuningConfig
 from remotetune.recipes.data.rows import fitting_task, load_table
 from remotetune.recipes.data.table import Table
-from remotetune.recipes.inference import EngineChoice, Inference, Location, Section
+from remotetune.recipes.inference import Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.noise import quietly
 from remotetune.recipes.notices import notice

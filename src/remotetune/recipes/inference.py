@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from remotetune.errors import ConfigError
 from remotetune.recipes import engines
@@ -15,7 +15,6 @@ from remotetune.recipes.models import Model
 from remotetune.recipes.scratch import Scratch
 from remotetune.recipes.sources import find_adapter
 
-EngineChoice = Literal["auto", "jax", "torch"]
 Location = str | os.PathLike[str]
 # A name or path, or the keys of that section of the settings.
 Section = Location | Mapping[str, Any]

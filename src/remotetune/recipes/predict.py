@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from remotetune.errors import ModelError
-from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.config import EngineChoice, TuningConfig
 from remotetune.recipes.data.table import Table
-from remotetune.recipes.inference import EngineChoice, Inference, Location, Section
+from remotetune.recipes.inference import Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.noise import quietly
 from remotetune.recipes.tasks.classify import Classify

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from remotetune.errors import ConfigError, ModelError
-from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.config import EngineChoice, TuningConfig
 from remotetune.recipes.engines.base import Sampling
-from remotetune.recipes.inference import EngineChoice, Inference, Location, Section
+from remotetune.recipes.inference import Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.noise import quietly
 from remotetune.recipes.training import samples

@@ -1,15 +1,13 @@
 """Chooses an engine and loads it. jax and torch are imported only inside their own folders."""
 
-import importlib
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from remotetune.errors import ConfigError, MissingExtraError, ModelError, missing_extra
 from remotetune.recipes import mesh
-from remotetune.recipes.config import EngineName, TuningConfig
-from remotetune.recipes.engines.base import Engine, EngineSetup
+from remotetune.recipes.config import EngineChoice, EngineName, TuningConfig
+from remotetune.recipes.engines.base import Blocks, Engine, EngineSetup
 from remotetune.recipes.engines.jax.architecture import check_supported
 from remotetune.recipes.models import Model
 from remotetune.recipes.sections import TORCH_OPTIMIZERS
@@ -23,7 +21,9 @@ _MODULES: dict[EngineName, tuple[str, ...]] = {
 _used: list[EngineName] = []
 
 
-def choose(asked: str, *, on_tpu: bool | None = None, installed: bool = True) -> EngineName:
+def choose(
+    asked: EngineChoice, *, on_tpu: bool | None = None, installed: bool = True
+) -> EngineName:
     """With `installed`, one that this Python has. With `on_tpu` unknown, this machine decides."""
     if on_tpu is None:
         on_tpu = bool(find_spec("libtpu")) and os.environ.get("JAX_PLATFORMS") != "cpu"
@@ -35,7 +35,7 @@ def choose(asked: str, *, on_tpu: bool | None = None, installed: bool = True) ->
     raise missing_extra(candidates[0], f"The {candidates[0]} engine")
 
 
-def likely(asked: str, *, on_tpu: bool | None) -> EngineName:
+def likely(asked: EngineChoice, *, on_tpu: bool | None) -> EngineName:
     """The one that a run here would take, or else the one to install for it."""
     try:
         return choose(asked, on_tpu=on_tpu)
@@ -111,8 +111,11 @@ def join(name: EngineName, device: str, meeting: Path | None = None) -> Team:
 
 def site(name: EngineName, config: TuningConfig, team: Team) -> Site:
     """The devices that the team has."""
-    found: Site = importlib.import_module(f"{__name__}.{name}.devices").site(config, team)
-    return found
+    if name == "jax":
+        from remotetune.recipes.engines.jax.devices import site as found
+    else:
+        from remotetune.recipes.engines.torch.devices import site as found
+    return found(config, team)
 
 
 def load(name: EngineName, setup: EngineSetup) -> Engine:
@@ -126,7 +129,13 @@ def load(name: EngineName, setup: EngineSetup) -> Engine:
     return TorchEngine(setup)
 
 
-def blocks(name: EngineName) -> Any:
+def blocks(name: EngineName) -> Blocks:
     """The engine's side of the building blocks."""
     _used[:] = [name]
-    return importlib.import_module(f"{__name__}.{name}.blocks")
+    if name == "jax":
+        from remotetune.recipes.engines.jax import blocks as on_jax
+
+        return on_jax
+    from remotetune.recipes.engines.torch import blocks as on_torch
+
+    return on_torch

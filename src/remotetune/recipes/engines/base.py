@@ -16,6 +16,7 @@ from remotetune.recipes.data.pack import Bin
 from remotetune.recipes.mesh import MeshSizes
 from remotetune.recipes.models import Model
 from remotetune.recipes.outline import Outline
+from remotetune.recipes.sections import MeshConfig
 from remotetune.recipes.team import ALONE, Team, Vector
 from remotetune.recipes.tensors import Tensor, Tensors
 
@@ -154,6 +155,22 @@ class Engine(Protocol):
 
     def memory(self) -> DeviceMemory:
         """Of the fullest device."""
+
+
+class Blocks(Protocol):
+    """An engine's `blocks.py`. Meshes and networks are the objects of its own libraries."""
+
+    def build_mesh(self, settings: MeshConfig, /) -> Any: ...
+
+    def load_model(self, model: Model, mesh: Any, /) -> Any: ...
+
+    def apply_lora(
+        self, network: Any, model: Model, make: Callable[[Outline], Adapter], dropout: float, /
+    ) -> Any: ...
+
+    def save_adapter(self, network: Any, model: Model, folder: Path, /) -> None: ...
+
+    def memory_usage(self) -> list[DeviceMemory]: ...
 
 
 def head_chunk(*, on_cpu: bool) -> int:
