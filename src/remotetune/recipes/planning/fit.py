@@ -125,7 +125,7 @@ class Fit:
         return dataclasses.replace(self, config=config)
 
     def _elsewhere(self) -> Iterator[Self]:
-        """Of the same kind, the fewest chips first."""
+        """For a TPU, slices by their whole memory. For anything else, GPUs by their number."""
         names = (f"{family}x{count}" for count in (1, 2, 4, 8) for family in _GPUS_OFFERED)
         offered = list(map(accelerators.lookup, names))
         if self.site.kind == "tpu":

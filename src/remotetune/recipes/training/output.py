@@ -1,4 +1,4 @@
-"""A run's output folder. Nothing in one is ever overwritten."""
+"""A run's output folder. Only what an unfinished try of the same run left is ever replaced."""
 
 import contextlib
 import errno
