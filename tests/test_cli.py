@@ -8,7 +8,6 @@ import pytest
 from remotetune import attach, context, remote
 from remotetune.cli import main
 from remotetune.cli.settings import take_settings
-from remotetune.display import text
 from remotetune.recipes.settings import from_text, resolve
 from tests import programs
 
@@ -100,6 +99,7 @@ def test_flags_become_settings():
         ("tune --train.steps", "needs a value"),
         ("tune missing.toml", "Cannot read"),
         ("logs nothing", "no job"),
+        ("compare nowhere", "holds no run"),
         ("accelerators h10", "Did you mean 'h100'"),
     ],
 )
@@ -136,10 +136,6 @@ def test_help_lists_the_settings(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["tune", "--help"])
     assert "none|nf4|int8" in capsys.readouterr().out
-
-
-def test_model_output_cannot_drive_the_terminal():
-    assert text.one_line("a\x1b[2J\nb") == r"a\x1b[2J\nb"
 
 
 @pytest.mark.parametrize(

@@ -98,9 +98,13 @@ def test_what_looks_secret(name, value, expected):
 
 @given(st.lists(st.sampled_from(["abac", "ab", "a", "c", " "])), st.integers(1, 6))
 def test_masking_does_not_depend_on_how_the_stream_is_cut(parts, size):
-    text, masker = "".join(parts), Masker(["abac"])
-    shown = [masker.feed(text[start : start + size]) for start in range(0, len(text), size)]
-    assert "".join(shown) + masker.feed("", final=True) == text.replace("abac", "***")
+    text = "".join(parts)
+    # One secret may be the start of another, or end with its own start.
+    for secrets in (["abac"], ["abac", "ab"], ["aba"]):
+        masker = Masker(secrets)
+        shown = [masker.feed(text[start : start + size]) for start in range(0, len(text), size)]
+        whole = text.replace(secrets[0], "***").replace(secrets[-1], "***")
+        assert "".join(shown) + masker.feed("", final=True) == whole
 
 
 def test_the_worker_keeps_its_caches_in_the_callers_home(monkeypatch):

@@ -18,8 +18,9 @@ _STYLE = Markup("""<style>
 .remotetune summary { cursor: pointer; }
 .remotetune .scrolls { overflow-x: auto; }
 .remotetune .run progress { width: 14em; margin-right: .5em; }
-.remotetune .charts { display: flex; flex-wrap: wrap; gap: .5em 1.5em; }
-.remotetune figure { margin: .6em 0; flex: 1 1 320px; max-width: 520px; }
+.remotetune .charts { display: grid; gap: .5em 1.5em;
+  grid-template-columns: repeat(auto-fit, minmax(min(320px, 100%), 1fr)); }
+.remotetune figure { margin: .6em 0; max-width: 520px; }
 .remotetune figcaption { font-weight: 600; text-align: left; }
 .remotetune figure svg { width: 100%; height: auto; }
 .remotetune .legend span { margin-right: 1em; font-size: .9em; display: inline-block; }

@@ -47,6 +47,7 @@ class TerminalBoard(Board):
         if label in self._rows:
             row, status = self._rows.pop(label)
             row.close()
+            super().write("\r", sys.stderr)  # Closing a lower row leaves the cursor in mid-line.
             for file in list(self._unfinished):
                 self.write("", file)
             if status.steps:

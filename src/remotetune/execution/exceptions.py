@@ -1,11 +1,13 @@
 """Carries the function's exception to the caller as itself, with its traceback."""
 
+import ast
 import contextlib
 import io
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from remotetune.errors import SerializationError
 from remotetune.execution import pickling
@@ -55,9 +57,20 @@ def without_columns(error: Exception) -> Exception:
     for link in _chain(error, set()):
         rebuilt = None
         for frame, line in reversed(list(traceback.walk_tb(link.__traceback__))):
-            rebuilt = TracebackType(rebuilt, frame, -1, line)
+            plain = _frame_at(frame, line)
+            rebuilt = TracebackType(rebuilt, plain, max(0, plain.f_lasti), line)
         link.with_traceback(rebuilt)
     return error
+
+
+def _frame_at(like: FrameType, line: int) -> FrameType:
+    """It needs a real instruction: from one of -1, IPython searches backwards without end."""
+    tree = ast.parse("here()", mode="eval")
+    for node in ast.walk(tree):
+        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+    code = compile(tree, like.f_code.co_filename, "eval").replace(co_name=like.f_code.co_name)
+    frame: FrameType = eval(code, {**like.f_globals, "here": sys._getframe})
+    return frame
 
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:

@@ -32,23 +32,26 @@ class Masker:
         # repr() is how a value with a newline or backslash appears in a printed dict.
         forms = {form for secret in secrets for form in (secret, repr(secret)[1:-1])}
         self._secrets = sorted(forms, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, self._secrets)))
         self._held = ""
 
     def mask(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, MASK)
-        return text
+        return self._pattern.sub(MASK, text) if self._secrets else text
 
     def feed(self, text: str, *, final: bool = False) -> str:
         """The text that is safe to show now. An ending that may begin a secret is held back."""
-        text = self.mask(self._held + text)
-        cut = len(text) if final else self._start_of_unfinished_secret(text)
+        text = self._held + text
+        cut = len(text) if final or not self._secrets else self._start_of_unfinished_secret(text)
         self._held = text[cut:]
-        return text[:cut]
+        return self.mask(text[:cut])
 
     def _start_of_unfinished_secret(self, text: str) -> int:
-        longest = len(self._secrets[0]) if self._secrets else 0
-        for start in range(max(0, len(text) - longest), len(text)):
-            if any(secret.startswith(text[start:]) for secret in self._secrets):
+        """A whole secret may itself be the start of a longer one."""
+        found = [match.span() for match in self._pattern.finditer(text)]
+        for start in range(max(0, len(text) - len(self._secrets[0])), len(text)):
+            ending = text[start:]
+            if any(one.startswith(ending) and one != ending for one in self._secrets) and not any(
+                first < start < end for first, end in found
+            ):
                 return start
         return len(text)

@@ -26,6 +26,7 @@ with jax.log_compiles():
         train={"steps": 12, "batch_size": 3, "eval_every": 4},
         sample_tokens=2,
         engine="jax",
+        verbose=True,
         output=sys.argv[2],
     )
 trainers = "tunix.sft.peft_trainer" in sys.modules

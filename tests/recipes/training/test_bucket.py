@@ -34,20 +34,20 @@ def saved_steps(url):
 
 def test_training_goes_on_while_an_upload_hangs(tune, bucket, monkeypatch):
     has_ended, sent = threading.Event(), []
-    publish, show = OutputFolder.publish_checkpoint, Progress.show
+    publish, stepped = OutputFolder.publish_checkpoint, Progress.stepped
 
     def slowly(self, path):
         assert has_ended.wait(60)
         publish(self, path)
         sent.append(path.name)
 
-    def watch(self, line, speed):
-        show(self, line, speed)
-        if line["step"] == 8:
+    def watch(self, state):
+        stepped(self, state)
+        if state.step == 8:
             has_ended.set()
 
     monkeypatch.setattr(OutputFolder, "publish_checkpoint", slowly)
-    monkeypatch.setattr(Progress, "show", watch)
+    monkeypatch.setattr(Progress, "stepped", watch)
     result = tune(train=TRAIN, output=f"{bucket}/run")
     assert int(sent[0][5:]) < 7, "one that was pruned meanwhile has arrived whole"
     assert saved_steps(f"{bucket}/run") == [7, 8]

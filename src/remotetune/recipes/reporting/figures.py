@@ -45,5 +45,7 @@ def curves(history: Sequence[Line], metrics: Mapping[str, Any]) -> Curves:
         "Eval accuracy": of("eval_accuracy"),
         "Learning rate": of("learning_rate"),
         "Gradient norm": of("grad_norm"),
-        "Seconds per step": {step: end - start for (_, start), (step, end) in ends},
+        "Seconds per step, with any evaluation": {
+            step: end - start for (_, start), (step, end) in ends
+        },
     }

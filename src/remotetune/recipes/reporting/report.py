@@ -13,21 +13,28 @@ from remotetune.recipes.reporting.stored import in_words, settings_of
 from remotetune.recipes.training.result import TuningResult
 
 _UNSET: tuple[object, ...] = (None, [], {})
+_SCORES = ("Loss", "Eval loss", "Eval accuracy")
 
 
 def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
     """`config` is the run's config.json."""
     settings = settings_of(config)
     model = settings["model.name"].rstrip("/").rpartition("/")[2]
-    given = [(name, in_words(value)) for name, value in settings.items() if value not in _UNSET]
+    idle = {"dpo", "mlflow"} - {settings["task"], *settings["track"]}
+    given = [
+        (name, in_words(value))
+        for name, value in settings.items()
+        if value not in _UNSET and name.partition(".")[0] not in idle
+    ]
     return html.page(
         f"{model}, tuned with {config['task']}",
         html.tiles(figures.outcome(result.metrics)),
-        _charts(result),
+        _charts(result, *_SCORES, "Learning rate"),
         html.element("h2", "Samples") if result.samples else Markup(),
         _samples(result),
-        html.element("h2", "Speed and memory"),
+        html.element("h2", "Speed, memory and gradients"),
         html.table(_costs(result)),
+        _charts(result, "Seconds per step, with any evaluation", "Gradient norm"),
         html.element("h2", "Settings"),
         html.table(given),
         html.element("h2", "Versions"),
@@ -39,14 +46,14 @@ def as_cell(result: TuningResult) -> str:
     places = [(result.adapter.name.capitalize(), result.adapter), ("Report", result.report)]
     return html.fragment(
         html.table([*figures.outcome(result.metrics), *places]),
-        _charts(result, "Loss", "Eval loss", "Eval accuracy"),
+        _charts(result, *_SCORES),
         _samples(result),
     )
 
 
-def _charts(result: TuningResult, *only: str) -> Markup:
+def _charts(result: TuningResult, *titles: str) -> Markup:
     curves = figures.curves(result.history, result.metrics)
-    return charts.row(*(charts.chart(title, {title: curves[title]}) for title in only or curves))
+    return charts.row(*(charts.chart(title, {title: curves[title]}) for title in titles))
 
 
 def _samples(result: TuningResult) -> Markup:
@@ -74,7 +81,8 @@ def _costs(result: TuningResult) -> list[tuple[str, str]]:
         ),
         (
             "Weights",
-            f"{size(metrics['weight_bytes'])}; {metrics['trainable_parameters']:,} are trained",
+            f"{size(metrics['weight_bytes'])}, and {metrics['trainable_parameters']:,} parameters "
+            "to train",
         ),
         (
             "Rows",
