@@ -34,7 +34,7 @@ from remotetune.recipes.push import push_result
 from remotetune.recipes.run import Run
 from remotetune.recipes.settings import ConfigSource
 from remotetune.recipes.sources import Sources
-from remotetune.recipes.training import checkpoint
+from remotetune.recipes.training import checkpoint, mirror
 from remotetune.recipes.training.lease import Lease
 from remotetune.recipes.training.output import CONFIG, FORMAT_VERSION, MERGED, OutputFolder
 from remotetune.recipes.training.result import TuningResult
@@ -61,7 +61,7 @@ class Dispatch:
         self._options = _with_tracker_variables(checks.options, checks.config)
         with quiet(checks.config.verbose):
             self._run = checks.run()
-        self.folder.fetch(self._run.identity, checkpoints=False)
+        mirror.fetch(self.folder, self._run.identity, checkpoints=False)
         self.finished = self.folder.check(self._run.identity) or self._salvage()
         if self.finished:
             self._follow_up(self.finished)

@@ -27,6 +27,7 @@ from remotetune.recipes.run import Run
 from remotetune.recipes.settings import ConfigSource, resolve
 from remotetune.recipes.sites import Hardware, Site
 from remotetune.recipes.sources import Sources
+from remotetune.recipes.training import mirror
 from remotetune.recipes.training.output import OutputFolder
 
 _TOKEN = "HF_TOKEN"
@@ -42,7 +43,7 @@ def plan(config: ConfigSource = None, /, **settings: Any) -> Plan:
         checks = Preflight(config, settings)
         stack.enter_context(quiet(checks.config.verbose))
         run = checks.run(needs_engine=False)
-        checks.folder.check_room(run.identity)
+        mirror.check_room(checks.folder, run.identity)
         if checks.runs_here and not engines.is_installed(run.engine):
             notice(f'To run this here, install the engine: pip install ".[{run.engine}]"')
         try:

@@ -8,6 +8,7 @@ import torch
 import trl
 
 from remotetune import errors, recipes, remote
+from remotetune.recipes.adapter import Adapter
 from tests import oracles, programs, tiny
 
 IDS = np.random.default_rng(0).integers(4, 400, (4, 32))
@@ -124,6 +125,12 @@ def test_a_mesh_that_does_not_fit_or_a_strangers_model_is_refused():
         recipes.build_mesh(tp=64)
     with pytest.raises(errors.ModelError, match="not from load_model"):
         recipes.apply_lora(torch.nn.Linear(1, 1))
+
+
+def test_a_saved_adapter_says_on_which_quantisation_it_was_trained(checkpoint, engine):
+    base = recipes.load_model({"name": checkpoint("llama"), "quantize": "nf4"}, engine=engine)
+    saved = recipes.save_adapter(recipes.apply_lora(base), "saved")
+    assert Adapter.load(str(saved)).quantize == "nf4"
 
 
 def test_a_continued_adapter_keeps_its_tokenizer(tune, checkpoint):

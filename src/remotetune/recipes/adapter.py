@@ -187,13 +187,17 @@ class Adapter:
             config["modules_to_save"] = outline.head_modules
         if self.tokens:
             config["trainable_token_indices"] = dict.fromkeys(self.rows, self.tokens)
-        notes = {"task": self.task, "quantize": self.quantize, "labels": self.labels}
-        for name, values in (
-            (CONFIG_FILE, config),
-            (NOTES_FILE, {"format_version": NOTES_VERSION, **notes}),
-        ):
-            text = json.dumps(values, indent=2, ensure_ascii=False)
-            (folder / name).write_text(text + "\n", "utf-8")
+        _write_json(folder / CONFIG_FILE, config)
+        write_notes(folder, task=self.task, quantize=self.quantize, labels=self.labels)
+
+
+def write_notes(folder: Path, *, task: str | None, quantize: str, labels: tuple[str, ...]) -> None:
+    notes = {"task": task, "quantize": quantize, "labels": labels}
+    _write_json(folder / NOTES_FILE, {"format_version": NOTES_VERSION, **notes})
+
+
+def _write_json(path: Path, values: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
 def _check_plain(name: str, config: Mapping[str, Any]) -> None:

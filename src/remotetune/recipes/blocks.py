@@ -8,7 +8,7 @@ from typing import Any
 
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import engines, folders
-from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.adapter import Adapter, write_notes
 from remotetune.recipes.config import EngineChoice, EngineName, TuningConfig
 from remotetune.recipes.engines.base import DeviceMemory
 from remotetune.recipes.inference import Location, Section
@@ -119,6 +119,7 @@ def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Pa
     inputs = [origin.repository.name]
     with folders.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
         save(model, origin, partial)
+        write_notes(partial, task=None, quantize=origin.settings.quantize, labels=())
         _ready_tokenizer(origin).save_pretrained(partial)
     return final
 

@@ -55,7 +55,3 @@ def counting(items: Iterable[T], what: str, unit: str) -> Iterator[T]:
             said_at = time.monotonic()
             board().say(f"{what}: {done:,}{total} {unit}.")
         yield item
-
-
-def size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

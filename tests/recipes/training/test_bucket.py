@@ -13,9 +13,8 @@ import fsspec
 import pytest
 
 from remotetune import errors, jobs, run_tuning
-from remotetune.recipes.training import lease
+from remotetune.recipes.training import lease, mirror
 from remotetune.recipes.training.bucket import Bucket
-from remotetune.recipes.training.output import OutputFolder
 from remotetune.recipes.training.progress import Progress
 from tests import programs, runs
 
@@ -34,11 +33,11 @@ def saved_steps(url):
 
 def test_training_goes_on_while_an_upload_hangs(tune, bucket, monkeypatch):
     has_ended, sent = threading.Event(), []
-    publish, stepped = OutputFolder.publish_checkpoint, Progress.stepped
+    publish, stepped = mirror.publish_checkpoint, Progress.stepped
 
-    def slowly(self, path):
+    def slowly(folder, path):
         assert has_ended.wait(60)
-        publish(self, path)
+        publish(folder, path)
         sent.append(path.name)
 
     def watch(self, state):
@@ -46,7 +45,7 @@ def test_training_goes_on_while_an_upload_hangs(tune, bucket, monkeypatch):
         if state.step == 8:
             has_ended.set()
 
-    monkeypatch.setattr(OutputFolder, "publish_checkpoint", slowly)
+    monkeypatch.setattr(mirror, "publish_checkpoint", slowly)
     monkeypatch.setattr(Progress, "stepped", watch)
     result = tune(train=TRAIN, output=f"{bucket}/run")
     assert int(sent[0][5:]) < 7, "one that was pruned meanwhile has arrived whole"

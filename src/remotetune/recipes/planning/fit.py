@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any, Self
 
 from remotetune import accelerators
+from remotetune.display.text import size
 from remotetune.errors import ConfigError, DoesNotFitError
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.mesh import Meshes, MeshSizes
-from remotetune.recipes.notices import size
 from remotetune.recipes.planning.footprint import Footprint
 from remotetune.recipes.planning.workload import Packed, Shape, Workload
 from remotetune.recipes.run import Run

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from remotetune.display.text import size
 from remotetune.recipes import tasks
 from remotetune.recipes.bare import without_transformers
 from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.notices import collected, notice, size
+from remotetune.recipes.notices import collected, notice
 from remotetune.recipes.planning.fit import Fit, refusal
 from remotetune.recipes.run import Run
 from remotetune.recipes.sites import Site

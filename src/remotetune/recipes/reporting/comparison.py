@@ -3,7 +3,7 @@
 import itertools
 import os
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,16 @@ from markupsafe import Markup
 
 from remotetune.display import charts, html, plots, text
 from remotetune.display.scales import Curves
+from remotetune.display.text import size
 from remotetune.errors import ConfigError, OutputError
-from remotetune.recipes.notices import notice, size
+from remotetune.recipes.notices import notice
 from remotetune.recipes.reporting import figures
 from remotetune.recipes.reporting.stored import StoredRun, in_words, read_runs
 from remotetune.recipes.training.result import Line, TuningResult
 
 Named = TuningResult | str | os.PathLike[str]
 
-_FORMS: dict[str, Any] = {
+_FORMS: dict[str, Callable[[Any], str]] = {
     "steps": "{:,}".format,
     "train_loss": "{:.4f}".format,
     "eval_loss_before": "{:.4f}".format,

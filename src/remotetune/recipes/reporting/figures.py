@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from remotetune.display.scales import Curves
-from remotetune.recipes.notices import size
+from remotetune.display.text import size
 from remotetune.recipes.training.result import Line
 
 
 def outcome(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
     taken = metrics["steps"] - metrics["skipped_steps"]
-    rows = [("Train loss", f"{metrics['train_loss']:.4f}, the mean of {taken:,} steps")]
     speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
     return [
-        *rows,
+        ("Train loss", f"{metrics['train_loss']:.4f}, the mean of {taken:,} steps"),
         *evaluation(metrics),
         ("Speed", f"{speed} with {metrics['engine']} on {metrics['device']}"),
         ("Peak memory", size(metrics["peak_memory_bytes"])),

@@ -1,8 +1,8 @@
 """A plan as a table, and in a notebook with its memory drawn."""
 
 from remotetune.display import charts, html
+from remotetune.display.text import size
 from remotetune.recipes.mesh import MeshSizes
-from remotetune.recipes.notices import size
 from remotetune.recipes.planning.report import Plan
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from markupsafe import Markup
 
 from remotetune.display import charts, html
-from remotetune.display.text import clock
-from remotetune.recipes.notices import size
+from remotetune.display.text import clock, size
+from remotetune.recipes.mesh import MeshSizes
 from remotetune.recipes.reporting import figures
 from remotetune.recipes.reporting.stored import in_words, settings_of
 from remotetune.recipes.training.result import TuningResult
@@ -68,7 +68,7 @@ def _samples(result: TuningResult) -> Markup:
 
 def _costs(result: TuningResult) -> list[tuple[str, str]]:
     metrics = result.metrics
-    mesh = ", ".join(f"{axis}={count}" for axis, count in metrics["mesh"].items())
+    mesh = MeshSizes(**metrics["mesh"])
     lost = (f"{metrics[f'{how}_rows']:,} {how}" for how in ("truncated", "dropped", "skipped"))
     return [
         ("Device", f"{metrics['device']}, with {metrics['engine']}; {mesh}"),

@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -38,7 +37,7 @@ UNREAD = "not read here"
 _LOCK = ".lock"
 # What a resumed run writes again.
 _REMADE = (SAMPLES, REPORT, ADAPTER, MODEL, MERGED, TENSORBOARD)
-_OURS = (METRICS, *_REMADE, PROFILE, checkpoint.FOLDER, SUMMARY, CONFIG)
+OURS = (METRICS, *_REMADE, PROFILE, checkpoint.FOLDER, SUMMARY, CONFIG)
 
 
 @dataclass(frozen=True)
@@ -67,95 +66,19 @@ class OutputFolder:
     def checkpoints(self) -> checkpoint.Checkpoints:
         return checkpoint.Checkpoints(self.path)
 
-    def fetch(self, identity: Mapping[str, Any], *, checkpoints: bool) -> None:
-        """Copy this run's result from the bucket, or else its checkpoints. Refuse another's."""
-        if not self.bucket or not (names := self._in_bucket(identity)):
-            return
-        saved = [name for name in names if name.startswith(f"{checkpoint.FOLDER}/")]
-        if SUMMARY in names:
-            self.bucket.pull(sorted(set(names) - set(saved), key=_in_order))
-        elif checkpoints:
-            whole = [
-                name for name in saved if f"{os.path.dirname(name)}/{checkpoint.STATE}" in saved
-            ]
-            self.bucket.pull([CONFIG, *whole])
-
-    def publish(self) -> None:
-        """Bring the bucket up to date, apart from its checkpoints."""
-        if not self.bucket:
-            return
-        tops = {*_OURS, "wandb"} - {checkpoint.FOLDER}
-        files = (path for top in tops for path in (self.path / top, *(self.path / top).rglob("*")))
-        names = [
-            name
-            for path in files
-            if path.is_file() and "/." not in (name := path.relative_to(self.path).as_posix())
-        ]
-        try:
-            # A resumed run writes its events anew.
-            stale = {name for name in self.bucket.names() if name.startswith(f"{TENSORBOARD}/")}
-            self.bucket.push(sorted(names, key=_in_order))
-            self.bucket.remove(stale.difference(names))
-        except OutputError as error:
-            raise OutputError(f"{error}\n  The run's files are kept in {self.path}.") from None
-
-    def publish_checkpoint(self, path: Path) -> None:
-        assert self.bucket
-        names = (file.relative_to(self.path).as_posix() for file in path.iterdir())
-        self.bucket.push(sorted(names, key=_in_order))
-
-    def prune_bucket(self, newest: int, keep: int) -> None:
-        """Keep whole checkpoints up to `newest`. A later one was passed over as damaged."""
-        assert self.bucket
-        steps = {
-            name: step
-            for name in self.bucket.names()
-            if name.startswith(f"{checkpoint.FOLDER}/")
-            and (step := checkpoint.step_of(name.split("/")[1])) is not None
-        }
-        whole = {step for name, step in steps.items() if name.endswith(f"/{checkpoint.STATE}")}
-        kept = sorted(step for step in whole if step <= newest)[-keep:]
-        stale = (name for name, step in steps.items() if step not in kept)
-        self.bucket.remove(sorted(stale, key=_in_order, reverse=True))
-
-    def try_publishing(self) -> None:
-        try:
-            self.publish()
-        except OutputError as error:
-            notice(f"Warning: {error}")
-
     def check(self, identity: Mapping[str, Any]) -> TuningResult | None:
         """Refuse unless the run with this identity may write here. Return it if it is finished."""
-        if not self._check_folder(identity):
+        if not self.is_finished(identity):
             return None
         notice(f"{self.location} holds this run, finished. Nothing is trained again.")
         return self.result()
 
-    def check_room(self, identity: Mapping[str, Any]) -> None:
-        """As `fetch` and `check` refuse, without bringing anything here."""
-        if SUMMARY in self._in_bucket(identity) or self._check_folder(identity):
-            notice(f"{self.location} holds this run, finished. It would not be trained again.")
-
-    def _in_bucket(self, identity: Mapping[str, Any]) -> list[str]:
-        """This run's files there."""
-        if not self.bucket:
-            return []
-        names = [name for name in self.bucket.names() if name.partition("/")[0] in _OURS]
-        if names and CONFIG not in names:
-            raise self._foreign(names[0].partition("/")[0])
-        if names:
-            with tempfile.TemporaryDirectory() as scratch:
-                bucket = Bucket(self.bucket.url, Path(scratch))
-                bucket.pull([CONFIG])
-                OutputFolder(Path(scratch), bucket)._check_same_run(identity)
-        return names
-
-    def _check_folder(self, identity: Mapping[str, Any]) -> bool:
-        """Returns whether the run is finished."""
+    def is_finished(self, identity: Mapping[str, Any]) -> bool:
+        """Refuses a folder that the run with this identity may not write to."""
         if not os.path.exists(self.path / CONFIG):
             self._check_unused()
         else:
-            self._check_same_run(identity)
+            self.check_same_run(identity)
             if (self.path / SUMMARY).exists():
                 return True
         nearest = next(
@@ -201,7 +124,7 @@ class OutputFolder:
             names = (self.path / f"interrupted-{number}" for number in itertools.count(1))
             aside = next(name for name in names if not name.exists())
             aside.mkdir()
-            for name in _OURS:
+            for name in OURS:
                 if (self.path / name).exists():
                     (self.path / name).rename(aside / name)
             notice(f"An unfinished run's files are moved to {aside}, and training starts again.")
@@ -261,16 +184,16 @@ class OutputFolder:
         return json.loads((self.path / name).read_bytes())
 
     def _check_unused(self) -> None:
-        if taken := [name for name in _OURS if os.path.exists(self.path / name)]:
-            raise self._foreign(taken[0])
+        if taken := [name for name in OURS if os.path.exists(self.path / name)]:
+            raise self.foreign(taken[0])
 
-    def _check_same_run(self, identity: Mapping[str, Any]) -> None:
+    def check_same_run(self, identity: Mapping[str, Any]) -> None:
         try:
             stored = self.read(CONFIG)
             version = stored["format_version"]
             theirs = stored["identity"] if version <= FORMAT_VERSION else None
         except (OSError, ValueError, KeyError, TypeError):
-            raise self._foreign(CONFIG) from None
+            raise self.foreign(CONFIG) from None
         if theirs is None:
             raise OutputError(
                 f"{self.location} is in format {version}, and this remotetune reads formats up to "
@@ -292,7 +215,7 @@ class OutputFolder:
                 "model.adapter."
             )
 
-    def _foreign(self, name: str) -> OutputError:
+    def foreign(self, name: str) -> OutputError:
         return OutputError(
             f"{self.location} holds a {name} that is not from a run of ours, and would be "
             "overwritten.\n"
@@ -305,9 +228,3 @@ def new_folder(stem: str) -> Path:
     # Inside a job, the job's own output folder is the one that is kept.
     parent = Path(os.environ.get("REMOTETUNE_JOB_OUTPUT", "outputs")).absolute()
     return parent / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-
-
-def _in_order(name: str) -> tuple[int, str]:
-    """A bucket has no renaming, so what vouches for other files goes after them."""
-    places = {CONFIG: 0, SUMMARY: 3}
-    return places.get(name, 2 if name.endswith(f"/{checkpoint.STATE}") else 1), name

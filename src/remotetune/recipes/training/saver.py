@@ -14,6 +14,7 @@ from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.notices import notice
 from remotetune.recipes.sections import seconds_in
 from remotetune.recipes.team import Team
+from remotetune.recipes.training import mirror
 from remotetune.recipes.training.checkpoint import Checkpoint, State, step_of
 from remotetune.recipes.training.output import OutputFolder
 from remotetune.recipes.training.schedule import Schedule
@@ -54,7 +55,7 @@ class Saver:
     def __enter__(self) -> Self:
         if self._folder.bucket:  # One that was passed over must not count among those kept.
             with contextlib.suppress(OutputError):
-                self._folder.prune_bucket(self._state.step, self._keep)
+                mirror.prune(self._folder, self._state.step, self._keep)
         return self
 
     def __exit__(
@@ -127,12 +128,12 @@ class Saver:
                     self._uploader = None
                     return
             self._send(path)
-            self._folder.try_publishing()
+            mirror.try_publishing(self._folder)
 
     def _send(self, path: Path) -> bool:
         try:
-            self._folder.publish_checkpoint(path)
-            self._folder.prune_bucket(self._state.step, self._keep)
+            mirror.publish_checkpoint(self._folder, path)
+            mirror.prune(self._folder, self._state.step, self._keep)
         except OutputError as error:
             notice(f"Warning: {error}\n  The checkpoint is kept in {path}.")
             return False

@@ -8,16 +8,17 @@ import os
 import tempfile
 from pathlib import Path
 
+from remotetune.display.text import size
 from remotetune.recipes import engines, example, mesh, tasks, tracking
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.noise import quiet
-from remotetune.recipes.notices import notice, size
+from remotetune.recipes.notices import notice
 from remotetune.recipes.planning.fit import Fit
 from remotetune.recipes.push import push_result
 from remotetune.recipes.run import Run
 from remotetune.recipes.team import Team, place_on_host
-from remotetune.recipes.training import output, products, provenance, spawn
+from remotetune.recipes.training import mirror, output, products, provenance, spawn
 from remotetune.recipes.training.checkpoint import Checkpoint, State
 from remotetune.recipes.training.layout import Layout
 from remotetune.recipes.training.lease import Lease
@@ -52,14 +53,14 @@ def _take_part(run: Run, folder: OutputFolder, meeting: Path | None = None) -> T
         claim = stack.enter_context(contextlib.ExitStack())
 
         def is_finished() -> bool:
-            folder.fetch(run.identity, checkpoints=False)
+            mirror.fetch(folder, run.identity, checkpoints=False)
             if folder.check(run.identity):
                 return True
             claim.enter_context(folder.claimed())
             if folder.bucket:
                 claim.enter_context(Lease(folder.bucket))
             # Another run may have come and gone before the claim.
-            folder.fetch(run.identity, checkpoints=True)
+            mirror.fetch(folder, run.identity, checkpoints=True)
             return bool(folder.check(run.identity))
 
         try:
@@ -76,7 +77,7 @@ def _take_part(run: Run, folder: OutputFolder, meeting: Path | None = None) -> T
 
 
 def _publish(run: Run, folder: OutputFolder) -> TuningResult:
-    folder.publish()
+    mirror.publish(folder)
     result = folder.result()
     push_result(result, run.config.push_to_hub)
     return result
@@ -111,7 +112,7 @@ def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> No
     else:
         folder.set_aside_unfinished()
         folder.write(output.CONFIG, settings)
-        team.by_leader(folder.publish)  # A bucket that cannot be written shows now.
+        team.by_leader(lambda: mirror.publish(folder))  # A bucket that cannot be written shows now.
         state = _begin(run, loop)
 
     def snapshot() -> Checkpoint:
@@ -131,7 +132,7 @@ def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> No
         # Saved before anything else can fail.
         progress.phase("saving")
         products.save_weights(run, engine, folder, team)
-        team.by_leader(folder.try_publishing)
+        team.by_leader(lambda: mirror.try_publishing(folder))
         answers = _answers(loop)
 
         def conclude() -> None:
@@ -142,7 +143,7 @@ def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> No
             try:
                 products.merge(run, folder)
             finally:
-                folder.try_publishing()
+                mirror.try_publishing(folder)
 
         team.by_leader(conclude)
 

@@ -1,0 +1,100 @@
+"""Which files of an output folder go to its bucket and come back, and in what order."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from remotetune.errors import OutputError
+from remotetune.recipes.notices import notice
+from remotetune.recipes.training import checkpoint
+from remotetune.recipes.training.bucket import Bucket
+from remotetune.recipes.training.output import CONFIG, OURS, SUMMARY, TENSORBOARD, OutputFolder
+
+
+def fetch(folder: OutputFolder, identity: Mapping[str, Any], *, checkpoints: bool) -> None:
+    """Copy this run's result from the bucket, or else its checkpoints. Refuse another's."""
+    if not folder.bucket or not (names := _in_bucket(folder, identity)):
+        return
+    saved = [name for name in names if name.startswith(f"{checkpoint.FOLDER}/")]
+    if SUMMARY in names:
+        folder.bucket.pull(sorted(set(names) - set(saved), key=_in_order))
+    elif checkpoints:
+        whole = [name for name in saved if f"{os.path.dirname(name)}/{checkpoint.STATE}" in saved]
+        folder.bucket.pull([CONFIG, *whole])
+
+
+def publish(folder: OutputFolder) -> None:
+    """Bring the bucket up to date, apart from its checkpoints."""
+    if not folder.bucket:
+        return
+    tops = {*OURS, "wandb"} - {checkpoint.FOLDER}
+    files = (path for top in tops for path in (folder.path / top, *(folder.path / top).rglob("*")))
+    names = [
+        name
+        for path in files
+        if path.is_file() and "/." not in (name := path.relative_to(folder.path).as_posix())
+    ]
+    try:
+        # A resumed run writes its events anew.
+        stale = {name for name in folder.bucket.names() if name.startswith(f"{TENSORBOARD}/")}
+        folder.bucket.push(sorted(names, key=_in_order))
+        folder.bucket.remove(stale.difference(names))
+    except OutputError as error:
+        raise OutputError(f"{error}\n  The run's files are kept in {folder.path}.") from None
+
+
+def publish_checkpoint(folder: OutputFolder, path: Path) -> None:
+    assert folder.bucket
+    names = (file.relative_to(folder.path).as_posix() for file in path.iterdir())
+    folder.bucket.push(sorted(names, key=_in_order))
+
+
+def prune(folder: OutputFolder, newest: int, keep: int) -> None:
+    """Keep whole checkpoints up to `newest`. A later one was passed over as damaged."""
+    assert folder.bucket
+    steps = {
+        name: step
+        for name in folder.bucket.names()
+        if name.startswith(f"{checkpoint.FOLDER}/")
+        and (step := checkpoint.step_of(name.split("/")[1])) is not None
+    }
+    whole = {step for name, step in steps.items() if name.endswith(f"/{checkpoint.STATE}")}
+    kept = sorted(step for step in whole if step <= newest)[-keep:]
+    stale = (name for name, step in steps.items() if step not in kept)
+    folder.bucket.remove(sorted(stale, key=_in_order, reverse=True))
+
+
+def try_publishing(folder: OutputFolder) -> None:
+    try:
+        publish(folder)
+    except OutputError as error:
+        notice(f"Warning: {error}")
+
+
+def check_room(folder: OutputFolder, identity: Mapping[str, Any]) -> None:
+    """As `fetch` and `OutputFolder.check` refuse, without bringing anything here."""
+    if SUMMARY in _in_bucket(folder, identity) or folder.is_finished(identity):
+        notice(f"{folder.location} holds this run, finished. It would not be trained again.")
+
+
+def _in_bucket(folder: OutputFolder, identity: Mapping[str, Any]) -> list[str]:
+    """This run's files there."""
+    if not folder.bucket:
+        return []
+    names = [name for name in folder.bucket.names() if name.partition("/")[0] in OURS]
+    if names and CONFIG not in names:
+        raise folder.foreign(names[0].partition("/")[0])
+    if names:
+        with tempfile.TemporaryDirectory() as scratch:
+            bucket = Bucket(folder.bucket.url, Path(scratch))
+            bucket.pull([CONFIG])
+            OutputFolder(Path(scratch), bucket).check_same_run(identity)
+    return names
+
+
+def _in_order(name: str) -> tuple[int, str]:
+    """A bucket has no renaming, so what vouches for other files goes after them."""
+    places = {CONFIG: 0, SUMMARY: 3}
+    return places.get(name, 2 if name.endswith(f"/{checkpoint.STATE}") else 1), name
