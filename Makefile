@@ -48,6 +48,7 @@ bench: install
 	$(BIN)/python benchmarks/growth.py "$(DATA)"
 	$(BIN)/python benchmarks/starting.py "$(DATA)" --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/calls.py
+	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/transfers.py
 
 lint: install

@@ -9,6 +9,7 @@ import io
 import json
 import os
 import re
+import shutil
 import string
 import warnings
 from pathlib import Path
@@ -34,6 +35,7 @@ def write_files(checkpoint):
     for name in ("eval", "test"):
         tiny.write_rows(f"{name}.jsonl", tiny.ORDERS[20:24])
     tiny.write_rows("pairs.jsonl", tiny.PAIRS)
+    shutil.copytree(pages.ROOT / "recipes/data", "recipes/data")
     for name, rows in (("train", tiny.ORDERS[:20]), ("tickets", tiny.LABELLED)):
         with open(f"{name}.csv", "w", newline="") as file:
             csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])

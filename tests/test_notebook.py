@@ -101,6 +101,7 @@ def test_output_streams_into_the_cell_and_an_interrupt_ends_the_job(kernel, tmp_
 
 def test_a_job_outlives_an_interrupt_and_a_restart_and_shows_as_a_table(kernel, tmp_path):
     kernel.run(WAITING)
+    kernel.run("class Box:\n    side = 3\nremote(lambda: Box()).submit().result()")
     job_id = kernel.text(f"job = wait_for.submit({str(tmp_path / 'go')!r}); job.id")
     cell = kernel.start("for line in job.logs(follow=True): print(line)")
     kernel.follow(cell, lambda: cell.stdout)
@@ -112,6 +113,7 @@ def test_a_job_outlives_an_interrupt_and_a_restart_and_shows_as_a_table(kernel, 
     assert cell.stdout.strip() in shown.value["text/html"]
     (tmp_path / "go").touch()
     assert kernel.text("job.result()") == "'released'"
+    assert kernel.text("from remotetune import jobs; jobs()[0].result().side") == "3"
 
 
 def points(drawing):
