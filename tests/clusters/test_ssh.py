@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from remotetune import Data, context, errors, jobs, remote
+from remotetune.execution import interpreter
 from tests import programs
 
 pytestmark = pytest.mark.xdist_group("ssh")
@@ -243,9 +244,8 @@ def test_doctor_passes_a_sound_gang_and_names_what_another_lacks():
 
 
 def test_a_host_without_the_callers_python_is_refused_with_both_versions(monkeypatch):
-    from remotetune.execution import protocol
 
-    monkeypatch.setattr(protocol, "python_version", lambda: "3.99")
+    monkeypatch.setattr(interpreter, "python_version", lambda: "3.99")
     call = remote(abs, target="ssh://box2?home=~/other")
     with pytest.raises(
         errors.InstallError, match=rf"Python 3\.99, box2 has 3\.{sys.version_info[1]}"

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import pytest
 
 from remotetune import Data, attach, context, errors, jobs, remote
-from remotetune.execution import launch, protocol
+from remotetune.execution import interpreter
 from tests import programs
 
 REGISTRY = {"db": SimpleNamespace(lock=threading.Lock())}
@@ -242,8 +242,8 @@ def test_a_jax_array_comes_back_in_host_memory_and_loads_without_jax():
 
 
 def test_another_python_version_on_the_host_is_refused_with_both(monkeypatch):
-    here = protocol.python_version()
-    monkeypatch.setattr(launch.protocol, "python_version", lambda: "3.99")
+    here = interpreter.python_version()
+    monkeypatch.setattr(interpreter, "python_version", lambda: "3.99")
     with pytest.raises(errors.TargetError, match=rf"Python 3\.99, and the host runs Python {here}"):
         factorial(1)
 

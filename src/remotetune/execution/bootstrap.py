@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from remotetune.execution import content, protocol, wire
+from remotetune.execution import content, interpreter, wire
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -15,7 +15,7 @@ def start(shell: wire.Channel, service: str, *, home: str = "", python: str = ""
     """Afterwards `shell` speaks to the module `service`. No word goes on a command line."""
     settings = {
         "home": home,
-        "python": python or protocol.python_version(),
+        "python": python or interpreter.python_version(),
         "loader": (_PACKAGE / "execution/host/loader.py").read_text(),
         "runtime": runtime_name(),
         "service": service,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from remotetune import errors
-from remotetune.execution import exceptions, pickling, protocol, records, targets
+from remotetune.execution import exceptions, interpreter, pickling, protocol, records, targets
 from remotetune.execution.download import download
 from remotetune.execution.logs import LogReader
 from remotetune.execution.outage import Outage
@@ -102,7 +102,7 @@ class Job(Generic[T]):
         except Exception as error:
             raise errors.SerializationError(
                 f"Job {self.id} succeeded on Python {self._record.python}, but its value cannot "
-                f"be loaded here, on Python {protocol.python_version()}: {error!r}\n"
+                f"be loaded here, on Python {interpreter.python_version()}: {error!r}\n"
                 f"  The value is kept. Call attach({self.id!r}).result() from the same Python "
                 "version, with the job's packages and project importable."
             ) from error

@@ -14,6 +14,7 @@ from remotetune.execution import (
     bootstrap,
     bundle,
     environment,
+    interpreter,
     pickling,
     protocol,
     records,
@@ -142,7 +143,7 @@ class Launcher(Generic[T]):
     def _spec(self, content: list[str]) -> protocol.Spec:
         spec = protocol.Spec(
             job_id=records.new_id(),
-            python=protocol.python_version(),
+            python=interpreter.python_version(),
             hosts=self.placement.hosts,
             gang=self.placement.gang or self.placement.hosts > 1,
             retries=self._options.retries,
@@ -162,7 +163,7 @@ class Launcher(Generic[T]):
             return spec
         # A local worker also starts with this process's interpreter and settings.
         here = self._target.is_local and (sys.executable, environment.machine_settings())
-        copy = protocol.package_root() if here else bootstrap.runtime_name()
+        copy = interpreter.package_root() if here else bootstrap.runtime_name()
         where = self._target.name, self.placement, here, copy
         key = warmth.key(spec, self.placement.kind, where, self._variables.plain)
         return dataclasses.replace(spec, warm_key=key)

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from remotetune.accelerators import Kind
 from remotetune.errors import ConfigError, suggestion
-from remotetune.execution import protocol
+from remotetune.execution import interpreter
 from remotetune.execution.protocol import Packages
 from remotetune.execution.requirements import Requirements
 
@@ -34,7 +34,7 @@ def choose(
     # Options keep their order, which ranks the indexes. That of the packages means nothing.
     lines = sorted(dict.fromkeys(lines), key=lambda line: "" if line.startswith("-") else line)
     preferred = _preferred([*users.named, *ours], [*users.named, *(set(ours) - set(core))])
-    python, content = protocol.python_version(), sorted(set(users.content))
+    python, content = interpreter.python_version(), sorted(set(users.content))
     return Packages(python, kind, lines, users.constraints, preferred, content, users.uv.text())
 
 

@@ -5,7 +5,6 @@ import enum
 import errno
 import hashlib
 import json
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal, Self
@@ -237,22 +236,3 @@ class AttemptFolder:
 
     def work(self, rank: int) -> Path:
         return self.path / f"work-{rank}"
-
-
-def python_version() -> str:
-    return f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
-def package_root() -> Path:
-    """The folder from which this copy of remotetune was imported."""
-    return Path(__file__).parents[2]
-
-
-def python_command(module: str, *arguments: object, python: str = sys.executable) -> list[str]:
-    """A command that calls `main` in one of our modules, from the copy that is running now."""
-    # -P keeps the working folder off the path, where a user's json.py would shadow the real one.
-    code = (
-        "import sys; sys.path.insert(0, sys.argv.pop(1)); import remotetune; del sys.path[0]; "
-        f"from {module} import main; main()"
-    )
-    return [python, "-P", "-u", "-c", code, *map(str, (package_root(), *arguments))]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import uv
 
-from remotetune.execution import protocol
+from remotetune.execution import interpreter
 from remotetune.execution.host import indexes
 from remotetune.execution.host.installer import Installer
 from remotetune.execution.protocol import Packages, Variables
@@ -14,7 +14,7 @@ from tests import programs
 
 
 def installer(home, lines, *, kind="cpu", preferred=None, environ=None):
-    packages = Packages(protocol.python_version(), kind, lines, [], preferred or {}, [])
+    packages = Packages(interpreter.python_version(), kind, lines, [], preferred or {}, [])
     environ = environ or os.environ | {"REMOTETUNE_UV": uv.find_uv_bin()}
     return Installer(home, packages, Variables({}, {}), environ)
 

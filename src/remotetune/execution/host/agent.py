@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from remotetune.errors import JobNotFoundError, TargetError
-from remotetune.execution import protocol, wire, writing
+from remotetune.execution import interpreter, protocol, wire, writing
 from remotetune.execution.host import locks, outputs, sealing, slurm, standing, warm
 from remotetune.execution.host.cleanup import Cleanup, Force, Pruned
 from remotetune.execution.host.disk import Disk, Entry
@@ -57,7 +57,7 @@ class Agent(Disk):
 
     def facts(self) -> Facts:
         free = shutil.disk_usage(self._home).free
-        python, cores = protocol.python_version(), os.cpu_count() or 1
+        python, cores = interpreter.python_version(), os.cpu_count() or 1
         return Facts(platform.node(), str(self._home), python, cores, free, find_chips())
 
     def try_lock(self) -> None:
@@ -98,7 +98,7 @@ class Agent(Disk):
         with peers.connect(addresses, key) as connection:
             if variables:
                 link = connection.fileno()
-                command = protocol.python_command(peers.__name__, self._home)
+                command = interpreter.python_command(peers.__name__, self._home)
                 self._detach(command, (link, key, variables), subprocess.DEVNULL, [link])
 
     def leave_pad(self, location: str, pad: bytes) -> None:
@@ -142,7 +142,7 @@ class Agent(Disk):
         self.leave_pad(location, pad)
         State(JobStatus.QUEUED).save(Path(location, protocol.STATE))
         arguments = (location, self._environ["REMOTETUNE_RAY_PYTHON"], request)
-        return protocol.python_command("remotetune.execution.host.fleets.ray", *arguments)
+        return interpreter.python_command("remotetune.execution.host.fleets.ray", *arguments)
 
     def state(self, location: str) -> State:
         return standing.state(Path(location), self._queue)
@@ -193,7 +193,7 @@ class Agent(Disk):
         return slurm.run(*command, script=script)
 
     def _start(self, folder: Path, module: str, message: object, links: Sequence[int] = ()) -> None:
-        command = protocol.python_command(f"remotetune.execution.host.{module}", folder)
+        command = interpreter.python_command(f"remotetune.execution.host.{module}", folder)
         # The child inherits the lock, so there is no moment at which the job looks dead.
         with locks.holding(folder / protocol.SUPERVISOR_LOG) as errors:
             if (folder / protocol.STATE).exists():  # A warm worker had it before a reconnection.

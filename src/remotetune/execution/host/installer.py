@@ -15,7 +15,7 @@ from concurrent import futures
 from pathlib import Path
 
 from remotetune.errors import InstallError
-from remotetune.execution import content, protocol, writing
+from remotetune.execution import content, interpreter, writing
 from remotetune.execution.host import indexes, locks
 from remotetune.execution.host.hardware import find_chips
 from remotetune.execution.host.shelf import Shelf
@@ -34,7 +34,7 @@ class Installer:
         layered: bool = False,
     ) -> None:
         """With `layered`, this Python's packages can be imported too, behind the job's own."""
-        self._layered = layered and packages.python == protocol.python_version()
+        self._layered = layered and packages.python == interpreter.python_version()
         self._home = home
         self._packages = packages
         self._masker = Masker(variables.secret.values())
@@ -96,7 +96,7 @@ class Installer:
             self._build(Path(scratch, "environment"), "--dry-run")
 
     def _build(self, folder: Path, *flags: str) -> None:
-        wanted, own = self._packages.python, protocol.python_version()
+        wanted, own = self._packages.python, interpreter.python_version()
         python = sys.executable if wanted == own else wanted
         if said := self._uv("venv", "--no-project", "--python", python, folder):
             raise InstallError(

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from remotetune.errors import TargetError
-from remotetune.execution import content, protocol, wire, writing
+from remotetune.execution import content, interpreter, protocol, wire, writing
 from remotetune.execution.host import (
     descendants,
     distributed,
@@ -164,7 +164,7 @@ class Node(Disk):
         environ |= distributed.rank_variables(meeting, rank, spec.hosts, gang=spec.gang)
         environ |= (self._claims.variables() if self._claims else {}) | processes.SETTINGS
         places = {digest: self._staged(digest) for digest in spec.content}
-        command = protocol.python_command("remotetune.execution.host.worker", python=python)
+        command = interpreter.python_command("remotetune.execution.host.worker", python=python)
         # Python starts while the project is being copied.
         worker = self._waiting = self._waiting or WorkerProcess(command, environ)
         self._project = content.everything(places[spec.bundle]) if spec.bundle else {}
@@ -245,7 +245,7 @@ class Node(Disk):
         folder = self._installer.folder
         environ.pop("PYTHONHOME", None)
         # The function's subprocesses find a shipped remotetune, and none of the host's packages.
-        root = protocol.package_root()
+        root = interpreter.package_root()
         shipped = self._spec.container or root.parent.name == "runtime"
         environ["PYTHONPATH"] = str(root) if shipped else ""
         environ |= self._variables.plain

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from remotetune.errors import InstallError, RemoteTuneError
-from remotetune.execution import protocol, writing
+from remotetune.execution import interpreter, protocol, writing
 from remotetune.execution.host import descendants, failures, sealing, slurm
 from remotetune.execution.host.failures import Failure
 from remotetune.execution.host.installer import Installer
@@ -49,7 +49,7 @@ def _submit(folder: Path, variables: Variables) -> Failure | None:
     State(JobStatus.QUEUED).save(folder / protocol.STATE)
     pad, sealed = sealing.split(variables)
     (folder / sealing.PAD).write_bytes(pad)
-    command = protocol.python_command("remotetune.execution.host.fleets.slurm", folder)
+    command = interpreter.python_command("remotetune.execution.host.fleets.slurm", folder)
     printed = slurm.run(
         "sbatch",
         *json.loads((folder / slurm.OPTIONS).read_bytes()),

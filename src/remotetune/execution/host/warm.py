@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution import protocol, writing
+from remotetune.execution import interpreter, protocol, writing
 from remotetune.execution.protocol import Spec, Variables
 
 OFFERS = "warm"
@@ -127,7 +127,7 @@ def _send(path: str, message: bytes) -> bool:
 
 
 def _send_from_afar(approach: list[str], path: str, message: bytes) -> bool:
-    command = [*approach, *protocol.python_command(__name__, path)]
+    command = [*approach, *interpreter.python_command(__name__, path)]
     return _TAKEN in subprocess.run(command, input=message, capture_output=True).stdout
 
 

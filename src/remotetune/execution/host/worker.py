@@ -20,7 +20,7 @@ from typing import Any
 
 from remotetune.display.status import declare_job_log
 from remotetune.errors import TargetError, WorkerLostError
-from remotetune.execution import exceptions, pickling, protocol, writing
+from remotetune.execution import exceptions, interpreter, pickling, protocol, writing
 from remotetune.execution.host import context, distributed
 from remotetune.execution.host.residue import Residue, flush_open_files
 from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec
@@ -112,10 +112,10 @@ def _serve(
 
 
 def _run(spec: Spec, folder: AttemptFolder, briefing: Briefing) -> Any:
-    if spec.python != protocol.python_version():
+    if spec.python != interpreter.python_version():
         raise TargetError(
             f"The function was sent from Python {spec.python}, and the host runs Python "
-            f"{protocol.python_version()}; functions do not travel between minor versions.\n"
+            f"{interpreter.python_version()}; functions do not travel between minor versions.\n"
             "  Use the same version on both."
         )
 

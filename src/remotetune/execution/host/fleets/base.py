@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from remotetune.execution import protocol, wire
+from remotetune.execution import interpreter, wire
 from remotetune.execution.host.distributed import LOOPBACK
 from remotetune.execution.host.failures import Failure
 from remotetune.execution.host.forked import Forked
@@ -68,7 +68,7 @@ class Fleet:
 
     def _start_node(self, home: Path, launcher: Sequence[str] = ()) -> Node:
         if launcher or threading.active_count() > 1:
-            pipes = wire.Pipes([*launcher, *protocol.python_command(NODE, home)])
+            pipes = wire.Pipes([*launcher, *interpreter.python_command(NODE, home)])
         else:
             pipes = wire.Pipes(
                 functools.partial(Forked, functools.partial(serve, home), f"{NODE} {home}")
