@@ -75,11 +75,12 @@ def test_a_function_takes_other_cells_definitions_as_they_are_now(kernel, keep_w
 
 def test_an_exception_shows_the_line_of_the_cell_that_raised_it(kernel):
     kernel.run("class Overflow(Exception): pass")
-    kernel.run("from remotetune import remote\n@remote\ndef f(n):\n    raise Overflow(n * 21)")
+    kernel.run("from remotetune import remote")
+    kernel.run("def other():\n    pass\n\n@remote\ndef f(n):\n    raise Overflow(n * 21)")
     cell = kernel.finish(kernel.start("f(2)"))
     shown = re.sub(r"\x1b\[[\d;]*m", "", cell.traceback)
     assert (cell.error, cell.stderr) == ("Overflow", "")
-    assert re.search(r"-> 4 +raise Overflow\(n \* 21\)", shown), shown
+    assert re.search(r"(?s)line 6, in f\(.*-> 6 +raise Overflow\(n \* 21\)", shown), shown
 
 
 @pytest.mark.parametrize("call", ["wait_for({!r})", "await wait_for.aio({!r})"])

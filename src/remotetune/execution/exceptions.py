@@ -13,6 +13,8 @@ from remotetune.errors import SerializationError
 from remotetune.execution import pickling
 
 _MOST_FRAMES = 100
+# tblib drops the line at which a function starts, and IPython counts from it.
+_FIRST_LINE = "__first_line__"
 
 
 def pickled(
@@ -28,7 +30,7 @@ def pickled(
             trace = trace and trace.tb_next
         if trace and project:
             # Point frames at the user's own files, since the job's copy of them is removed.
-            frames = frame = Traceback(trace)
+            frames = frame = Traceback(trace, get_locals=_first_line)
             while frame:
                 code = frame.tb_frame.f_code
                 code.co_filename = code.co_filename.replace(str(work), project, 1)
@@ -39,7 +41,7 @@ def pickled(
         object.__setattr__(link, "args", tuple(map(_portable, link.args)))
         vars(link).update({name: _portable(value) for name, value in vars(link).items()})
     # tblib also rebuilds classes whose constructors do not take their own `args`.
-    pickling_support.install(error)
+    pickling_support.install(error, get_locals=_first_line)
     file = io.BytesIO()
     with contextlib.suppress(SerializationError):
         pickling.dump(error, file, roots={"The exception": error}, secrets=secrets)
@@ -65,12 +67,19 @@ def without_columns(error: Exception) -> Exception:
 
 def _frame_at(like: FrameType, line: int) -> FrameType:
     """It needs a real instruction: from one of -1, IPython searches backwards without end."""
-    tree = ast.parse("here()", mode="eval")
+    first, name = min(_first_line(like)[_FIRST_LINE], line), like.f_code.co_name
+    tree, within = ast.parse("here()", mode="eval"), line - first + 1
     for node in ast.walk(tree):
-        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
-    code = compile(tree, like.f_code.co_filename, "eval").replace(co_name=like.f_code.co_name)
+        vars(node).update(lineno=within, end_lineno=within, col_offset=-1, end_col_offset=-1)
+    code = compile(tree, like.f_code.co_filename, "eval")
+    code = code.replace(co_name=name, co_qualname=name, co_firstlineno=max(0, first))
     frame: FrameType = eval(code, {**like.f_globals, "here": sys._getframe})
     return frame
+
+
+def _first_line(frame: FrameType) -> dict[str, int]:
+    """It travels as the frame's only local variable."""
+    return {_FIRST_LINE: frame.f_locals.get(_FIRST_LINE, frame.f_code.co_firstlineno)}
 
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
