@@ -22,11 +22,12 @@ def settings(checkpoint):
 
 
 @pytest.mark.long
-def test_members_that_fail_lose_no_other_and_are_all_that_is_repeated(settings, home):
+def test_members_that_fail_lose_no_other_and_are_all_that_is_repeated(settings, home, capsys):
     members = [{"timeout": 0.01}, {"lora.rank": 2}, {"data": "missing.csv"}, {"lora": {"rank": 4}}]
     shared = {**settings, "output": "sweep", "keep_warm": 60}
     with pytest.raises(errors.SweepError, match=r"(?s)2 of the sweep's 4.*missing\.csv") as raised:
         run_tuning.map(members, **shared)
+    assert "[timeout=0.01] Warning: JobTimeoutError" in capsys.readouterr().err
     late, second, missing, fourth = raised.value.results
     assert (type(late), type(missing)) == (errors.JobTimeoutError, errors.DataError)
     assert [run.output for run in (second, fourth)] == [
@@ -51,12 +52,15 @@ def test_a_members_folder_is_named_for_it_alone():
         {"data": "a/rows.csv"},
         {"data": "b/rows.csv"},
         {"data.system": "../" * 99},
+        {"data.system": "\U00020bb7" * 99},
     ]
     outputs = [one.settings["output"] for one in members_of(members, None, {"output": "all"})]
     assert outputs[:4] == ["all/rank=8,learning_rate=0.001", "all/shared", "all/wide", "own"]
-    assert len(set(outputs)) == 7
-    assert all(Path(one).parent.name == "all" and len(one) < 100 for one in outputs[4:])
+    assert len(set(outputs)) == 8
+    assert all(Path(one).parent.name == "all" and len(one.encode()) < 100 for one in outputs[4:])
     assert members_of(members[5:6], None, {"output": "all"})[0].settings["output"] == outputs[5]
+    alike = members_of([{"output": "a/run"}, {"output": "b/run"}], None, {})
+    assert [member.name for member in alike] == ["a/run", "b/run"]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +69,8 @@ def test_a_members_folder_is_named_for_it_alone():
         ({"seed": 1}, {}, "takes a list, and not a dict"),
         ([1e-3], {}, "0.001 is none"),
         ([{"seed": 1}, {"seed": 1}], {}, "both write to"),
+        ([{"output": "a"}, {"output": "./a/"}], {}, "both write to"),
+        ([{"output": 3}], {}, "and not 3"),
         ([{"seed": 1}], {"max_parallel": 0}, "1 or more"),
         ([{"seed": 1}, {"seed": 2}], {"trian": {}}, "Did you mean"),
     ],

@@ -67,7 +67,8 @@ def test_jobs_keep_a_row_each_below_their_output_on_a_narrow_terminal():
                 time.sleep(0.01)
             time.sleep(0.5)
             print("said", name)
-            board().show(Status("finished", 2, 2, 0.25))
+            if name == "a":
+                board().show(Status("finished", 2, 2, 0.25))
 
         FOLDER = Path.cwd()
         work.map("ab", max_parallel=2)
@@ -78,9 +79,19 @@ def test_jobs_keep_a_row_each_below_their_output_on_a_narrow_terminal():
     assert sorted(re.sub(r"\|.*\|", "|", line) for line in seen[-1]) == [
         "[0] finished | 2/2  loss 0.2500",
         "[0] said a",
-        "[1] finished | 2/2  loss 0.2500",
         "[1] said b",
+        "[1] stopped | 1/2  loss 0.5000",
     ]
+
+
+def test_a_long_name_leaves_room_for_the_step_and_the_loss():
+    program = """
+from remotetune.display.board import board
+from remotetune.display.status import Status
+board().show(Status("finished", 40, 40, 0.5), "[rank=8," + "x" * 70 + "-0a1b2c] ")
+"""
+    [row] = screens("-c", program, columns=80)[-1]
+    assert re.fullmatch(r"\[rank=8,x+\.\.x+-0a1b2c\] finished \|█+\| 40/40  loss 0.5000", row)
 
 
 @pytest.mark.parametrize("verbose", [False, True])

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import errno
 import gc
 import io
 import itertools
@@ -36,6 +37,7 @@ _SECTIONS = {"tune": None, "plan": None, "data": data.SECTIONS, **models.SECTION
 # The commands whose libraries have something to say.
 _WITH_VERBOSE = (*_SECTIONS, "push", "sagemaker")
 _MODULES = (tune, plan, data, compare, models, run, jobs, prune, doctor, accelerators, sagemaker)
+_BAD_PATHS = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -80,7 +82,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception:
+    except Exception as error:
+        # A job's error has a note, and its traceback leads into the user's own code.
+        is_ours = isinstance(error, OSError) and not hasattr(error, "__notes__")
+        if is_ours and getattr(error, "errno", None) in _BAD_PATHS:
+            print(as_text(f"{error}\n  Check the path."), file=sys.stderr)
+            return 2
         traceback.print_exc()
         return 1
     return 0

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import io
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -150,6 +151,8 @@ def _where(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _texts(arguments: argparse.Namespace) -> list[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper) and not arguments.texts:
+        sys.stdin.reconfigure(errors="surrogateescape")  # The settings say where it is not UTF-8.
     piped = [] if arguments.texts or sys.stdin.isatty() else sys.stdin
     if texts := arguments.texts or [line.rstrip("\r\n") for line in piped if line.strip()]:
         return texts

@@ -45,8 +45,8 @@ class NotebookBoard(Board):
             self._draw()
 
     def end(self, label: str = "") -> None:
-        if (course := self._courses.get(label)) and (last := course.latest).phase != FINISHED:
-            course.add(Status("stopped", last.step, last.steps, last.loss, last.eval_loss))
+        if (course := self._courses.get(label)) and course.latest.phase != FINISHED:
+            course.add(course.latest.ended())
             self._is_stale = True
         self._draw()
 

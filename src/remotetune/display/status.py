@@ -48,6 +48,12 @@ class Status:
         )
         return [form(value) for form, value in forms if value is not None]
 
+    def ended(self) -> "Status":
+        """What is left to show when no other will follow."""
+        if self.phase == FINISHED:
+            return self
+        return Status("stopped", self.step, self.steps, self.loss, self.eval_loss)
+
 
 @dataclass
 class Course:

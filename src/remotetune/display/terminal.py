@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
 _BAR = 20
 _SHORTEST_BAR = 5
+# What a long label leaves for the phase, the bar, the step and the loss.
+_AFTER_LABEL = 40
+# A terminal echoes Ctrl-C as two characters, which must not wrap the row.
+_MARGIN = 3
 
 
 class TerminalBoard(Board):
@@ -51,14 +55,16 @@ class TerminalBoard(Board):
             for file in list(self._unfinished):
                 self.write("", file)
             if status.steps:
-                self.say(_row(status, label))
+                self.say(_row(status.ended(), label))
 
 
 def _row(status: Status, label: str) -> str:
     try:
-        columns = (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
+        columns = (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - _MARGIN
     except (OSError, ValueError):
-        columns = 79
+        columns = 80 - _MARGIN
+    if len(label) > 2 * (half := max(5, (columns - _AFTER_LABEL) // 2)):
+        label = f"{label[: half - 1]}..{label[1 - half :]}"
     start = f"{label}{status.phase}"
     if not status.steps:
         return start[:columns]

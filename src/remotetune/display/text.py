@@ -1,8 +1,9 @@
 """Text for a terminal. What a model or a data file says must not be able to drive one."""
 
+import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 # Control characters, the marks that reorder the text after them, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,6 +40,19 @@ def clock(seconds: float) -> str:
 
 def size(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def shortest_ends(paths: Collection[str]) -> list[str]:
+    """As much of these different paths as tells them apart."""
+    for length in itertools.count(1):
+        names = ["/".join(path.split("/")[-length:]) for path in paths]
+        if len(set(names)) == len(names):
+            break
+    return names
 
 
 def _width(text: str) -> int:

@@ -132,7 +132,9 @@ class Job(Generic[T]):
 
         The default is a tuning job's own `output`, and otherwise `outputs/<id>`.
         """
-        folder = Path(folder or self._record.deliver_to or Path("outputs", self.id)).expanduser()
+        folder = Path(
+            os.path.expanduser(folder or self._record.deliver_to or Path("outputs", self.id))
+        )
         download(self._target, self._record, folder, overwrite=overwrite)
         return folder
 

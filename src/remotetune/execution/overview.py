@@ -21,6 +21,8 @@ def as_html(record: Record, ask: Callable[[], State], log: LogReader) -> str:
         status = ": ".join(filter(None, [state.status, state.message.partition("\n")[0]]))
         for entry in log.entries(final=True):
             course.add(entry) if isinstance(entry, Status) else last.append(entry[1])
+        if state.finished and course.latest.phase:
+            course.add(course.latest.ended())
     except (errors.InputError, OSError) as error:
         status = f"out of reach: {error}"
     rows = [

@@ -43,7 +43,7 @@ class Requirements:
         if source is None:
             self._projects_own()
         elif isinstance(source, str | os.PathLike):
-            self._file(Path(source).expanduser())
+            self._file(Path(os.path.expanduser(source)))
         else:
             self._lines(source, Path.cwd(), "requirements")
 

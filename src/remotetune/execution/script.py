@@ -19,7 +19,7 @@ from remotetune.execution.options import Options
 def submit(
     script: str, arguments: Sequence[str], options: Options, data: Sequence[str] = ()
 ) -> Job[None]:
-    path = Path(script).expanduser().resolve()
+    path = Path(os.path.expanduser(script)).resolve()
     if not path.is_file():
         remedy = "Name the script alone" if script.startswith("python") else "Check the path"
         raise ConfigError(f"There is no script {script}.\n  {remedy}.")

@@ -123,7 +123,10 @@ def wait_all(
     return_exceptions: bool,
     names: Sequence[str] = (),
 ) -> list[Any]:
-    """Each job's output is labelled with its name, or else with the index of its input."""
+    """Each job's output is labelled with the index of its input.
+
+    With `names`, it is labelled with those, and a failure is told when it happens.
+    """
     pending = enumerate(inputs)
     running: dict[int, _Follower] = {}
     results: dict[int, object] = {}
@@ -150,6 +153,8 @@ def wait_all(
                 try:
                     results[index] = running.pop(index).job.result()
                 except Exception as error:
+                    if names:
+                        shared.say(f"[{names[index]}] Warning: {type(error).__name__}: {error}")
                     failed(index, error)
             if not ended:
                 time.sleep(min((follower.pause() for follower in running.values()), default=0))

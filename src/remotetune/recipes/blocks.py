@@ -1,5 +1,6 @@
 """The building blocks, for a trainer of your own: Tunix's `PeftTrainer`, or one of TRL's."""
 
+import os
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -115,7 +116,7 @@ def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Pa
     if place_in_launch()[0]:
         with tempfile.TemporaryDirectory() as scratch:
             save(model, origin, Path(scratch))  # This may gather the shards of all.
-        return Path(output).expanduser().resolve()
+        return Path(os.path.expanduser(output)).resolve()
     inputs = [origin.repository.name]
     with folders.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
         save(model, origin, partial)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from remotetune.errors import ConfigError, suggestion
 from remotetune.recipes.sections import (
@@ -23,6 +23,7 @@ from remotetune.recipes.sections import (
     TaskName,
     TrainConfig,
     WandbConfig,
+    in_utf8,
     listed,
     path_as_text,
     separated,
@@ -106,7 +107,9 @@ class TuningConfig(Placement):
     train: TrainConfig = TrainConfig()
     dpo: DpoConfig = DpoConfig()
     mesh: MeshConfig = MeshConfig()
-    samples: Annotated[tuple[str, ...] | None, BeforeValidator(listed, _Prompts)] = Field(
+    samples: Annotated[
+        tuple[str, ...] | None, BeforeValidator(listed, _Prompts), AfterValidator(in_utf8)
+    ] = Field(
         default=None,
         description="prompts to answer before and after; three eval rows by default, [] for none",
     )
@@ -171,9 +174,12 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "model_type" and key in TuningConfig.model_fields:
         keys = [name for name in setting_fields() if name.startswith(f"{key}.")]
         return f"{key} is a section, not {problem['input']!r}.\n  Its keys: {', '.join(keys)}"
+    if problem["input"] == "" and problem["type"].endswith("too_short"):
+        return f"{key} is empty.\n  Give it a value, or leave it out."
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     # A section's whole input would be noise, and a variable's value may be a secret.
     hidden = isinstance(problem["input"], dict) or key.startswith(("env", "capture_env_vars"))
+    hidden = hidden or "UTF-8" in message  # It quotes the place itself.
     return f"{key}{': ' * bool(key)}{message}{'' if hidden else ', not ' + repr(problem['input'])}."
 
 

@@ -27,8 +27,8 @@ def writing(
     name = urls.without_file_scheme(os.fspath(output))
     if "://" in name:
         raise OutputError(f"The output is a URL, {urls.shown(name)}.\n  Name a folder here.")
-    final = Path(name).expanduser().resolve()
-    _check(final, overwrite, [Path(path).expanduser().resolve() for path in inputs if path])
+    final = Path(os.path.expanduser(name)).resolve()
+    _check(final, overwrite, [Path(os.path.expanduser(path)).resolve() for path in inputs if path])
     partial, old = (
         final.with_name(f".{final.name}.{kind}-{os.urandom(4).hex()}") for kind in ("new", "old")
     )

@@ -34,6 +34,8 @@ class Repository:
                 f"{urls.shown(url)} is a URL, and a model is a hub name or a folder.\n"
                 "  Download it first."
             )
+        if not folder and os.path.isfile(name):
+            raise ModelError(f"{name} is a file.\n  Name the folder that holds {holding}.")
         if not folder and (name.startswith((".", "/", "~")) or name.count("/") > 1):
             raise ModelError(f"There is no folder {os.path.abspath(name)}.\n  Check the path.")
         path = cls(folder or name, revision).file(holding)

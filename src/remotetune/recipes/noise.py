@@ -55,11 +55,11 @@ def quietly(recipe: Callable[P, T]) -> Callable[P, T]:
 
 @contextlib.contextmanager
 def without_loading_bars() -> Iterator[None]:
-    """Hides transformers' own bars. A download, which can take minutes, keeps its bar."""
+    """Hides transformers' own bars while it is `quiet`. A download keeps its bar."""
     from transformers.utils import logging
 
     def hidden(make: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
-        return make(*args, **{**kwargs, "disable": True})
+        return make(*args, **{**kwargs, "disable": True} if _holders else kwargs)
 
     previous = logging.set_tqdm_hook(hidden)
     try:

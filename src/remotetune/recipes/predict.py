@@ -11,6 +11,7 @@ from remotetune.recipes.data.table import Table
 from remotetune.recipes.inference import Inference, Location, Section
 from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.noise import quietly
+from remotetune.recipes.notices import collected
 from remotetune.recipes.tasks.classify import Classify
 from remotetune.recipes.training.layout import Layout
 
@@ -53,7 +54,8 @@ def predict(
         return []
     with explaining_memory_errors():
         loaded = inference.load_engine()
-        layout = Layout.choose(loaded, config, [question.tokens for question in task.questions])
+        with collected():  # Whether the texts are packed is of no interest here.
+            layout = Layout.choose(loaded, config, [asked.tokens for asked in task.questions])
         chances = np.exp(task.log_probabilities(loaded, layout, task.questions))
     return [
         Prediction(

@@ -21,7 +21,7 @@ def push(folder: str | os.PathLike[str], repository: str, *, private: bool = Tru
     """
     from huggingface_hub import HfApi
 
-    given = Path(folder).expanduser()
+    given = Path(os.path.expanduser(folder))
     places = (given / ADAPTER, given / MODEL, given)
     found = next((place for place in places if holds_weights(place, "*.safetensors")), None)
     if found is None:

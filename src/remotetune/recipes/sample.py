@@ -10,6 +10,9 @@ from remotetune.recipes.memory import explaining_memory_errors
 from remotetune.recipes.noise import quietly
 from remotetune.recipes.training import samples
 
+# Logits that are divided by less may overflow.
+_GREEDY = 1e-6
+
 
 @quietly
 def sample(
@@ -28,17 +31,25 @@ def sample(
     seed: int = 0,
 ) -> list[str]:
     """Answer each prompt, or without `template` continue it. A temperature of 0 is greedy."""
-    if max_new_tokens < 1 or temperature < 0 or not 0 < top_p <= 1 or (top_k or 0) < 0:
+    if max_new_tokens < 1 or not temperature >= 0 or not 0 < top_p <= 1 or (top_k or 0) < 0:
         raise ConfigError(
             "sample() needs max_new_tokens >= 1, temperature >= 0, 0 < top_p <= 1 and top_k >= 0, "
             f"not {max_new_tokens}, {temperature}, {top_p} and {top_k}."
         )
-    config = TuningConfig(model=model, engine=engine, device=device, samples=prompts, seed=seed)
+    config = TuningConfig(
+        model=model,
+        engine=engine,
+        device=device,
+        samples=prompts,
+        seed=seed,
+        data={"system": system},
+    )
     inference = Inference.open(config, adapter)
     if inference.labels:
         raise ModelError("This is a classifier, which writes no text.\n  Use predict.")
     codec = inference.model.load_codec(config.data.max_length)
     asked = samples.given(config.samples or (), codec, system, template=template)
-    sampling = Sampling(max_new_tokens, codec.end_tokens, float(temperature), top_p, top_k, seed)
+    heat = float(temperature) if temperature > _GREEDY else 0.0
+    sampling = Sampling(max_new_tokens, codec.end_tokens, heat, top_p, top_k, seed)
     with explaining_memory_errors():
         return samples.answers(inference.load_engine(), codec, asked, sampling)

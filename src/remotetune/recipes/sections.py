@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -51,6 +51,15 @@ def separated(value: object) -> object:
 
 def _text_or_off(value: object) -> object:
     return False if value in ("false", "False") else value
+
+
+def in_utf8(value: object) -> object:
+    """Python reads another encoding's bytes as surrogates, which no tokenizer takes."""
+    for text in value if isinstance(value, tuple) else [value]:
+        if isinstance(text, str) and (found := re.search("[\ud800-\udfff]", text)):
+            near = ascii(text[max(0, found.start() - 20) : found.end()])
+            raise ValueError(f"should be UTF-8, which it is not at {near}. Convert it with iconv")
+    return value
 
 
 def listed(value: object) -> object:
@@ -150,7 +159,9 @@ class DataConfig(Section):
     columns: dict[Role, str] = Field(
         default={}, description="role to column, as in data.columns.prompt"
     )
-    system: str | None = Field(default=None, description="the system prompt of rows that have none")
+    system: Annotated[str | None, AfterValidator(in_utf8)] = Field(
+        default=None, description="the system prompt of rows that have none"
+    )
     answer_marker: Annotated[Text | Literal[False] | None, BeforeValidator(_text_or_off)] = Field(
         default=None,
         description="in text rows, only what follows this is learned; false for no marker",
@@ -211,7 +222,7 @@ class LoraConfig(Section):
 class TrainConfig(Section):
     steps: Count | None = Field(default=None, description="optimizer steps, instead of epochs")
     epochs: float | None = Field(
-        default=None, gt=0, description="passes over the rows; one by default"
+        default=None, gt=0, le=1e6, description="passes over the rows; one by default"
     )
     batch_size: Count = Field(default=8, description="rows per optimizer step")
     micro_batch_tokens: Count | None = Field(

@@ -141,7 +141,7 @@ def _from_file(source: str | os.PathLike[str] | None) -> Layer:
             f"The first argument is a TuningConfig or a file, not a {type(source).__name__}.\n"
             "  Pass a dictionary as settings: run_tuning(**settings)"
         )
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     # An empty YAML section is null.
     values = {key: value for key, value in _parse(path).items() if value is not None}
     layer = _layer({key: value for key, value in values.items() if key not in NOT_SETTINGS})

@@ -102,4 +102,4 @@ def _local_path(name: str, scratch: Scratch) -> Path:
     name = urls.without_file_scheme(name)
     if "://" in name:
         return urls.download(name, scratch.folder())
-    return Path(name).expanduser().absolute()
+    return Path(os.path.expanduser(name)).absolute()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from remotetune.display.text import shortest_ends
 from remotetune.errors import ConfigError
 from remotetune.recipes.config import SHORTHANDS, TuningConfig
 from remotetune.recipes.settings import ConfigSource, Layer, as_layer, merged, nested, shared_output
@@ -15,7 +16,7 @@ from remotetune.recipes.training.output import new_folder
 
 MemberSource = Mapping[str, Any] | TuningConfig | str | os.PathLike[str]
 
-_LONGEST_NAME = 80
+_MOST_NAME_BYTES = 80
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,22 @@ def members_of(
         raise _not_settings(f"takes a list, and not a {type(sources).__name__}")
     common = as_layer(shared)
     parent = shared_output(config, common) or str(new_folder("sweep"))
-    members: dict[str, Member] = {}
+    members: dict[str, Layer] = {}
     for source in sources:
         own = _own_settings(source)
         name = Path(source).stem if isinstance(source, str | os.PathLike) else _name(own)
-        output = os.fspath(own.get("output") or f"{parent.rstrip('/')}/{name}")
-        if output in members:
+        output = own.get("output") or f"{parent.rstrip('/')}/{name}"
+        if not isinstance(output, str | os.PathLike):
+            raise _not_settings(f"takes a folder or a URL as a member's output, and not {output!r}")
+        output = os.fspath(output)
+        place = output.rstrip("/") if "://" in output else os.path.abspath(output)
+        if place in members:
             raise ConfigError(
                 f"Two members of the sweep would both write to {output}.\n"
                 "  Drop one, or give each a seed or an output of its own."
             )
-        name = Path(output).name
-        members[output] = Member(name, merged([common, own, {"output": output}]))
-    return list(members.values())
+        members[place] = merged([common, own, {"output": output}])
+    return list(map(Member, shortest_ends(members), members.values()))
 
 
 def _own_settings(source: object) -> Layer:
@@ -70,7 +74,8 @@ def _name(settings: Layer) -> str:
         key = path[0] if SHORTHANDS.get(path[0]) == path[-1] else path[-1]
         words.append(key if path[0] == "env" else f"{key}={value}")
     short = (re.sub(r"=.*/(?=.)", "=", word) for word in words)
-    name = ",".join(re.sub(r"[^\w.=+-]+", "_", word) for word in short)[:_LONGEST_NAME]
+    name = ",".join(re.sub(r"[^\w.=+-]+", "_", word) for word in short)
+    name = name.encode()[:_MOST_NAME_BYTES].decode(errors="ignore")
     if name == ",".join(words) and "env" not in settings:
         return name or "shared"
     return f"{name}-{hashlib.sha256(ascii(pairs).encode()).hexdigest()[:6]}"

@@ -56,6 +56,7 @@ def test_a_quantised_model_is_smaller_close_to_the_original_and_learns(
         train={"steps": 8, "learning_rate": 1e-2, "eval_every": 2},
         samples=["Hi"],
         sample_tokens=2,
+        verbose=True,  # Or nothing would be logged.
     ).metrics
     original = oracles.load(folder)
     loss = oracles.loss(original, oracles.tokenizer_of(folder), rows).item()

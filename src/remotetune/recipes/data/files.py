@@ -64,7 +64,7 @@ def found(source: str, wanted: Wanted) -> Iterator[Files]:
 
 
 def _here(source: str, wanted: Wanted) -> Files:
-    path = Path(source).expanduser().absolute()
+    path = Path(os.path.expanduser(source)).absolute()
     if path.is_file():
         return _listed(path.name, [path.name], lambda _: path, wanted)
     if path.is_dir():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from remotetune.display.text import size
+from remotetune.display.text import counted, size
 from remotetune.recipes import tasks
 from remotetune.recipes.bare import without_transformers
 from remotetune.recipes.config import TuningConfig
@@ -48,7 +48,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        work = [f"{self.steps:,} steps"] if self.steps else []
+        work = [counted(self.steps, "step")] if self.steps else []
         work += [f"{self.tokens:,} tokens"] if self.tokens else []
         work += [f"{self.truncated_rows:,} rows truncated"] if self.truncated_rows else []
         room = f" of {size(self.device_memory_bytes)}" if self.device_memory_bytes else ""

@@ -69,7 +69,7 @@ class Comparison:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write it as one self-contained page. Only an earlier such page is replaced."""
-        path = Path(path).expanduser()
+        path = Path(os.path.expanduser(path))
         try:
             if path.exists() and f"<title>{_TITLE}</title>".encode() not in path.read_bytes():
                 raise OutputError(f"{path} exists, and is no comparison.\n  Choose another name.")
@@ -118,7 +118,7 @@ def compare(*runs: Named | Iterable[Named | Exception]) -> Comparison:
     return Comparison(
         [
             ComparedRun(name, run.location, own, run.summary, run.history)
-            for name, run, own in zip(_names(list(found)), stored, settings, strict=True)
+            for name, run, own in zip(text.shortest_ends(found), stored, settings, strict=True)
         ]
     )
 
@@ -153,15 +153,6 @@ def _differences(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
             for own, value in zip(found, values, strict=True):
                 own[name] = value
     return found
-
-
-def _names(locations: Sequence[str]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
-    for length in itertools.count(1):
-        names = ["/".join(location.split("/")[-length:]) for location in locations]
-        if len(set(names)) == len(names):
-            break
-    return names
 
 
 def _figure(run: ComparedRun, key: str) -> str:

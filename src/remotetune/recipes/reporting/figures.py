@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from remotetune.display.scales import Curves
-from remotetune.display.text import size
+from remotetune.display.text import counted, size
 from remotetune.recipes.training.result import Line
 
 
@@ -13,7 +13,7 @@ def outcome(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
     taken = metrics["steps"] - metrics["skipped_steps"]
     speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
     return [
-        ("Train loss", f"{metrics['train_loss']:.4f}, the mean of {taken:,} steps"),
+        ("Train loss", f"{metrics['train_loss']:.4f}, the mean of {counted(taken, 'step')}"),
         *evaluation(metrics),
         ("Speed", f"{speed} with {metrics['engine']} on {metrics['device']}"),
         ("Peak memory", size(metrics["peak_memory_bytes"])),

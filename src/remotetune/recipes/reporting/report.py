@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from remotetune.display import charts, html
-from remotetune.display.text import clock, size
+from remotetune.display.text import clock, counted, size
 from remotetune.recipes.mesh import MeshSizes
 from remotetune.recipes.reporting import figures
 from remotetune.recipes.reporting.stored import in_words, settings_of
@@ -69,10 +69,11 @@ def _samples(result: TuningResult) -> Markup:
 def _costs(result: TuningResult) -> list[tuple[str, str]]:
     metrics = result.metrics
     mesh = MeshSizes(**metrics["mesh"])
+    took = clock(result.history[-1]["elapsed"])
     lost = (f"{metrics[f'{how}_rows']:,} {how}" for how in ("truncated", "dropped", "skipped"))
     return [
         ("Device", f"{metrics['device']}, with {metrics['engine']}; {mesh}"),
-        ("Training", f"{metrics['steps']:,} steps in {clock(result.history[-1]['elapsed'])}"),
+        ("Training", f"{counted(metrics['steps'], 'step')} in {took}"),
         ("Speed", f"{metrics['tokens_per_second']:,.0f} of the rows' own tokens a second"),
         (
             "Memory",

@@ -44,7 +44,7 @@ def in_words(value: object) -> str:
 
 def read_runs(location: str) -> list[StoredRun]:
     """The run in a folder or bucket, or else those in the folders right inside it."""
-    location = urls.without_file_scheme(location).rstrip("/") or "/"
+    location = urls.without_file_scheme(location).rstrip("/") or location
     with _as_folder(location) as (folder, shown):
         if (folder / CONFIG).exists():
             return [_read(folder, shown)]
@@ -61,7 +61,7 @@ def read_runs(location: str) -> list[StoredRun]:
 @contextlib.contextmanager
 def _as_folder(location: str) -> Iterator[tuple[Path, str]]:
     if "://" not in location:
-        yield Path(location).expanduser(), os.path.abspath(os.path.expanduser(location))
+        yield Path(os.path.expanduser(location)), os.path.abspath(os.path.expanduser(location))
         return
     with tempfile.TemporaryDirectory() as scratch:
         bucket = Bucket(location, Path(scratch))
@@ -79,11 +79,13 @@ def _read(folder: Path, shown: str) -> StoredRun:
         if config["format_version"] <= FORMAT_VERSION:
             summary = dict(json.loads(content(SUMMARY) or "{}"))
             # A run that is still going may be in the middle of its last line.
-            history = [dict(json.loads(line)) for line in content(METRICS).split(b"\n")[:-1]]
+            lines = map(json.loads, content(METRICS).split(b"\n")[:-1])
+            history = [{**line, "step": int(line["step"])} for line in lines]
             return StoredRun(shown, settings_of(config), dict(config["identity"]), summary, history)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise OutputError(
-            f"{shown} is not a run's output folder, or is damaged: {error!r}\n"
+            f"{shown} is not a run's output folder, or is damaged: {cause}.\n"
             f"  Name the folder that holds {CONFIG} and {METRICS}."
         ) from None
     raise OutputError(

@@ -53,7 +53,7 @@ class OutputFolder:
         output = urls.without_file_scheme(config.output or "")
         is_url = "://" in output
         if output and not is_url:
-            return cls(path or Path(output).expanduser().absolute())
+            return cls(path or Path(os.path.expanduser(output)).absolute())
         path = path or new_folder(Path(urls.shown(output) if is_url else config.model.name).name)
         return cls(path, Bucket(output, path) if is_url else None)
 
