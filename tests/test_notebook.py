@@ -10,6 +10,7 @@ import nbformat
 import pytest
 
 from remotetune import jobs
+from remotetune.execution.host import warm
 from remotetune.recipes.sections import DEFAULT_MODEL
 from tests import kernel as kernels
 from tests import programs, runs
@@ -154,7 +155,10 @@ def test_a_recipe_is_interrupted_resumed_and_sampled_in_the_kernel(kernel, check
 
 
 @pytest.mark.long
-def test_the_notebook_in_recipes_runs_and_draws_a_jobs_curve_as_it_grows(checkpoint):
+def test_the_notebook_in_recipes_runs_and_draws_a_jobs_curve_as_it_grows(
+    checkpoint, home, monkeypatch
+):
+    monkeypatch.setenv("REMOTETUNE_KEEP_WARM", "30")  # The sweep then needs no new worker.
     shutil.copytree(RECIPES / "data", "data")
     notebook = nbformat.read(RECIPES / "notebook.ipynb", as_version=4)
     for cell in notebook.cells:
@@ -168,6 +172,7 @@ def test_the_notebook_in_recipes_runs_and_draws_a_jobs_curve_as_it_grows(checkpo
             return super().process_message(message, cell, index)
 
     Client(notebook, timeout=300).execute()
+    warm.dismiss(home, with_chips=False)
 
     def outputs(start):
         [cell] = [cell for cell in notebook.cells if start in cell.source and "outputs" in cell]

@@ -46,6 +46,7 @@ def test_a_shipped_run_is_the_run_made_here_and_is_not_repeated(settings, capsys
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("engine", ["torch", pytest.param("jax", marks=pytest.mark.thorough)])
 def test_a_run_in_a_warm_worker_is_the_run_of_a_new_one(settings, engine, home):
     first, second = (
         run_tuning(**settings, engine=engine, output=name, keep_warm=60)

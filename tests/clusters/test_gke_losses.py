@@ -99,7 +99,13 @@ def test_without_retries_a_lost_pod_ends_the_job(gke, admin, fate):
 
 
 @pytest.mark.parametrize(
-    ("fate", "hosts", "victim"), [("oom", 1, 0), ("oom", 2, 0), ("oom", 2, 1), ("evict", 2, 0)]
+    ("fate", "hosts", "victim"),
+    [
+        ("oom", 1, 0),
+        pytest.param("oom", 2, 0, marks=pytest.mark.thorough),
+        ("oom", 2, 1),
+        ("evict", 2, 0),
+    ],
 )
 def test_a_kill_for_lack_of_memory_is_called_that_and_is_not_retried(
     gke, admin, fate, hosts, victim

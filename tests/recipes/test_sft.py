@@ -24,7 +24,9 @@ from tests.recipes.engines import harness
 TRAIN, HELD_OUT = tiny.ORDERS[:20], tiny.ORDERS[20:24]
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gemma3", "qwen3"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma3_text", pytest.param("gemma3", marks=pytest.mark.thorough), "qwen3"]
+)
 def test_the_engines_agree_at_every_step_and_peft_reproduces_both(tune, checkpoint, name):
     train = {
         "steps": 20,
