@@ -179,7 +179,9 @@ def test_another_package_adds_a_target_through_an_entry_point(tmp_path):
             "app/main.py": "import os; print(os.environ['PLACE'])",
         }
     )
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    # The host finds uv in this environment, and this version of Python outside it.
+    folders = [os.path.dirname(sys.executable), f"{sys.base_prefix}/bin"]
+    path = os.pathsep.join([*folders, os.environ["PATH"]])
     options = {
         "cwd": "app",
         "env": os.environ | {"PYTHONPATH": str(tmp_path / "site"), "PATH": path},
