@@ -47,11 +47,12 @@ class Masker:
 
     def _start_of_unfinished_secret(self, text: str) -> int:
         """A whole secret may itself be the start of a longer one."""
-        found = [match.span() for match in self._pattern.finditer(text)]
         for start in range(max(0, len(text) - len(self._secrets[0])), len(text)):
             ending = text[start:]
-            if any(one.startswith(ending) and one != ending for one in self._secrets) and not any(
-                first < start < end for first, end in found
-            ):
+            may_go_on = any(one.startswith(ending) and one != ending for one in self._secrets)
+            if may_go_on and not self._is_inside_a_secret(text, start):
                 return start
         return len(text)
+
+    def _is_inside_a_secret(self, text: str, index: int) -> bool:
+        return any(match.start() < index < match.end() for match in self._pattern.finditer(text))

@@ -12,7 +12,6 @@ from markupsafe import Markup
 
 from remotetune.display import charts, html, plots, text
 from remotetune.display.scales import Curves
-from remotetune.display.text import size
 from remotetune.errors import ConfigError, OutputError
 from remotetune.recipes.notices import notice
 from remotetune.recipes.reporting import figures
@@ -28,7 +27,7 @@ _FORMS: dict[str, Callable[[Any], str]] = {
     "eval_loss": "{:.4f}".format,
     "eval_accuracy": "{:.1%}".format,
     "tokens_per_second": "{:,.0f}".format,
-    "peak_memory_bytes": size,
+    "peak_memory_bytes": text.size,
 }
 # Files that have one name in two runs may still differ.
 _CONTENTS = {

@@ -61,7 +61,8 @@ def read_runs(location: str) -> list[StoredRun]:
 @contextlib.contextmanager
 def _as_folder(location: str) -> Iterator[tuple[Path, str]]:
     if "://" not in location:
-        yield Path(os.path.expanduser(location)), os.path.abspath(os.path.expanduser(location))
+        path = os.path.expanduser(location)
+        yield Path(path), os.path.abspath(path)
         return
     with tempfile.TemporaryDirectory() as scratch:
         bucket = Bucket(location, Path(scratch))
