@@ -14,8 +14,7 @@ from remotetune import errors, remote
 from remotetune.recipes import schema
 from remotetune.recipes.settings import resolve
 from tests import programs
-
-ROOT = Path(__file__).parents[1]
+from tests.pages import ROOT
 
 
 @pytest.mark.parametrize("command", ["", "tune", "plan", "sample", "compare"])
