@@ -1,3 +1,4 @@
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -99,12 +100,23 @@ def test_what_looks_secret(name, value, expected):
 @given(st.lists(st.sampled_from(["abac", "ab", "a", "c", " "])), st.integers(1, 6))
 def test_masking_does_not_depend_on_how_the_stream_is_cut(parts, size):
     text = "".join(parts)
-    # One secret may be the start of another, or end with its own start.
-    for secrets in (["abac"], ["abac", "ab"], ["aba"]):
+    # One secret may be the start of another, end with its own start, or end with another's.
+    for secrets in (["abac"], ["abac", "ab"], ["aba"], ["aba", "ac "]):
         masker = Masker(secrets)
         shown = [masker.feed(text[start : start + size]) for start in range(0, len(text), size)]
-        whole = text.replace(secrets[0], "***").replace(secrets[-1], "***")
-        assert "".join(shown) + masker.feed("", final=True) == whole
+        assert "".join(shown) + masker.feed("", final=True) == masker.mask(text)
+        hidden = {
+            index
+            for secret, start in itertools.product(secrets, range(len(text)))
+            for index in range(start, start + len(secret) * text.startswith(secret, start))
+        }
+        rest = "".join(letter for index, letter in enumerate(text) if index not in hidden)
+        assert masker.mask(text).replace("***", "") == rest
+
+
+def test_secrets_that_overlap_are_masked_whole():
+    masker = Masker(["first-half", "half-second"])
+    assert masker.mask("first-half-second, first-halffirst-half") == "***, ******"
 
 
 def test_the_worker_keeps_its_caches_in_the_callers_home(monkeypatch):

@@ -30,29 +30,44 @@ class Masker:
 
     def __init__(self, secrets: Iterable[str]) -> None:
         # repr() is how a value with a newline or backslash appears in a printed dict.
-        forms = {form for secret in secrets for form in (secret, repr(secret)[1:-1])}
-        self._secrets = sorted(forms, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, self._secrets)))
+        self._secrets = {form for secret in secrets for form in (secret, repr(secret)[1:-1])}
+        self._longest = max(map(len, self._secrets), default=0)
         self._held = ""
 
     def mask(self, text: str) -> str:
-        return self._pattern.sub(MASK, text) if self._secrets else text
+        shown, position = [], 0
+        for start, end in self._spans(text):
+            shown += [text[position:start], MASK]
+            position = end
+        return "".join([*shown, text[position:]])
 
     def feed(self, text: str, *, final: bool = False) -> str:
         """The text that is safe to show now. An ending that may begin a secret is held back."""
         text = self._held + text
-        cut = len(text) if final or not self._secrets else self._start_of_unfinished_secret(text)
+        cut = len(text) if final else self._start_of_unfinished_secret(text)
         self._held = text[cut:]
         return self.mask(text[:cut])
 
     def _start_of_unfinished_secret(self, text: str) -> int:
-        """A whole secret may itself be the start of a longer one."""
-        for start in range(max(0, len(text) - len(self._secrets[0])), len(text)):
-            ending = text[start:]
-            may_go_on = any(one.startswith(ending) and one != ending for one in self._secrets)
-            if may_go_on and not self._is_inside_a_secret(text, start):
-                return start
+        """It may begin inside a whole secret, which then waits with it."""
+        for index in range(max(0, len(text) - self._longest), len(text)):
+            ending = text[index:]
+            if any(one.startswith(ending) and one != ending for one in self._secrets):
+                around = (start for start, end in self._spans(text) if start < index < end)
+                return next(around, index)
         return len(text)
 
-    def _is_inside_a_secret(self, text: str, index: int) -> bool:
-        return any(match.start() < index < match.end() for match in self._pattern.finditer(text))
+    def _spans(self, text: str) -> list[tuple[int, int]]:
+        """Where the secrets are. Those that overlap count as one."""
+        found = []
+        for secret in self._secrets:
+            start = -1
+            while (start := text.find(secret, start + 1)) >= 0:
+                found.append((start, start + len(secret)))
+        spans: list[tuple[int, int]] = []
+        for start, end in sorted(found):
+            if spans and start < spans[-1][1]:
+                spans[-1] = (spans[-1][0], max(end, spans[-1][1]))
+            else:
+                spans.append((start, end))
+        return spans
