@@ -48,6 +48,15 @@ def test_output_that_is_not_on_this_machine_is_named_and_kept(capsys, home):
     assert (unfetched.download() / "b").read_text() == "made"
 
 
+def test_forcing_a_job_covers_the_folders_of_its_ranks(capsys, home):
+    job = write.submit("a")
+    job.result()
+    ranks = [f"{job.id}-1", f"{job.id}0-1"]
+    programs.write({f"{rank}/attempt-0/model.txt": "weights" for rank in ranks}, home / "ranks")
+    assert prune(capsys, "--force", job.id)["jobs"] == [job.id, ranks[0]]
+    assert [path.name for path in (home / "ranks").iterdir()] == ranks[1:]
+
+
 def test_a_file_written_beside_the_project_is_named_and_kept(capsys):
     job = remote(Path("../model.txt").write_text).submit("weights")
     job.result()

@@ -56,7 +56,10 @@ class Cleanup:
 
     def run(self, state: Callable[[str], State], *, force: Force) -> Pruned:
         remaining = []
-        for folder in sorted([*self._home.glob("jobs/*"), *self._home.glob("ranks/*")]):
+        ranks = list(self._home.glob("ranks/*"))
+        if isinstance(force, list):  # A rank's folder is named ID-RANK.
+            force = force + [one.name for one in ranks if one.name.rpartition("-")[0] in force]
+        for folder in sorted([*self._home.glob("jobs/*"), *ranks]):
             if not self._remove_job(folder, state, force):
                 remaining.append(folder)
         # Only a job that has yet to end still needs its environment and its files.
