@@ -116,6 +116,17 @@ def test_bad_input_exits_with_2_and_no_traceback(command, message, capsys):
     assert (printed.out, message in printed.err, "Traceback" in printed.err) == ("", True, False)
 
 
+def test_a_full_disk_under_the_output_is_named_with_no_traceback():
+    command = [sys.executable, "-m", "remotetune", "accelerators"]
+    with open("/dev/full", "w") as full:
+        ended = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert ended.returncode == 1
+    assert ended.stderr.splitlines() == [
+        "[Errno 28] No space left on device",
+        "  Free some space, or write elsewhere.",
+    ]
+
+
 def test_a_failed_run_exits_with_1(checkpoint, capsys):
     assert main(["tune", "--model", checkpoint("llama"), "--timeout", "0.01"]) == 1
     assert "JobTimeoutError" in capsys.readouterr().err

@@ -38,6 +38,7 @@ _SECTIONS = {"tune": None, "plan": None, "data": data.SECTIONS, **models.SECTION
 _WITH_VERBOSE = (*_SECTIONS, "push", "sagemaker")
 _MODULES = (tune, plan, data, compare, models, run, jobs, prune, doctor, accelerators, sagemaker)
 _BAD_PATHS = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR)
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -73,7 +74,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             from remotetune.variables import VERBOSE
 
             os.environ[VERBOSE] = "true"
-        return int(arguments.run(arguments) or 0)
+        status = int(arguments.run(arguments) or 0)
+        print(end="", flush=True)  # At exit, a failure to write could no longer be explained.
+        return status
     except RemoteTuneError as error:
         print(as_text(f"{type(error).__name__}: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -81,13 +84,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _finish_output()
     except Exception as error:
         # A job's error has a note, and its traceback leads into the user's own code.
         is_ours = isinstance(error, OSError) and not hasattr(error, "__notes__")
-        if is_ours and getattr(error, "errno", None) in _BAD_PATHS:
+        code = getattr(error, "errno", None) if is_ours else None
+        if code in _BAD_PATHS:
             print(as_text(f"{error}\n  Check the path."), file=sys.stderr)
             return 2
-        traceback.print_exc()
+        if code in _FULL_DISK:
+            _finish_output()
+            print(as_text(f"{error}\n  Free some space, or write elsewhere."), file=sys.stderr)
+        else:
+            traceback.print_exc()
         return 1
     return 0
+
+
+def _finish_output() -> None:
+    """Drop what cannot be written, which Python would try again at exit, with a complaint."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
