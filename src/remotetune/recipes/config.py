@@ -176,10 +176,11 @@ def _explain(problem: Any) -> str:
         return f"{key} is a section, not {problem['input']!r}.\n  Its keys: {', '.join(keys)}"
     if problem["input"] == "" and problem["type"].endswith("too_short"):
         return f"{key} is empty.\n  Give it a value, or leave it out."
+    if problem["type"] == "not_utf8":
+        return f"{key} {problem['msg']}"
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     # A section's whole input would be noise, and a variable's value may be a secret.
     hidden = isinstance(problem["input"], dict) or key.startswith(("env", "capture_env_vars"))
-    hidden = hidden or "UTF-8" in message  # It quotes the place itself.
     return f"{key}{': ' * bool(key)}{message}{'' if hidden else ', not ' + repr(problem['input'])}."
 
 

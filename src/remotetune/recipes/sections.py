@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_core import PydanticCustomError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -58,7 +59,8 @@ def in_utf8(value: object) -> object:
     for text in value if isinstance(value, tuple) else [value]:
         if isinstance(text, str) and (found := re.search("[\ud800-\udfff]", text)):
             near = ascii(text[max(0, found.start() - 20) : found.end()])
-            raise ValueError(f"should be UTF-8, which it is not at {near}. Convert it with iconv")
+            message = "should be UTF-8, which it is not at {near}.\n  Convert it with iconv."
+            raise PydanticCustomError("not_utf8", message, {"near": near})
     return value
 
 
