@@ -1,8 +1,12 @@
 """The package's errors. Each takes only its message, so all of them pickle."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+# The system's error numbers for it, a used-up quota included.
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 
 
 class RemoteTuneError(Exception):

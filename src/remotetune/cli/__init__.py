@@ -28,9 +28,10 @@ from remotetune.cli import (
     schema,
     tune,
 )
+from remotetune.cli.printing import drop_output
 from remotetune.cli.settings import take_settings
 from remotetune.display.text import as_text
-from remotetune.errors import InputError, RemoteTuneError
+from remotetune.errors import FULL_DISK, InputError, RemoteTuneError
 
 # The commands that take settings as flags, and which ones. None stands for all.
 _SECTIONS = {"tune": None, "plan": None, "data": data.SECTIONS, **models.SECTIONS}
@@ -38,7 +39,6 @@ _SECTIONS = {"tune": None, "plan": None, "data": data.SECTIONS, **models.SECTION
 _WITH_VERBOSE = (*_SECTIONS, "push", "sagemaker")
 _MODULES = (tune, plan, data, compare, models, run, jobs, prune, doctor, accelerators, sagemaker)
 _BAD_PATHS = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR)
-_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if code in _BAD_PATHS:
             print(as_text(f"{error}\n  Check the path."), file=sys.stderr)
             return 2
-        if code in _FULL_DISK:
+        if code in FULL_DISK:
             _finish_output()
             print(as_text(f"{error}\n  Free some space, or write elsewhere."), file=sys.stderr)
         else:
@@ -102,8 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _finish_output() -> None:
-    """Drop what cannot be written, which Python would try again at exit, with a complaint."""
     try:
         print(end="", flush=True)
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        drop_output()

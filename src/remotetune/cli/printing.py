@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable
 
@@ -28,3 +29,8 @@ def print_detached(job_id: str, *, as_json: bool) -> None:
 
 def print_table(rows: Rows) -> None:
     print(table(rows))
+
+
+def drop_output() -> None:
+    """Python would try again at exit what could not be written, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -2,13 +2,18 @@
 
 import argparse
 import contextlib
-import os
 import sys
 import traceback
 
 import remotetune
 from remotetune.cli import placement
-from remotetune.cli.printing import AddCommand, add_json_flag, print_detached, print_json
+from remotetune.cli.printing import (
+    AddCommand,
+    add_json_flag,
+    drop_output,
+    print_detached,
+    print_json,
+)
 from remotetune.errors import RemoteTuneError, UnreachableError
 
 
@@ -51,7 +56,7 @@ def _run(arguments: argparse.Namespace) -> int:
         raise
     except Exception as error:
         if job.status() == "cancelled":  # By us, since its output could not be shown.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            drop_output()
             _say(f"standard output cannot be written: {error}")
         else:
             _print_own_frames(error)

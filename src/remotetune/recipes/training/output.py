@@ -1,7 +1,6 @@
 """A run's output folder. Only what an unfinished try of the same run left is ever replaced."""
 
 import contextlib
-import errno
 import itertools
 import json
 import os
@@ -15,7 +14,7 @@ from typing import Any, Self
 import filelock
 
 from remotetune import urls
-from remotetune.errors import OutputError
+from remotetune.errors import FULL_DISK, OutputError
 from remotetune.recipes.config import TuningConfig
 from remotetune.recipes.notices import notice
 from remotetune.recipes.training import checkpoint
@@ -160,7 +159,7 @@ class OutputFolder:
         try:
             yield
         except Exception as error:  # safetensors and tokenizers have errors of their own.
-            if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+            if not any(os.strerror(code) in str(error) for code in FULL_DISK):
                 raise
             raise OutputError(
                 f"The run in {self.path} has run out of disk space: {error}\n  Free some, and make "
