@@ -1,4 +1,3 @@
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -104,14 +103,13 @@ def test_masking_does_not_depend_on_how_the_stream_is_cut(parts, size):
     for secrets in (["abac"], ["abac", "ab"], ["aba"], ["aba", "ac "]):
         masker = Masker(secrets)
         shown = [masker.feed(text[start : start + size]) for start in range(0, len(text), size)]
-        assert "".join(shown) + masker.feed("", final=True) == masker.mask(text)
-        hidden = {
-            index
-            for secret, start in itertools.product(secrets, range(len(text)))
-            for index in range(start, start + len(secret) * text.startswith(secret, start))
-        }
-        rest = "".join(letter for index, letter in enumerate(text) if index not in hidden)
-        assert masker.mask(text).replace("***", "") == rest
+        whole, hidden_until = "", 0
+        for index, letter in enumerate(text):
+            ends = [index + len(secret) for secret in secrets if text.startswith(secret, index)]
+            if index >= hidden_until:
+                whole += "***" if ends else letter
+            hidden_until = max([hidden_until, *ends])
+        assert "".join(shown) + masker.feed("", final=True) == masker.mask(text) == whole
 
 
 def test_secrets_that_overlap_are_masked_whole():
