@@ -34,11 +34,11 @@ test-clusters: install
 # On a cluster of your own: make test-gke TARGET=gke://project/zone/cluster [ACCELERATOR=NAME]
 test-gke: install
 	$(BIN)/pytest --timeout 3600 --gke "$(or $(TARGET),$(error Name the cluster: TARGET=gke://project/zone/cluster))" \
-		--gke-accelerator "$(ACCELERATOR)" $(addprefix tests/execution/,test_contract.py test_gangs.py test_gke_contract.py)
+		--gke-accelerator "$(ACCELERATOR)" $(addprefix tests/execution/,test_contract.py test_multi_host.py test_gke_contract.py)
 
 # make bench DATA=FOLDER [ROUNDS=N]; docs/performance.md says what the folder holds.
 ROUNDS ?= 3
-CHIPS := from remotetune.execution.host.hardware import *; print(*{c.kind for c in find_chips()})
+CHIPS := from remotetune.execution.host.system.hardware import *; print(*{c.kind for c in find_chips()})
 bench: install
 	@test -d "$(DATA)" || { echo "Name the folder of data: make bench DATA=FOLDER"; exit 2; }
 	@case "$$($(BIN)/python -c '$(CHIPS)')" in \

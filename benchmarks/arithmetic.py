@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from trainers.work import Work
 
-from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.data.pack import pack
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import ModelConfig
+from remotetune.recipes.config.sections import ModelConfig
+from remotetune.recipes.data.packing import pack
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.model_info import Model
 
 
 def needed_per_step(work: Work) -> float:
@@ -43,7 +43,7 @@ def best_rate(engine: str) -> tuple[str, float]:
     if torch.cuda.is_available():
         x = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
         return torch.cuda.get_device_name(), _rate(lambda: (x @ x)[0, 0].item(), len(x))
-    from remotetune.recipes.engines.torch.products import times
+    from remotetune.recipes.engines.torch.matmul import times
 
     x = torch.randn(2048, 2048)
     return "cpu", max(_rate(lambda: x @ x, len(x)), _rate(lambda: times(x, x), len(x)))

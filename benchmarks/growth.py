@@ -14,7 +14,7 @@ from tables import print_table, spread
 from trainers import ours
 from trainers.work import Work, gaps, isolated
 
-from remotetune.recipes.sections import DEFAULT_MODEL
+from remotetune.recipes.config.sections import DEFAULT_MODEL
 
 # Batches, their rows, and epochs. More steps take the same bins again. 24 rows span several bins.
 PAIRS = (((4, 8, 1), (4, 8, 10)), ((3, 24, 1), (3, 240, 1)))

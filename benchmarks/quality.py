@@ -7,7 +7,7 @@ import argparse
 import tempfile
 
 from remotetune import run_tuning
-from remotetune.recipes.sections import DEFAULT_MODEL
+from remotetune.recipes.config.sections import DEFAULT_MODEL
 
 
 def main() -> None:

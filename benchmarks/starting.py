@@ -15,7 +15,7 @@ import workloads
 from tables import print_table, spread
 
 from remotetune import remote
-from remotetune.recipes.sections import DEFAULT_MODEL
+from remotetune.recipes.config.sections import DEFAULT_MODEL
 
 # In their order, with `keep_warm`. The second leaves the worker that the third finds.
 RUNS = {"first": 0, "second": 5, "second, in a warm worker": 5}

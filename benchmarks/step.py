@@ -15,7 +15,7 @@ import workloads
 from tables import print_table
 
 from remotetune import recipes
-from remotetune.recipes.sections import DEFAULT_MODEL
+from remotetune.recipes.config.sections import DEFAULT_MODEL
 
 # An operation counts for the innermost of these that it lies in.
 PARTS = {

@@ -22,7 +22,7 @@ from tables import print_table, spread
 from trainers import on_jax, on_torch, ours
 from trainers.work import Measurement, Work, isolated
 
-from remotetune.recipes.sections import DEFAULT_MODEL
+from remotetune.recipes.config.sections import DEFAULT_MODEL
 
 OURS = "remotetune"
 # The steps of these two differ most from each other. The long rows of the others get three.

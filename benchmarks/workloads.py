@@ -7,8 +7,8 @@ from pathlib import Path
 from trainers.work import Work, isolated
 
 from remotetune import recipes
-from remotetune.recipes.data.rows import load_table
-from remotetune.recipes.sections import DataConfig
+from remotetune.recipes.config.sections import DataConfig
+from remotetune.recipes.data.loading import load_table
 
 # The task, and the file in the folder of data.
 WORKLOADS = {

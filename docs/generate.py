@@ -5,7 +5,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from remotetune.recipes.config import Placement, setting_fields
+from remotetune.recipes.config.tuning_config import Placement, setting_fields
 
 PAGE = Path(__file__).with_name("settings.md")
 # The page's own text ends with this line.

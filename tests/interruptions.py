@@ -87,7 +87,7 @@ def finish(model, output):
 def main(model, rounds):
     import transformers.tokenization_utils_tokenizers  # noqa: F401  Once, for all callers.
 
-    from remotetune.recipes import example
+    from remotetune.recipes.config import example
 
     Path("rows.jsonl").write_text("".join(Path(example.DATA).read_text().splitlines(True)[:28]))
     expected, draw = finish(model, "undisturbed"), random.Random(0)

@@ -16,9 +16,9 @@ from pathlib import Path
 from unittest import mock
 
 from remotetune import cli
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.sections import DEFAULT_MODEL
-from remotetune.recipes.settings import from_text
+from remotetune.recipes.config.loading import from_text
+from remotetune.recipes.config.sections import DEFAULT_MODEL
+from remotetune.recipes.config.tuning_config import TuningConfig
 from tests import pages, programs, tiny
 
 _HUB_NAME = re.compile(

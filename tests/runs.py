@@ -8,8 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 from remotetune import context
-from remotetune.recipes import tensors
-from remotetune.recipes.training.layout import Layout
+from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.models import tensors
 
 
 def settings(folder, task="sft", *, model=(), train=(), **more):

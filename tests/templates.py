@@ -6,9 +6,9 @@ import importlib.util
 import re
 from pathlib import Path
 
-from remotetune.recipes.data.rows import load_table
+from remotetune.recipes.config.sections import DataConfig
+from remotetune.recipes.data.loading import load_table
 from remotetune.recipes.data.tokenize import Codec
-from remotetune.recipes.sections import DataConfig
 from tests import tiny
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"

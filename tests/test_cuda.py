@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from remotetune import accelerators, errors, remote, run_tuning
-from remotetune.execution.host.hardware import find_chips
-from remotetune.recipes.engines.torch import flex
+from remotetune.execution.host.system.hardware import find_chips
+from remotetune.recipes.engines.torch import flex_attention
 from tests import programs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -42,7 +42,7 @@ def test_a_run_takes_the_named_gpu_and_bfloat16(checkpoint):
 
 
 def test_flex_attention_compiles_and_agrees_with_plain_attention():
-    assert flex._kernel((9, 3, 64), 0.125, torch.float16, torch.device("cuda", 0))
+    assert flex_attention._kernel((9, 3, 64), 0.125, torch.float16, torch.device("cuda", 0))
 
 
 def test_a_job_fails_if_its_framework_cannot_start_the_gpu():

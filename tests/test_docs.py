@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from remotetune.execution.host import warm
-from remotetune.recipes.config import setting_fields
+from remotetune.execution.host.system import warm_pool
+from remotetune.recipes.config.tuning_config import setting_fields
 from tests import pages, reader
 
 TEXTS = {str(page.relative_to(pages.ROOT)): page.read_text("utf-8") for page in pages.PAGES}
@@ -30,7 +30,7 @@ def shared_home(tmp_path_factory):
     """The pages share their warm workers, since a start costs more than a page's training."""
     folder = tmp_path_factory.mktemp("manual")
     yield folder
-    warm.dismiss(folder, with_chips=False)
+    warm_pool.dismiss(folder, with_chips=False)
 
 
 @pytest.fixture

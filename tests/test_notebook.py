@@ -10,8 +10,8 @@ import nbformat
 import pytest
 
 from remotetune import jobs
-from remotetune.execution.host import warm
-from remotetune.recipes.sections import DEFAULT_MODEL
+from remotetune.execution.host.system import warm_pool
+from remotetune.recipes.config.sections import DEFAULT_MODEL
 from tests import kernel as kernels
 from tests import programs, runs
 
@@ -132,7 +132,7 @@ def test_a_recipe_is_interrupted_resumed_and_sampled_in_the_kernel(kernel, check
         import json, time
         from unittest import mock
         from remotetune import recipes
-        from remotetune.recipes.training.saver import Saver
+        from remotetune.recipes.training.checkpointer import Saver
 
         settings = json.loads({json.dumps(settings, default=str)!r})
         def dawdle(self, save=Saver.save):
@@ -172,7 +172,7 @@ def test_the_notebook_in_recipes_runs_and_draws_a_jobs_curve_as_it_grows(
             return super().process_message(message, cell, index)
 
     Client(notebook, timeout=300).execute()
-    warm.dismiss(home, with_chips=False)
+    warm_pool.dismiss(home, with_chips=False)
 
     def outputs(start):
         [cell] = [cell for cell in notebook.cells if start in cell.source and "outputs" in cell]

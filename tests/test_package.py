@@ -50,12 +50,13 @@ def test_importing_loads_nothing_else():
 
 
 def test_a_worker_starts_without_the_libraries_that_only_a_caller_needs():
-    code = "import sys, remotetune.execution.host.worker; print(*sys.modules)"
+    code = "import sys, remotetune.execution.host.worker.main; print(*sys.modules)"
     assert not {"dotenv", "pathspec", "pydantic"} & set(programs.python("-c", code).split())
 
 
 def test_what_runs_before_an_environment_exists_needs_only_the_standard_library():
-    names = ("agent", "supervisor", "node", "submitter", "fleets.slurm", "fleets.ray")
+    names = ["agent.main", "node.main", "supervisor.main", "supervisor.slurm_submit"]
+    names += ["supervisor.allocators.slurm", "supervisor.allocators.ray"]
     imports = ", ".join(f"remotetune.execution.host.{name}" for name in names)
     code = f"import {imports}, importlib.util; print(importlib.util.find_spec('cloudpickle'))"
     assert programs.python("-S", "-c", code, cwd=ROOT / "src") == "None"

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from remotetune import TuningResult, attach, compare, errors, plan, recipes, run_tuning
-from remotetune.recipes import tensors
-from remotetune.recipes.adapter import WEIGHTS_FILE
+from remotetune.recipes.models import tensors
+from remotetune.recipes.models.lora import WEIGHTS_FILE
 from tests import tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"

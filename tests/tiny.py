@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from remotetune.recipes import example
+from remotetune.recipes.config import example
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}"

@@ -8,10 +8,10 @@ from unittest import mock
 
 import numpy as np
 
-from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.config.sections import ModelConfig
 from remotetune.recipes.engines.base import process_peak_bytes
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import ModelConfig
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.model_info import Model
 from trainers.work import BETA, LEARNING_RATE, Measurement, Work, gaps
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from remotetune import TuningConfig
-from remotetune.recipes.data.pairs import pair_example
-from remotetune.recipes.data.rows import load_table
+from remotetune.recipes.data.loading import load_table
+from remotetune.recipes.data.preference_pairs import pair_example
 from remotetune.recipes.data.tokens import Example
-from remotetune.recipes.models import Model
+from remotetune.recipes.models.model_info import Model
 
 T = TypeVar("T")
 

@@ -12,17 +12,17 @@ from remotetune.version import __version__ as __version__
 if TYPE_CHECKING:
     from remotetune import errors, recipes, targets
     from remotetune.errors import RemoteTuneError
-    from remotetune.execution.data import Data
-    from remotetune.execution.function import RemoteFunction, remote
-    from remotetune.execution.host.context import Context, context
-    from remotetune.execution.job import Job, attach, jobs
-    from remotetune.execution.protocol import JobStatus
-    from remotetune.preflight import plan
-    from remotetune.recipes.config import TuningConfig
-    from remotetune.recipes.planning.report import Plan
+    from remotetune.execution.client.function import RemoteFunction, remote
+    from remotetune.execution.client.job import Job, attach, jobs
+    from remotetune.execution.host.system.context import Context, context
+    from remotetune.execution.jobs.protocol import JobStatus
+    from remotetune.execution.packaging.data import Data
+    from remotetune.recipes.config.tuning_config import TuningConfig
+    from remotetune.recipes.output.result import Sample, TuningResult
+    from remotetune.recipes.planning.plan import Plan
     from remotetune.recipes.reporting.comparison import Comparison, compare
-    from remotetune.recipes.training.result import Sample, TuningResult
-    from remotetune.tuning import run_tuning
+    from remotetune.tuning.preflight import plan
+    from remotetune.tuning.run_tuning import run_tuning
 
 __all__ = [
     "Comparison",
@@ -50,23 +50,23 @@ __all__ = [
 
 _HOMES = {
     "Comparison": "recipes.reporting.comparison",
-    "Context": "execution.host.context",
-    "Data": "execution.data",
-    "Job": "execution.job",
-    "JobStatus": "execution.protocol",
-    "Plan": "recipes.planning.report",
-    "RemoteFunction": "execution.function",
+    "Context": "execution.host.system.context",
+    "Data": "execution.packaging.data",
+    "Job": "execution.client.job",
+    "JobStatus": "execution.jobs.protocol",
+    "Plan": "recipes.planning.plan",
+    "RemoteFunction": "execution.client.function",
     "RemoteTuneError": "errors",
-    "Sample": "recipes.training.result",
-    "TuningConfig": "recipes.config",
-    "TuningResult": "recipes.training.result",
-    "attach": "execution.job",
+    "Sample": "recipes.output.result",
+    "TuningConfig": "recipes.config.tuning_config",
+    "TuningResult": "recipes.output.result",
+    "attach": "execution.client.job",
     "compare": "recipes.reporting.comparison",
-    "context": "execution.host.context",
-    "jobs": "execution.job",
-    "plan": "preflight",
-    "remote": "execution.function",
-    "run_tuning": "tuning",
+    "context": "execution.host.system.context",
+    "jobs": "execution.client.job",
+    "plan": "tuning.preflight",
+    "remote": "execution.client.function",
+    "run_tuning": "tuning.run_tuning",
 }
 
 if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelt name.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import platformdirs
 
-from remotetune.variables import user_variables
+from remotetune.env_vars import user_variables
 
 
 def home() -> Path:

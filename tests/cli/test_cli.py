@@ -8,7 +8,7 @@ import pytest
 from remotetune import attach, context, remote
 from remotetune.cli import main
 from remotetune.cli.settings import take_settings
-from remotetune.recipes.settings import from_text, resolve
+from remotetune.recipes.config.loading import from_text, resolve
 from tests import programs
 
 

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from remotetune import errors, remote
-from remotetune.recipes import schema
-from remotetune.recipes.settings import resolve
+from remotetune.recipes.config import json_schema
+from remotetune.recipes.config.loading import resolve
 from tests import programs
 from tests.pages import ROOT
 
@@ -57,7 +57,7 @@ def test_bash_completes_commands_settings_their_choices_and_jobs():
 
 def test_the_stored_schema_is_current_and_valid():
     printed = programs.command("schema").stdout
-    assert printed == schema.generate(), "Run: python -m remotetune.recipes.schema"
+    assert printed == json_schema.generate(), "Run: python -m remotetune.recipes.config.json_schema"
     jsonschema.Draft7Validator.check_schema(json.loads(printed))
 
 
@@ -78,7 +78,7 @@ def test_the_stored_schema_is_current_and_valid():
     ids=lambda value: str(value)[:30],
 )
 def test_the_schema_takes_the_files_that_a_run_takes(text, is_valid):
-    validator = jsonschema.Draft7Validator(json.loads(schema.FILE.read_text()))
+    validator = jsonschema.Draft7Validator(json.loads(json_schema.FILE.read_text()))
     faults = [error.message for error in validator.iter_errors(yaml.safe_load(text))]
     assert (not faults) == is_valid, faults
     Path("run.yaml").write_text(text)

@@ -3,6 +3,6 @@
 set -e
 # The callers' files go under the rig's folder too, so that one search covers both sides.
 "$1" --clusters --basetemp "$CLUSTER_ROOT/callers" --numprocesses 2 --dist loadgroup \
-    tests/execution/test_contract.py tests/execution/test_gangs.py \
+    tests/execution/test_contract.py tests/execution/test_multi_host.py \
     tests/execution/test_gke_contract.py tests/clusters
 "$1" --clusters tests/clusters/afterwards.py

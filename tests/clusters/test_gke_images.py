@@ -15,7 +15,7 @@ import uv
 from google.api_core.exceptions import NotFound
 
 from remotetune import errors, jobs, remote
-from remotetune.execution.targets.gke.library import kinetic
+from remotetune.execution.targets.gke.kinetic_imports import kinetic
 from tests.clusters.rig.gke.containers import image_folder, image_name
 from tests.clusters.rig.gke.layout import IMAGE
 

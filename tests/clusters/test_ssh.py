@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from remotetune import Data, context, errors, jobs, remote
-from remotetune.execution import interpreter
+from remotetune.execution.transport import interpreter
 from tests import programs
 
 pytestmark = pytest.mark.xdist_group("ssh")

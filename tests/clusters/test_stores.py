@@ -19,7 +19,7 @@ PROGRAM = """
 
     import fsspec
     from remotetune import jobs, plan, run_tuning
-    from remotetune.recipes.training.bucket import Bucket
+    from remotetune.recipes.output.bucket import Bucket
 
     url, settings = sys.argv[1], json.loads(sys.argv[2])
     store, root = fsspec.url_to_fs(url)

@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from remotetune import compare, recipes
-from remotetune.recipes.reporting import report
-from remotetune.recipes.training.result import Sample
+from remotetune.recipes.output.result import Sample
+from remotetune.recipes.reporting import html_report
 from tests import runs
 
 pytestmark = pytest.mark.long
@@ -76,7 +76,7 @@ def test_a_runs_pages_show_its_figures_and_keep_its_texts_as_text(show, checkpoi
     # No tiny model writes a script, so these answers are put in its mouth.
     said = dataclasses.replace(result, samples=[Sample(HOSTILE, HOSTILE, HOSTILE, HOSTILE)])
     config = json.loads((result.output / "config.json").read_text())
-    (tmp_path / "said.html").write_text(report.as_page(said, config))
+    (tmp_path / "said.html").write_text(html_report.as_page(said, config))
     (tmp_path / "cell.html").write_text(said._repr_html_())  # A cell has no policy to help it.
     for page in (show(tmp_path / "said.html"), show(tmp_path / "cell.html")):
         assert [HOSTILE] * 4 in rows(page)

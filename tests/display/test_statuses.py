@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from remotetune.display import scales
 from remotetune.display.status import Course, Status, marked
-from remotetune.execution.logs import LogReader, Piece
+from remotetune.execution.jobs.logs import LogReader, Piece
 
 FIRST = Status("training", 1, 2, 0.5, losses=[[1, 0.5]], line="step 1/2")
 # As logs that are already stored hold it.

@@ -12,7 +12,7 @@ import pytest
 
 from remotetune import recipes
 from remotetune.display import text
-from remotetune.recipes.training.layout import Layout
+from remotetune.recipes.engines.microbatching import Layout
 from tests import programs, runs, tiny
 
 BAR = r"training \|█* *\| (\d)/6  loss \d\.\d{4}  [\d,]+ tokens/s  \d:\d\d left"

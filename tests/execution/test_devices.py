@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors, remote, run_tuning
-from remotetune.execution.host.chip_check import STAND_INS
+from remotetune.execution.host.worker.accelerator_check import STAND_INS
 from tests import programs
 
 # It has as many devices as the host is said to have, and takes no time to import.
@@ -165,8 +165,8 @@ class TestAJobThatAskedForAGpu:
         assert remote(ask)() is False
 
     def test_fails_on_the_smaller_of_two_with_one_name(self):
-        from remotetune.execution.host import chip_check
+        from remotetune.execution.host.worker import accelerator_check
 
-        chip_check._check_size("a100")
-        with pytest.raises(chip_check.Unusable, match="was given NVIDIA A100-SXM4-40GB"):
-            chip_check._check_size("a100-80gb")
+        accelerator_check._check_size("a100")
+        with pytest.raises(accelerator_check.Unusable, match="was given NVIDIA A100-SXM4-40GB"):
+            accelerator_check._check_size("a100-80gb")

@@ -12,7 +12,7 @@ import pytest
 import s3fs
 
 from remotetune import attach, cli, context, errors, jobs, recipes, remote, run_tuning
-from remotetune.execution.host import warm
+from remotetune.execution.host.system import warm_pool
 from remotetune.recipes.engines.torch.engine import TorchEngine
 from tests import programs, runs, tiny
 from tests.recipes.curves import column
@@ -30,7 +30,7 @@ def settings(checkpoint, home):
         "samples": [],
         "keep_warm": 60,
     }
-    warm.dismiss(home, with_chips=False)
+    warm_pool.dismiss(home, with_chips=False)
 
 
 def weights(folder):

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from remotetune import cli, errors, jobs, plan, recipes, run_tuning
-from remotetune.execution.host import hardware
+from remotetune.execution.host.system import hardware
 from remotetune.execution.targets.base import Placement
 from remotetune.execution.targets.shell import ShellTarget
 from remotetune.recipes import engines
-from remotetune.recipes.training import layout
+from remotetune.recipes.engines import microbatching
 from tests import programs, servers, tiny
 
 GIB = 2**30
@@ -34,14 +34,14 @@ def test_the_plan_counts_what_the_run_does(task, rows, checkpoint, monkeypatch):
         "train": {"steps": 7, "batch_size": 4, "micro_batch_tokens": 100},
         "samples": [],
     }
-    planned, steps, backward = plan(**settings, task=task), [], layout.Layout.backward
+    planned, steps, backward = plan(**settings, task=task), [], microbatching.Layout.backward
 
     def watched(self, engine, step, loss):
         bins = [batch for [batch] in step.rounds]
         steps.append([sum(e.tokens for e in step.examples), sum(b.tokens.size for b in bins)])
         return backward(self, engine, step, loss)
 
-    monkeypatch.setattr(layout.Layout, "backward", watched)
+    monkeypatch.setattr(microbatching.Layout, "backward", watched)
     metrics = getattr(recipes, task)(**settings).metrics
     assert [planned.tokens, planned.packed_tokens] == list(map(sum, zip(*steps, strict=True)))
     assert (planned.steps, planned.truncated_rows) == (len(steps), metrics["truncated_rows"])

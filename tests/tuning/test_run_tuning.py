@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from remotetune import attach, errors, jobs, recipes, run_tuning
-from remotetune.execution.host import warm
+from remotetune.execution.host.system import warm_pool
 from tests import programs, tiny
 from tests.recipes.curves import assert_same_curve
 
@@ -56,7 +56,7 @@ def test_a_run_in_a_warm_worker_is_the_run_of_a_new_one(settings, engine, home):
     # A second worker would have left an offer of its own.
     assert len(programs.eventually(lambda: list((home / "warm").iterdir()))) == 1
     assert not any("not kept warm" in line for job in jobs() for line in job.logs())
-    warm.dismiss(home, with_chips=False)
+    warm_pool.dismiss(home, with_chips=False)
 
 
 @pytest.mark.thorough

@@ -8,12 +8,12 @@ import pytest
 
 from remotetune import compare, errors, jobs, recipes, run_tuning
 from remotetune.cli import main
-from remotetune.execution.host import warm
-from remotetune.recipes.sweep import members_of
+from remotetune.execution.host.system import warm_pool
+from remotetune.tuning.sweep import members_of
 from tests import programs, runs
 from tests.recipes.curves import assert_same_curve
 
-STORED = Path(__file__).parent / "fixtures/output-1"
+STORED = Path(__file__).parents[1] / "fixtures/output-1"
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_members_that_fail_lose_no_other_and_are_all_that_is_repeated(settings, 
     assert (again[1::2], len(jobs())) == ([second, fourth], 4)
     assert [run.settings["lora.rank"] for run in compare(again).runs] == [2, 4]
     assert compare("sweep") == compare(again)
-    warm.dismiss(home, with_chips=False)
+    warm_pool.dismiss(home, with_chips=False)
 
 
 def test_a_members_folder_is_named_for_it_alone():

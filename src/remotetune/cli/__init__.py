@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         settings = take_settings(words, _SECTIONS[command]) if command in _SECTIONS else []
         arguments = parser.parse_args(words, argparse.Namespace(settings=settings))
         if getattr(arguments, "verbose", False):
-            from remotetune.variables import VERBOSE
+            from remotetune.env_vars import VERBOSE
 
             os.environ[VERBOSE] = "true"
         status = int(arguments.run(arguments) or 0)

@@ -11,7 +11,7 @@ from remotetune.display.text import as_text, one_line
 from remotetune.errors import ConfigError
 
 if TYPE_CHECKING:
-    from remotetune.recipes.preview import Preview
+    from remotetune.recipes.api.data_preview import Preview
 
 SECTIONS = ("data", "model", "dpo", "task", "seed")
 
@@ -38,9 +38,9 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _data(arguments: argparse.Namespace) -> None:
-    from remotetune.recipes.noise import quietly
-    from remotetune.recipes.preview import Preview
-    from remotetune.recipes.settings import from_text
+    from remotetune.recipes.api.data_preview import Preview
+    from remotetune.recipes.config.loading import from_text
+    from remotetune.recipes.messages.library_logs import quietly
 
     if (arguments.rows or 0) < 0:
         raise ConfigError(f"--rows must be 0 or more, not {arguments.rows}.")
@@ -60,7 +60,7 @@ def _data(arguments: argparse.Namespace) -> None:
 
 
 def _print_lines(preview: "Preview", count: int | None) -> None:
-    from remotetune.recipes.data.survey import plain
+    from remotetune.recipes.data.statistics import plain
 
     examples = preview.examples
     for index, row in enumerate((examples.rows if examples else preview.rows)[:count]):
@@ -73,7 +73,7 @@ def _print_lines(preview: "Preview", count: int | None) -> None:
 
 
 def _show_rows(preview: "Preview", count: int, in_colour: bool) -> None:
-    from remotetune.recipes.data.survey import plain
+    from remotetune.recipes.data.statistics import plain
 
     examples = preview.examples
     opening, closing = ("\x1b[1;32m", "\x1b[0m") if in_colour else ("[[", "]]")
@@ -109,7 +109,7 @@ def _cell(value: object) -> str:
 
 
 def _figures(preview: "Preview") -> list[tuple[str, str]]:
-    from remotetune.recipes.data.survey import Survey
+    from remotetune.recipes.data.statistics import Survey
 
     rows, facts, held_out = preview.rows, preview.rows.facts, preview.eval_rows
     survey = Survey.of(rows)

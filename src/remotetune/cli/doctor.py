@@ -16,7 +16,7 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from remotetune.execution.doctor import Finding, examine
+    from remotetune.execution.client.doctor import Finding, examine
 
     vars(arguments).setdefault("target", arguments.named)
     findings: list[Finding] = []

@@ -159,7 +159,7 @@ def _push(arguments: argparse.Namespace) -> None:
 
 
 def _sections(arguments: argparse.Namespace) -> dict[str, Any]:
-    from remotetune.recipes.settings import from_text
+    from remotetune.recipes.config.loading import from_text
 
     given = from_text(arguments.settings)
     return {name: given.get(name) or {} for name in SECTIONS[arguments.command]}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from remotetune.errors import ConfigError
 
 if TYPE_CHECKING:
-    from remotetune.execution.options import Options
+    from remotetune.execution.jobs.options import Options
 
 
 def add_flags(parser: argparse.ArgumentParser, *, for_a_job: bool) -> None:
@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser, *, for_a_job: bool) -> None:
 
 
 def options(arguments: argparse.Namespace) -> "Options":
-    from remotetune.execution.options import Options, OptionValues
+    from remotetune.execution.jobs.options import Options, OptionValues
 
     given = {k: value for k, value in vars(arguments).items() if k in OptionValues.__annotations__}
     lists = given.get("capture_env_vars", [])

@@ -22,8 +22,8 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    from remotetune.recipes.planning.report import check_fits
-    from remotetune.recipes.settings import from_text, resolve
+    from remotetune.recipes.config.loading import from_text, resolve
+    from remotetune.recipes.planning.plan import check_fits
 
     config = resolve(arguments.config, from_text(arguments.settings))
     plan = remotetune.plan(config)
@@ -32,7 +32,7 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _show(plan: "remotetune.Plan") -> None:
-    from remotetune.recipes.reporting.plans import rows
+    from remotetune.recipes.planning.plan_table import rows
 
     print_table(rows(plan))
     if plan.notes:

@@ -11,7 +11,7 @@ from remotetune.display.text import one_line
 from remotetune.errors import ConfigError, JobNotFoundError, MissingExtraError, TargetError
 
 if TYPE_CHECKING:
-    from remotetune.execution.host.cleanup import Pruned
+    from remotetune.execution.host.agent.prune import Pruned
 
 
 def add_commands(add: AddCommand) -> None:
@@ -32,7 +32,7 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _prune(arguments: argparse.Namespace) -> int:
-    from remotetune.execution import prune
+    from remotetune.execution.client import prune
 
     if not 0 <= arguments.older_than < math.inf:
         raise ConfigError(f"--older-than must be 0 or more days, not {arguments.older_than:g}.")
@@ -70,7 +70,7 @@ def _prune(arguments: argparse.Namespace) -> int:
 
 
 def _show(pruned: "Pruned", dry_run: bool) -> None:
-    from remotetune.execution.host.outputs import VALUE
+    from remotetune.execution.jobs.outputs import VALUE
 
     removed = "would remove" if dry_run else "removed"
     print(

@@ -39,7 +39,7 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from remotetune.execution import script, waiting
+    from remotetune.execution.client import follow, script
 
     words = arguments.words[arguments.words[:1] == ["--"] :]
     if not words:
@@ -51,7 +51,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return 0
     try:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-            waiting.wait(job)
+            follow.wait(job)
     except RemoteTuneError:
         raise
     except Exception as error:

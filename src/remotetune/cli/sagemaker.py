@@ -23,7 +23,7 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    from remotetune.recipes.team import place_in_launch
+    from remotetune.recipes.distributed.process_group import place_in_launch
     from remotetune.sagemaker.job import train
 
     with contextlib.redirect_stdout(sys.stderr):

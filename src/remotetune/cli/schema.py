@@ -7,12 +7,12 @@ than either may.
 import argparse
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from remotetune.cli.printing import AddCommand
+from remotetune.installation import PACKAGE
 
-_FILE = Path(__file__).parents[1] / "config.schema.json"
+_FILE = PACKAGE / "config.schema.json"
 
 
 class Flag(NamedTuple):

@@ -23,7 +23,7 @@ def take_settings(
 
     With `sections`, only the settings in those are taken.
     """
-    from remotetune.recipes.config import SHORTHANDS, setting_fields
+    from remotetune.recipes.config.tuning_config import SHORTHANDS, setting_fields
 
     fields = setting_fields()
     pairs, rest, queue = [], [], words[::-1]

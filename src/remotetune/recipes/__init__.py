@@ -1,6 +1,6 @@
 """Recipes run in the calling process, inside a `@remote` function or not."""
 
-from remotetune.recipes.blocks import (
+from remotetune.recipes.api.building_blocks import (
     apply_lora,
     build_mesh,
     load_model,
@@ -8,13 +8,13 @@ from remotetune.recipes.blocks import (
     memory_usage,
     save_adapter,
 )
+from remotetune.recipes.api.evaluate import evaluate
+from remotetune.recipes.api.merge import merge
+from remotetune.recipes.api.predict import Prediction, predict
+from remotetune.recipes.api.sample import sample
+from remotetune.recipes.api.tune import classify, dpo, sft
 from remotetune.recipes.engines.base import DeviceMemory
-from remotetune.recipes.evaluate import evaluate
-from remotetune.recipes.merge import merge
-from remotetune.recipes.predict import Prediction, predict
-from remotetune.recipes.push import push
-from remotetune.recipes.sample import sample
-from remotetune.recipes.tune import classify, dpo, sft
+from remotetune.recipes.output.push import push
 
 __all__ = [
     "DeviceMemory",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from remotetune.errors import ConfigError, DataError
-from remotetune.recipes.data.listing import is_data
+from remotetune.recipes.data.splits import is_data
 
 _EVAL_NAMES = ("eval", "validation", "valid", "val", "dev", "test")
 # torch.distributed's customary one.

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from remotetune.errors import ConfigError, suggestion
-from remotetune.recipes.config import TuningConfig, setting_fields
-from remotetune.recipes.settings import from_text
+from remotetune.recipes.config.loading import from_text
+from remotetune.recipes.config.tuning_config import TuningConfig, setting_fields
 
 _PREFIX = "SM_HP_"
 _ROWS, _ACCUMULATED = "per_device_train_batch_size", "gradient_accumulation_steps"

@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from remotetune.errors import RemoteTuneError
-from remotetune.recipes import archive, engines
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.rows import fitting_task
-from remotetune.recipes.run import Run
-from remotetune.recipes.sections import TaskName
-from remotetune.recipes.settings import resolve
-from remotetune.recipes.sources import Sources, folder_holding
-from remotetune.recipes.team import place_in_launch
-from remotetune.recipes.training import mirror
-from remotetune.recipes.training.output import MERGED, OutputFolder
-from remotetune.recipes.training.result import TuningResult
-from remotetune.recipes.training.stages import carry_out
+from remotetune.recipes import engines
+from remotetune.recipes.config.loading import resolve
+from remotetune.recipes.config.sections import TaskName
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.loading import fitting_task
+from remotetune.recipes.distributed.process_group import place_in_launch
+from remotetune.recipes.files import archive
+from remotetune.recipes.output import sync
+from remotetune.recipes.output.directory import MERGED, OutputFolder
+from remotetune.recipes.output.result import TuningResult
+from remotetune.recipes.planning.inputs import Sources, folder_holding
+from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.training.trainer import carry_out
 from remotetune.sagemaker.container import Container
 from remotetune.sagemaker.hyperparameters import to_settings
 
@@ -71,7 +72,7 @@ def _checked_run(container: Container, processes: int) -> Run:
         tasks: list[TaskName] = ["dpo"] if "dpo" in settings else ["dpo", "classify", "sft"]
         task = fitting_task(config.data, tasks)
         config = config.model_copy(update={"task": task})
-    sources = Sources.of(config, inherits=lambda: mirror.inherits(OutputFolder.of(config)))
+    sources = Sources.of(config, inherits=lambda: sync.inherits(OutputFolder.of(config)))
     return Run.check(config, dataclasses.replace(sources, model=weights))
 
 

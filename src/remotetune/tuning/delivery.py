@@ -14,15 +14,13 @@ from typing import Any
 import filelock
 
 from remotetune.errors import JobNotFoundError, TargetError, UnreachableError
-from remotetune.execution import records
-from remotetune.execution.download import incoming_folder
-from remotetune.execution.job import Job
-from remotetune.execution.protocol import JobStatus
-from remotetune.recipes.notices import notice
-from remotetune.recipes.run import Run
-from remotetune.recipes.training import checkpoint, earlier
-from remotetune.recipes.training.identity import differences
-from remotetune.recipes.training.output import (
+from remotetune.execution.client.download import incoming_folder
+from remotetune.execution.client.job import Job
+from remotetune.execution.jobs import records
+from remotetune.execution.jobs.protocol import JobStatus
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output import checkpoint
+from remotetune.recipes.output.directory import (
     CONFIG,
     FORMAT_VERSION,
     JOB,
@@ -33,7 +31,10 @@ from remotetune.recipes.training.output import (
     TENSORBOARD,
     OutputFolder,
 )
-from remotetune.recipes.training.result import TuningResult
+from remotetune.recipes.output.result import TuningResult
+from remotetune.recipes.output.run_identity import differences
+from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.training import earlier_output
 
 _STOPPED = (JobStatus.FAILED, JobStatus.CANCELLED)
 # What a resumed run writes anew, so that the copies here are out of date.
@@ -54,8 +55,8 @@ def adopted(run: Run, new: OutputFolder, held: contextlib.ExitStack) -> OutputFo
 
     It stays claimed while `held` does, which tells other calls that someone waits for it.
     """
-    abandoned = (folder for folder in earlier.like(new) if _is_abandoned(run, folder))
-    return earlier.first_free(abandoned, new, held)
+    abandoned = (folder for folder in earlier_output.like(new) if _is_abandoned(run, folder))
+    return earlier_output.first_free(abandoned, new, held)
 
 
 def copy_of_bucket(run: Run, new: OutputFolder) -> OutputFolder:
@@ -63,8 +64,8 @@ def copy_of_bucket(run: Run, new: OutputFolder) -> OutputFolder:
 
     Once a job has ended, the bucket alone says what there is.
     """
-    for folder in earlier.like(new):
-        if (awaited := _awaited(folder)).get("output") == earlier.call_of(run)["output"]:
+    for folder in earlier_output.like(new):
+        if (awaited := _awaited(folder)).get("output") == earlier_output.call_of(run)["output"]:
             job = _job(awaited, folder)
             with contextlib.suppress(UnreachableError):  # That is told when its turn comes.
                 if job and job.status() == JobStatus.SUCCEEDED:
@@ -78,7 +79,7 @@ def expect(run: Run, folder: OutputFolder, job_id: str, **facts: bool) -> None:
     awaited = {"format_version": FORMAT_VERSION, "id": job_id, "replaces": _REWRITTEN, **facts}
     # A finished run's files are the user's, who may have edited them.
     awaited["keeps"] = (folder.path / SUMMARY).exists()
-    folder.write(JOB, awaited | earlier.call_of(run))
+    folder.write(JOB, awaited | earlier_output.call_of(run))
 
 
 def job_at_work(run: Run, folder: OutputFolder) -> Job[TuningResult] | None:
@@ -129,8 +130,8 @@ def release(job: Job[TuningResult], folder: OutputFolder) -> None:
 
 def _is_abandoned(run: Run, folder: OutputFolder) -> bool:
     if not (awaited := _awaited(folder)):
-        return earlier.holds_stopped(run, folder)
-    if "output" not in awaited or not earlier.is_same_call(run, awaited):
+        return earlier_output.holds_stopped(run, folder)
+    if "output" not in awaited or not earlier_output.is_same_call(run, awaited):
         return False
     try:
         job = _job(awaited, folder)

@@ -8,37 +8,38 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from remotetune import delivery, urls
-from remotetune.disks import when_there_is_room
-from remotetune.execution import waiting
-from remotetune.execution.bundle import without_project
-from remotetune.execution.data import Data, OwnData
-from remotetune.execution.host.context import context
-from remotetune.execution.job import Job
-from remotetune.execution.launch import Launcher, place
-from remotetune.execution.options import Options
+from remotetune import urls
+from remotetune.env_vars import user_variables
+from remotetune.execution.client import follow
+from remotetune.execution.client.job import Job
+from remotetune.execution.client.launch import Launcher, place
+from remotetune.execution.host.system.context import context
+from remotetune.execution.jobs.options import Options
+from remotetune.execution.packaging.data import Data, OwnData
+from remotetune.execution.packaging.project import without_project
 from remotetune.execution.targets.base import Placement
-from remotetune.preflight import Preflight
+from remotetune.full_disk import when_there_is_room
 from remotetune.recipes import tracking
-from remotetune.recipes.chat_templates import ChatTemplate
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.table import Table
-from remotetune.recipes.hub import local_folder
-from remotetune.recipes.noise import quiet
-from remotetune.recipes.notes import Notes
-from remotetune.recipes.notices import notice
-from remotetune.recipes.planning.report import check_fits
-from remotetune.recipes.push import push_result
-from remotetune.recipes.run import Run
-from remotetune.recipes.sections import ON_HOST
-from remotetune.recipes.settings import ConfigSource
-from remotetune.recipes.sources import Sources
-from remotetune.recipes.training import checkpoint, mirror
-from remotetune.recipes.training.lease import Lease
-from remotetune.recipes.training.output import CONFIG, METRICS, SAMPLES, SUMMARY, OutputFolder
-from remotetune.recipes.training.result import TuningResult
-from remotetune.recipes.training.stages import carry_out
-from remotetune.variables import user_variables
+from remotetune.recipes.config.loading import ConfigSource
+from remotetune.recipes.config.sections import ON_HOST
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.files.hub import local_folder
+from remotetune.recipes.messages.library_logs import quiet
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.models.template_files import ChatTemplate
+from remotetune.recipes.output import checkpoint, sync
+from remotetune.recipes.output.bucket_lock import Lease
+from remotetune.recipes.output.directory import CONFIG, METRICS, SAMPLES, SUMMARY, OutputFolder
+from remotetune.recipes.output.push import push_result
+from remotetune.recipes.output.result import TuningResult
+from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.plan import check_fits
+from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.training.trainer import carry_out
+from remotetune.tuning import delivery
+from remotetune.tuning.preflight import Preflight
 
 
 class Dispatch:
@@ -90,7 +91,7 @@ class Dispatch:
     def wait(self) -> TuningResult:
         job = self.job()
         try:
-            result = waiting.wait(job)
+            result = follow.wait(job)
         except KeyboardInterrupt:
             if job._is_own:
                 notice(f"The same call goes on from what job {job.id} has saved.")
@@ -118,7 +119,7 @@ class Dispatch:
             yield
 
     def _is_complete(self) -> bool:
-        mirror.fetch(self.folder, self.run.identity, checkpoints=False)
+        sync.fetch(self.folder, self.run.identity, checkpoints=False)
         is_finished = self.folder.is_finished(self.run.identity)
         return is_finished and not self.folder.lacks_merge(self._config)
 

@@ -13,26 +13,27 @@ import psutil
 from remotetune import accelerators
 from remotetune.errors import ConfigError, ModelError, OutputError, TargetError
 from remotetune.execution import targets
-from remotetune.execution.host.hardware import find_chips
-from remotetune.execution.launch import builds_environment
-from remotetune.execution.options import Options
+from remotetune.execution.client.launch import builds_environment
+from remotetune.execution.host.system.hardware import find_chips
+from remotetune.execution.jobs.options import Options
 from remotetune.execution.targets import base
-from remotetune.execution.targets.confined import Confined, Needs
-from remotetune.recipes import engines, hub
-from remotetune.recipes.adapter import CONFIG_FILE
-from remotetune.recipes.chat_templates import TOKENIZER_CONFIG
-from remotetune.recipes.config import Placement, TuningConfig
-from remotetune.recipes.noise import quiet
-from remotetune.recipes.notices import collected, notice
-from remotetune.recipes.planning.disk import disk_bytes
-from remotetune.recipes.planning.report import Plan, make_plan
-from remotetune.recipes.run import Run
-from remotetune.recipes.sections import ON_HOST, TORCH_OPTIMIZERS
-from remotetune.recipes.settings import ConfigSource, resolve
-from remotetune.recipes.sites import Hardware, Site
-from remotetune.recipes.sources import Sources
-from remotetune.recipes.training import mirror
-from remotetune.recipes.training.output import OutputFolder
+from remotetune.execution.targets.host_limits import Confined, Needs
+from remotetune.recipes import engines
+from remotetune.recipes.config.loading import ConfigSource, resolve
+from remotetune.recipes.config.sections import ON_HOST, TORCH_OPTIMIZERS
+from remotetune.recipes.config.tuning_config import Placement, TuningConfig
+from remotetune.recipes.distributed.hardware import Hardware, Site
+from remotetune.recipes.files import hub
+from remotetune.recipes.messages.library_logs import quiet
+from remotetune.recipes.messages.notices import collected, notice
+from remotetune.recipes.models.lora import CONFIG_FILE
+from remotetune.recipes.models.template_files import TOKENIZER_CONFIG
+from remotetune.recipes.output import sync
+from remotetune.recipes.output.directory import OutputFolder
+from remotetune.recipes.planning.disk_estimate import disk_bytes
+from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.plan import Plan, make_plan
+from remotetune.recipes.planning.run_spec import Run
 
 _TOKEN = "HF_TOKEN"
 
@@ -48,7 +49,7 @@ def plan(config: ConfigSource = None, /, **settings: Any) -> Plan:
         stack.enter_context(quiet(checks.config.verbose))
         run = checks.run(needs_engine=False)
         # Only a folder that is named can hold a run, and an identity reads local weights whole.
-        mirror.check_room(checks.folder, run.identity if checks.config.output else {})
+        sync.check_room(checks.folder, run.identity if checks.config.output else {})
         if checks.runs_here and not engines.is_installed(run.engine):
             notice(f'To run this here, install the engine: pip install ".[{run.engine}]"')
         try:
@@ -71,7 +72,7 @@ class Preflight:
         self.runs_here = not builds_environment(self.target, self.options)
         self.folder = OutputFolder.of(config)
         self._sources = Sources.of(
-            config, for_a_host=True, inherits=lambda: mirror.inherits(self.folder)
+            config, for_a_host=True, inherits=lambda: sync.inherits(self.folder)
         )
 
     def run(self, *, on_tpu: bool | None = None, needs_engine: bool = True) -> Run:
@@ -100,7 +101,7 @@ class Preflight:
                 way_out = "If the host has a login of its own, pass force=True or --force."
                 raise type(error)(f"{error}\n  {way_out}") from None
         with contextlib.suppress(OutputError):  # A forced job may reach a bucket that we cannot.
-            run = run.as_begun(begun) if (begun := mirror.begun(self.folder)) else run
+            run = run.as_begun(begun) if (begun := sync.begun(self.folder)) else run
         self._check_hosts(run, placement)
         return make_plan(run, self._site(run, placement))
 

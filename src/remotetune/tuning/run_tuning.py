@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from remotetune.delivery import release
-from remotetune.dispatch import Dispatch
 from remotetune.errors import RemoteTuneError, SweepError
-from remotetune.execution import waiting
-from remotetune.execution.job import Job
-from remotetune.recipes.notices import labelled, notice
-from remotetune.recipes.settings import ConfigSource
-from remotetune.recipes.sweep import Member, MemberSource, going_on, members_of
-from remotetune.recipes.training.earlier import call_of
-from remotetune.recipes.training.result import TuningResult
+from remotetune.execution.client import follow
+from remotetune.execution.client.job import Job
+from remotetune.recipes.config.loading import ConfigSource
+from remotetune.recipes.messages.notices import labelled, notice
+from remotetune.recipes.output.result import TuningResult
+from remotetune.recipes.training.earlier_output import call_of
+from remotetune.tuning.delivery import release
+from remotetune.tuning.dispatch import Dispatch
+from remotetune.tuning.sweep import Member, MemberSource, going_on, members_of
 
 
 class _RunTuning:
@@ -75,7 +75,7 @@ class _RunTuning:
         One that fails stops no other. When all have ended, a `SweepError` lists those that failed,
         unless `return_exceptions` puts their exceptions in the list.
         """
-        waiting.check_max_parallel(max_parallel)
+        follow.check_max_parallel(max_parallel)
         sweep, unnamed = members_of(members, config, settings)
         results = _carry_out(sweep, unnamed, config, max_parallel)
         if not return_exceptions:
@@ -128,7 +128,7 @@ def _carry_out(
                 room += [] if results[index] else [at_once or run.runs_at_once()]
         left = [index for index, result in results.items() if result is None]
         try:
-            ended = waiting.wait_all(
+            ended = follow.wait_all(
                 start,
                 left,
                 at_once=min(room, default=1),

@@ -12,11 +12,18 @@ from typing import Any
 
 from remotetune.display.text import shortest_ends
 from remotetune.errors import ConfigError
-from remotetune.recipes.config import SHORTHANDS, TuningConfig
-from remotetune.recipes.settings import ConfigSource, Layer, as_layer, merged, nested, shared_output
-from remotetune.recipes.training.earlier import first_free, like
-from remotetune.recipes.training.output import OutputFolder, new_folder
-from remotetune.recipes.training.result import TuningResult
+from remotetune.recipes.config.loading import (
+    ConfigSource,
+    Layer,
+    as_layer,
+    merged,
+    nested,
+    shared_output,
+)
+from remotetune.recipes.config.tuning_config import SHORTHANDS, TuningConfig
+from remotetune.recipes.output.directory import OutputFolder, new_folder
+from remotetune.recipes.output.result import TuningResult
+from remotetune.recipes.training.earlier_output import first_free, like
 
 MemberSource = Mapping[str, Any] | TuningConfig | str | os.PathLike[str]
 

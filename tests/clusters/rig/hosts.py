@@ -4,7 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
-from remotetune.execution.host.chip_check import STAND_INS
+from remotetune.execution.host.worker.accelerator_check import STAND_INS
 
 from .services import Service
 

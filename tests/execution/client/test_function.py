@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import pytest
 
 from remotetune import Data, attach, context, errors, jobs, remote
-from remotetune.execution import interpreter
+from remotetune.execution.transport import interpreter
 from tests import programs
 
 REGISTRY = {"db": SimpleNamespace(lock=threading.Lock())}

@@ -107,7 +107,7 @@ def test_a_download_while_the_job_ran_does_not_cover_what_came_later(capsys, tmp
 
 
 def test_a_job_of_format_1_is_pruned_like_any_other(capsys, home, monkeypatch):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/home-1", home, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[2] / "fixtures/home-1", home, dirs_exist_ok=True)
     monkeypatch.chdir(home)
     assert list(prune(capsys, "--older-than", "0")["kept"].values()) == [["its value", "note.txt"]]
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from remotetune import context, errors, jobs, remote
-from remotetune.execution.host import slurm, warm
+from remotetune.execution.host.system import slurm_commands, warm_pool
 from tests import programs
 
 pid = remote(lambda: os.getpid(), keep_warm=60)
@@ -22,7 +22,7 @@ pid = remote(lambda: os.getpid(), keep_warm=60)
 @pytest.fixture(autouse=True)
 def _no_worker_is_left(home):
     yield
-    warm.dismiss(home, with_chips=False)
+    warm_pool.dismiss(home, with_chips=False)
 
 
 def warmly(function, **options):
@@ -199,4 +199,7 @@ def test_a_warm_gang_starts_its_process_groups_again():
 def test_slurm_refuses_retries_and_reads_its_times():
     with pytest.raises(errors.TargetError, match="keep_warm does not go with retries"):
         pid.options(target="slurm://", retries=1)()
-    assert [slurm.seconds(text) for text in ("1-02:00:03", "UNLIMITED")] == [93603, float("inf")]
+    assert [slurm_commands.seconds(text) for text in ("1-02:00:03", "UNLIMITED")] == [
+        93603,
+        float("inf"),
+    ]

@@ -8,18 +8,19 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors, jobs
-from remotetune.execution import content, protocol
-from remotetune.execution.host import leftovers
 from remotetune.execution.host.gke import bucket as bucket_module
 from remotetune.execution.host.gke import uploads
 from remotetune.execution.host.gke.bucket import Bucket
+from remotetune.execution.host.gke.job_store import StoredJob
 from remotetune.execution.host.gke.output_copy import OutputCopy
 from remotetune.execution.host.gke.publisher import Publisher
-from remotetune.execution.host.gke.stored import StoredJob
-from remotetune.execution.host.shelf import Shelf
-from remotetune.execution.logs import LogReader, Piece
-from remotetune.execution.protocol import State
-from remotetune.execution.targets.gke import login
+from remotetune.execution.host.node import workdir_cleanup
+from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs.logs import LogReader, Piece
+from remotetune.execution.jobs.protocol import State
+from remotetune.execution.storage import digests
+from remotetune.execution.storage.blob_store import Shelf
+from remotetune.execution.targets.gke import auth
 from tests import programs
 from tests.clusters.rig.gke.storage import server_on
 
@@ -34,7 +35,7 @@ def server(tmp_path_factory, monkeypatch):
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{server.server_port}")
         yield server
         server.shutdown()
-        login.bucket.cache_clear()
+        auth.bucket.cache_clear()
 
 
 @pytest.fixture
@@ -160,8 +161,8 @@ def test_a_checkpoint_that_is_replaced_in_mid_upload_can_be_downloaded(job, fold
 
 def test_output_that_has_not_changed_is_not_read_again(job, folder, monkeypatch):
     programs.write({"output/same": "a", "output-1/same": "a"}, folder)
-    copy, read, checksum = OutputCopy(job, folder), [], content.checksum
-    monkeypatch.setattr(content, "checksum", lambda path: read.append(path) or checksum(path))
+    copy, read, checksum = OutputCopy(job, folder), [], digests.checksum
+    monkeypatch.setattr(digests, "checksum", lambda path: read.append(path) or checksum(path))
     for _ in range(3):
         copy.update()
     assert (stored_output(job), len(read)) == ({"same": b"a"}, 2)
@@ -193,7 +194,9 @@ def test_what_a_job_wrote_beside_its_output_reaches_the_bucket(job, folder):
     programs.write({"output-merged/model": "a", "attempt-0/work-0/notes": "b"}, folder)
     copy = OutputCopy(job, folder)
     copy.update()
-    leftovers.see_to_strays(protocol.AttemptFolder(folder, 0), 0, job.spec(), folder / "output")
+    workdir_cleanup.see_to_strays(
+        protocol.AttemptFolder(folder, 0), 0, job.spec(), folder / "output"
+    )
     copy.update(final=True)
     assert stored_output(job) == {
         "written-elsewhere/attempt-0/output-merged/model": b"a",

@@ -8,11 +8,11 @@ import pytest
 import uv
 
 from remotetune import errors
-from remotetune.execution import interpreter
-from remotetune.execution.host import indexes
-from remotetune.execution.host.installer import Installer
-from remotetune.execution.host.torch_builds import GPUS_ELSEWHERE
-from remotetune.execution.protocol import Packages, Variables
+from remotetune.execution.host.node import package_indexes
+from remotetune.execution.host.node.installer import Installer
+from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE
+from remotetune.execution.jobs.protocol import Packages, Variables
+from remotetune.execution.transport import interpreter
 from tests import programs
 
 
@@ -149,7 +149,7 @@ def test_pips_settings_are_read_as_pip_reads_them(tmp_path):
     config += "[install]\nextra-index-url =\n  https://b\n  https://c"
     programs.write({".config/pip/pip.conf": config})
     environ = {"HOME": str(tmp_path), "PIP_CERT": "/b.pem", "PIP_FIND_LINKS": f"{tmp_path} /gone"}
-    assert indexes.uv_variables(indexes.pip_settings(environ)) == {
+    assert package_indexes.uv_variables(package_indexes.pip_settings(environ)) == {
         "UV_INDEX_URL": "https://a/simple",
         "UV_EXTRA_INDEX_URL": "https://b https://c",
         "UV_FIND_LINKS": str(tmp_path),

@@ -8,13 +8,16 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors
-from remotetune.execution import doctor, interpreter, protocol
-from remotetune.execution.host import locks, logout
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.options import Options
-from remotetune.execution.protocol import Variables
+from remotetune.execution.client import doctor
+from remotetune.execution.host.agent import linger
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs.options import Options
+from remotetune.execution.jobs.protocol import Variables
+from remotetune.execution.storage import locks
 from remotetune.execution.targets.local import LocalTarget
 from remotetune.execution.targets.shell import ShellTarget
+from remotetune.execution.transport import interpreter
 from tests import programs
 
 NONE = Variables({}, {})
@@ -45,7 +48,7 @@ def login(home, monkeypatch, tmp_path):
         return Agent(home, {"PATH": str(tmp_path / "bin"), "REFUSED": refused}, is_login=True)
 
     Path("cgroup").write_text("0::/user.slice/user-1000.slice/session-7.scope\n")
-    monkeypatch.setattr(logout, "_CGROUP", tmp_path / "cgroup")
+    monkeypatch.setattr(linger, "_CGROUP", tmp_path / "cgroup")
     return log_in
 
 
@@ -108,7 +111,7 @@ def test_a_login_that_cannot_be_left_is_kept_until_slurm_has_the_job(login, job)
 
 def test_nothing_is_asked_locally_or_outside_a_login(login, monkeypatch):
     agent = login()
-    monkeypatch.delattr(logout, "_run")
+    monkeypatch.delattr(linger, "_run")
     assert LocalTarget()._lead.shelter() == []
     Path("cgroup").write_text("0::/system.slice/ssh.service\n")
     assert agent.shelter() == []

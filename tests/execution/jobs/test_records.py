@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from remotetune import attach, jobs
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.protocol import Spec
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.jobs.protocol import Spec
 from tests import programs
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "home-1"
+FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "home-1"
 
 
 def test_a_job_of_format_1_opens(home, monkeypatch):

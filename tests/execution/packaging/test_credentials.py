@@ -10,9 +10,12 @@ from pathlib import Path
 import pytest
 
 from remotetune import Data, errors
-from remotetune.execution import bundle, content, credentials, script
-from remotetune.execution.options import Options
-from remotetune.execution.tokens import TOKEN
+from remotetune.execution.client import script
+from remotetune.execution.jobs.options import Options
+from remotetune.execution.jobs.token_patterns import TOKEN
+from remotetune.execution.packaging import credential_files
+from remotetune.execution.packaging.project import files_of, leave_secrets, project_around
+from remotetune.execution.storage import digests
 from tests import programs
 
 BODY = base64.b64encode(bytes(range(96))).decode()
@@ -74,8 +77,8 @@ HARMLESS = {
 
 
 def project(secrets=None, data=(), folder="."):
-    found = bundle.project_around(Path(folder).resolve(), [Data(each) for each in data])
-    bundle.leave_secrets(found, secrets or {})
+    found = project_around(Path(folder).resolve(), [Data(each) for each in data])
+    leave_secrets(found, secrets or {})
     return set(found.files)
 
 
@@ -83,13 +86,13 @@ ROUTES = {
     "project": lambda secrets: project(secrets, folder="app"),
     "run --data": lambda secrets: {name[4:] for name in project(secrets, ["app"])},
     "Data": lambda secrets: {name[4:] for name in Data("app").files(secrets)},
-    "package": lambda secrets: set(bundle.files_of(Path("app").resolve(), secrets)),
+    "package": lambda secrets: set(files_of(Path("app").resolve(), secrets)),
 }
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_credentials_stay_with_one_warning_until_a_line_asks_for_them(route, monkeypatch):
-    monkeypatch.setattr("remotetune.execution.withholding._MOST_NAMED", 100)
+    monkeypatch.setattr("remotetune.execution.packaging.credential_filter._MOST_NAMED", 100)
     secret = SECRET | {"notes.txt": "a\nit is correct-horse-9"}
     if route == "package":
         del secret["scratch.py"]
@@ -129,7 +132,7 @@ def test_code_that_the_job_needs_is_refused_with_its_line():
     with pytest.raises(errors.BundleError, match=refusal):
         project(folder="nb")
     with pytest.raises(errors.BundleError, match=refusal):
-        bundle.files_of(Path("nb").resolve())
+        files_of(Path("nb").resolve())
     os.remove("nb/train.py")
     with pytest.raises(errors.BundleError, match=refusal):
         script.submit("nb/hub.py", [], Options())
@@ -147,11 +150,11 @@ def test_a_main_script_with_a_token_runs_without_its_file(home):
 
 
 def test_a_file_is_read_again_only_once_it_or_the_secrets_have_changed(monkeypatch):
-    monkeypatch.setattr(content, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
     programs.write({"log": "step\n" * 100_000})
     assert project() == {"log"}
     with monkeypatch.context() as patched:
-        patched.delattr(credentials, "_by_content")
+        patched.delattr(credential_files, "_by_content")
         assert project() == {"log"}
     with pytest.warns(errors.RemoteTuneWarning, match="the value of A_KEY"):
         assert project({"A_KEY": "step\nstep"}) == set()

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from remotetune import attach, errors, jobs, remote
-from remotetune.execution.environment import machine_settings
-from remotetune.execution.secrets import Masker, looks_secret
-from remotetune.variables import user_variables
+from remotetune.env_vars import user_variables
+from remotetune.execution.jobs.secrets import Masker, looks_secret
+from remotetune.execution.packaging.env_vars import machine_settings
 from tests import programs
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from remotetune.execution import bundle
+from remotetune.execution.packaging import project
 from tests import programs
 
 NAMES = [
@@ -33,7 +33,7 @@ def added(folder):
 
 
 def shipped(folder):
-    return set(bundle.files_of(Path(folder).resolve()))
+    return set(project.files_of(Path(folder).resolve()))
 
 
 @pytest.fixture(autouse=True)

@@ -5,18 +5,19 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors, remote
-from remotetune.execution import content, packages
-from remotetune.execution.protocol import Packages
-from remotetune.execution.requirements import Requirements
+from remotetune.execution.jobs.protocol import Packages
+from remotetune.execution.packaging import versions
+from remotetune.execution.packaging.requirements import Requirements
+from remotetune.execution.storage import digests
 from tests import programs
 
 
 def read(source=None):
-    return Requirements(source, Path.cwd(), lambda files: content.digest(content.manifest(files)))
+    return Requirements(source, Path.cwd(), lambda files: digests.digest(digests.manifest(files)))
 
 
 def choose(source, extras=(), kind="cpu", secrets=None):
-    return packages.choose(read(source), extras, kind, secrets or {})
+    return versions.choose(read(source), extras, kind, secrets or {})
 
 
 def test_pyproject_comes_before_requirements_txt_unless_it_lists_nothing():
@@ -58,7 +59,7 @@ def test_a_requirements_file_is_read_as_pip_reads_it(encoding):
         "remotetune[torch] @ git+https://example.org/me/remotetune.git",
         "-e git+https://example.org/me/fork.git#egg=remotetune[torch]",
         "wheels/remotetune-0.1.0-py3-none-any.whl[torch]",
-        f"-e {Path(__file__).parents[2]}[torch]",
+        f"-e {Path(__file__).parents[3]}[torch]",
     ],
 )
 def test_remotetune_is_never_asked_of_an_index_and_its_extras_are(line):

@@ -15,10 +15,10 @@ import pytest
 import uv
 
 from remotetune import errors, remote
-from remotetune.execution import packages, passwords
-from remotetune.execution.host.installer import Installer
-from remotetune.execution.protocol import Variables
-from remotetune.execution.requirements import Requirements
+from remotetune.execution.host.node.installer import Installer
+from remotetune.execution.jobs.protocol import Variables
+from remotetune.execution.packaging import url_passwords, versions
+from remotetune.execution.packaging.requirements import Requirements
 from tests import programs
 
 WORD = "-".join(["must", "stay", "unstored"])
@@ -48,7 +48,7 @@ def index(tmp_path_factory, monkeypatch):
         wheel.writestr("private-1.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any")
         wheel.writestr("private-1.dist-info/RECORD", "")
         wheel.writestr("private.pth", sysconfig.get_path("purelib"))  # What a worker imports.
-    monkeypatch.setattr(packages, "_own_requirements", lambda extras: [])
+    monkeypatch.setattr(versions, "_own_requirements", lambda extras: [])
     handler = functools.partial(Guarded, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -58,7 +58,7 @@ def index(tmp_path_factory, monkeypatch):
 
 def choose(source=None, secrets=None):
     needed = Requirements(source, Path.cwd(), lambda files: "digest")
-    return passwords.take_out(packages.choose(needed, (), "cpu", secrets or {}))
+    return url_passwords.take_out(versions.choose(needed, (), "cpu", secrets or {}))
 
 
 def installer(home, index, wanted, variables):
@@ -118,7 +118,9 @@ def test_a_job_installs_with_a_password_that_it_neither_stores_nor_sees(home, in
         return metadata.version("private"), any("unstored" in each for each in os.environ.values())
 
     monkeypatch.setenv("UV_CACHE_DIR", str(home / "uv"))
-    monkeypatch.setattr("remotetune.execution.bundle._folder_of", lambda function: Path.cwd())
+    monkeypatch.setattr(
+        "remotetune.execution.packaging.project._folder_of", lambda function: Path.cwd()
+    )
     programs.write({"requirements.txt": f"--index-url http://{LOGIN}@{index}\nprivate"})
     with pytest.warns(match=r"stay here.*requirements\.txt"):
         assert remote(look, requirements="requirements.txt")() == ("1", False)
@@ -152,7 +154,7 @@ def test_the_environment_does_not_depend_on_the_password():
     ],
 )
 def test_what_counts_as_a_password(url, secrets):
-    assert list(passwords.found_in(f"--find-links {url}").values()) == secrets
+    assert list(url_passwords.found_in(f"--find-links {url}").values()) == secrets
 
 
 def test_a_local_package_that_would_carry_a_password_is_refused():

@@ -11,11 +11,11 @@ import pytest
 import uv
 
 from remotetune import errors
-from remotetune.execution import content
-from remotetune.execution.host.installer import Installer
-from remotetune.execution.host.shelf import Shelf
-from remotetune.execution.protocol import Packages, Variables
-from remotetune.execution.requirements import Requirements
+from remotetune.execution.host.node.installer import Installer
+from remotetune.execution.jobs.protocol import Packages, Variables
+from remotetune.execution.packaging.requirements import Requirements
+from remotetune.execution.storage import digests
+from remotetune.execution.storage.blob_store import Shelf
 from remotetune.execution.targets.gke import images
 from tests import programs
 
@@ -56,8 +56,8 @@ def read(root, source=None):
 
     def stage(files):
         copy = Path(tempfile.mkdtemp(dir=".", prefix=".staged-"), "files").absolute()
-        content.copy(files, copy)
-        staged[digest := content.digest(content.manifest(files))] = content.everything(copy)
+        digests.copy(files, copy)
+        staged[digest := digests.digest(digests.manifest(files))] = digests.everything(copy)
         return digest
 
     return Requirements(source, Path(root), stage), staged
@@ -101,7 +101,7 @@ def test_a_host_installs_what_uv_installs_here(home, monkeypatch):
 
     found, staged = read("repo/app")
     for digest, files in staged.items():
-        content.copy(files, home / digest)
+        digests.copy(files, home / digest)
     monkeypatch.setattr(Shelf, "folder", lambda self, digest: home / digest)
     python = "{}.{}".format(*sys.version_info)
     wanted = Packages(python, "cpu", found.lines, [], {}, found.content, found.uv.text())
@@ -154,7 +154,7 @@ def test_a_rewritten_pyproject_is_not_kept(home):
     package("lib", ["remotetune"])
     [files] = read(".", ["./lib"])[1].values()
     assert "remotetune" not in files["pyproject.toml"].read_text()
-    assert content.entries(home) == []
+    assert digests.entries(home) == []
 
 
 def test_a_member_has_the_roots_settings_and_another_project_does_not():

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from remotetune import attach, context, errors, jobs, remote
-from remotetune.execution.host import warm
-from remotetune.execution.host.node import EXIT_SECONDS
+from remotetune.execution.host.node.main import EXIT_SECONDS
+from remotetune.execution.host.system import warm_pool
 from tests import programs
 
 SEEING = """
@@ -62,7 +62,7 @@ SEEING = """
 @pytest.fixture(autouse=True)
 def _no_worker_is_left(home):
     yield
-    warm.dismiss(home, with_chips=False)
+    warm_pool.dismiss(home, with_chips=False)
 
 
 def test_a_function_sees_the_callers_set_up_and_draws_fresh_numbers():

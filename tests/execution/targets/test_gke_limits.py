@@ -8,10 +8,10 @@ import pytest
 import requests
 
 from remotetune import accelerators, errors, jobs, plan, remote, run_tuning, targets
-from remotetune.execution.host.gke import api, pods
-from remotetune.execution.targets.gke import checks, login, pending, pools
-from remotetune.recipes.training import mirror
-from remotetune.recipes.training.bucket import Bucket
+from remotetune.execution.host.gke import kubernetes_api, pod_status
+from remotetune.execution.targets.gke import auth, checks, pending_reasons, pools
+from remotetune.recipes.output import sync
+from remotetune.recipes.output.bucket import Bucket
 from tests import tiny
 
 URL = "gke://project/zone/big?namespace=default"
@@ -40,8 +40,8 @@ def google(monkeypatch):
         return json.dumps({"bindings": listed})
 
     account = {"metadata": {"annotations": {"iam.gke.io/gcp-service-account": ACCOUNT}}}
-    monkeypatch.setattr(login, "gcloud", gcloud)
-    monkeypatch.setattr(login, "api", lambda *_: SimpleNamespace(find=lambda path: account))
+    monkeypatch.setattr(auth, "gcloud", gcloud)
+    monkeypatch.setattr(auth, "api", lambda *_: SimpleNamespace(find=lambda path: account))
     monkeypatch.setattr(checks, "require_bucket", lambda site: None)
     pools._read.cache_clear()
     yield site
@@ -79,7 +79,7 @@ def test_the_checkpoints_of_full_tuning_count_against_the_disk():
 def test_an_output_bucket_that_pods_may_not_write_to_is_refused(google, monkeypatch):
     for name in ("names", "read", "check_writable"):  # The caller's own login may use it.
         monkeypatch.setattr(Bucket, name, lambda *_, name=name: [] if name == "names" else None)
-    monkeypatch.setattr(mirror, "begun", lambda folder: None)
+    monkeypatch.setattr(sync, "begun", lambda folder: None)
     run = settings(tiny.LLAMA_8B, output="gs://mine/run")
     grant = f"gs://mine --member=serviceAccount:{ACCOUNT} --role=roles/storage.objectAdmin"
     assert any(note.endswith(grant) for note in plan(**run).notes)
@@ -129,7 +129,7 @@ def test_the_advice_to_add_a_pool_names_the_cli_that_keeps_spot_pools():
 
 def pod(**status):
     manifest = {"metadata": {"name": "job-a", "uid": "a"}, "spec": {}, "status": status}
-    return pods.Pod.of(manifest, "job", 1)
+    return pod_status.Pod.of(manifest, "job", 1)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def pod(**status):
 def test_the_clusters_own_limit_is_not_taken_for_another_job(declined, unschedulable, expected):
     event = {"reason": "NotTriggerScaleUp", "message": f"pod didn't trigger scale-up: {declined}"}
     waiting = pod(conditions=[{"type": "PodScheduled", "message": unschedulable}])
-    assert expected in pending.reason(SimpleNamespace(events=lambda _: [event]), [waiting])
+    assert expected in pending_reasons.reason(SimpleNamespace(events=lambda _: [event]), [waiting])
 
 
 @pytest.mark.parametrize(
@@ -160,10 +160,10 @@ def test_the_clusters_own_limit_is_not_taken_for_another_job(declined, unschedul
     ],
 )
 def test_a_pod_that_has_filled_its_disk_is_not_tried_again(said, is_final):
-    failure = pods.loss([pod(message=said)], [], 1)
+    failure = pod_status.loss([pod(message=said)], [], 1)
     assert (failure.may_retry, "--disk-size" in failure.message) == (not is_final, is_final)
     # Once the pod has gone, only the event is left.
-    assert bool(pods.loss([], [{"message": said}], 1)) == is_final
+    assert bool(pod_status.loss([], [{"message": said}], 1)) == is_final
 
 
 def test_a_409_means_that_an_object_exists_only_if_its_reason_says_so(monkeypatch):
@@ -179,11 +179,13 @@ def test_a_409_means_that_an_object_exists_only_if_its_reason_says_so(monkeypatc
             return reply
 
         session = SimpleNamespace(request=request, verify=True)
-        api.Api("the cluster", session, "", dict).create("/jobs", {"metadata": {"name": "a"}})
+        kubernetes_api.Api("the cluster", session, "", dict).create(
+            "/jobs", {"metadata": {"name": "a"}}
+        )
         return methods
 
-    monkeypatch.setattr(api, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(kubernetes_api, "_PAUSES", (0, 0, 0))
     assert create("AlreadyExists") == ["POST", "GET"]
     assert create("Conflict", "Conflict") == ["POST"] * 3
-    with pytest.raises(api.RefusedError, match="on resourcequotas"):
+    with pytest.raises(kubernetes_api.RefusedError, match="on resourcequotas"):
         create("Conflict", "Conflict", "Conflict")

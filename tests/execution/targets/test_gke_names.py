@@ -6,9 +6,9 @@ import pytest
 
 from remotetune import accelerators, errors
 from remotetune.execution import targets
-from remotetune.execution.options import Options
-from remotetune.execution.targets.gke import shapes
-from remotetune.execution.targets.gke.library import kinetic
+from remotetune.execution.jobs.options import Options
+from remotetune.execution.targets.gke.accelerators import shape_of
+from remotetune.execution.targets.gke.kinetic_imports import kinetic
 from tests import programs
 
 # From GKE's documentation: each family's label.
@@ -42,7 +42,7 @@ LACKING = r"tpu-v2-.*|tpu7x-.*|tpu-v5p-(8|\d{3,})|tpu-v6e-(1|4|32|64|128|256)|a1
     ],
 )
 def test_a_name_gives_gkes_labels(name, label, topology, chips_per_host, hosts):
-    shape = shapes.shape_of(accelerators.lookup(name))
+    shape = shape_of(accelerators.lookup(name))
     fields = shape.pod_fields(spot=False)
     assert list(fields["node_selector"].values()) == list(filter(None, [label, topology]))
     resource = "google.com/tpu" if topology else "nvidia.com/gpu"
@@ -53,12 +53,12 @@ def test_a_name_gives_gkes_labels(name, label, topology, chips_per_host, hosts):
 def test_each_name_of_the_catalogue_gets_its_chips_or_names_others_that_do(entry):
     if re.fullmatch(LACKING, entry.name):
         with pytest.raises(errors.TargetError, match="cannot provide") as caught:
-            shapes.shape_of(entry)
+            shape_of(entry)
         offered = str(caught.value).rpartition(": ")[2].split(", ")
-        kinds = [shapes.shape_of(accelerators.lookup(name)).accelerator.kind for name in offered]
+        kinds = [shape_of(accelerators.lookup(name)).accelerator.kind for name in offered]
         assert kinds == [entry.kind] * 3
         return
-    shape = shapes.shape_of(entry)
+    shape = shape_of(entry)
     fields = shape.pod_fields(spot=True)
     [each] = fields["resource_limits"].values()
     assert int(each) * shape.hosts == entry.chips
@@ -82,7 +82,7 @@ def test_each_name_of_the_catalogue_gets_its_chips_or_names_others_that_do(entry
 )
 def test_a_refusal_leads_with_the_nearest(name, nearest):
     with pytest.raises(errors.TargetError, match=f"that it can: {nearest},"):
-        shapes.shape_of(accelerators.lookup(name))
+        shape_of(accelerators.lookup(name))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_refusal_leads_with_the_nearest(name, nearest):
 )
 def test_kinetics_names_mean_the_same_here_unless_they_count_chips_of_two_cores(name):
     parse, options = kinetic("core.accelerators").parse_accelerator, Options(accelerator=name)
-    shape = shapes.shape_of(options.resolved_accelerator())
+    shape = shape_of(options.resolved_accelerator())
     assert parse(shape.kinetic_name, spot=options.wants_spot()) == parse(name)
 
 

@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import pytest
 
 from remotetune import accelerators, errors, jobs, remote, targets
-from remotetune.execution.host import submitter
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.host.torch_builds import GPUS_ELSEWHERE
-from remotetune.execution.logs import notice
-from remotetune.execution.outage import Outage
-from remotetune.execution.protocol import State, Variables
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE
+from remotetune.execution.host.supervisor import slurm_submit
+from remotetune.execution.jobs.logs import notice
+from remotetune.execution.jobs.protocol import State, Variables
 from remotetune.execution.targets import ray, slurm
+from remotetune.execution.targets.reconnect import Outage
 from tests import programs
 
 
@@ -245,10 +245,10 @@ def test_a_job_that_a_warm_allocation_could_not_take_is_queued_under_its_own_nam
 ):
     folder, asked = home / "jobs/two", []
     programs.write({"sbatch.json": "[]", "slurm-name": "remotetune-one", "slurm-job": "1"}, folder)
-    monkeypatch.setattr(submitter.Spec, "load", lambda path: SimpleNamespace(packages=True))
-    monkeypatch.setattr(submitter, "Installer", lambda *_: SimpleNamespace(wait=bool))
-    monkeypatch.setattr(submitter.slurm, "run", lambda *words, **_: asked.extend(words) or "2")
-    submitter._submit(folder, Variables({}, {}))
+    monkeypatch.setattr(slurm_submit.Spec, "load", lambda path: SimpleNamespace(packages=True))
+    monkeypatch.setattr(slurm_submit, "Installer", lambda *_: SimpleNamespace(wait=bool))
+    monkeypatch.setattr(slurm_submit.slurm, "run", lambda *words, **_: asked.extend(words) or "2")
+    slurm_submit._submit(folder, Variables({}, {}))
     assert "--job-name=remotetune-two" in asked
 
 

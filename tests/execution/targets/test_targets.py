@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 
 from remotetune import accelerators, context, errors, jobs, remote
-from remotetune.execution.host import hardware, processes
-from remotetune.execution.host.failures import RankEnd, diagnose
-from remotetune.execution.protocol import Report
+from remotetune.execution.host.node import worker_process
+from remotetune.execution.host.system import hardware
+from remotetune.execution.jobs.failures import RankEnd, diagnose
+from remotetune.execution.jobs.protocol import Report
 from remotetune.execution.targets.local import LocalTarget
 from remotetune.execution.targets.simulate import SimulateTarget
-from remotetune.recipes.training.spawn import on_each_device
+from remotetune.recipes.training.multiprocess import on_each_device
 from tests import programs
 
 
@@ -66,8 +67,8 @@ def test_the_earliest_exception_is_blamed_before_later_ones_and_aborts():
 def test_a_kill_that_the_kernel_counted_is_called_out_of_memory(monkeypatch):
     """The kernel's counter is a stand-in: a test cannot safely exhaust the machine's memory."""
     programs.write({"vmstat": "pgfault 9\noom_kill 3\n"})
-    monkeypatch.setattr(processes, "VMSTAT", Path("vmstat"))
-    assert processes.memory_kills() == 3
+    monkeypatch.setattr(worker_process, "VMSTAT", Path("vmstat"))
+    assert worker_process.memory_kills() == 3
     failure = diagnose([RankEnd(0, None, -signal.SIGKILL, memory_killed=True)])
     assert (failure.cause, "ran out of memory" in failure.message) == ("memory", True)
     with pytest.raises(MemoryError):

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from remotetune import context, errors, remote
-from remotetune.execution import content, transfer, writing
-from remotetune.execution.host.disk import Disk
-from remotetune.execution.host.shelf import Shelf
+from remotetune.execution.storage import atomic, digests
+from remotetune.execution.storage.blob_store import Shelf
+from remotetune.execution.storage.file_service import Disk
+from remotetune.execution.transport import transfer
 from tests import programs
 
 
@@ -27,7 +28,7 @@ def host(home, monkeypatch):
 
 
 def texts(folder):
-    return {name: path.read_text() for name, path in content.everything(Path(folder)).items()}
+    return {name: path.read_text() for name, path in digests.everything(Path(folder)).items()}
 
 
 def test_a_download_crosses_a_link_to_another_disk():
@@ -52,7 +53,7 @@ def test_a_download_crosses_a_link_to_another_disk():
 
 def test_an_upload_that_broke_off_goes_on_where_it_was(host, home):
     programs.write({"set/big": "0123456789" * 10, "set/empty": "", "set/twin": "0123456789" * 10})
-    files = content.everything(Path("set"))
+    files = digests.everything(Path("set"))
 
     def hang_up():
         if host.received == 40:
@@ -66,7 +67,7 @@ def test_an_upload_that_broke_off_goes_on_where_it_was(host, home):
 
 def test_a_file_that_changes_under_way_arrives_whole_or_not_at_all(host, home):
     programs.write({"set/log": "a" * 100_000})
-    files, edits = content.everything(Path("set")), iter(["b" * 30])
+    files, edits = digests.everything(Path("set")), iter(["b" * 30])
     digest = transfer.stage(files, host, lambda: [Path("set/log").write_text(e) for e in edits])
     assert texts(Shelf(home).folder(digest)) == {"log": "b" * 30}
 
@@ -82,7 +83,7 @@ def test_a_file_that_changes_under_way_arrives_whole_or_not_at_all(host, home):
 
 def test_a_file_that_a_job_wrote_to_is_sent_again(host, home):
     programs.write({"set/a": "rows", "set/b": "other"})
-    digest = transfer.stage(files := content.everything(Path("set")), host)
+    digest = transfer.stage(files := digests.everything(Path("set")), host)
     (spoilt := Shelf(home).folder(digest) / "a").chmod(0o600)
     spoilt.write_text("oops")
     assert (transfer.stage(files, host), host.received) == (digest, len("rowsotherrows"))
@@ -119,9 +120,9 @@ def test_a_mirror_keeps_links_within_the_folder_and_copies_what_others_lead_to(h
 
 
 def test_a_file_is_hashed_again_only_when_it_has_changed(monkeypatch):
-    monkeypatch.setattr(content, "_SETTLED_SECONDS", 0)
-    read, checksum = [], content.checksum
-    monkeypatch.setattr(content, "checksum", lambda path: read.append(path) or checksum(path))
+    monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0)
+    read, checksum = [], digests.checksum
+    monkeypatch.setattr(digests, "checksum", lambda path: read.append(path) or checksum(path))
     files = {"a": Path("a").absolute()}
 
     def write(text):
@@ -130,17 +131,17 @@ def test_a_file_is_hashed_again_only_when_it_has_changed(monkeypatch):
         time.sleep(0.05)
 
     write("one")
-    first = content.manifest(files)
-    assert (content.manifest(files), len(read)) == (first, 1)
+    first = digests.manifest(files)
+    assert (digests.manifest(files), len(read)) == (first, 1)
     write("two")
-    assert content.manifest(files) != first
+    assert digests.manifest(files) != first
 
 
 def test_two_writers_of_one_file_in_one_process_both_finish():
     """As when calls with `aio` stage the same project, each in its thread."""
-    with writing.replacing(Path("set")) as first:
+    with atomic.replacing(Path("set")) as first:
         first.write(b"one")
-        with writing.replacing(Path("set")) as second:
+        with atomic.replacing(Path("set")) as second:
             second.write(b"other")
         assert Path("set").read_text() == "other"
     assert texts(".") == {"set": "one"}

@@ -8,7 +8,7 @@ import torch
 import trl
 
 from remotetune import errors, recipes, remote
-from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.models.lora import Adapter
 from tests import oracles, programs, tiny
 
 IDS = np.random.default_rng(0).integers(4, 400, (4, 32))

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from remotetune import errors, recipes
-from remotetune.recipes import shards
+from remotetune.recipes.models import sharded_weights
 from tests import oracles, programs, tiny
 
 IDS = np.random.default_rng(0).integers(4, 400, (2, 30)).tolist()
@@ -110,7 +110,7 @@ def test_a_large_model_is_never_in_memory_whole(monkeypatch):
     transformers.LlamaForCausalLM(config).save_pretrained("base")
     tiny.tokenizer().save_pretrained("base")
     adapted = oracles.train_adapter("base", "peft", tiny.ORDERS[:1])
-    monkeypatch.setattr(shards, "SHARD_BYTES", 2**21)
+    monkeypatch.setattr(sharded_weights, "SHARD_BYTES", 2**21)
     tracemalloc.start()
     merged = recipes.merge("base", "peft", "merged")
     peak = tracemalloc.get_traced_memory()[1]
@@ -207,7 +207,8 @@ def test_a_run_refuses_a_merge_early_and_one_that_fails_costs_no_training(
 
     with monkeypatch.context() as patched:
         patched.setattr(
-            "remotetune.recipes.export.write_shards", lambda *_: Path("/dev/full").write_text("x")
+            "remotetune.recipes.models.export.write_shards",
+            lambda *_: Path("/dev/full").write_text("x"),
         )
         with pytest.raises(errors.OutputError, match="adapter is kept, but the merge failed"):
             tune(merge=True, output="run")

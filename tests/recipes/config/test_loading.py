@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from remotetune import TuningConfig, errors
-from remotetune.recipes import example
-from remotetune.recipes.config import setting_fields
-from remotetune.recipes.settings import resolve
+from remotetune.recipes.config import example
+from remotetune.recipes.config.loading import resolve
+from remotetune.recipes.config.tuning_config import setting_fields
 from tests import programs
 
 FILES = {
@@ -112,6 +112,6 @@ def test_a_bad_file_is_refused(name, text, message):
 
 
 def test_the_manual_lists_every_setting():
-    pages = (Path(__file__).parents[2] / "docs").glob("*.md")
+    pages = (Path(__file__).parents[3] / "docs").glob("*.md")
     manual = "".join(page.read_text() for page in pages)
     assert [name for name in setting_fields() if f"`{name}`" not in manual] == []

@@ -3,9 +3,9 @@ import torch
 import transformers
 
 from remotetune import TuningConfig
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import ModelConfig, TrainConfig
-from remotetune.recipes.training.schedule import Schedule, default_learning_rate
+from remotetune.recipes.config.lr_schedule import Schedule, default_learning_rate
+from remotetune.recipes.config.sections import ModelConfig, TrainConfig
+from remotetune.recipes.models.model_info import Model
 
 
 def rates(rows=80, **settings):

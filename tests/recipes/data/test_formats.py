@@ -20,11 +20,11 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from remotetune import TuningConfig, errors
+from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.data import limits
-from remotetune.recipes.data.formats import jsons
-from remotetune.recipes.data.rows import load_table
-from remotetune.recipes.sections import DataConfig
-from remotetune.recipes.sources import Sources
+from remotetune.recipes.data.formats import json_files
+from remotetune.recipes.data.loading import load_table
+from remotetune.recipes.planning.inputs import Sources
 
 TYPED = [("Où est le café?", "007"), ('Say "hi",\nplease; now', "1.10"), ("NA", "null")]
 RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in TYPED]
@@ -83,7 +83,7 @@ def test_any_csv_gives_its_cells(table, header, separator, quoting, above, encod
     st.sampled_from([1, 7, 2**16]),
 )
 def test_any_json_gives_its_cells(monkeypatch, table, header, form, escaped, encoding, end, chunk):
-    monkeypatch.setattr(jsons, "_CHUNK", chunk)
+    monkeypatch.setattr(json_files, "_CHUNK", chunk)
     records = [dict(zip(header, row, strict=True)) for row in table]
     values = {"list": [records], "wrapped": [{"version": 1, "data": records}]}.get(form, records)
     indent = None if form == "lines" else 1

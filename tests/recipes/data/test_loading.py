@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors
+from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.data.labels import choose_labels
-from remotetune.recipes.data.rows import load_table
-from remotetune.recipes.sections import DataConfig
+from remotetune.recipes.data.loading import load_table
 
 USER = {"role": "user", "content": "Say\n\nhé"}
 ANSWER = {"role": "assistant", "content": "007"}

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from remotetune import TuningConfig, cli, errors, plan
-from remotetune.recipes.data.split import divided
-from remotetune.recipes.settings import resolve
-from remotetune.recipes.sources import Sources
+from remotetune.recipes.config.loading import resolve
+from remotetune.recipes.data.sampling import divided
+from remotetune.recipes.planning.inputs import Sources
 from tests import programs, tiny
 
 MANY = [{"prompt": f"many {n}", "completion": "a"} for n in range(60)]

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors
-from remotetune.recipes.data.rows import fitting_task, load_table
-from remotetune.recipes.data.survey import plain
-from remotetune.recipes.sections import DataConfig
+from remotetune.recipes.config.sections import DataConfig
+from remotetune.recipes.data.loading import fitting_task, load_table
+from remotetune.recipes.data.statistics import plain
 from tests import tiny
 from tests.templates import bot, codec_for, learned, read, system, user
 

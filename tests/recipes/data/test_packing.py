@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from remotetune.recipes.data import split
-from remotetune.recipes.data.pack import pack
+from remotetune.recipes.data import sampling
+from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example, Tokens
 
 # Few distinct tokens, so that rows often share prefixes or repeat.
@@ -58,7 +58,7 @@ def test_a_tree_holds_each_distinct_prefix_once(examples):
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():
-    steps = list(itertools.islice(split.batches(10, 4, shuffle=True, seed=0), 6))
+    steps = list(itertools.islice(sampling.batches(10, 4, shuffle=True, seed=0), 6))
     first, second = ([row for step in steps[i : i + 3] for row in step] for i in (0, 3))
     assert [len(step) for step in steps] == [4, 4, 2] * 2
     assert sorted(first) == sorted(second) == list(range(10))
@@ -66,6 +66,10 @@ def test_each_epoch_has_every_row_once_in_a_new_order():
 
 
 def test_a_tenth_is_held_out_by_default_up_to_a_hundred():
-    assert [len(split.held_out(rows, None, 0)) for rows in (9, 50, 5000)] == [0, 5, 100]
-    assert [len(split.held_out(50, fraction, 0)) for fraction in (0, 0.001, 0.5)] == [0, 1, 25]
-    assert split.held_out(50, None, 0) == split.held_out(50, None, 0) != split.held_out(50, None, 1)
+    assert [len(sampling.held_out(rows, None, 0)) for rows in (9, 50, 5000)] == [0, 5, 100]
+    assert [len(sampling.held_out(50, fraction, 0)) for fraction in (0, 0.001, 0.5)] == [0, 1, 25]
+    assert (
+        sampling.held_out(50, None, 0)
+        == sampling.held_out(50, None, 0)
+        != sampling.held_out(50, None, 1)
+    )

@@ -3,16 +3,16 @@
 import pytest
 
 from remotetune import TuningConfig, errors
-from remotetune.recipes.data import split
-from remotetune.recipes.run import Run
-from remotetune.recipes.sources import Sources
+from remotetune.recipes.data import sampling
+from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.run_spec import Run
 
 ROWS = [{"prompt": f"Ask {n}", "completion": f"say {n}"} for n in range(60)]
 
 
 def parts(task="sft", seed=0, **data):
     config = TuningConfig(task=task, data=data)
-    return split.divided(Sources.of(config).data, None, config.data, seed)
+    return sampling.divided(Sources.of(config).data, None, config.data, seed)
 
 
 def said(rows, index=0):
@@ -47,7 +47,7 @@ def test_a_resumed_run_holds_out_what_it_stored(checkpoint):
     stored = config.model_dump(mode="json")
     # The first release drew single rows, and stored no count.
     for begun in (
-        {"held_out_rows": split.held_out(120, None, 0)},
+        {"held_out_rows": sampling.held_out(120, None, 0)},
         {"held_out_rows": [3, 4], "data_rows": 120},
         {"held_out_rows": []},
     ):
@@ -55,7 +55,7 @@ def test_a_resumed_run_holds_out_what_it_stored(checkpoint):
         assert resumed.held_out_rows == begun["held_out_rows"] != run.held_out_rows
         assert sorted([*resumed.train_rows.numbers, *resumed.held_out_rows]) == list(range(120))
     for begun in (
-        {"held_out_rows": split.held_out(121, None, 0)},
+        {"held_out_rows": sampling.held_out(121, None, 0)},
         {"held_out_rows": [3, 4], "data_rows": 121},
     ):
         with pytest.raises(errors.DataError, match="now gives other rows"):

@@ -7,8 +7,8 @@ import datasets
 import pytest
 
 from remotetune import TuningConfig, errors
-from remotetune.recipes.data.listing import Listing
-from remotetune.recipes.sources import Sources
+from remotetune.recipes.data.splits import Listing
+from remotetune.recipes.planning.inputs import Sources
 from tests import programs, servers
 
 CARD = """---

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from remotetune import errors
-from remotetune.recipes.data.examples import Examples, Tokenizing
 from remotetune.recipes.data.tokenize import Codec
+from remotetune.recipes.data.tokenized_dataset import Examples, Tokenizing
 from tests import templates, tiny
 from tests.templates import TOOLS, bot, call, codec_for, learned, read, result, system, user
 

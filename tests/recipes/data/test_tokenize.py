@@ -5,12 +5,12 @@ import pytest
 import trl
 
 from remotetune import errors
-from remotetune.recipes.data.examples import Examples, Tokenizing
-from remotetune.recipes.data.rows import load_table
-from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.config.sections import DEFAULT_MODEL, DataConfig, ModelConfig
+from remotetune.recipes.data.loading import load_table
+from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokenize import Codec
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import DEFAULT_MODEL, DataConfig, ModelConfig
+from remotetune.recipes.data.tokenized_dataset import Examples, Tokenizing
+from remotetune.recipes.models.model_info import Model
 from tests import tiny
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"

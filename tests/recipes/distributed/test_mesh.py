@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from remotetune import TuningConfig, errors
-from remotetune.recipes import mesh
-from remotetune.recipes.models import Model
-from remotetune.recipes.sites import Hardware
+from remotetune.recipes.distributed import mesh
+from remotetune.recipes.distributed.hardware import Hardware
+from remotetune.recipes.models.model_info import Model
 from tests.tiny import LLAMA_8B
 
 GIB = 2**30

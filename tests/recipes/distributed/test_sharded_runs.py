@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from remotetune import context, errors, jobs, recipes, remote, run_tuning
-from remotetune.recipes import team, tensors
+from remotetune.recipes.distributed import process_group
+from remotetune.recipes.models import tensors
 from tests import programs, runs
 from tests.recipes.curves import assert_same_curve, column
 
@@ -29,7 +30,7 @@ def tune(settings):
 
 def in_turn(cases):
     """Where a case has several meshes, the last process gets a SIGTERM on each but the last."""
-    team.MOST_BYTES_AT_ONCE = 2**19  # Only an adapter's state is under that.
+    process_group.MOST_BYTES_AT_ONCE = 2**19  # Only an adapter's state is under that.
     results = []
     for number, (settings, *meshes) in enumerate(cases):
         settings = settings | {"output": context().output_dir / str(number)}
@@ -109,10 +110,10 @@ def test_torch_on_two_processes_of_each_kind(checkpoint):
 
 def whole_weights_kept(settings):
     """After each unit is sharded, the share of the loaded parameters that are still held."""
-    from remotetune.recipes.engines.torch import loading, splitting
+    from remotetune.recipes.engines.torch import loading, tp_fsdp
 
     loaded, kept = [], []
-    load, shard = loading.load_model, splitting.shard_weights
+    load, shard = loading.load_model, tp_fsdp.shard_weights
 
     def watched(*arguments, **options):
         network = load(*arguments, **options)
@@ -125,7 +126,7 @@ def whole_weights_kept(settings):
 
     with (
         mock.patch.object(loading, "load_model", watched),
-        mock.patch.object(splitting, "shard_weights", counted),
+        mock.patch.object(tp_fsdp, "shard_weights", counted),
     ):
         tune(settings)
     return kept

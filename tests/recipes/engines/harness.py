@@ -4,11 +4,11 @@ import numpy as np
 
 from remotetune import TuningConfig
 from remotetune.recipes import engines
-from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.config.sections import ModelConfig
+from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.engines.base import EngineSetup
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import ModelConfig
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.model_info import Model
 
 
 def load(engine, folder, adapter=None, *, quantize="none", dtype="float32", **settings):

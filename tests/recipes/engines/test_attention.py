@@ -8,11 +8,12 @@ import torch
 from torch.nn.attention import flex_attention
 
 from remotetune import TuningConfig, remote
-from remotetune.recipes.data import sparsity
-from remotetune.recipes.data.pack import pack
+from remotetune.recipes.data import block_mask
+from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example, Tokens
-from remotetune.recipes.engines.torch import attention, flex
-from remotetune.recipes.models import Model
+from remotetune.recipes.engines.torch import attention
+from remotetune.recipes.engines.torch import flex_attention as flex
+from remotetune.recipes.models.model_info import Model
 from tests import oracles, tiny
 from tests.recipes.engines import harness
 from tests.recipes.engines.test_gradients import flat, step
@@ -72,8 +73,8 @@ def test_torchs_blocks_give_plain_attention_and_leave_most_keys_out(window):
     found = mixed, *torch.autograd.grad(mixed, parts, slope)
     torch.testing.assert_close(found, plainly(parts, slope, visible(window)), atol=2e-5, rtol=0)
     pairs = sum(
-        (queries.stop - queries.start) * len(sparsity.seen_from(tree(), queries, window))
-        for queries in sparsity.stretches(tree().subtree_end[0])
+        (queries.stop - queries.start) * len(block_mask.seen_from(tree(), queries, window))
+        for queries in block_mask.stretches(tree().subtree_end[0])
     )
     assert pairs < 0.35 * mask.numel()
 
@@ -107,15 +108,17 @@ def test_flex_attention_gives_way_where_it_cannot_run(capsys):
 def jax_kernel(name, folder):
     import jax
 
-    from remotetune.recipes.engines.jax import kernels, sharding
+    from remotetune.recipes.distributed.mesh import MeshSizes
+    from remotetune.recipes.engines.jax import attention_kernels, sharding
     from remotetune.recipes.engines.jax.architecture import Architecture
-    from remotetune.recipes.mesh import MeshSizes
 
     shape = Architecture.of(Model.open(TuningConfig(model=folder).model), "float32")
     mesh = sharding.make_mesh(MeshSizes(), jax.devices("cpu")[:1])
     if name == "splash":
-        return kernels.for_tpu(shape, mesh, interpret=True)
-    return kernels.Kernel(kernels.tiles.attend, kernels.tiles.TILE, mesh)
+        return attention_kernels.for_tpu(shape, mesh, interpret=True)
+    return attention_kernels.Kernel(
+        attention_kernels.cpu_attention.attend, attention_kernels.cpu_attention.TILE, mesh
+    )
 
 
 @pytest.mark.parametrize("name", ["tiles", "splash"])
@@ -141,10 +144,10 @@ def test_jaxs_kernels_give_plain_attention(checkpoint, name):
 def test_splash_attention_lowers_for_a_tpu_and_gives_way_elsewhere(checkpoint, capsys):
     import jax
 
-    from remotetune.recipes.engines.jax import kernels
+    from remotetune.recipes.engines.jax import attention_kernels
 
     def loss(*parts):
-        return kernels._splash(*parts, interpret=False).astype("float32").sum()
+        return attention_kernels._splash(*parts, interpret=False).astype("float32").sum()
 
     parts = [jax.ShapeDtypeStruct((LENGTH, heads, 64), "bfloat16") for heads in (9, 3, 3)]
     lowered = jax.export.export(jax.jit(jax.grad(loss, (0, 1, 2))), platforms=["tpu"])(
@@ -152,7 +155,7 @@ def test_splash_attention_lowers_for_a_tpu_and_gives_way_elsewhere(checkpoint, c
     )
     assert lowered.mlir_module().count("tpu_custom_call") == 3
     decoder = harness.load("jax", checkpoint("llama")).decoder
-    assert kernels.for_tpu(decoder.config, decoder.mesh) is None
+    assert attention_kernels.for_tpu(decoder.config, decoder.mesh) is None
     assert "Splash attention cannot run here" in capsys.readouterr().err
 
 
@@ -166,9 +169,9 @@ def peft_gradient(folder, rows):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_an_engine_trains_through_its_kernel(checkpoint, engine, checkpointing, monkeypatch):
-    from remotetune.recipes.engines.jax import tiles
+    from remotetune.recipes.engines.jax import cpu_attention
 
-    owner, name = (tiles, "attend") if engine == "jax" else (attention._InBlocks, "apply")
+    owner, name = (cpu_attention, "attend") if engine == "jax" else (attention._InBlocks, "apply")
     real, calls = getattr(owner, name), []
     monkeypatch.setattr(owner, name, lambda *parts: calls.append(1) or real(*parts))
     folder, rows = checkpoint("qwen2-sliding" if checkpointing else "qwen3"), tiny.ORDERS[:6]
@@ -183,16 +186,16 @@ def splash_on_a_mesh(folder, data):
     from unittest import mock
 
     from remotetune import recipes
-    from remotetune.recipes.engines.jax import kernels
+    from remotetune.recipes.engines.jax import attention_kernels
 
     settings = {"model": folder, "data": {"path": data, "eval": 0}, "samples": []}
     settings |= {"engine": "jax", "train": {"steps": 2, "batch_size": 16}, "mesh": {"tp": 2}}
     plain = recipes.sft(**settings, output="plain").history
-    chosen = functools.partial(kernels.for_tpu, interpret=True)
+    chosen = functools.partial(attention_kernels.for_tpu, interpret=True)
     with (
-        mock.patch.object(kernels, "choose", chosen),
-        mock.patch.object(kernels, "_compare"),
-        mock.patch.object(kernels, "_splash", wraps=kernels._splash) as used,
+        mock.patch.object(attention_kernels, "choose", chosen),
+        mock.patch.object(attention_kernels, "_compare"),
+        mock.patch.object(attention_kernels, "_splash", wraps=attention_kernels._splash) as used,
     ):
         return plain, recipes.sft(**settings, output="splash").history, used.called
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from remotetune.recipes.data.pack import pack
-from remotetune.recipes.engines.torch import fused, products
+from remotetune.recipes.data.packing import pack
+from remotetune.recipes.engines.torch import fused, matmul
 from tests import oracles, tiny
 from tests.recipes.engines import harness
 from tests.recipes.engines.test_gradients import flat, step
@@ -17,7 +17,7 @@ from tests.recipes.engines.test_gradients import flat, step
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("targets", ["all-linear", ["gate_proj"], ["up_proj"], ["down_proj"]])
 def test_any_targets_get_the_gradients_of_peft(checkpoint, targets, onednn, monkeypatch):
-    monkeypatch.setattr(products, "_prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(matmul, "_prefers_onednn", lambda: onednn)
     folder, rows = checkpoint("llama-biased"), tiny.ORDERS[:3]
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=targets, init_lora_weights=False)

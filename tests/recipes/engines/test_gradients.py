@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from remotetune.recipes.data.pack import pack
+from remotetune.recipes.data.packing import pack
 from remotetune.recipes.engines import base
 from remotetune.recipes.tasks.base import weighted_surprise
 from tests import oracles, tiny

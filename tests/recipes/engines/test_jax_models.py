@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from remotetune import errors, recipes
+from remotetune.recipes.config.sections import DEFAULT_MODEL, ModelConfig
 from remotetune.recipes.engines.jax.architecture import NO_WINDOW, Architecture
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import DEFAULT_MODEL, ModelConfig
+from remotetune.recipes.models.model_info import Model
 from tests import oracles, programs, tiny
 from tests.recipes.engines import harness
 

@@ -7,9 +7,9 @@ import huggingface_hub
 import pytest
 
 from remotetune import errors, recipes
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import ModelConfig
+from remotetune.recipes.config.sections import ModelConfig
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.models.model_info import Model
 from tests import servers, tiny
 
 NAME = "me/model"

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import trl
 
-from remotetune.recipes.bare import BareTokenizer, without_transformers
-from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.engines.torch import adapters, loading
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import ModelConfig
+from remotetune.recipes.config.sections import ModelConfig
+from remotetune.recipes.data.schemas.row_schemas import Row
+from remotetune.recipes.engines.torch import loading, lora
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.standalone_tokenizer import BareTokenizer, without_transformers
 from tests import tiny
 
 KNOWN = ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "gemma3", "mistral", "cohere"]
@@ -20,7 +20,7 @@ KNOWN = ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "gemma3", "mistral"
 def test_the_modules_and_parameters_are_the_models(name, checkpoint):
     model = Model.open(ModelConfig(name=checkpoint(name)))
     network = loading.without_weights(model)
-    assert model.dimensions.linears == adapters.linears(network)
+    assert model.dimensions.linears == lora.linears(network)
     # Small vectors are counted roughly, and in a tiny model they weigh more.
     assert model.dimensions.parameters == pytest.approx(network.num_parameters(), rel=0.02)
     assert (model.dimensions.source == "counted") == (name in ("mixtral", "bloom", "mamba"))
@@ -30,7 +30,7 @@ def test_the_modules_and_parameters_are_the_models(name, checkpoint):
 def test_an_encoders_modules_are_its_classifiers(name, checkpoint):
     model = Model.open(ModelConfig(name=checkpoint(name)))
     network = loading.load_model(model, "cpu", None, labels=("a", "b"))
-    assert model.dimensions.linears == adapters.outline(network, ("a", "b"), ()).linears
+    assert model.dimensions.linears == lora.outline(network, ("a", "b"), ()).linears
 
 
 @pytest.mark.parametrize("template", ["gemma3", "llama3", "phi3", "qwen2_5", "qwen3", None])

@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 
 from remotetune import cli, errors, recipes, run_tuning
-from remotetune.recipes import fingerprints, tensors
-from remotetune.recipes.bare import without_transformers
-from remotetune.recipes.data.shapes import question
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import ModelConfig
+from remotetune.recipes.config.sections import ModelConfig
+from remotetune.recipes.data.schemas.row_schemas import question
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.models import fingerprints, tensors
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.standalone_tokenizer import without_transformers
 from tests import templates, tiny
 
 PROMPTS = [row["prompt"] for row in tiny.ORDERS[30:32]]
@@ -332,7 +332,7 @@ def test_a_template_writes_the_runs_first_day_at_a_resume_and_in_evaluation(
     settings = {"model": {"chat_template": "dated.jinja"}, "train": train, "output": "run"}
     with monkeypatch.context() as patched:
         then = SimpleNamespace(date=SimpleNamespace(today=lambda: datetime.date(2001, 2, 3)))
-        patched.setattr("remotetune.recipes.models.datetime", then, raising=False)
+        patched.setattr("remotetune.recipes.models.model_info.datetime", then, raising=False)
         interrupt(2, **settings, engine="torch")
     result = tune(**settings, engine="torch")
     assert (

@@ -1,9 +1,9 @@
 import pytest
 from huggingface_hub import hf_hub_download
 
-from remotetune.recipes import tensors
-from remotetune.recipes.outline import Outline
-from remotetune.recipes.untrained import untrained_tokens
+from remotetune.recipes.models import tensors
+from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.untrained_tokens import untrained_tokens
 
 
 @pytest.mark.parametrize(

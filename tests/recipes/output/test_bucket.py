@@ -13,8 +13,8 @@ import fsspec
 import pytest
 
 from remotetune import errors, jobs, run_tuning
-from remotetune.recipes.training import lease, mirror
-from remotetune.recipes.training.bucket import Bucket
+from remotetune.recipes.output import bucket_lock, sync
+from remotetune.recipes.output.bucket import Bucket
 from remotetune.recipes.training.progress import Progress
 from tests import programs, runs
 
@@ -23,7 +23,7 @@ TRAIN = {"steps": 8, "batch_size": 2, "save_every": 1}
 
 @pytest.fixture(autouse=True)
 def _quick_renewals(monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 0.2)
+    monkeypatch.setattr(bucket_lock, "SECONDS_BETWEEN_RENEWALS", 0.2)
 
 
 def saved_steps(url):
@@ -33,7 +33,7 @@ def saved_steps(url):
 
 def test_training_goes_on_while_an_upload_hangs(tune, bucket, monkeypatch):
     has_ended, sent = threading.Event(), []
-    publish, stepped = mirror.publish_checkpoint, Progress.stepped
+    publish, stepped = sync.publish_checkpoint, Progress.stepped
 
     def slowly(folder, path):
         assert has_ended.wait(60)
@@ -45,7 +45,7 @@ def test_training_goes_on_while_an_upload_hangs(tune, bucket, monkeypatch):
         if state.step == 8:
             has_ended.set()
 
-    monkeypatch.setattr(mirror, "publish_checkpoint", slowly)
+    monkeypatch.setattr(sync, "publish_checkpoint", slowly)
     monkeypatch.setattr(Progress, "stepped", watch)
     result = tune(train=TRAIN, output=f"{bucket}/run")
     assert int(sent[0][5:]) < 7, "one that was pruned meanwhile has arrived whole"
@@ -99,7 +99,7 @@ def test_a_second_run_is_refused_and_a_dead_one_does_not_block(tune, bucket, che
 def test_the_lease_of_a_host_that_vanished_runs_out(bucket, capsys, age, waits):
     store = Bucket(f"{bucket}/run", Path())
     store.write(".lock", json.dumps({"token": "theirs", "renewed": time.time() - age}).encode())
-    with lease.Lease(store):
+    with bucket_lock.Lease(store):
         assert b"theirs" not in store.read(".lock")
     assert store.read(".lock") is None
     assert ("Waiting up to" in capsys.readouterr().err) == waits
@@ -115,7 +115,7 @@ def test_a_run_whose_lease_was_taken_writes_no_more(bucket):
         except errors.OutputError as error:
             return "Another run" in str(error)
 
-    with lease.Lease(store):
+    with bucket_lock.Lease(store):
         assert not theirs.create(".lock", b"")
         programs.eventually(is_refused)
     assert b"theirs" in theirs.read(".lock")

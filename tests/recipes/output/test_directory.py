@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors
-from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.training.output import OutputFolder
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.output.directory import OutputFolder
 from tests import programs
 
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "output-1"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors, recipes
-from remotetune.recipes import archive
+from remotetune.recipes.files import archive
 from tests import oracles, tiny
 
 

@@ -11,12 +11,12 @@ import safetensors.numpy
 import trl
 
 from remotetune import errors, recipes
-from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.config.sections import LoraConfig
 from remotetune.recipes.engines.base import Loss
 from remotetune.recipes.engines.jax.engine import JaxEngine
 from remotetune.recipes.engines.torch.engine import TorchEngine
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.sections import LoraConfig
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.models.lora import Adapter
 from tests import oracles, tiny
 from tests.recipes.curves import column
 from tests.recipes.engines import harness

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto import wandb_internal_pb2
 
 from remotetune import TuningConfig, errors, run_tuning
-from remotetune.recipes.tracking import courier
+from remotetune.recipes.tracking import background
 from remotetune.recipes.tracking.mlflow import for_job
 from tests import programs, servers
 from tests.recipes.curves import column
@@ -136,7 +136,7 @@ def test_wandb_is_off_without_a_key_and_asks_nothing(tune, monkeypatch, capsys):
 
 @pytest.mark.parametrize("is_silent", [False, True], ids=["refusing", "silent"])
 def test_a_tracker_that_is_down_costs_one_warning(tune, monkeypatch, capsys, is_silent):
-    monkeypatch.setattr(courier, "SECONDS_FOR_METRICS", 2)
+    monkeypatch.setattr(background, "SECONDS_FOR_METRICS", 2)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1] if is_silent else servers.free_port()
         result = tune(
@@ -169,7 +169,7 @@ def test_wandb_with_its_server_down_costs_a_warning(checkpoint, monkeypatch):
 
 
 def test_a_tracker_that_comes_back_gets_what_it_missed(monkeypatch):
-    monkeypatch.setattr(courier, "SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr(background, "SECONDS_BETWEEN_TRIES", 0.01)
     is_up, held = threading.Event(), [0]
 
     class Flaky:
@@ -184,7 +184,7 @@ def test_a_tracker_that_comes_back_gets_what_it_missed(monkeypatch):
         def close(self, result):
             held.append(result)
 
-    sender = courier.Courier("flaky", Flaky(), [{"step": 0}])
+    sender = background.Courier("flaky", Flaky(), [{"step": 0}])
     for step in range(1, 121):
         sender.add({"step": step})
     time.sleep(0.05)

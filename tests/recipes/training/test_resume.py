@@ -7,11 +7,11 @@ import fsspec
 import pytest
 
 from remotetune import errors
-from remotetune.recipes import tensors
-from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.engines.torch.engine import TorchEngine
-from remotetune.recipes.training import saver
-from remotetune.recipes.training.checkpoint import Checkpoints
+from remotetune.recipes.models import tensors
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.output.checkpoint import Checkpoints
+from remotetune.recipes.training import checkpointer
 from tests import oracles, runs, tiny
 from tests.recipes.curves import assert_same_curve, column
 
@@ -152,7 +152,7 @@ def test_checkpoints_come_by_the_clock_the_step_or_the_epoch(tune, monkeypatch):
         [],
         [],
     ]
-    monkeypatch.setattr(saver, "SECONDS_AT_RISK_AT_THE_END", 0)
+    monkeypatch.setattr(checkpointer, "SECONDS_AT_RISK_AT_THE_END", 0)
     assert [saved(every) for every in (3, None, 0)] == [[3, 4], [4], []]
     with pytest.raises(errors.ConfigError, match="a time such as '90s'"):
         saved("soon")

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from remotetune.accelerators import GIB
+from remotetune.env_vars import user_variables
 from remotetune.errors import RemoteTuneError, TargetError
-from remotetune.execution import bundle, environment, packages, passwords, targets
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.launch import builds_environment, place
-from remotetune.execution.options import Options
-from remotetune.execution.requirements import Requirements
+from remotetune.execution import targets
+from remotetune.execution.client.launch import builds_environment, place
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.jobs.options import Options
+from remotetune.execution.packaging import env_vars, project, url_passwords, versions
+from remotetune.execution.packaging.requirements import Requirements
 from remotetune.execution.targets.base import Placement
-from remotetune.execution.transfer import stage
-from remotetune.variables import user_variables
+from remotetune.execution.transport.transfer import stage
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,11 @@ def _captured(options: Options) -> str:
 
 def _resolve(agent: Agent, options: Options, placement: Placement) -> str:
     needed = Requirements(
-        options.requirements, bundle.root_here(), functools.partial(stage, host=agent)
+        options.requirements, project.root_here(), functools.partial(stage, host=agent)
     )
-    variables = environment.worker_variables(options, defaults=placement.defaults, imposed={})
-    wanted, logins = passwords.take_out(
-        packages.choose(needed, (), placement.kind, variables.secret)
+    variables = env_vars.worker_variables(options, defaults=placement.defaults, imposed={})
+    wanted, logins = url_passwords.take_out(
+        versions.choose(needed, (), placement.kind, variables.secret)
     )
     agent.rehearse(wanted, dataclasses.replace(variables, stray=logins))
     return f"uv resolves remotetune's own and {len(needed.lines)} more"

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from remotetune.errors import OutputError
-from remotetune.execution import content, records
-from remotetune.execution.host.disk import Entry
-from remotetune.execution.records import Record
+from remotetune.execution.jobs import records
+from remotetune.execution.jobs.records import Record
+from remotetune.execution.storage import digests
+from remotetune.execution.storage.file_service import Entry
 from remotetune.execution.targets.base import Target
-from remotetune.execution.transfer import CHUNK_BYTES
+from remotetune.execution.transport.transfer import CHUNK_BYTES
 
 # In a folder that waits for a job's output, until all of that is there. It has the job's `id`.
 # `replaces` names what is there only in an earlier state, and with `keeps` all that is there stays.
@@ -83,7 +84,7 @@ def _awaited(folder: Path, job_id: str) -> dict[str, Any]:
 def _gather(target: Target, files: Mapping[str, Entry], incoming: Path) -> None:
     incoming.mkdir(parents=True, exist_ok=True)
     begun = _begun(target, files, incoming)
-    for path in content.entries(incoming):
+    for path in digests.entries(incoming):
         if path.relative_to(incoming).as_posix() not in begun:
             path.unlink()
     missing = {name: entry for name, entry in files.items() if begun.get(name) != entry.size}
@@ -136,7 +137,7 @@ def _begun(target: Target, files: Mapping[str, Entry], folder: Path) -> dict[str
     return {
         name: size
         for name, size in sizes.items()
-        if theirs[files[name].path] == content.checksum(folder / name)
+        if theirs[files[name].path] == digests.checksum(folder / name)
     }
 
 

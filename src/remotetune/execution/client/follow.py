@@ -16,12 +16,12 @@ from remotetune.errors import (
     TargetError,
     UnreachableError,
 )
-from remotetune.execution.exceptions import add_note
-from remotetune.execution.job import Job, log_reader, wait_for_ends, waiting_for
-from remotetune.execution.outage import Outage
-from remotetune.execution.pace import pause
-from remotetune.execution.protocol import JobStatus
-from remotetune.execution.warning import warn
+from remotetune.execution.client.job import Job, log_reader, wait_for_ends, waiting_for
+from remotetune.execution.client.polling import pause
+from remotetune.execution.jobs.protocol import JobStatus
+from remotetune.execution.jobs.warning import warn
+from remotetune.execution.serialization.exceptions import add_note
+from remotetune.execution.targets.reconnect import Outage
 
 T = TypeVar("T")
 

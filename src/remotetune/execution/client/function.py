@@ -9,11 +9,11 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar,
 
 from remotetune import urls
 from remotetune.errors import ConfigError
-from remotetune.execution import waiting
-from remotetune.execution.data import Data
-from remotetune.execution.job import Job
-from remotetune.execution.launch import Launcher
-from remotetune.execution.options import Options, OptionValues
+from remotetune.execution.client import follow
+from remotetune.execution.client.job import Job
+from remotetune.execution.client.launch import Launcher
+from remotetune.execution.jobs.options import Options, OptionValues
+from remotetune.execution.packaging.data import Data
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -30,7 +30,7 @@ class RemoteFunction(Generic[P, T]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run on the target, stream the output and return the value. Ctrl-C ends the job."""
-        return waiting.wait(self.submit(*args, **kwargs))
+        return follow.wait(self.submit(*args, **kwargs))
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         """Start the job and return at once. The job outlives this process."""
@@ -38,7 +38,7 @@ class RemoteFunction(Generic[P, T]):
 
     async def aio(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         """The call as a coroutine. Cancelling the task ends the job."""
-        return await waiting.wait_async(lambda: self.submit(*args, **kwargs))
+        return await follow.wait_async(lambda: self.submit(*args, **kwargs))
 
     def local(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run in this process."""
@@ -83,10 +83,10 @@ class RemoteFunction(Generic[P, T]):
         cancels the other jobs, unless `return_exceptions` puts it in the list. Its exception has
         the `results` and the `jobs` in input order, with None where an input has none.
         """
-        waiting.check_max_parallel(max_parallel)
+        follow.check_max_parallel(max_parallel)
         launcher = Launcher(self._function, self._options)
         sizes = [len(each) if isinstance(each, Sized) else 0 for each in (inputs, *more_inputs)]
-        return waiting.wait_all(
+        return follow.wait_all(
             lambda args: launcher.start(args, {}),
             zip(inputs, *more_inputs, strict=False),
             at_once=max_parallel or launcher.placement.jobs_at_once,

@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from remotetune import errors
-from remotetune.execution import exceptions, interpreter, pickling, protocol, records, targets
-from remotetune.execution.download import Clash, download
-from remotetune.execution.logs import LogReader
-from remotetune.execution.outage import Outage
-from remotetune.execution.pace import pause
-from remotetune.execution.protocol import JobStatus, State
+from remotetune.env_vars import user_variables
+from remotetune.execution import targets
+from remotetune.execution.client.download import Clash, download
+from remotetune.execution.client.polling import pause
+from remotetune.execution.jobs import protocol, records
+from remotetune.execution.jobs.logs import LogReader
+from remotetune.execution.jobs.protocol import JobStatus, State
+from remotetune.execution.serialization import exceptions, pickling
 from remotetune.execution.targets.base import Target
-from remotetune.variables import user_variables
+from remotetune.execution.targets.reconnect import Outage
+from remotetune.execution.transport import interpreter
 
 T = TypeVar("T", covariant=True)
 R = TypeVar("R")
@@ -53,9 +56,9 @@ class Job(Generic[T]):
         return f"<Job {self.id}: {self.function} on {self.target}, {status}>"
 
     def _repr_html_(self) -> str:
-        from remotetune.execution import overview
+        from remotetune.execution.client import notebook_view
 
-        return overview.as_html(self._record, self._state, log_reader(self))
+        return notebook_view.as_html(self._record, self._state, log_reader(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self._record,)  # Without the secrets.

@@ -10,29 +10,26 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from remotetune.accelerators import Kind
+from remotetune.env_vars import SIMULATED_DEVICES
 from remotetune.errors import ConfigError, TargetError
-from remotetune.execution import (
-    bootstrap,
-    bundle,
-    environment,
-    interpreter,
-    pickling,
-    protocol,
-    records,
-    targets,
-    unnamed,
-    warmth,
-)
-from remotetune.execution.data import Data
-from remotetune.execution.device_globals import DeviceGlobals
-from remotetune.execution.host.hardware import find_chips
-from remotetune.execution.job import Job
-from remotetune.execution.options import Options
-from remotetune.execution.process_state import ProcessState
-from remotetune.execution.stray_secrets import StraySecrets, written_beside
+from remotetune.execution import targets
+from remotetune.execution.client import warm_key
+from remotetune.execution.client.job import Job
+from remotetune.execution.host.system.hardware import find_chips
+from remotetune.execution.jobs import protocol, records
+from remotetune.execution.jobs.options import Options
+from remotetune.execution.jobs.warning import warn
+from remotetune.execution.packaging import env_vars
+from remotetune.execution.packaging.data import Data
+from remotetune.execution.packaging.project import Bundle, leave_secrets, project_of, root_here
+from remotetune.execution.serialization import pickling
+from remotetune.execution.serialization.device_globals import DeviceGlobals
+from remotetune.execution.serialization.process_state import ProcessState
+from remotetune.execution.serialization.secret_scan import StraySecrets, written_beside
+from remotetune.execution.storage import tmpfile
 from remotetune.execution.targets.base import Placement, Target
-from remotetune.execution.warning import warn
-from remotetune.variables import SIMULATED_DEVICES
+from remotetune.execution.transport import bootstrap, interpreter
+from remotetune.installation import PACKAGE
 
 T = TypeVar("T")
 
@@ -45,7 +42,7 @@ class Launcher(Generic[T]):
         function: Callable[..., T],
         options: Options,
         *,
-        project: bundle.Bundle | None = None,
+        project: Bundle | None = None,
         extras: Collection[str] = (),
         script: str | None = None,
         placement: Placement | None = None,
@@ -67,13 +64,13 @@ class Launcher(Generic[T]):
         self._is_program = project is not None
         self._options = options
         self._target = target = targets.choose(options.target)
-        self._bundle = project or bundle.project_of(function)
+        self._bundle = project or project_of(function)
         self.placement = placement or place(target, options)
         self._needs = _needs(target, options, self.placement)
         # JAX_PLATFORMS=cpu keeps a caller off the chips, and is not meant for its jobs.
         is_left_to_host = self._needs != "cpu" and "JAX_PLATFORMS" not in options.env
         imposed = self.placement.imposed | ({"JAX_PLATFORMS": ""} if is_left_to_host else {})
-        self._variables = environment.worker_variables(
+        self._variables = env_vars.worker_variables(
             options, defaults=self.placement.defaults, imposed=imposed
         )
         secrets = self._variables.secret
@@ -81,14 +78,14 @@ class Launcher(Generic[T]):
         self._logins: dict[str, str] = {}
         if builds_environment(target, options):
             # These take longer to import than a local call takes to run.
-            from remotetune.execution import packages, passwords
-            from remotetune.execution.requirements import Requirements
+            from remotetune.execution.packaging import url_passwords, versions
+            from remotetune.execution.packaging.requirements import Requirements
 
-            root = self._bundle.root or bundle.root_here()
+            root = self._bundle.root or root_here()
             needed = Requirements(options.requirements, root, target.stage, secrets)
-            chosen = packages.choose(needed, extras, self.placement.kind, secrets)
-            self._packages, self._logins = passwords.take_out(chosen)
-        bundle.leave_secrets(self._bundle, written_beside(function) | self._logins | secrets)
+            chosen = versions.choose(needed, extras, self.placement.kind, secrets)
+            self._packages, self._logins = url_passwords.take_out(chosen)
+        leave_secrets(self._bundle, written_beside(function) | self._logins | secrets)
         self._staged_bundle = target.stage(self._bundle.files) if self._bundle.root else None
         self._staged_data: dict[Data, str] = {}
 
@@ -115,7 +112,7 @@ class Launcher(Generic[T]):
 
         sending = self._sending(stage)
         sending.stray.consider(roots.items())
-        with unnamed.create(records.private_folder("records")) as file:
+        with tmpfile.create(records.private_folder("records")) as file:
             call = (self._function, args, dict(kwargs))
             hidden = self._logins | secrets
             sealed = pickling.dump(call, file, roots=roots, secrets=hidden, sending=sending)
@@ -203,10 +200,10 @@ class Launcher(Generic[T]):
         if not spec.keep_warm:
             return spec
         # A local worker also starts with this process's interpreter and settings.
-        here = self._target.is_local and (sys.executable, environment.machine_settings())
-        copy = interpreter.package_root() if here else bootstrap.runtime_name()
+        here = self._target.is_local and (sys.executable, env_vars.machine_settings())
+        copy = PACKAGE.parent if here else bootstrap.runtime_name()
         where = self._target.name, self.placement, here, copy
-        key = warmth.key(spec, self.placement.kind, where, self._variables.plain)
+        key = warm_key.key(spec, self.placement.kind, where, self._variables.plain)
         return dataclasses.replace(spec, warm_key=key)
 
 

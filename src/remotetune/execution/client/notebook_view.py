@@ -7,9 +7,9 @@ from collections.abc import Callable
 from remotetune import errors
 from remotetune.display import html, notebook
 from remotetune.display.status import Course, Status
-from remotetune.execution.logs import LogReader
-from remotetune.execution.protocol import State
-from remotetune.execution.records import Record
+from remotetune.execution.jobs.logs import LogReader
+from remotetune.execution.jobs.protocol import State
+from remotetune.execution.jobs.records import Record
 
 _LINES = 20
 

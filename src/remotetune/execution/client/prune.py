@@ -3,8 +3,9 @@
 import time
 from collections.abc import Iterator
 
-from remotetune.execution import records, targets
-from remotetune.execution.host.cleanup import Force, Pruned
+from remotetune.execution import targets
+from remotetune.execution.host.agent.prune import Force, Pruned
+from remotetune.execution.jobs import records
 
 
 def known_targets() -> list[str]:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from remotetune.errors import ConfigError
-from remotetune.execution import bundle
-from remotetune.execution.data import Data
-from remotetune.execution.host.context import context
-from remotetune.execution.job import Job
-from remotetune.execution.launch import Launcher
-from remotetune.execution.options import Options
+from remotetune.execution.client.job import Job
+from remotetune.execution.client.launch import Launcher
+from remotetune.execution.host.system.context import context
+from remotetune.execution.jobs.options import Options
+from remotetune.execution.packaging.data import Data
+from remotetune.execution.packaging.project import project_around
 
 
 def submit(
@@ -31,7 +31,7 @@ def submit(
         compile(path.read_bytes(), script, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, OSError) as error:
         raise ConfigError(f"{script} cannot be run as Python: {error}.") from None
-    project = bundle.project_around(path.parent, [Data(place) for place in data])
+    project = project_around(path.parent, [Data(place) for place in data])
     assert project.root
     name = path.relative_to(project.root).as_posix()
     project = dataclasses.replace(project, files={**project.files, name: path}, script=name)

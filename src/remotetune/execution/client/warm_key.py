@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 
 from remotetune.accelerators import Kind
-from remotetune.execution.protocol import Spec
+from remotetune.execution.jobs.protocol import Spec
 
 # Python, the linker, a driver or a framework reads these when it starts, and never again.
 _READ_ONCE = (

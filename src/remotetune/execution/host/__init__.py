@@ -1,1 +1,1 @@
-"""What runs on the host: a supervisor for the job, and a worker for each rank."""
+"""What runs on a host, in a folder for each process."""

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from remotetune.execution.protocol import Cause, JobStatus, Report, State
+from remotetune.execution.jobs.protocol import Cause, JobStatus, Report, State
 
 _RETRY = "\n  To start again by itself after such a loss, give the job more retries."
 

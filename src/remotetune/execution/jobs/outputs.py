@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from remotetune.execution import content, protocol, writing
-from remotetune.execution.host.disk import Disk, Entry
+from remotetune.execution.jobs import protocol
+from remotetune.execution.storage import atomic, digests
+from remotetune.execution.storage.file_service import Disk, Entry
 
 # Stands for a value among the names of the files that nobody has fetched.
 VALUE = "its value"
@@ -30,7 +31,7 @@ def merged(folder: Path) -> dict[str, Entry]:
 
 
 def mark_downloaded(folder: Path, files: Mapping[str, Entry]) -> None:
-    with writing.replacing(folder / protocol.DOWNLOADED) as file:
+    with atomic.replacing(folder / protocol.DOWNLOADED) as file:
         file.write(marks(files))
 
 
@@ -47,7 +48,7 @@ def never_downloaded(folder: Path) -> list[str]:
     """What would be lost with the folder. A file goes by its path if it is not in the output."""
     mark = folder / protocol.DOWNLOADED
     names = unmarked(merged(folder), mark.read_bytes() if mark.exists() else None)
-    found = (path for top in strays(folder) for path in (top, *content.entries(top)))
+    found = (path for top in strays(folder) for path in (top, *digests.entries(top)))
     # What a link leads to would not go with the folder.
     left = (path for path in found if path.is_file() and not path.is_symlink())
     return [*[VALUE] * _has_unfetched_value(folder), *names, *map(str, left)]
@@ -82,5 +83,5 @@ def _version(entry: Entry) -> list[int]:
 
 
 def _same(one: Entry, other: Entry) -> bool:
-    checksums = (content.checksum(Path(entry.path)) for entry in (one, other))
+    checksums = (digests.checksum(Path(entry.path)) for entry in (one, other))
     return one.size == other.size and len(set(checksums)) == 1

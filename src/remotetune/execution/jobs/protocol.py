@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from remotetune.accelerators import Kind
-from remotetune.disks import when_there_is_room
 from remotetune.errors import RemoteTuneError
-from remotetune.execution.writing import replacing
+from remotetune.execution.storage.atomic import replacing
+from remotetune.full_disk import when_there_is_room
 
 FORMAT_VERSION = 1
 

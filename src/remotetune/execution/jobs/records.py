@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from remotetune.errors import JobNotFoundError, RemoteTuneError, TargetError, suggestion
-from remotetune.execution import writing
-from remotetune.execution.protocol import Message, State
-from remotetune.execution.warning import warn
+from remotetune.execution.jobs.protocol import Message, State
+from remotetune.execution.jobs.warning import warn
+from remotetune.execution.storage import atomic
 from remotetune.home import home
 
 
@@ -36,7 +36,7 @@ def private_folder(name: str) -> Path:
     """A folder of the home that only this user can enter."""
     folder = home() / name
     try:
-        return writing.private(folder)
+        return atomic.private(folder)
     except OSError as error:
         raise TargetError(
             f"Cannot create {folder}: {error.strerror}.\n"

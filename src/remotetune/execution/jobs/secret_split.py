@@ -8,7 +8,7 @@ import base64
 import os
 from pathlib import Path
 
-from remotetune.execution.protocol import Variables
+from remotetune.execution.jobs.protocol import Variables
 
 VARIABLE = "REMOTETUNE_SEALED"
 PAD = "pad"

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from remotetune.execution import content, tokens
+from remotetune.execution.jobs import token_patterns
+from remotetune.execution.storage import digests
 
 # A file of settings or a key store is shorter than this.
 _HEAD = 2**16
@@ -63,7 +64,7 @@ _PRIVATE_KEYS = (
     re.compile(r"PuTTY-User-Key-File-\d: [\w@.-]+\r?\nEncryption"),
     re.compile(r"AGE-SECRET-KEY-1[A-Z0-9]{58}"),
 )
-_TOKENS = tuple(re.compile(form, re.ASCII) for form in tokens.FORMS)
+_TOKENS = tuple(re.compile(form, re.ASCII) for form in token_patterns.FORMS)
 _BY_START = {
     "is a private key": re.compile(r"\s*-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----\s+[^\s<.]"),
     "is Terraform's state": re.compile(r'\s*\{\s*"version": ?\d+,\s*"terraform_version"'),
@@ -113,7 +114,7 @@ def find(name: str, path: Path, secrets: Mapping[str, str], *, is_data: bool) ->
     """Data may be of any size, so only the start of it is searched for tokens."""
     if _FOLDER.search(name) and not _CODE.search(name) and not name.endswith(".pub"):
         return Finding("is in a folder of credentials")
-    version, key = content.version(path.stat()), (str(path), is_data)
+    version, key = digests.version(path.stat()), (str(path), is_data)
     known, finding = _found.get(key, (None, None))
     if not version or known != (version, secrets):
         finding = _by_name(path.name) or _by_content(path, secrets, is_data)

@@ -9,17 +9,18 @@ from pathlib import Path
 
 from remotetune.display.text import first_few
 from remotetune.errors import BundleError
-from remotetune.execution import content, credentials
-from remotetune.execution.credentials import Finding
-from remotetune.execution.ignoring import IGNORE_FILE, Rules, lines_of
-from remotetune.execution.warning import warn
+from remotetune.execution.jobs.warning import warn
+from remotetune.execution.packaging import credential_files
+from remotetune.execution.packaging.credential_files import Finding
+from remotetune.execution.packaging.gitignore import IGNORE_FILE, Rules, lines_of
+from remotetune.execution.storage import digests
 
 _MOST_NAMED = 30
 
 
 def withheld(
     root: Path,
-    files: content.Files,
+    files: digests.Files,
     secrets: Mapping[str, str],
     *,
     data: Container[str] = (),
@@ -30,11 +31,11 @@ def withheld(
     found = {
         name: finding
         for name, path in files.items()
-        if (finding := credentials.find(name, path, secrets, is_data=name in data))
+        if (finding := credential_files.find(name, path, secrets, is_data=name in data))
     }
     wishes = functools.cache(_wishes)
     found = {name: each for name, each in found.items() if not _is_wished(root / name, wishes)}
-    told = {name: each for name, each in found.items() if not credentials.is_usual(name)}
+    told = {name: each for name, each in found.items() if not credential_files.is_usual(name)}
     if needed := {name: each for name, each in told.items() if is_needed(name)}:
         raise BundleError(
             f"The job cannot do without these files, and secrets stay here: {_listed(needed)}.\n"
@@ -48,7 +49,7 @@ def withheld(
     return set(found)
 
 
-def is_imported(name: str, files: content.Files) -> bool:
+def is_imported(name: str, files: digests.Files) -> bool:
     """Whether a project's file is a module that this process has loaded or its code imports."""
     path = files[name]
     if path.suffix != ".py":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from remotetune import urls
 from remotetune.errors import DataError
-from remotetune.execution import content
+from remotetune.execution.storage import digests
 
 
 @dataclass(frozen=True, init=False)
@@ -36,13 +36,13 @@ class Data:
             raise DataError(f"Data({self.source!r}) does not exist.\n  Check the path.")
         return path
 
-    def all_files(self) -> content.Files:
+    def all_files(self) -> digests.Files:
         """What is in the folder, credentials too."""
 
         def skip(entry: Path, is_folder: bool) -> bool:
             return entry.name == ".git" or (is_folder and entry.name == ".env")
 
-        files = dict(content.walk(self.path(), skip))
+        files = dict(digests.walk(self.path(), skip))
         if not files:
             raise DataError(
                 f"Data({self.source!r}) is a folder with no files in it.\n"
@@ -50,12 +50,14 @@ class Data:
             )
         return files
 
-    def files(self, secrets: Mapping[str, str] | None = None) -> content.Files:
+    def files(self, secrets: Mapping[str, str] | None = None) -> digests.Files:
         """What to ship, under the file's or the folder's own name."""
         path = self.path()
         if not path.is_dir():
             return {path.name: path}
-        from remotetune.execution.withholding import withheld  # Slow, and no worker needs it.
+        from remotetune.execution.packaging.credential_filter import (
+            withheld,  # Slow, and no worker needs it.
+        )
 
         found = self.all_files()
         left = withheld(path, found, secrets or {}, data=found)
@@ -71,7 +73,7 @@ class Data:
 class OwnData(Data):
     """Files that remotetune has written. They go whole, whatever the rows in them look like."""
 
-    def files(self, secrets: Mapping[str, str] | None = None) -> content.Files:
+    def files(self, secrets: Mapping[str, str] | None = None) -> digests.Files:
         path = self.path()
-        found = content.everything(path) if path.is_dir() else {"": path}
+        found = digests.everything(path) if path.is_dir() else {"": path}
         return {f"{path.name}/{name}".rstrip("/"): file for name, file in found.items()}

@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase, translate
 
 import uv
 
-from remotetune.execution.options import Options
-from remotetune.execution.protocol import Variables
-from remotetune.execution.secrets import looks_secret
-from remotetune.execution.warning import warn
-from remotetune.variables import user_variables
+from remotetune.env_vars import user_variables
+from remotetune.execution.jobs.options import Options
+from remotetune.execution.jobs.protocol import Variables
+from remotetune.execution.jobs.secrets import looks_secret
+from remotetune.execution.jobs.warning import warn
 
 # What describes this machine rather than the user's accounts or experiment.
 _MACHINE = """

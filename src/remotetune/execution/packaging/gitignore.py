@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from remotetune.execution import content
+from remotetune.execution.storage import digests
 
 IGNORE_FILE = ".remotetuneignore"
 
@@ -139,6 +139,6 @@ def _settings(top: Path, own: Path | None, common: Path | None) -> dict[str, str
 
 def _version(file: Path) -> object:
     try:
-        return content.version(file.stat()) or object()
+        return digests.version(file.stat()) or object()
     except OSError:
         return None

@@ -12,9 +12,10 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from remotetune.errors import BundleError
-from remotetune.execution import content, withholding
-from remotetune.execution.data import Data
-from remotetune.execution.ignoring import IGNORE_FILE, Scope, lines_of
+from remotetune.execution.packaging import credential_filter
+from remotetune.execution.packaging.data import Data
+from remotetune.execution.packaging.gitignore import IGNORE_FILE, Scope, lines_of
+from remotetune.execution.storage import digests
 from remotetune.home import home
 
 MOST_BYTES = 100 * 2**20
@@ -65,7 +66,7 @@ def files_of(root: Path, secrets: Mapping[str, str] | None = None) -> dict[str, 
         return name in ("pyproject.toml", "setup.cfg") or (name.endswith(".py") and not is_aside)
 
     files = _limited(root, _Filter(root))
-    left = withholding.withheld(root, files, secrets or {}, is_needed=is_needed)
+    left = credential_filter.withheld(root, files, secrets or {}, is_needed=is_needed)
     return {name: path for name, path in files.items() if name not in left}
 
 
@@ -118,9 +119,11 @@ def leave_secrets(bundle: Bundle, secrets: Mapping[str, str]) -> None:
     files = {name: path for name, path in bundle.files.items() if name not in bundle.named}
 
     def is_needed(name: str) -> bool:
-        return name == bundle.script or withholding.is_imported(name, files)
+        return name == bundle.script or credential_filter.is_imported(name, files)
 
-    left = withholding.withheld(bundle.root, files, secrets, data=bundle.data, is_needed=is_needed)
+    left = credential_filter.withheld(
+        bundle.root, files, secrets, data=bundle.data, is_needed=is_needed
+    )
     for name in left:
         del bundle.files[name]
 
@@ -220,7 +223,7 @@ def _scope_at(root: Path) -> Scope:
 
 def _limited(root: Path, skip: Callable[[Path, bool], bool]) -> dict[str, Path]:
     files = {}
-    for name, path in content.walk(root, skip):
+    for name, path in digests.walk(root, skip):
         files[name] = path
         if len(files) > MOST_FILES:
             break

@@ -15,12 +15,13 @@ from packaging.utils import canonicalize_name
 
 from remotetune.encoding import decode
 from remotetune.errors import ConfigError
-from remotetune.execution import bundle, content, passwords
-from remotetune.execution.host.indexes import UNSENT
-from remotetune.execution.protocol import Packages
-from remotetune.execution.uv_tables import UvTables, name_in, standing_alone
-from remotetune.execution.warning import warn
-from remotetune.execution.workspaces import Project
+from remotetune.execution.host.node.package_indexes import UNSENT
+from remotetune.execution.jobs.protocol import Packages
+from remotetune.execution.jobs.warning import warn
+from remotetune.execution.packaging import project, url_passwords
+from remotetune.execution.packaging.uv_config import UvTables, name_in, standing_alone
+from remotetune.execution.packaging.uv_workspaces import Project
+from remotetune.execution.storage import digests
 
 Source = Sequence[str] | str | os.PathLike[str] | None
 
@@ -37,7 +38,7 @@ class Requirements:
         self,
         source: Source,
         root: Path,
-        stage: Callable[[content.Files], str],
+        stage: Callable[[digests.Files], str],
         secrets: Mapping[str, str] | None = None,
     ) -> None:
         self.lines: list[str] = []
@@ -233,8 +234,8 @@ class Requirements:
         """A password in what a package says of itself would be built into it."""
         if not pyproject and (folder / "pyproject.toml").is_file():
             pyproject = _text(folder / "pyproject.toml")
-        logins = passwords.found_in("\n".join([pyproject, *self.lines, *self.constraints]))
-        return bundle.files_of(folder, logins | self._secrets)
+        logins = url_passwords.found_in("\n".join([pyproject, *self.lines, *self.constraints]))
+        return project.files_of(folder, logins | self._secrets)
 
     def _is_new(self, path: Path, extra: str) -> bool:
         known = len(self._seen)
@@ -276,7 +277,7 @@ def _parsed(line: str, origin: str) -> Requirement:
         return Requirement(line)
     except InvalidRequirement as error:
         raise ConfigError(
-            f"{origin} has a line that is not a requirement: {passwords.masked(str(error))}\n"
+            f"{origin} has a line that is not a requirement: {url_passwords.masked(str(error))}\n"
             "  Write it as pip would take it, such as numpy>=2."
         ) from None
 

@@ -7,8 +7,8 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping
 
-from remotetune.execution.protocol import Packages
-from remotetune.execution.secrets import Masker
+from remotetune.execution.jobs.protocol import Packages
+from remotetune.execution.jobs.secrets import Masker
 
 _URL = re.compile(r"""[\w+]+://(?:[^\s"']|'(?=[^\s"/]*@))+""")
 _LOGIN = re.compile(r"(?P<scheme>[\w+]+)://(?P<user>[^/:?#]*)(?P<password>:[^/?#]*)?@")

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from remotetune.errors import ConfigError
-from remotetune.execution.workspaces import Project
+from remotetune.execution.packaging.uv_workspaces import Project
 
 _LISTS = ("index", "override-dependencies", "constraint-dependencies")
 

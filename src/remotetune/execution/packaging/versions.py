@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Collection, Mapping
 from importlib import metadata
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -12,11 +11,13 @@ from packaging.version import Version
 
 from remotetune.accelerators import Kind
 from remotetune.errors import ConfigError, suggestion
-from remotetune.execution import interpreter, passwords
-from remotetune.execution.protocol import Packages
-from remotetune.execution.requirements import Requirements
+from remotetune.execution.jobs.protocol import Packages
+from remotetune.execution.packaging import url_passwords
+from remotetune.execution.packaging.requirements import Requirements
+from remotetune.execution.transport import interpreter
+from remotetune.installation import PACKAGE
 
-_TESTED = Path(__file__).parents[1] / "constraints.txt"
+_TESTED = PACKAGE / "constraints.txt"
 # Larger than the rest of the core together, and only the recipes read with it.
 _ONLY_BESIDE_AN_EXTRA = ("pyarrow",)
 
@@ -34,7 +35,7 @@ def choose(
     preferred = _preferred([*users.named, *ours], [*users.named, *(set(ours) - set(core))])
     python, content = interpreter.python_version(), sorted(set(users.content))
     chosen = Packages(python, kind, lines, users.constraints, preferred, content, users.uv.text())
-    return passwords.by_reference(chosen, secrets)
+    return url_passwords.by_reference(chosen, secrets)
 
 
 @functools.cache

@@ -13,8 +13,8 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
-from remotetune.execution.pytrees import FLAX_MARK, registrations
-from remotetune.execution.references import travels_by_name
+from remotetune.execution.serialization.object_path import travels_by_name
+from remotetune.execution.serialization.pytrees import FLAX_MARK, registrations
 
 # An instance that a method refers to is rebuilt before its class is complete, and needs these.
 _NEEDED_FIRST = (

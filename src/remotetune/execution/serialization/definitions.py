@@ -22,8 +22,12 @@ from typing import Any
 
 import cloudpickle
 
-from remotetune.execution import classes, companions
-from remotetune.execution.references import globals_used_by, names_in_annotation, travels_by_name
+from remotetune.execution.serialization import classes, stdlib_reducers
+from remotetune.execution.serialization.object_path import (
+    globals_used_by,
+    names_in_annotation,
+    travels_by_name,
+)
 
 CachedFunction = type(functools.cache(abs))
 
@@ -46,7 +50,7 @@ class Definitions:
             return value.function, value.arguments
         if isinstance(value, CachedFunction) and not travels_by_name(value):
             reduced = _cached, (value.__wrapped__, value.cache_parameters())
-        elif mended := companions.reduce(value):
+        elif mended := stdlib_reducers.reduce(value):
             if not isinstance(value, types.FunctionType):
                 return mended
             reduced = mended

@@ -13,8 +13,8 @@ from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from remotetune.errors import SerializationError
-from remotetune.execution import device_lines
-from remotetune.execution.device_lines import Line, Origin
+from remotetune.execution.serialization import device_analysis
+from remotetune.execution.serialization.device_analysis import Line, Origin
 
 _AS_IT_IS = " If it is to go as it is, pass it as an argument."
 
@@ -51,15 +51,15 @@ class DeviceGlobals:
                 _check_values(sent)
             return
         origins = self._origins(namespace)
-        if setting := origins.get(device_lines.PROCESS):
-            raise _refusal(device_lines.PROCESS, setting.question, "")
+        if setting := origins.get(device_analysis.PROCESS):
+            raise _refusal(device_analysis.PROCESS, setting.question, "")
         for name in sent.keys() & origins.keys():
             # A definition is refused when its own turn comes.
             if not isinstance(sent[name], types.FunctionType | type):
                 sent[name] = self._on_host(name, origins[name], namespace)
         closed = (code := function.__code__).co_freevars
         around = (
-            device_lines.of_locals(code, namespace, origins, code.co_firstlineno)
+            device_analysis.of_locals(code, namespace, origins, code.co_firstlineno)
             if closed
             else origins
         )
@@ -81,27 +81,27 @@ class DeviceGlobals:
             return
         at, code = inspect.getframeinfo(frame, 0).positions, frame.f_code
         namespace, values = frame.f_globals, {**frame.f_globals, **frame.f_locals}
-        origins = device_lines.of_locals(
+        origins = device_analysis.of_locals(
             code, namespace, self._origins(namespace), frame.f_lineno - 1
         )
-        for node in ast.walk(device_lines.tree_of(code, namespace)):
+        for node in ast.walk(device_analysis.tree_of(code, namespace)):
             if not (isinstance(node, ast.Call) and at and _ends(node) == _ends(at)):
                 continue
             arguments = [*node.args, *(each.value for each in node.keywords)]
-            for name in device_lines.names(arguments) & origins.keys():
+            for name in device_analysis.names(arguments) & origins.keys():
                 if not origins[name].obstacle or _holds_settings(values.get(name)):
                     raise _refusal(name, origins[name].question, "")
             for each in arguments:
-                if not isinstance(each, ast.Lambda) and device_lines.asks(each, namespace):
+                if not isinstance(each, ast.Lambda) and device_analysis.asks(each, namespace):
                     place = f"{code.co_filename}, line {each.lineno}"
                     raise _refusal("An argument", Line(place, 0, ast.Expr(each)), "")
 
     def _may_ask(self, namespace: Mapping[str, Any]) -> bool:
-        return _has_framework() and device_lines.is_users(namespace)
+        return _has_framework() and device_analysis.is_users(namespace)
 
     def _origins(self, namespace: Mapping[str, Any]) -> dict[str, Origin]:
         if id(namespace) not in self._read:
-            self._read[id(namespace)] = device_lines.of_globals(namespace)
+            self._read[id(namespace)] = device_analysis.of_globals(namespace)
         return self._read[id(namespace)]
 
     def _check_definition(self, name: str, origins: Mapping[str, Origin], first: int = 0) -> None:
@@ -119,8 +119,8 @@ class DeviceGlobals:
         if origin.obstacle or (self._hosts > 1 and "jax" in sys.modules):
             raise _refusal(name, origin.question)
         statements = [line.statement for line in origin.lines]
-        used = device_lines.names(statements) | {"__name__", "__package__"}
-        made = self._origins(namespace).keys() & device_lines.names(statements, ast.Store)
+        used = device_analysis.names(statements) | {"__name__", "__package__"}
+        made = self._origins(namespace).keys() & device_analysis.names(statements, ast.Store)
         inputs = {key: namespace[key] for key in (used & namespace.keys()) - made - {name}}
         found = _OnHost(name, "\n".join(map(ast.unparse, statements)), inputs)
         try:  # Something that we have not seen may have changed it, or what it was made of.
@@ -134,7 +134,7 @@ class DeviceGlobals:
 
 
 def _has_framework() -> bool:
-    return any(map(sys.modules.get, device_lines.FRAMEWORKS))
+    return any(map(sys.modules.get, device_analysis.FRAMEWORKS))
 
 
 def _check_values(sent: Mapping[str, Any]) -> None:

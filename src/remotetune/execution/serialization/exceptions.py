@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType, TracebackType
 
 from remotetune.errors import SerializationError
-from remotetune.execution import pickling
+from remotetune.execution.serialization import pickling
 
 _MOST_FRAMES = 100
 # tblib drops the line at which a function starts, and IPython counts from it.

@@ -15,17 +15,17 @@ from typing import IO, TYPE_CHECKING, Any
 import cloudpickle
 
 from remotetune.errors import RemoteTuneError, SerializationError
-from remotetune.execution.data import Data
-from remotetune.execution.definitions import Definitions, reduce_code
-from remotetune.execution.process_state import ProcessState
-from remotetune.execution.references import names_used_by, path_to
-from remotetune.execution.secrets import MASK
-from remotetune.execution.warning import warn
+from remotetune.execution.jobs.secrets import MASK
+from remotetune.execution.jobs.warning import warn
+from remotetune.execution.packaging.data import Data
+from remotetune.execution.serialization.definitions import Definitions, reduce_code
+from remotetune.execution.serialization.object_path import names_used_by, path_to
+from remotetune.execution.serialization.process_state import ProcessState
 
 # Every worker imports this module, and needs neither.
 if TYPE_CHECKING:
-    from remotetune.execution.device_globals import DeviceGlobals
-    from remotetune.execution.stray_secrets import StraySecrets
+    from remotetune.execution.serialization.device_globals import DeviceGlobals
+    from remotetune.execution.serialization.secret_scan import StraySecrets
 
 
 # Each library's default generator. A call gets the worker's, which is new, and not a copy.

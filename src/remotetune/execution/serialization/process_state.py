@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Self
 
-from remotetune.execution import library_settings, log_setup
+from remotetune.execution.serialization import library_settings, logging_config
 
 # An entry of `warnings.filters`, with its category by module and name.
 Filter = tuple[str, object, tuple[str, str], object, int]
@@ -19,7 +19,7 @@ class ProcessState:
     # None leaves the worker's own.
     argv: list[str] | None = None
     filters: list[Filter] | None = None
-    loggers: dict[str, log_setup.Logger] = field(default_factory=dict)
+    loggers: dict[str, logging_config.Logger] = field(default_factory=dict)
     # The level that `logging.disable` was given.
     logging_disabled: int = logging.NOTSET
     libraries: library_settings.Values = field(default_factory=dict)
@@ -41,7 +41,7 @@ class ProcessState:
             cls.for_a_program().umask,
             list(sys.argv),
             filters,
-            log_setup.read(),
+            logging_config.read(),
             logging.root.manager.disable,
             library_settings.changed(),
         )

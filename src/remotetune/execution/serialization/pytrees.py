@@ -9,7 +9,7 @@ import sys
 import typing
 from typing import Any
 
-from remotetune.execution.references import travels_by_name
+from remotetune.execution.serialization.object_path import travels_by_name
 
 # With this in its namespace, Flax passes over a class. It would register the empty one.
 FLAX_MARK = "_flax_dataclass"

@@ -9,9 +9,9 @@ import sys
 import types
 from collections.abc import Iterable, Mapping
 
-from remotetune.execution.references import names_used_by
-from remotetune.execution.tokens import TOKEN
-from remotetune.variables import user_variables
+from remotetune.env_vars import user_variables
+from remotetune.execution.jobs.token_patterns import TOKEN
+from remotetune.execution.serialization.object_path import names_used_by
 
 _PASSWORD_NAME = re.compile(r"(password|passwd|passphrase|secret|api[_-]?key)\d*$", re.IGNORECASE)
 _KEY_NAME = re.compile(

@@ -13,7 +13,7 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
-from remotetune.execution.references import travels_by_name
+from remotetune.execution.serialization.object_path import travels_by_name
 
 # These are compared by identity.
 _MARKERS = {

@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from remotetune.execution import content, writing
-from remotetune.execution.host import locks
+from remotetune.execution.storage import atomic, digests, locks
 
 
 @dataclass(frozen=True)
@@ -29,22 +28,22 @@ class Shelf:
         self.path = home / "content"
         self.blobs = self.path / "blobs"
 
-    def wanted(self, listed: content.Manifest) -> dict[str, int]:
+    def wanted(self, listed: digests.Manifest) -> dict[str, int]:
         """The blobs that are missing, each with the size that an earlier upload reached."""
-        missing = (blob for blob in listed.values() if not content.untouched(self.blobs / blob))
+        missing = (blob for blob in listed.values() if not digests.untouched(self.blobs / blob))
         partial = {blob: self.partial(blob) for blob in missing}
         return {blob: path.stat().st_size if path.exists() else 0 for blob, path in partial.items()}
 
     def receive(self, parts: Iterable[Part]) -> None:
-        with locks.holding(writing.private(self.path, self.blobs.name) / ".lock"):
+        with locks.holding(atomic.private(self.path, self.blobs.name) / ".lock"):
             for part in parts:
-                if not content.untouched(self.blobs / part.blob):
+                if not digests.untouched(self.blobs / part.blob):
                     self._receive(part)
 
-    def keep(self, listed: content.Manifest) -> bool:
+    def keep(self, listed: digests.Manifest) -> bool:
         """Record a set, and say whether all its files are here."""
-        digest = content.digest(listed)
-        with writing.replacing(writing.private(self.path) / f"{digest}.json") as file:
+        digest = digests.digest(listed)
+        with atomic.replacing(atomic.private(self.path) / f"{digest}.json") as file:
             file.write(json.dumps(listed).encode())
         return self.folder(digest) is not None
 
@@ -76,18 +75,18 @@ class Shelf:
             if not part.is_last:
                 return
             file.truncate()
-        if content.checksum(partial) != part.blob.removesuffix("x"):
+        if digests.checksum(partial) != part.blob.removesuffix("x"):
             partial.unlink()  # The file changed after it was hashed. `keep` will say so.
             return
-        content.stamp(partial, 0o500 if part.blob.endswith("x") else 0o400)
+        digests.stamp(partial, 0o500 if part.blob.endswith("x") else 0o400)
         partial.replace(self.blobs / part.blob)
 
-    def _assemble(self, folder: Path, listed: content.Manifest) -> None:
+    def _assemble(self, folder: Path, listed: digests.Manifest) -> None:
         with tempfile.TemporaryDirectory(dir=self.path, prefix=".incoming-") as scratch:
-            incoming = writing.private(Path(scratch, "new"))
+            incoming = atomic.private(Path(scratch, "new"))
             for name, blob in listed.items():
                 (incoming / name).parent.mkdir(parents=True, exist_ok=True)
-                content.link_or_copy(self.blobs / blob, incoming / name)
+                digests.link_or_copy(self.blobs / blob, incoming / name)
             try:
                 incoming.rename(folder)
             except OSError:
@@ -99,6 +98,6 @@ class Shelf:
         return self.blobs / f"{blob}.partial"
 
 
-def _intact(folder: Path, listed: content.Manifest) -> bool:
-    stored = content.everything(folder)
-    return stored.keys() == listed.keys() and all(map(content.untouched, stored.values()))
+def _intact(folder: Path, listed: digests.Manifest) -> bool:
+    stored = digests.everything(folder)
+    return stored.keys() == listed.keys() and all(map(digests.untouched, stored.values()))

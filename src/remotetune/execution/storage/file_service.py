@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from remotetune.execution import content
-from remotetune.execution.host.shelf import Part, Shelf
+from remotetune.execution.storage import digests
+from remotetune.execution.storage.blob_store import Part, Shelf
 
 _PARTIAL = ".remotetune-partial"
 
@@ -28,7 +28,7 @@ class Disk:
     def listing(self, folder: str) -> dict[str, Entry]:
         """The files below `folder`, oldest first: one that marks work as complete comes last."""
         entries = []
-        for name, path in content.everything(Path(folder)).items():
+        for name, path in digests.everything(Path(folder)).items():
             with contextlib.suppress(FileNotFoundError):  # A running job removed it.
                 if not name.endswith(_PARTIAL):
                     stat = path.stat()
@@ -39,7 +39,7 @@ class Disk:
     def tree(self, folder: str) -> tuple[dict[str, Entry], dict[str, str]]:
         """The files, and apart from them the links that stay within `folder`, with their ends."""
         root, links = Path(os.path.realpath(folder)), {}
-        for path in filter(os.path.islink, content.entries(root)):
+        for path in filter(os.path.islink, digests.entries(root)):
             end = Path(os.path.realpath(path))
             if end.is_relative_to(root) and not path.name.endswith(_PARTIAL):
                 links[path.relative_to(root).as_posix()] = os.path.relpath(end, path.parent)
@@ -63,7 +63,7 @@ class Disk:
         return [Path(path).read_bytes() for path in paths]
 
     def checksums(self, sizes: dict[str, int]) -> dict[str, str]:
-        return {path: content.checksum(Path(path), size) for path, size in sizes.items()}
+        return {path: digests.checksum(Path(path), size) for path, size in sizes.items()}
 
     def write(self, path: str, offset: int, data: bytes) -> None:
         """Write beside `path`, until `commit`."""
@@ -90,16 +90,16 @@ class Disk:
     def holds(self, digest: str) -> bool:
         return self._shelf.folder(digest) is not None
 
-    def wanted(self, listed: content.Manifest) -> dict[str, int]:
+    def wanted(self, listed: digests.Manifest) -> dict[str, int]:
         return self._shelf.wanted(listed)
 
     def receive(self, parts: list[Part]) -> None:
         self._shelf.receive(parts)
 
-    def keep(self, listed: content.Manifest) -> bool:
+    def keep(self, listed: digests.Manifest) -> bool:
         return self._shelf.keep(listed)
 
 
 def beside(path: str) -> Path:
     # Named by a hash, since the file's own name may already be as long as a name can be.
-    return Path(path).with_name(f".{content.digest({path: ''})}{_PARTIAL}")
+    return Path(path).with_name(f".{digests.digest({path: ''})}{_PARTIAL}")

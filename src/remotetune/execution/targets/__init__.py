@@ -4,9 +4,9 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from remotetune.env_vars import user_variables
 from remotetune.errors import TargetError, suggestion
 from remotetune.execution.targets.base import Target
-from remotetune.variables import user_variables
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

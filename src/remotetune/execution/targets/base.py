@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import IO, Any, Protocol
 
 from remotetune.accelerators import Accelerator, Kind
-from remotetune.execution.content import Files
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.host.cleanup import Force, Pruned
-from remotetune.execution.host.disk import Entry
-from remotetune.execution.protocol import Claim, Spec, State, Variables
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.host.agent.prune import Force, Pruned
+from remotetune.execution.jobs.protocol import Claim, Spec, State, Variables
+from remotetune.execution.storage.digests import Files
+from remotetune.execution.storage.file_service import Entry
 
 CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 

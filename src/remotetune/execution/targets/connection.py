@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from remotetune.errors import DisconnectedError, UnreachableError
-from remotetune.execution import bootstrap, wire
-from remotetune.execution.host import agent
-from remotetune.execution.outage import is_refusal
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.targets.reconnect import is_refusal
+from remotetune.execution.transport import bootstrap, rpc
 
 # The pauses before each try at a host that answered a moment ago.
 _PAUSES = (0, 0, 1, 3)
@@ -19,7 +19,7 @@ _PAUSES = (0, 0, 1, 3)
 _PATIENCE_SECONDS = 10
 
 
-class Shell(wire.Channel, Protocol):
+class Shell(rpc.Channel, Protocol):
     def close(self) -> None: ...
 
 
@@ -35,7 +35,7 @@ class Connection:
         self._lock = threading.RLock()
         self._shell: Shell | None = None
         self._has_answered = False
-        self.agent: agent.Agent = wire.proxy(self._ask)
+        self.agent: Agent = rpc.proxy(self._ask)
 
     def use(self, action: Callable[[Shell], bytes]) -> bytes:
         """Run `action`, which has to be safe to repeat, on a shell where the agent runs."""
@@ -46,10 +46,10 @@ class Connection:
                 try:
                     if not self._shell:
                         self._shell = self._open_shell()
-                        bootstrap.start(self._shell, agent.__name__, home=self._home)
+                        bootstrap.start(self._shell, Agent.__module__, home=self._home)
                         self._has_answered = True
                     return action(self._shell)
-                except wire.Dropped as error:
+                except rpc.Dropped as error:
                     said = str(error)
                     self.close()
                     deadline = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
@@ -68,7 +68,7 @@ class Connection:
             shell.close()
 
     def _ask(self, request: bytes) -> bytes:
-        return self.use(lambda shell: shell.exchange(wire.frame(request)))
+        return self.use(lambda shell: shell.exchange(rpc.frame(request)))
 
 
 _connections: dict[Hashable, Connection] = {}

@@ -6,13 +6,15 @@ from typing import IO
 
 from remotetune.accelerators import Accelerator
 from remotetune.errors import TargetError
-from remotetune.execution import content, protocol, transfer, unnamed
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.host.cleanup import Force, Pruned
-from remotetune.execution.host.disk import Entry
-from remotetune.execution.host.hardware import Chip
-from remotetune.execution.protocol import Spec, State, Variables
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.host.agent.prune import Force, Pruned
+from remotetune.execution.host.system.hardware import Chip
+from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs.protocol import Spec, State, Variables
+from remotetune.execution.storage import digests, tmpfile
+from remotetune.execution.storage.file_service import Entry
 from remotetune.execution.targets.base import Placement
+from remotetune.execution.transport import transfer
 
 REHEARSE = "  To rehearse it on this machine's CPU, pass target='simulate'."
 # A scheduler queues what does not fit, so this only bounds what `map` has to follow.
@@ -32,7 +34,7 @@ class HostedTarget:
     def check_keep_warm(self, retries: int) -> None:
         pass
 
-    def stage(self, files: content.Files) -> str:
+    def stage(self, files: digests.Files) -> str:
         with self._writing():
             return transfer.stage(files, self._lead)
 
@@ -41,7 +43,7 @@ class HostedTarget:
             location = self._lead.create(spec)
             try:
                 path = f"{location}/{protocol.CALL}"
-                if not (self.is_local and unnamed.name(call, path)):
+                if not (self.is_local and tmpfile.name(call, path)):
                     transfer.put(call, self._lead, path)
             except BaseException:
                 with contextlib.suppress(TargetError, OSError):

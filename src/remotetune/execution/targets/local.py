@@ -6,11 +6,11 @@ from pathlib import Path
 from remotetune.accelerators import Accelerator
 from remotetune.cores import usable_cores
 from remotetune.errors import TargetError
-from remotetune.execution import records
-from remotetune.execution.environment import machine_settings
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.host.hardware import find_chips
-from remotetune.execution.protocol import Spec, Variables
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.host.system.hardware import find_chips
+from remotetune.execution.jobs import records
+from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.packaging.env_vars import machine_settings
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import REHEARSE, HostedTarget, matching_chips
 

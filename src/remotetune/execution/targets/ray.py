@@ -13,19 +13,19 @@ from typing import cast
 
 from remotetune.accelerators import Accelerator
 from remotetune.errors import DisconnectedError, TargetError
-from remotetune.execution import wire
-from remotetune.execution.host import sealing
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.fleets.ray import Request
-from remotetune.execution.host.hardware import gpu_families
-from remotetune.execution.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.host.supervisor.allocators.ray import Request
+from remotetune.execution.host.system.hardware import gpu_families
+from remotetune.execution.jobs import secret_split
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.jobs.warning import warn
 from remotetune.execution.targets import connection
-from remotetune.execution.targets.address import Address, malformed
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
 from remotetune.execution.targets.ray_api import HEAD, Mailbox, RayApi
-from remotetune.execution.warning import warn
+from remotetune.execution.targets.url import Address, malformed
+from remotetune.execution.transport import rpc
 
 _FORM = "ray://host:port[?cpus=N&tls=1&home=FOLDER]"
 _TYPE = "accelerator_type:"
@@ -122,16 +122,16 @@ class RayTarget(HostedTarget):
 
     def _hand_over(self, location: str, variables: Variables) -> bool:
         """A request rests in Ray's store for a moment, so none holds the variables whole."""
-        pad, sealed = sealing.split(variables)
+        pad, sealed = secret_split.split(variables)
         self._lead.leave_pad(location, pad)
         return self._lead.hand_over(location, sealed)
 
     def _launch(
         self, location: str, spec: Spec, placement: Placement, variables: Variables
     ) -> None:
-        pad, sealed = sealing.split(variables)
+        pad, sealed = secret_split.split(variables)
         command = self._lead.entrypoint(location, pad, placement.request.to_json())
-        runtime_env = {"env_vars": {sealing.VARIABLE: sealed}}
+        runtime_env = {"env_vars": {secret_split.VARIABLE: sealed}}
         with self._reaching():
             self._api.submit(_job_name(location), f"exec {shlex.join(command)}", HEAD, runtime_env)
 
@@ -139,7 +139,7 @@ class RayTarget(HostedTarget):
         def ask(request: bytes) -> bytes:
             return self._connection(HEAD).use(lambda shell: cast(Mailbox, shell).ask(request))
 
-        return [_Nodes(*group) for group in wire.proxy(ask).capacity()]
+        return [_Nodes(*group) for group in rpc.proxy(ask).capacity()]
 
     def _connection(self, node: str) -> connection.Connection:
         def make() -> connection.Connection:
@@ -153,7 +153,7 @@ class RayTarget(HostedTarget):
     def _reaching(self) -> Iterator[None]:
         try:
             yield
-        except wire.Dropped as error:
+        except rpc.Dropped as error:
             message = f"Cannot use {self.name}: {error}\n  {_advice(str(error))}"
             raise DisconnectedError(message) from None
 

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+from remotetune.env_vars import user_variables
 from remotetune.errors import TargetError
-from remotetune.execution import wire
-from remotetune.execution.host.fleets.ray import BRIDGE, BridgedShell
-from remotetune.variables import user_variables
+from remotetune.execution.host.supervisor.allocators.ray import BRIDGE, BridgedShell
+from remotetune.execution.transport import rpc
 
 HEAD = "node:__internal_head__"
 
@@ -28,7 +28,7 @@ _IDLE_SECONDS = 30
 _START_SECONDS = 120
 
 
-class RefusedError(wire.Dropped):
+class RefusedError(rpc.Dropped):
     def __init__(self, status: int, text: str) -> None:
         super().__init__(f"HTTP {status}: {text.strip()[-500:]}")
         self.status = status
@@ -62,7 +62,7 @@ class RayApi:
         except urllib.error.HTTPError as error:
             raise RefusedError(error.code, error.read().decode(errors="replace")) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise wire.Dropped(str(getattr(error, "reason", error))) from None
+            raise rpc.Dropped(str(getattr(error, "reason", error))) from None
 
     def submit(self, name: str, command: str, node: str, runtime_env: dict[str, Any]) -> None:
         job = {
@@ -91,7 +91,7 @@ class Mailbox(BridgedShell):
     """A small Ray job that holds a shell. The Jobs API has no other way to fetch a file."""
 
     def __init__(self, api: RayApi, node: str) -> None:
-        super().__init__(lambda method, *args: getattr(wire.proxy(self.ask), method)(*args))
+        super().__init__(lambda method, *args: getattr(rpc.proxy(self.ask), method)(*args))
         self._api = api
         self._name = f"remotetune-link-{os.urandom(6).hex()}"
         self._number = 0
@@ -104,14 +104,14 @@ class Mailbox(BridgedShell):
         while "ready" not in json.loads(self._get_log())["logs"].splitlines():
             if time.monotonic() > deadline:
                 api.request("POST", f"/api/jobs/{self._name}/stop")
-                raise wire.Dropped(f"Ray did not start a job within {_START_SECONDS} s.")
+                raise rpc.Dropped(f"Ray did not start a job within {_START_SECONDS} s.")
             time.sleep(0.1)
         self._node_id = self._running().node_id
         self._used = time.monotonic()
 
     def ask(self, request: bytes) -> bytes:
         if time.monotonic() - self._used > _IDLE_SECONDS - 3:
-            raise wire.Dropped("The link has been idle for too long.")
+            raise rpc.Dropped("The link has been idle for too long.")
         name, self._number = f"{self._name}-{self._number}", self._number + 1
         self._api.upload(name, request)
         file = {"node_id": self._node_id, "filename": "/".join(name.rsplit("-", 1)), "lines": -1}
@@ -121,14 +121,14 @@ class Mailbox(BridgedShell):
             reply = self._api.request("GET", f"/api/v0/logs/file?{urlencode(file)}")
             self._used = time.monotonic()
             with contextlib.suppress(EOFError):
-                return wire.read_frame(io.BytesIO(reply))
+                return rpc.read_frame(io.BytesIO(reply))
             if self._used > checked + 3:
                 checked = self._used
                 self._running()
 
     def close(self) -> None:
         """End the mailbox, and take it off the cluster's list of jobs."""
-        with contextlib.suppress(wire.Dropped):
+        with contextlib.suppress(rpc.Dropped):
             if self._api.job(self._name).status == "RUNNING":
                 self._api.upload(f"{self._name}-{self._number}", b"close")
             deadline = time.monotonic() + 3
@@ -145,7 +145,7 @@ class Mailbox(BridgedShell):
     def _running(self) -> RayJob:
         job = self._api.job(self._name)
         if job.has_ended:
-            raise wire.Dropped(job.message or "Ray no longer knows our link's job.")
+            raise rpc.Dropped(job.message or "Ray no longer knows our link's job.")
         return job
 
 

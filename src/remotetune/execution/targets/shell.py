@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from remotetune.accelerators import Accelerator
 from remotetune.errors import TargetError
-from remotetune.execution import wire
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.protocol import Claim, Spec, Variables
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.jobs.protocol import Claim, Spec, Variables
 from remotetune.execution.targets import connection
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import REHEARSE, HostedTarget, matching_chips
+from remotetune.execution.transport import rpc
 
 
 class ShellTarget(HostedTarget):
@@ -117,6 +117,6 @@ def shell_agent(
     env: Mapping[str, str] | None = None,
 ) -> Agent:
     def make() -> connection.Connection:
-        return connection.Connection(host, lambda: wire.Pipes(command, env), home, advice)
+        return connection.Connection(host, lambda: rpc.Pipes(command, env), home, advice)
 
     return connection.shared((tuple(command), home, frozenset((env or {}).items())), make).agent

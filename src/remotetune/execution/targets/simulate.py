@@ -4,10 +4,10 @@ import os
 
 from remotetune.accelerators import CPU, Accelerator
 from remotetune.cores import usable_cores
+from remotetune.env_vars import SIMULATED_DEVICES
 from remotetune.errors import TargetError
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.local import LocalTarget
-from remotetune.variables import SIMULATED_DEVICES
 
 # Each host is a process that may load a framework of several hundred megabytes.
 MOST_HOSTS = 32

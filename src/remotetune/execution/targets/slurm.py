@@ -9,19 +9,19 @@ from dataclasses import dataclass
 
 from remotetune.accelerators import Accelerator, catalogue
 from remotetune.errors import TargetError, UnreachableError, suggestion
-from remotetune.execution.environment import machine_settings
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.host.hardware import gpu_families
-from remotetune.execution.host.slurm import SPARE_SECONDS
-from remotetune.execution.host.torch_builds import GPUS_ELSEWHERE
-from remotetune.execution.protocol import Spec, Variables
-from remotetune.execution.targets import slurm_share
-from remotetune.execution.targets.address import Address, malformed
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE
+from remotetune.execution.host.system.hardware import gpu_families
+from remotetune.execution.host.system.slurm_commands import SPARE_SECONDS
+from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.jobs.warning import warn
+from remotetune.execution.packaging.env_vars import machine_settings
+from remotetune.execution.targets import slurm_resources
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
 from remotetune.execution.targets.shell import shell_agent
 from remotetune.execution.targets.ssh import ssh_advice, ssh_command
-from remotetune.execution.warning import warn
+from remotetune.execution.targets.url import Address, malformed
 from remotetune.home import home
 
 _FORM = "slurm://[user@login][/partition][?account=NAME&qos=NAME&time=HH:MM:SS]"
@@ -155,9 +155,11 @@ class SlurmTarget(HostedTarget):
         """The largest share of a node for these GPUs that Slurm would take."""
         if not nodes:
             return {}
-        sizes = [slurm_share.NodeSize(sum(g.gpus.values()), g.cpus, g.megabytes) for g in nodes]
+        sizes = [slurm_resources.NodeSize(sum(g.gpus.values()), g.cpus, g.megabytes) for g in nodes]
         partitions = sorted({group.partition for group in nodes})
-        offers = slurm_share.offers(gpus, sizes, partitions, self._options, self._lead.ask_slurm)
+        offers = slurm_resources.offers(
+            gpus, sizes, partitions, self._options, self._lead.ask_slurm
+        )
         for offer in offers:
             try:
                 self._sbatch_options(request | offer, timeout=None)

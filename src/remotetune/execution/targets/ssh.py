@@ -3,8 +3,8 @@
 import re
 
 from remotetune.errors import TargetError
-from remotetune.execution.targets.address import Address, malformed
 from remotetune.execution.targets.shell import ShellTarget
+from remotetune.execution.targets.url import Address, malformed
 
 _FORM = "ssh://[user@]host[:port][,host...][?home=FOLDER]"
 # No part may start with a dash, which ssh would take for an option.

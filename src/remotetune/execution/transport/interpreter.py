@@ -1,16 +1,12 @@
-"""This process's Python and its copy of remotetune, and how to start another such process."""
+"""This process's Python, and how to start another process on the same copy of remotetune."""
 
 import sys
-from pathlib import Path
+
+from remotetune.installation import PACKAGE
 
 
 def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
-def package_root() -> Path:
-    """The folder from which this copy of remotetune was imported."""
-    return Path(__file__).parents[2]
 
 
 def python_command(module: str, *arguments: object, python: str = sys.executable) -> list[str]:
@@ -20,4 +16,4 @@ def python_command(module: str, *arguments: object, python: str = sys.executable
         "import sys; sys.path.insert(0, sys.argv.pop(1)); import remotetune; del sys.path[0]; "
         f"from {module} import main; main()"
     )
-    return [python, "-P", "-u", "-c", code, *map(str, (package_root(), *arguments))]
+    return [python, "-P", "-u", "-c", code, *map(str, (PACKAGE.parent, *arguments))]

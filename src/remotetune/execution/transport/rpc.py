@@ -14,9 +14,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Protocol
 
 from remotetune.errors import RemoteTuneError, TargetError
-from remotetune.execution.host.forked import Forked
+from remotetune.execution.transport.fork import Forked
 
-# loader.py and ray_bridge.py cannot import this module, and repeat the framing.
+# bootstrap_loader.py and ray_bridge.py cannot import this module, and repeat the framing.
 _MARK = b"remotetune-frame "
 
 # Takes a request's bytes and returns the reply's.

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from remotetune.errors import DataError
-from remotetune.execution import content
-from remotetune.execution.host.disk import Disk
-from remotetune.execution.host.shelf import Part
+from remotetune.execution.storage import digests
+from remotetune.execution.storage.blob_store import Part
+from remotetune.execution.storage.file_service import Disk
 
 CHUNK_BYTES = 4 * 2**20
 
@@ -20,23 +20,23 @@ CHUNK_BYTES = 4 * 2**20
 Pause = Callable[[], object]
 
 
-def stage(files: content.Files, host: Disk, pause: Pause = lambda: None) -> str:
+def stage(files: digests.Files, host: Disk, pause: Pause = lambda: None) -> str:
     """Send those of `files` that the host lacks, and return the digest of the set."""
     for _ in range(3):
-        listed = content.manifest(files)
-        if host.holds(content.digest(listed)):
-            return content.digest(listed)
+        listed = digests.manifest(files)
+        if host.holds(digests.digest(listed)):
+            return digests.digest(listed)
         sources = {blob: files[name] for name, blob in listed.items()}
         for parts in _batches(host.wanted(listed), sources):
             pause()
             host.receive(parts)
         if host.keep(listed):
-            return content.digest(listed)
+            return digests.digest(listed)
     raise changing(files, listed)
 
 
-def changing(files: content.Files, listed: content.Manifest) -> DataError:
-    changed = [name for name, blob in content.manifest(files).items() if blob != listed[name]]
+def changing(files: digests.Files, listed: digests.Manifest) -> DataError:
+    changed = [name for name, blob in digests.manifest(files).items() if blob != listed[name]]
     return DataError(
         f"{changed[0] if changed else 'A file'} keeps changing while it is being sent.\n"
         "  Wait for what writes it, or list it in .remotetuneignore."

@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from remotetune.errors import ConfigError, ModelError
-from remotetune.recipes import engines, folders
-from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import EngineChoice, EngineName, TuningConfig
+from remotetune.recipes import engines
+from remotetune.recipes.api.inference import Location, Section
+from remotetune.recipes.config.tuning_config import EngineChoice, EngineName, TuningConfig
+from remotetune.recipes.distributed.process_group import place_in_launch
 from remotetune.recipes.engines.base import DeviceMemory
-from remotetune.recipes.inference import Location, Section
-from remotetune.recipes.models import Model
-from remotetune.recipes.notes import Notes
-from remotetune.recipes.outline import Outline
-from remotetune.recipes.scratch import Scratch
-from remotetune.recipes.sources import find_adapter
-from remotetune.recipes.team import place_in_launch
+from remotetune.recipes.files import atomic
+from remotetune.recipes.files.temporary import Scratch
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.planning.inputs import find_adapter
 
 # Where each model of `load_model` and `apply_lora` came from.
 _origins: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
@@ -124,7 +125,7 @@ def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Pa
             save(model, origin, Path(scratch))  # This may gather the shards of all.
         return Path(os.path.expanduser(output)).resolve()
     inputs = [origin.repository.name]
-    with folders.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
+    with atomic.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
         save(model, origin, partial)
         own = {"task": None, "dpo": None, "has_reference": False, **origin.notes}
         _notes[model].model_copy(update=own).write(partial)

@@ -7,16 +7,16 @@ from typing import Any, Self
 
 from remotetune.errors import missing_extra
 from remotetune.recipes import tasks
-from remotetune.recipes.bare import without_transformers
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data import split
-from remotetune.recipes.data.examples import Examples
+from remotetune.recipes.config.loading import resolve
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data import sampling
+from remotetune.recipes.data.dataset import Table
 from remotetune.recipes.data.labels import choose_labels
-from remotetune.recipes.data.rows import fitting_task
-from remotetune.recipes.data.table import Table
+from remotetune.recipes.data.loading import fitting_task
+from remotetune.recipes.data.tokenized_dataset import Examples
 from remotetune.recipes.data.tokens import Tokens
-from remotetune.recipes.settings import resolve
-from remotetune.recipes.sources import Sources
+from remotetune.recipes.models.standalone_tokenizer import without_transformers
+from remotetune.recipes.planning.inputs import Sources
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Preview:
         sources = Sources.of(config)
         config = sources.notes.applied_to(config)
         assert sources.data
-        parts = split.divided(sources.data, sources.eval, config.data, config.seed)
+        parts = sampling.divided(sources.data, sources.eval, config.data, config.seed)
         if "model" not in settings:
             return cls(config, sources.data, *parts)
         if not (model := without_transformers(sources.open_model(config.model))):

@@ -6,20 +6,20 @@ from typing import Any
 
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import tasks
-from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import EngineChoice, TuningConfig
+from remotetune.recipes.api.inference import Inference, Location, Section
+from remotetune.recipes.config.sections import TaskName
+from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
+from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.loading import fitting_task, has_text_column
 from remotetune.recipes.data.mix import load_sources
-from remotetune.recipes.data.rows import fitting_task, has_text_column
-from remotetune.recipes.data.table import Table
-from remotetune.recipes.inference import Inference, Location, Section
-from remotetune.recipes.memory import explaining_memory_errors
-from remotetune.recipes.noise import quietly
-from remotetune.recipes.notes import Notes
-from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import TaskName
-from remotetune.recipes.sources import find_adapter
+from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.messages.library_logs import quietly
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.messages.oom import explaining_memory_errors
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.planning.inputs import find_adapter
 from remotetune.recipes.tasks.base import Task
-from remotetune.recipes.training.layout import Layout
 
 
 @quietly

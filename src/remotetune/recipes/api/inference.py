@@ -7,14 +7,14 @@ from typing import Any, Self
 
 from remotetune.errors import ConfigError
 from remotetune.recipes import engines
-from remotetune.recipes.adapter import CONFIG_FILE, Adapter
-from remotetune.recipes.config import EngineName, TuningConfig
+from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 from remotetune.recipes.engines.base import Engine, EngineSetup
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.models import Model
-from remotetune.recipes.notes import Notes
-from remotetune.recipes.scratch import Scratch
-from remotetune.recipes.sources import find_adapter
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.files.temporary import Scratch
+from remotetune.recipes.models.lora import CONFIG_FILE, Adapter
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.planning.inputs import find_adapter
 
 Location = str | os.PathLike[str]
 # A name or path, or the keys of that section of the settings.

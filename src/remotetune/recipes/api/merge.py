@@ -11,17 +11,18 @@ from typing import Literal
 import numpy as np
 
 from remotetune.errors import ConfigError, ModelError, missing_extra
-from remotetune.recipes import export, folders
-from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.inference import Location, Section, open_tuned
-from remotetune.recipes.models import Model
-from remotetune.recipes.noise import quietly
-from remotetune.recipes.notices import notice
-from remotetune.recipes.quantisation import quantised
-from remotetune.recipes.scratch import Scratch
-from remotetune.recipes.shards import HEAD, Shards, check_safetensors
-from remotetune.recipes.tensors import Tensor, grown
+from remotetune.recipes.api.inference import Location, Section, open_tuned
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.files import atomic
+from remotetune.recipes.files.temporary import Scratch
+from remotetune.recipes.messages.library_logs import quietly
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.models import export
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.quantization import quantised
+from remotetune.recipes.models.sharded_weights import HEAD, Shards, check_safetensors
+from remotetune.recipes.models.tensors import Tensor, grown
 
 # These store a linear module as [inputs, outputs].
 _TRANSPOSED_TYPES = ("gpt2", "openai-gpt")
@@ -52,7 +53,7 @@ def merge(
             f"{os.fspath(adapter)} is a whole model, and not an adapter.\n  Use it as it is."
         )
     inputs = (base.repository.name, base.vocabulary.name, source, os.fspath(adapter))
-    with folders.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
+    with atomic.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
         write_merged(base, loaded, dtype, partial)
     return final
 

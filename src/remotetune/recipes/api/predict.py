@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from remotetune.errors import ModelError
-from remotetune.recipes.config import EngineChoice, TuningConfig
-from remotetune.recipes.data.table import Table
-from remotetune.recipes.inference import Inference, Location, Section
-from remotetune.recipes.memory import explaining_memory_errors
-from remotetune.recipes.noise import quietly
-from remotetune.recipes.notices import collected
+from remotetune.recipes.api.inference import Inference, Location, Section
+from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
+from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.messages.library_logs import quietly
+from remotetune.recipes.messages.notices import collected
+from remotetune.recipes.messages.oom import explaining_memory_errors
 from remotetune.recipes.tasks.classify import Classify
-from remotetune.recipes.training.layout import Layout
 
 
 @dataclass(frozen=True)

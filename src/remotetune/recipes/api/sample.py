@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from remotetune.errors import ConfigError, ModelError
-from remotetune.recipes.config import EngineChoice, TuningConfig
+from remotetune.recipes.api.inference import Inference, Location, Section
+from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
+from remotetune.recipes.engines import generation
 from remotetune.recipes.engines.base import Sampling
-from remotetune.recipes.inference import Inference, Location, Section
-from remotetune.recipes.memory import explaining_memory_errors
-from remotetune.recipes.noise import quietly
-from remotetune.recipes.training import samples
+from remotetune.recipes.messages.library_logs import quietly
+from remotetune.recipes.messages.oom import explaining_memory_errors
 
 # Logits that are divided by less may overflow.
 _GREEDY = 1e-6
@@ -62,10 +62,10 @@ def sample(
     if template is not None or (form == "text" and (system or chat_template_kwargs)):
         form = "text" if template is False else "chat"
     system = (inference.notes.prompt_system or data.system) if system is None else system
-    asked = samples.given(config.samples or (), codec, samples.Asking(form, system, {}))
+    asked = generation.given(config.samples or (), codec, generation.Asking(form, system, {}))
     heat = float(temperature) if temperature > _GREEDY else 0.0
     sampling = Sampling(max_new_tokens, codec.end_tokens, heat, top_p, top_k, seed)
     with explaining_memory_errors():
-        return samples.answers(
+        return generation.answers(
             inference.load_engine(), codec, asked, sampling, raw=returns == "raw"
         )

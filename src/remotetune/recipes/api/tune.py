@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.noise import quiet
-from remotetune.recipes.run import Run
-from remotetune.recipes.sections import TaskName
-from remotetune.recipes.settings import ConfigSource, resolve
-from remotetune.recipes.sources import Sources
-from remotetune.recipes.training import earlier, mirror
-from remotetune.recipes.training.output import OutputFolder
-from remotetune.recipes.training.result import TuningResult
-from remotetune.recipes.training.stages import carry_out
+from remotetune.recipes.config.loading import ConfigSource, resolve
+from remotetune.recipes.config.sections import TaskName
+from remotetune.recipes.messages.library_logs import quiet
+from remotetune.recipes.output import sync
+from remotetune.recipes.output.directory import OutputFolder
+from remotetune.recipes.output.result import TuningResult
+from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.training import earlier_output
+from remotetune.recipes.training.trainer import carry_out
 
 
 def sft(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
@@ -39,7 +40,7 @@ def _tune(task: TaskName, source: ConfigSource, settings: Mapping[str, Any]) -> 
         )
     with quiet(config.verbose):
         folder = OutputFolder.of(config)
-        sources = Sources.of(config, inherits=lambda: mirror.inherits(folder))
+        sources = Sources.of(config, inherits=lambda: sync.inherits(folder))
         run = Run.check(config, sources)
         folder.check_no_job_is_awaited()
-        return carry_out(run, earlier.for_recipe(run, folder))
+        return carry_out(run, earlier_output.for_recipe(run, folder))

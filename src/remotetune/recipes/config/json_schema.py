@@ -1,14 +1,14 @@
-"""The JSON Schema of a file of settings. `python -m remotetune.recipes.schema` stores it."""
+"""The JSON Schema of a settings file. Running this module stores it."""
 
 import json
-from pathlib import Path
 from typing import Any
 
-from remotetune.recipes.config import SHORTHANDS, TuningConfig
-from remotetune.recipes.sections import DataConfig, Section
-from remotetune.recipes.settings import FILE_FORMAT_VERSION, NOT_SETTINGS
+from remotetune.installation import PACKAGE
+from remotetune.recipes.config.loading import FILE_FORMAT_VERSION, NOT_SETTINGS
+from remotetune.recipes.config.sections import DataConfig, Section
+from remotetune.recipes.config.tuning_config import SHORTHANDS, TuningConfig
 
-FILE = Path(__file__).parents[1] / "config.schema.json"
+FILE = PACKAGE / "config.schema.json"
 
 
 def generate() -> str:

@@ -14,12 +14,12 @@ import pydantic
 import yaml
 
 from remotetune.encoding import detect
+from remotetune.env_vars import user_variables
 from remotetune.errors import ConfigError
-from remotetune.recipes import example
-from remotetune.recipes.config import TuningConfig, setting_fields, written_out
-from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import TaskName
-from remotetune.variables import user_variables
+from remotetune.recipes.config import example
+from remotetune.recipes.config.sections import TaskName
+from remotetune.recipes.config.tuning_config import TuningConfig, setting_fields, written_out
+from remotetune.recipes.messages.notices import notice
 
 ConfigSource = TuningConfig | str | os.PathLike[str] | None
 Layer = dict[str, Any]

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.sections import TrainConfig
+from remotetune.recipes.config.sections import TrainConfig
+from remotetune.recipes.config.tuning_config import TuningConfig
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from remotetune.errors import ConfigError, suggestion
-from remotetune.recipes.sections import (
+from remotetune.recipes.config.sections import (
     Count,
     DataConfig,
     DpoConfig,
@@ -52,7 +52,7 @@ def written_out(name: str, value: object) -> object:
 
 
 def _with_rows_as_files(data: object) -> object:
-    from remotetune.recipes.data.objects import as_file
+    from remotetune.recipes.data.in_memory import as_file
 
     if not isinstance(data := as_file(data), Mapping):
         return data

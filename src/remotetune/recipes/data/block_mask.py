@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from remotetune.recipes.data.pack import Bin, Indices
+from remotetune.recipes.data.packing import Bin, Indices
 
 # Shorter stretches cost more in calls than they save, and longer ones fall out of the cache.
 _SHORTEST, _LONGEST = 64, 128

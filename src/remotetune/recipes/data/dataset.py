@@ -11,9 +11,9 @@ from typing import Any, Self, overload
 import numpy as np
 import numpy.typing as npt
 
-from remotetune.recipes.data import cache, likeness
-from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.values import encoded
+from remotetune.recipes.data import cache, row_hashes
+from remotetune.recipes.data.schemas.cell_values import encoded
+from remotetune.recipes.data.schemas.row_schemas import Row
 
 Numbers = npt.NDArray[np.int64]
 
@@ -106,7 +106,7 @@ class Writer:
     def add(self, row: Row) -> None:
         self._size += self._rows.write(encoded(_as_json(_fields(row))) + b"\n")
         self._ends.write(np.int64(self._size).tobytes())
-        self._hashes.write(likeness.hashes(row))
+        self._hashes.write(row_hashes.hashes(row))
         has_system = row.messages and row.messages[0]["role"] == "system"
         own = {
             "system": row.messages[0]["content"] if has_system else None,

@@ -11,7 +11,7 @@ from uuid import UUID
 
 from remotetune.errors import DataError
 from remotetune.recipes.data import cache
-from remotetune.recipes.data.formats import arrow
+from remotetune.recipes.data.formats import arrow_files
 
 _NAME = "given-rows.jsonl"
 
@@ -41,19 +41,21 @@ def as_file(value: Any) -> Any:
 
 def _rows(value: Any) -> Iterator[Any]:
     if hasattr(value, "with_format"):  # datasets
-        for table in value.with_format("arrow").iter(arrow.ROWS_AT_ONCE):
-            yield from arrow.rows([table], getattr(value.features, "arrow_schema", table.schema))
+        for table in value.with_format("arrow").iter(arrow_files.ROWS_AT_ONCE):
+            yield from arrow_files.rows(
+                [table], getattr(value.features, "arrow_schema", table.schema)
+            )
     elif hasattr(value, "iloc") and hasattr(value, "columns"):  # pandas
         if value.columns.has_duplicates:
             twice = value.columns[value.columns.duplicated()][0]
             raise DataError(f"The DataFrame has two columns named {twice!r}.\n  Rename one.")
-        for start in range(0, len(value), arrow.ROWS_AT_ONCE):
-            part = value.iloc[start : start + arrow.ROWS_AT_ONCE].astype(object)
+        for start in range(0, len(value), arrow_files.ROWS_AT_ONCE):
+            part = value.iloc[start : start + arrow_files.ROWS_AT_ONCE].astype(object)
             yield from part.where(part.notna(), None).to_dict("records")
     elif hasattr(value, "iter_rows"):  # polars
         yield from value.iter_rows(named=True)
     elif hasattr(value, "to_batches"):  # pyarrow
-        yield from arrow.rows(value.to_batches(), value.schema)
+        yield from arrow_files.rows(value.to_batches(), value.schema)
     else:
         yield from value
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from remotetune.errors import DataError
-from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokenize import check_embedded, fingerprint
 from remotetune.recipes.data.tokens import Example
 

@@ -8,21 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from remotetune.errors import DataError
-from remotetune.recipes.data import cache, files
-from remotetune.recipes.data.candidates import with_sides
-from remotetune.recipes.data.columns import Columns, likelier_task, match_columns, spelling
-from remotetune.recipes.data.files import Files, Wanted
+from remotetune.recipes.config.sections import DataConfig, TaskName
+from remotetune.recipes.data import cache, sources
+from remotetune.recipes.data.bad_rows import Problems
+from remotetune.recipes.data.dataset import Facts, Table, Writer
 from remotetune.recipes.data.formats import read_records
 from remotetune.recipes.data.formats.base import File, Record
-from remotetune.recipes.data.markers import find_marker
-from remotetune.recipes.data.marks import may_be_a_class, unequal, verdict_of
-from remotetune.recipes.data.optional import can_be
-from remotetune.recipes.data.problems import Problems
-from remotetune.recipes.data.shapes import Cells, Row
-from remotetune.recipes.data.table import Facts, Table, Writer
-from remotetune.recipes.data.values import BadRowError
-from remotetune.recipes.notices import collected, counting, notice
-from remotetune.recipes.sections import DataConfig, TaskName
+from remotetune.recipes.data.ranked_answers import with_sides
+from remotetune.recipes.data.schemas.answer_markers import find_marker
+from remotetune.recipes.data.schemas.cell_values import BadRowError
+from remotetune.recipes.data.schemas.columns import Columns, likelier_task, match_columns, spelling
+from remotetune.recipes.data.schemas.loss_flags import may_be_a_class, unequal, verdict_of
+from remotetune.recipes.data.schemas.optional_columns import can_be
+from remotetune.recipes.data.schemas.row_schemas import Cells, Row
+from remotetune.recipes.data.sources import Files, Wanted
+from remotetune.recipes.messages.notices import collected, counting, notice
 
 # The rows that decide a file's shape.
 _SAMPLED = 1000
@@ -37,7 +37,7 @@ def load_table(
     source: str | Path, settings: DataConfig, task: TaskName = "sft", wanted: Wanted | None = None
 ) -> Table:
     wanted = wanted or Wanted(settings.config, settings.split)
-    with files.found(str(source), wanted) as found:
+    with sources.found(str(source), wanted) as found:
         digest = _digest(found)
         reading = settings.model_dump(include=_FOR_READING)
         key = json.dumps([found.name, list(found.paths), digest, wanted.bounds, task, reading])
@@ -76,7 +76,7 @@ def has_text_column(settings: DataConfig) -> bool:
 def _first_columns(settings: DataConfig) -> tuple[str, list[str]]:
     """The name of the first file, and its columns."""
     wanted = Wanted(settings.config, settings.split)
-    with collected(), files.found(str(settings.path), wanted) as found:
+    with collected(), sources.found(str(settings.path), wanted) as found:
         name, path = next(iter(found.paths.items()))
         return name, _columns(_sample(_read(File(path, name, settings, lambda _: None))))
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from remotetune.errors import DataError
+from remotetune.recipes.config.sections import DataConfig, MixSource, TaskName
 from remotetune.recipes.data import cache
-from remotetune.recipes.data.files import Wanted
-from remotetune.recipes.data.rows import load_table
-from remotetune.recipes.data.table import Facts, Table, Writer
-from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import DataConfig, MixSource, TaskName
+from remotetune.recipes.data.dataset import Facts, Table, Writer
+from remotetune.recipes.data.loading import load_table
+from remotetune.recipes.data.sources import Wanted
+from remotetune.recipes.messages.notices import notice
 
 _MOST_ROWS = 50_000_000
 

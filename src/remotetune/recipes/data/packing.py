@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+from remotetune.recipes.config.sections import Packing
 from remotetune.recipes.data.tokens import Example, Tokens, shared_length
-from remotetune.recipes.sections import Packing
 
 Indices = npt.NDArray[np.int32]
 

@@ -3,10 +3,10 @@
 import sys
 
 from remotetune.errors import DataError
-from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.config.sections import DpoConfig
+from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokenize import Codec, Marked
 from remotetune.recipes.data.tokens import Example
-from remotetune.recipes.sections import DpoConfig
 
 
 def pair_example(row: Row, codec: Codec, settings: DpoConfig) -> Example:

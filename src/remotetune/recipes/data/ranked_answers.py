@@ -3,7 +3,7 @@
 from typing import Any
 
 from remotetune.recipes.data.formats.base import Record
-from remotetune.recipes.data.values import as_text, decoded
+from remotetune.recipes.data.schemas.cell_values import as_text, decoded
 
 _SIDES = {
     **dict.fromkeys(("1", "1.0", "preferred"), "chosen"),

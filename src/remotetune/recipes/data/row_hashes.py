@@ -2,7 +2,7 @@
 
 import hashlib
 
-from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.schemas.row_schemas import Row
 
 
 def hashes(row: Row) -> bytes:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from remotetune.errors import DataError
+from remotetune.recipes.config.sections import DataConfig
+from remotetune.recipes.data.dataset import Numbers, Table
 from remotetune.recipes.data.mix import weighted
-from remotetune.recipes.data.table import Numbers, Table
-from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import DataConfig
+from remotetune.recipes.messages.notices import notice
 
 _MOST_HELD_OUT_BY_DEFAULT = 100
 # Of a group that is held out though it is larger than what was asked for.

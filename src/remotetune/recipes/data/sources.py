@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 
 from remotetune import urls
 from remotetune.errors import DataError, suggestion
-from remotetune.recipes import hub
-from remotetune.recipes.causes import first_line
+from remotetune.recipes.config.sections import ON_HOST
 from remotetune.recipes.data import cache
 from remotetune.recipes.data.formats import SUFFIXES, suffix_of
-from remotetune.recipes.data.listing import Listing, in_order, is_data
-from remotetune.recipes.sections import ON_HOST
+from remotetune.recipes.data.splits import Listing, in_order, is_data
+from remotetune.recipes.files import hub
+from remotetune.recipes.messages.error_text import first_line
 
 _HUB = "hf://datasets/"
 _SLICE = re.compile(r"(.*?)\[(-?\d+%?)?:(-?\d+%?)?\]")

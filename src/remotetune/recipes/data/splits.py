@@ -12,7 +12,7 @@ import yaml
 from remotetune.display.text import first_few
 from remotetune.errors import DataError, suggestion
 from remotetune.recipes.data.formats import SUFFIXES, suffix_of
-from remotetune.recipes.notices import notice
+from remotetune.recipes.messages.notices import notice
 
 _SPLIT_WORDS = {
     "train": ("train", "training"),

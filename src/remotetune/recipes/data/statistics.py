@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from remotetune.recipes.data import likeness
-from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.table import Numbers, Table
-from remotetune.recipes.notices import counting
+from remotetune.recipes.data import row_hashes
+from remotetune.recipes.data.dataset import Numbers, Table
+from remotetune.recipes.data.schemas.row_schemas import Row
+from remotetune.recipes.messages.notices import counting
 
 
 def plain(row: Row) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def _facts(row: Row) -> tuple[int, int, int]:
     length = max(
         len(side.text or "") + sum(len(m["content"]) for m in side.messages) for side in sides
     )
-    asked = int.from_bytes(likeness.hashes(row)[:8], signed=True)
+    asked = int.from_bytes(row_hashes.hashes(row)[:8], signed=True)
     return length, _hash(json.dumps(plain(row))), asked
 
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from remotetune.errors import DataError, ModelError
-from remotetune.recipes.data.messages import Message
-from remotetune.recipes.data.quoting import MARK, Quoting
-from remotetune.recipes.data.reasoning import THINK
-from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.template import Template, Turn, plain_template
+from remotetune.recipes.data.schemas.messages import Message
+from remotetune.recipes.data.schemas.row_schemas import Row
+from remotetune.recipes.data.templates.chat_template import Template, Turn, plain_template
+from remotetune.recipes.data.templates.end_tokens import TurnEnds
+from remotetune.recipes.data.templates.reasoning import THINK
+from remotetune.recipes.data.templates.special_tokens import MARK, Quoting
 from remotetune.recipes.data.tokens import Example, Tokens
-from remotetune.recipes.data.turn_ends import TurnEnds
 
 # Token ids, and whether each is learned.
 Marked = tuple[list[int], list[bool]]

@@ -13,14 +13,14 @@ from typing import Self, overload
 import numpy as np
 import numpy.typing as npt
 
-from remotetune.disks import when_there_is_room
 from remotetune.errors import DataError
+from remotetune.full_disk import when_there_is_room
 from remotetune.recipes.data import cache
-from remotetune.recipes.data.problems import Problems
-from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.table import Numbers, Table
+from remotetune.recipes.data.bad_rows import Problems
+from remotetune.recipes.data.dataset import Numbers, Table
+from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokens import Example, Tokens
-from remotetune.recipes.notices import counting, notice
+from remotetune.recipes.messages.notices import counting, notice
 
 # Each array's type. `runs` has where each run ends, and `rows` where each row's runs end.
 # `prompts` has how many tokens each run has before its first learned one.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from remotetune.accelerators import Accelerator, Kind
-from remotetune.recipes.config import EngineName, TuningConfig
+from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 
 # What is left for arrays. CUDA keeps some for itself, and JAX takes three quarters of a GPU.
 USABLE = {("gpu", "torch"): 0.92, ("gpu", "jax"): 0.75}

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.config import EngineName, TuningConfig
-from remotetune.recipes.models import Model
-from remotetune.recipes.quantisation import QUANTISED_BYTES
-from remotetune.recipes.sections import MeshConfig
-from remotetune.recipes.sites import Hardware
+from remotetune.recipes.config.sections import MeshConfig
+from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
+from remotetune.recipes.distributed.hardware import Hardware
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.quantization import QUANTISED_BYTES
 
 # Those of the building blocks, and of JAX.
 AXES = ("dp", "fsdp", "tp")

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from remotetune.recipes.team import Team
+from remotetune.recipes.distributed.process_group import Team
 
 
 class Stopped(BaseException):

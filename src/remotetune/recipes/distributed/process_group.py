@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from remotetune.errors import RemoteTuneError
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.models.tensors import Tensor, Tensors
 
 T = TypeVar("T")
 Vector = npt.NDArray[np.float32]

@@ -5,14 +5,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from remotetune.errors import ConfigError, MissingExtraError, ModelError, missing_extra
-from remotetune.recipes import mesh
-from remotetune.recipes.config import EngineChoice, EngineName, TuningConfig
+from remotetune.recipes.config.sections import TORCH_OPTIMIZERS
+from remotetune.recipes.config.tuning_config import EngineChoice, EngineName, TuningConfig
+from remotetune.recipes.distributed import mesh
+from remotetune.recipes.distributed.hardware import Hardware, Site
+from remotetune.recipes.distributed.process_group import ALONE, Team, place_in_launch
 from remotetune.recipes.engines.base import Blocks, Engine, EngineSetup
 from remotetune.recipes.engines.jax.architecture import check_supported
-from remotetune.recipes.models import Model
-from remotetune.recipes.sections import TORCH_OPTIMIZERS
-from remotetune.recipes.sites import Hardware, Site
-from remotetune.recipes.team import ALONE, Team, place_in_launch
+from remotetune.recipes.models.model_info import Model
 
 _MODULES: dict[EngineName, tuple[str, ...]] = {
     "torch": ("torch", "transformers", "peft", "accelerate"),
@@ -87,9 +87,9 @@ def processes_on_host(name: EngineName, config: TuningConfig) -> int:
     """JAX drives a host's devices from one process, and torch needs a process for each."""
     if name == "jax":
         return 1
-    from remotetune.recipes.engines.torch import processes
+    from remotetune.recipes.engines.torch import process_group
 
-    hardware = Hardware(place_in_launch()[1], processes.unclaimed_devices(config.device))
+    hardware = Hardware(place_in_launch()[1], process_group.unclaimed_devices(config.device))
     if hardware.devices_per_host == 1:
         return 1
     return mesh.fit(config.mesh, hardware)[0].devices // hardware.hosts
@@ -101,12 +101,12 @@ def join(name: EngineName, device: str, meeting: Path | None = None) -> Team:
     if size == 1:
         return ALONE
     if name == "jax":
-        from remotetune.recipes.engines.jax import hosts
+        from remotetune.recipes.engines.jax import process_group as on_jax
 
-        return hosts.join(rank, size)
-    from remotetune.recipes.engines.torch import processes
+        return on_jax.join(rank, size)
+    from remotetune.recipes.engines.torch import process_group
 
-    return processes.join(device, meeting)
+    return process_group.join(device, meeting)
 
 
 def site(name: EngineName, config: TuningConfig, team: Team) -> Site:
@@ -133,9 +133,9 @@ def blocks(name: EngineName) -> Blocks:
     """The engine's side of the building blocks."""
     _used[:] = [name]
     if name == "jax":
-        from remotetune.recipes.engines.jax import blocks as on_jax
+        from remotetune.recipes.engines.jax import building_blocks as on_jax
 
         return on_jax
-    from remotetune.recipes.engines.torch import blocks as on_torch
+    from remotetune.recipes.engines.torch import building_blocks as on_torch
 
     return on_torch

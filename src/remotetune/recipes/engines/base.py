@@ -10,15 +10,15 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.pack import Bin
-from remotetune.recipes.mesh import MeshSizes
-from remotetune.recipes.models import Model
-from remotetune.recipes.outline import Outline
-from remotetune.recipes.sections import MeshConfig
-from remotetune.recipes.team import ALONE, Team, Vector
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.config.sections import MeshConfig
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.packing import Bin
+from remotetune.recipes.distributed.mesh import MeshSizes
+from remotetune.recipes.distributed.process_group import ALONE, Team, Vector
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.tensors import Tensor, Tensors
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
@@ -158,7 +158,7 @@ class Engine(Protocol):
 
 
 class Blocks(Protocol):
-    """An engine's `blocks.py`. Meshes and networks are the objects of its own libraries."""
+    """An engine's `building_blocks.py`. Meshes and networks are its own libraries' objects."""
 
     def build_mesh(self, settings: MeshConfig, /) -> Any: ...
 

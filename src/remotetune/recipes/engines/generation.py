@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.reasoning import split_inline
-from remotetune.recipes.data.shapes import Row, question
-from remotetune.recipes.data.table import Table
+from remotetune.recipes.config.sections import DataConfig
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.schemas.row_schemas import Row, question
+from remotetune.recipes.data.templates.reasoning import split_inline
 from remotetune.recipes.data.tokenize import Codec
 from remotetune.recipes.engines.base import Engine, Sampling
-from remotetune.recipes.notes import PromptFormat
-from remotetune.recipes.sections import DataConfig
+from remotetune.recipes.models.notes import PromptFormat
 
 BY_DEFAULT = 3
 _AT_ONCE = 16

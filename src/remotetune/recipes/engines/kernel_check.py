@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from remotetune.recipes.causes import first_line
-from remotetune.recipes.memory import is_out_of_memory
-from remotetune.recipes.notices import notice
+from remotetune.recipes.messages.error_text import first_line
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.messages.oom import is_out_of_memory
 
 # The relative error that 16 bits can explain.
 _TOLERANCE = 0.03

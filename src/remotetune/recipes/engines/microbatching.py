@@ -8,14 +8,14 @@ from typing import Self
 import numpy as np
 import numpy.typing as npt
 
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.pack import pack
+from remotetune.recipes.config.sections import Packing
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example
+from remotetune.recipes.distributed.preemption import Stop
+from remotetune.recipes.distributed.process_group import ALONE, Team, Vector
 from remotetune.recipes.engines.base import Engine, Loss, Round, Scored
-from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import Packing
-from remotetune.recipes.team import ALONE, Team, Vector
-from remotetune.recipes.training.stopping import Stop
+from remotetune.recipes.messages.notices import notice
 
 # Agreeing whether to stop makes processes wait for each other, and empties a pipeline.
 _ROUNDS_BETWEEN_CHECKS = 4

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from remotetune import urls
+from remotetune.env_vars import user_variables
 from remotetune.errors import ModelError
-from remotetune.recipes.causes import first_line
-from remotetune.recipes.notices import notice
-from remotetune.variables import user_variables
+from remotetune.recipes.messages.error_text import first_line
+from remotetune.recipes.messages.notices import notice
 
 _SECONDS_TO_ASK = 5
 

@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
+from remotetune.env_vars import VERBOSE, user_variables
 from remotetune.errors import RemoteTuneWarning
-from remotetune.recipes.team import place_in_launch
-from remotetune.variables import VERBOSE, user_variables
+from remotetune.recipes.distributed.process_group import place_in_launch
 
 P = ParamSpec("P")
 T = TypeVar("T")

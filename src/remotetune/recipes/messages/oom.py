@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from remotetune.errors import TrainingError
-from remotetune.recipes.causes import first_line
+from remotetune.recipes.messages.error_text import first_line
 
 
 @contextlib.contextmanager

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Self
 
-from remotetune.recipes.outline import Shapes
+from remotetune.recipes.models.lora_targets import Shapes
 
 if TYPE_CHECKING:
-    from remotetune.recipes.models import Model
+    from remotetune.recipes.models.model_info import Model
 
 # Whether the head is the embeddings, unless config.json says.
 _LIKE_LLAMA = {
@@ -113,10 +113,10 @@ class Dimensions:
 def _counted(model: "Model") -> tuple[Shapes, int] | None:
     """The linear modules and the number of parameters, if torch can build the model here."""
     try:
-        from remotetune.recipes.engines.torch import adapters, loading
+        from remotetune.recipes.engines.torch import loading, lora
 
         network = loading.without_weights(model)
-        return adapters.linears(network), network.num_parameters()
+        return lora.linears(network), network.num_parameters()
     except Exception:  # The host may have what is missing here, and says so if it has not.
         return None
 

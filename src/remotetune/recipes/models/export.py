@@ -12,10 +12,10 @@ import numpy as np
 
 from remotetune.errors import RemoteTuneError
 from remotetune.recipes.data.labels import head_settings
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.models import Model
-from remotetune.recipes.shards import HEAD, Shards, is_by_token, write_shards
-from remotetune.recipes.tensors import Tensor, grown
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.sharded_weights import HEAD, Shards, is_by_token, write_shards
+from remotetune.recipes.models.tensors import Tensor, grown
 
 # Makes a tensor from the stored one, if there is one.
 Change = Callable[[Any], Tensor]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from remotetune.cores import usable_cores
 from remotetune.recipes.data import cache
-from remotetune.recipes.hub import Repository
+from remotetune.recipes.files.hub import Repository
 
 _SAMPLED_BYTES = 2**25
 _WEIGHTS = (".safetensors", ".bin")

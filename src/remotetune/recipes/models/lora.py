@@ -13,12 +13,12 @@ from typing import Any, Self
 import numpy as np
 
 from remotetune.errors import ModelError
-from remotetune.recipes import tensors
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.notes import PEFT_CONFIG, Notes
-from remotetune.recipes.outline import Outline, Shapes, generator_for, targeted
-from remotetune.recipes.sections import LoraConfig
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.config.sections import LoraConfig
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.models import tensors
+from remotetune.recipes.models.lora_targets import Outline, Shapes, generator_for, targeted
+from remotetune.recipes.models.notes import PEFT_CONFIG, Notes
+from remotetune.recipes.models.tensors import Tensor, Tensors
 
 CONFIG_FILE = PEFT_CONFIG
 WEIGHTS_FILE = "adapter_model.safetensors"

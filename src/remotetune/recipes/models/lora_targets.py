@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from remotetune.errors import ConfigError, suggestion
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.models.tensors import Tensor, Tensors
 
 # For each module that can take an adapter, its (inputs, outputs).
 Shapes = Mapping[str, tuple[int, int]]

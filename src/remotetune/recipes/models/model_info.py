@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from remotetune.errors import ModelError
-from remotetune.recipes import chat_templates, fingerprints
-from remotetune.recipes.adapter import CONFIG_FILE
-from remotetune.recipes.causes import in_one_line
-from remotetune.recipes.chat_templates import TOKENIZER_CONFIG, ChatTemplate
+from remotetune.recipes.config.sections import ModelConfig
 from remotetune.recipes.data.tokenize import Codec
-from remotetune.recipes.dimensions import Dimensions
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.memory import is_out_of_memory
-from remotetune.recipes.notes import Notes
-from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import ModelConfig
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.messages.error_text import in_one_line
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.messages.oom import is_out_of_memory
+from remotetune.recipes.models import fingerprints, template_files
+from remotetune.recipes.models.dimensions import Dimensions
+from remotetune.recipes.models.lora import CONFIG_FILE
+from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.models.template_files import TOKENIZER_CONFIG, ChatTemplate
 
 # Whatever head they were saved with.
 _ENCODERS = (
@@ -92,7 +92,7 @@ class Model:
         base = Repository(settings.name, settings.revision) if folder else repository
         notes.check_base(settings, base, repository)
         if settings.chat_template and not chat_template:
-            chat_template = chat_templates.named(settings.chat_template)
+            chat_template = template_files.named(settings.chat_template)
         config = repository.json("config.json")
         return cls(settings, repository, config, vocabulary, base, chat_template, end_tokens)
 
@@ -231,7 +231,7 @@ class Model:
         settings = source.json(TOKENIZER_CONFIG)
         source.file("special_tokens_map.json", needed="eos_token" not in settings)
         source.file("added_tokens.json", needed=not source.file("tokenizer.json"))
-        template = chat_templates.of_repository(source)
+        template = template_files.of_repository(source)
         tokenizer = self.load_with(AutoTokenizer, "tokenizer", source)
         tokenizer.chat_template = tokenizer.chat_template or template
         # With no tokenizer files, transformers makes an empty tokenizer of the model's class.

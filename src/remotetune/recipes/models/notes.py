@@ -8,12 +8,12 @@ from typing import Any, Literal, Self
 import pydantic
 
 from remotetune.errors import ModelError
-from remotetune.recipes import fingerprints
-from remotetune.recipes.causes import in_one_line
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import DpoConfig, ModelConfig
+from remotetune.recipes.config.sections import DpoConfig, ModelConfig
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.messages.error_text import in_one_line
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.models import fingerprints
 
 FILE = "remotetune.json"
 FORMAT_VERSION = 1

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from remotetune.recipes.tensors import Tensor
+from remotetune.recipes.models.tensors import Tensor
 
 # bitsandbytes' size, so that both engines round to the same values.
 _NF4_BLOCK = 64

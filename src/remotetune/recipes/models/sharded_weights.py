@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from remotetune.errors import ModelError
-from remotetune.recipes import tensors
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.models import tensors
+from remotetune.recipes.models.tensors import Tensor, Tensors
 
 SHARD_BYTES = 2**30
 HEAD = "lm_head.weight"

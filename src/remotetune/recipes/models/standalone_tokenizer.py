@@ -15,9 +15,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from remotetune.errors import ModelError
-from remotetune.recipes import chat_templates
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.models import Model
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.models import template_files
+from remotetune.recipes.models.model_info import Model
 
 _FILE = "tokenizer.json"
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token")
@@ -34,7 +34,7 @@ def without_transformers(model: Model) -> Model | None:
 
 def _own_vocabulary(model: Model) -> Repository:
     is_other = model.vocabulary != model.repository
-    has_own = is_other and model.repository.file(chat_templates.TOKENIZER_CONFIG)
+    has_own = is_other and model.repository.file(template_files.TOKENIZER_CONFIG)
     return model.repository if has_own else model.vocabulary
 
 
@@ -66,7 +66,7 @@ class BareTokenizer:
             ) from None
         backend.no_padding()
         backend.no_truncation()
-        settings = source.json(chat_templates.TOKENIZER_CONFIG)
+        settings = source.json(template_files.TOKENIZER_CONFIG)
         if "added_tokens_decoder" not in settings:
             settings = (
                 source.json("special_tokens_map.json", needed="eos_token" not in settings)
@@ -80,7 +80,7 @@ class BareTokenizer:
             token = settings.get(role, next(usual, None))
             setattr(self, role, token["content"] if isinstance(token, dict) else token)
         self.model_max_length = int(settings.get("model_max_length") or 2**63)
-        self.chat_template = chat_templates.of_repository(source)
+        self.chat_template = template_files.of_repository(source)
 
     def __getattr__(self, name: str) -> int | None:
         if name.removesuffix("_id") not in _ROLES:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from remotetune.encoding import detect
 from remotetune.errors import ModelError
-from remotetune.recipes.hub import Repository
+from remotetune.recipes.files.hub import Repository
 
 # A tokenizer may have several, by name.
 ChatTemplate = str | dict[str, str]

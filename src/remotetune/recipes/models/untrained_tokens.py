@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from remotetune.recipes.outline import Outline
+from remotetune.recipes.models.lora_targets import Outline
 
 # Of the usual distance between a row and the mean. SmolLM2-135M's two chat tokens are within 0.03
 # of an unused token, and those of its instruction-tuned version 0.17 and 0.20 away.

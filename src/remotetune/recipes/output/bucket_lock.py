@@ -14,8 +14,8 @@ import psutil
 
 from remotetune import urls
 from remotetune.errors import OutputError
-from remotetune.recipes.notices import notice
-from remotetune.recipes.training.bucket import Bucket
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output.bucket import Bucket
 
 FORMAT_VERSION = 1
 NAME = ".lock"

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from remotetune.errors import OutputError
-from remotetune.recipes import tensors
-from remotetune.recipes.notices import notice
-from remotetune.recipes.tensors import Tensors
-from remotetune.recipes.training.result import Line
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.models import tensors
+from remotetune.recipes.models.tensors import Tensors
+from remotetune.recipes.output.result import Line
 
 FORMAT_VERSION = 1
 

@@ -13,15 +13,15 @@ from typing import Any, Self
 
 import filelock
 
-from remotetune import disks, urls
+from remotetune import full_disk, urls
+from remotetune.env_vars import JOB_OUTPUT
 from remotetune.errors import OutputError
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.notices import notice
-from remotetune.recipes.training import checkpoint
-from remotetune.recipes.training.bucket import Bucket
-from remotetune.recipes.training.identity import differences_from_run
-from remotetune.recipes.training.result import ADAPTER, MODEL, REPORT, Line, Sample, TuningResult
-from remotetune.variables import JOB_OUTPUT
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output import checkpoint
+from remotetune.recipes.output.bucket import Bucket
+from remotetune.recipes.output.result import ADAPTER, MODEL, REPORT, Line, Sample, TuningResult
+from remotetune.recipes.output.run_identity import differences_from_run
 
 FORMAT_VERSION = 1
 
@@ -180,7 +180,7 @@ class OutputFolder:
         try:
             yield
         except Exception as error:
-            if not disks.is_full(error):
+            if not full_disk.is_full(error):
                 raise
             raise OutputError(
                 f"The run in {self.path} has run out of disk space: {error}\n  Free some, and make "

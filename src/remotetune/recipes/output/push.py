@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from remotetune.errors import ConfigError, OutputError, RemoteTuneError
-from remotetune.recipes import hub
-from remotetune.recipes.causes import in_one_line
-from remotetune.recipes.folders import holds_weights
-from remotetune.recipes.noise import quietly
-from remotetune.recipes.notices import notice
-from remotetune.recipes.training.result import ADAPTER, MODEL, TuningResult
+from remotetune.recipes.files import hub
+from remotetune.recipes.files.atomic import holds_weights
+from remotetune.recipes.messages.error_text import in_one_line
+from remotetune.recipes.messages.library_logs import quietly
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output.result import ADAPTER, MODEL, TuningResult
 
 
 @quietly

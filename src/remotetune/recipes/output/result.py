@@ -50,6 +50,6 @@ class TuningResult:
         return self.output / REPORT
 
     def _repr_html_(self) -> str:
-        from remotetune.recipes.reporting.report import as_cell
+        from remotetune.recipes.reporting.html_report import as_cell
 
         return as_cell(self)

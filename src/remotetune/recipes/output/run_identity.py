@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from remotetune.recipes.notes import FORMER_MAX_LENGTH
+from remotetune.recipes.models.notes import FORMER_MAX_LENGTH
 
 # Stands for data that only the job's host can compare.
 UNREAD = "not read here"

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from remotetune.errors import OutputError
-from remotetune.recipes.notices import notice
-from remotetune.recipes.training import checkpoint
-from remotetune.recipes.training.bucket import Bucket
-from remotetune.recipes.training.output import (
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output import checkpoint
+from remotetune.recipes.output.bucket import Bucket
+from remotetune.recipes.output.directory import (
     CONFIG,
     JOB,
     MERGED,

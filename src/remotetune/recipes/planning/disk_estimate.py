@@ -1,8 +1,8 @@
 """What a run puts on its first host's disk."""
 
-from remotetune.recipes.mesh import MOMENT_BYTES
-from remotetune.recipes.quantisation import QUANTISED_BYTES
-from remotetune.recipes.run import Run
+from remotetune.recipes.distributed.mesh import MOMENT_BYTES
+from remotetune.recipes.models.quantization import QUANTISED_BYTES
+from remotetune.recipes.planning.run_spec import Run
 
 
 def disk_bytes(run: Run) -> int:

@@ -10,14 +10,14 @@ from typing import Any, Self
 from remotetune import accelerators
 from remotetune.display.text import counted, size
 from remotetune.errors import ConfigError, DoesNotFitError
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.mesh import Meshes, MeshSizes
-from remotetune.recipes.planning.footprint import Footprint
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.distributed.hardware import Site
+from remotetune.recipes.distributed.mesh import Meshes, MeshSizes
+from remotetune.recipes.engines.microbatching import tokens_per_bin
+from remotetune.recipes.planning.memory_estimate import Footprint
+from remotetune.recipes.planning.run_spec import Run
 from remotetune.recipes.planning.workload import Packed, Shape, Workload
-from remotetune.recipes.run import Run
-from remotetune.recipes.sites import Site
 from remotetune.recipes.tasks.base import Task
-from remotetune.recipes.training.layout import tokens_per_bin
 
 _MOST_CHANGES = 3
 _SMALLEST_BIN = 256

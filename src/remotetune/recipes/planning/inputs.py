@@ -10,17 +10,17 @@ from typing import Self
 
 from remotetune import urls
 from remotetune.errors import ModelError
-from remotetune.recipes import archive
-from remotetune.recipes.adapter import CONFIG_FILE
-from remotetune.recipes.chat_templates import ChatTemplate
-from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.config.sections import ON_HOST, DataConfig, ModelConfig
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.dataset import Table
 from remotetune.recipes.data.mix import load_sources
-from remotetune.recipes.data.table import Table
-from remotetune.recipes.hub import local_folder
-from remotetune.recipes.models import Model
-from remotetune.recipes.notes import Notes
-from remotetune.recipes.scratch import Scratch
-from remotetune.recipes.sections import ON_HOST, DataConfig, ModelConfig
+from remotetune.recipes.files import archive
+from remotetune.recipes.files.hub import local_folder
+from remotetune.recipes.files.temporary import Scratch
+from remotetune.recipes.models.lora import CONFIG_FILE
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.models.template_files import ChatTemplate
 
 _UNTIL_EXIT = Scratch()
 

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from remotetune.recipes.data.pack import bin_length, rounded
-from remotetune.recipes.dimensions import Dimensions
+from remotetune.recipes.data.packing import bin_length, rounded
+from remotetune.recipes.distributed.hardware import Site
+from remotetune.recipes.distributed.mesh import MOMENT_BYTES, Meshes, MeshSizes, splits_heads
 from remotetune.recipes.engines.base import head_chunk
-from remotetune.recipes.engines.torch.families import FUSED
-from remotetune.recipes.mesh import MOMENT_BYTES, Meshes, MeshSizes, splits_heads
-from remotetune.recipes.outline import Shapes, targeted
+from remotetune.recipes.models.dimensions import Dimensions
+from remotetune.recipes.models.families import FUSED
+from remotetune.recipes.models.lora_targets import Shapes, targeted
+from remotetune.recipes.planning.run_spec import Run
 from remotetune.recipes.planning.workload import Shape
-from remotetune.recipes.run import Run
-from remotetune.recipes.sites import Site
 
 # Measured on Linux. A CPU's memory also holds the libraries, and JAX's compiler.
 _RUNTIME = {"torch": 600 * 2**20, "jax": 1150 * 2**20}

@@ -5,14 +5,14 @@ from typing import Any
 
 from remotetune.display.text import counted, size
 from remotetune.recipes import tasks
-from remotetune.recipes.bare import without_transformers
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.notices import collected, notice
+from remotetune.recipes.config.lr_schedule import Schedule
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.distributed.hardware import Site
+from remotetune.recipes.messages.notices import collected, notice
+from remotetune.recipes.models.standalone_tokenizer import without_transformers
 from remotetune.recipes.planning.fit import Fit, LengthLimit, refusal
-from remotetune.recipes.run import Run
-from remotetune.recipes.sites import Site
+from remotetune.recipes.planning.run_spec import Run
 from remotetune.recipes.tasks.base import Task
-from remotetune.recipes.training.schedule import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class Plan:
         return ", ".join([*work, f"about {size(self.memory_bytes)}{room} on each device"])
 
     def _repr_html_(self) -> str:
-        from remotetune.recipes.reporting.plans import as_cell
+        from remotetune.recipes.planning.plan_table import as_cell
 
         return as_cell(self)
 

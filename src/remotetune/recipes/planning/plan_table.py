@@ -2,8 +2,8 @@
 
 from remotetune.display import charts, html
 from remotetune.display.text import size
-from remotetune.recipes.mesh import MeshSizes
-from remotetune.recipes.planning.report import Plan
+from remotetune.recipes.distributed.mesh import MeshSizes
+from remotetune.recipes.planning.plan import Plan
 
 
 def rows(plan: Plan, *, with_parts: bool = True) -> list[tuple[str, str]]:

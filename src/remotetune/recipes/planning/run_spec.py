@@ -8,22 +8,23 @@ from functools import cached_property
 from typing import Any, Self
 
 from remotetune.errors import ConfigError, DataError, ModelError
-from remotetune.recipes import engines, fingerprints, tracking
-from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.config import EngineName, TuningConfig
-from remotetune.recipes.data import split
-from remotetune.recipes.data.examples import Examples
+from remotetune.recipes import engines, tracking
+from remotetune.recipes.api.merge import check_mergeable
+from remotetune.recipes.config.lr_schedule import default_learning_rate
+from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
+from remotetune.recipes.data import sampling
+from remotetune.recipes.data.dataset import Table
 from remotetune.recipes.data.labels import choose_labels
-from remotetune.recipes.data.table import Table
-from remotetune.recipes.merge import check_mergeable
-from remotetune.recipes.models import Model
-from remotetune.recipes.outline import Outline, targeted
-from remotetune.recipes.push import check_push
-from remotetune.recipes.shards import check_safetensors
-from remotetune.recipes.sources import Sources
-from remotetune.recipes.training.identity import UNREAD
-from remotetune.recipes.training.schedule import default_learning_rate
-from remotetune.recipes.untrained import untrained_tokens
+from remotetune.recipes.data.tokenized_dataset import Examples
+from remotetune.recipes.models import fingerprints
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.lora_targets import Outline, targeted
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.sharded_weights import check_safetensors
+from remotetune.recipes.models.untrained_tokens import untrained_tokens
+from remotetune.recipes.output.push import check_push
+from remotetune.recipes.output.run_identity import UNREAD
+from remotetune.recipes.planning.inputs import Sources
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _LEARNED_BY = {"classify": "labels", "dpo": "preferences"}
@@ -70,7 +71,7 @@ class Run:
         config = sources.notes.applied_to(config)
         train_rows = eval_rows = Table()
         if sources.data and sources.has_rows(config):
-            train_rows, eval_rows = split.divided(
+            train_rows, eval_rows = sampling.divided(
                 sources.data, sources.eval, config.data, config.seed
             )
         engine = engines.choose(config.engine, on_tpu=on_tpu, installed=installed)
@@ -175,7 +176,7 @@ class Run:
         if numbers and (
             total != len(data)
             if total
-            else numbers != split.held_out(len(data), settings.eval, seed)
+            else numbers != sampling.held_out(len(data), settings.eval, seed)
         ):
             raise DataError(
                 f"{data.facts.name} now gives other rows than when this run began, so those that "
@@ -184,7 +185,7 @@ class Run:
             )
         if numbers == self.held_out_rows:
             return self
-        train_rows, eval_rows = split.divided(data, None, settings, seed, numbers)
+        train_rows, eval_rows = sampling.divided(data, None, settings, seed, numbers)
         return dataclasses.replace(self, train_rows=train_rows, eval_rows=eval_rows)
 
     def make_adapter(self, examples: Examples, outline: Outline) -> Adapter | None:

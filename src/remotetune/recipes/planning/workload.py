@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data import split
-from remotetune.recipes.data.pack import pack
-from remotetune.recipes.data.table import Numbers
+from remotetune.recipes.config.lr_schedule import Schedule
+from remotetune.recipes.config.sections import Packing
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data import sampling
+from remotetune.recipes.data.dataset import Numbers
+from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example
-from remotetune.recipes.sections import Packing
 from remotetune.recipes.tasks.base import Task
-from remotetune.recipes.training.schedule import Schedule
 
 # The rows that are really packed. The others are taken to pack as these do.
 _SAMPLED = 2000
@@ -49,7 +49,7 @@ class Workload:
         rows, config = self.schedule.rows, self.config
         epochs, steps = divmod(self.schedule.steps, self.schedule.steps_per_epoch)
         visits = np.full(rows, epochs)
-        order = split.order(rows, epochs, shuffle=config.data.shuffle, seed=config.seed)
+        order = sampling.order(rows, epochs, shuffle=config.data.shuffle, seed=config.seed)
         visits[order[: steps * config.train.batch_size]] += 1
         return visits
 
@@ -87,7 +87,7 @@ class Workload:
     @cached_property
     def _sample(self) -> list[list[Example]]:
         config, size = self.config, self.config.train.batch_size
-        steps = split.batches(
+        steps = sampling.batches(
             self.schedule.rows, size, shuffle=config.data.shuffle, seed=config.seed
         )
         count = min(self.schedule.steps, max(1, _SAMPLED // size))

@@ -13,10 +13,10 @@ from markupsafe import Markup
 from remotetune.display import charts, html, plots, text
 from remotetune.display.scales import Curves
 from remotetune.errors import ConfigError, OutputError
-from remotetune.recipes.notices import notice
-from remotetune.recipes.reporting import figures
-from remotetune.recipes.reporting.stored import StoredRun, in_words, read_runs
-from remotetune.recipes.training.result import Line, TuningResult
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output.result import Line, TuningResult
+from remotetune.recipes.reporting import summary
+from remotetune.recipes.reporting.load_runs import StoredRun, in_words, read_runs
 
 Named = TuningResult | str | os.PathLike[str]
 
@@ -118,7 +118,7 @@ class Comparison:
         return ["run", *self.runs[0].settings, *(key.removesuffix("_bytes") for key in shown)], rows
 
     def _curves(self, title: str, names: Sequence[str]) -> Curves:
-        each = (figures.curves(run.history, run.metrics)[title] for run in self.runs)
+        each = (summary.curves(run.history, run.metrics)[title] for run in self.runs)
         return dict(zip(names, each, strict=True))
 
 

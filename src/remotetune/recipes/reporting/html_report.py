@@ -7,10 +7,10 @@ from markupsafe import Markup
 
 from remotetune.display import charts, html
 from remotetune.display.text import clock, counted, size
-from remotetune.recipes.mesh import MeshSizes
-from remotetune.recipes.reporting import figures
-from remotetune.recipes.reporting.stored import in_words, settings_of
-from remotetune.recipes.training.result import TuningResult
+from remotetune.recipes.distributed.mesh import MeshSizes
+from remotetune.recipes.output.result import TuningResult
+from remotetune.recipes.reporting import summary
+from remotetune.recipes.reporting.load_runs import in_words, settings_of
 
 _UNSET: tuple[object, ...] = (None, [], {})
 _SCORES = ("Loss", "Eval loss", "Eval accuracy")
@@ -28,7 +28,7 @@ def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
     ]
     return html.page(
         f"{model}, tuned with {config['task']}",
-        html.tiles(figures.outcome(result.metrics)),
+        html.tiles(summary.outcome(result.metrics)),
         _charts(result, *_SCORES, "Learning rate"),
         html.element("h2", "Samples") if result.samples else Markup(),
         _samples(result),
@@ -45,14 +45,14 @@ def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
 def as_cell(result: TuningResult) -> str:
     places = [(result.adapter.name.capitalize(), result.adapter), ("Report", result.report)]
     return html.fragment(
-        html.table([*figures.outcome(result.metrics), *places]),
+        html.table([*summary.outcome(result.metrics), *places]),
         _charts(result, *_SCORES),
         _samples(result),
     )
 
 
 def _charts(result: TuningResult, *titles: str) -> Markup:
-    curves = figures.curves(result.history, result.metrics)
+    curves = summary.curves(result.history, result.metrics)
     return charts.row(*(charts.chart(title, {title: curves[title]}) for title in titles))
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from remotetune import urls
 from remotetune.errors import OutputError
-from remotetune.recipes.config import TuningConfig, setting_fields
-from remotetune.recipes.training.bucket import Bucket
-from remotetune.recipes.training.output import CONFIG, FORMAT_VERSION, METRICS, SUMMARY
-from remotetune.recipes.training.result import Line
+from remotetune.recipes.config.tuning_config import TuningConfig, setting_fields
+from remotetune.recipes.output.bucket import Bucket
+from remotetune.recipes.output.directory import CONFIG, FORMAT_VERSION, METRICS, SUMMARY
+from remotetune.recipes.output.result import Line
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from remotetune.display.scales import Curves
 from remotetune.display.text import counted, size
-from remotetune.recipes.training.result import Line
+from remotetune.recipes.output.result import Line
 
 
 def outcome(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:

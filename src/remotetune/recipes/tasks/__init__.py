@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.table import Table
-from remotetune.recipes.models import Model
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.tasks.classify import Classify
 from remotetune.recipes.tasks.dpo import Dpo

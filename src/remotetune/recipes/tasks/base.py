@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from remotetune.recipes.data.examples import Examples, Tokenizing, Trait
-from remotetune.recipes.data.table import Numbers, Table
+from remotetune.recipes.data.dataset import Numbers, Table
+from remotetune.recipes.data.tokenized_dataset import Examples, Tokenizing, Trait
 from remotetune.recipes.engines.base import Engine, Loss
-from remotetune.recipes.notices import collected, notice
-from remotetune.recipes.tensors import Tensors
-from remotetune.recipes.training.layout import Layout, Step
-from remotetune.recipes.training.samples import Prompt
+from remotetune.recipes.engines.generation import Prompt
+from remotetune.recipes.engines.microbatching import Layout, Step
+from remotetune.recipes.messages.notices import collected, notice
+from remotetune.recipes.models.tensors import Tensors
 
 # Metrics by name.
 Scores = dict[str, float]

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.examples import Tokenizing
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.dataset import Table
 from remotetune.recipes.data.labels import LabelCodec, check_labels
-from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.table import Table
+from remotetune.recipes.data.schemas.row_schemas import Row
+from remotetune.recipes.data.tokenized_dataset import Tokenizing
 from remotetune.recipes.data.tokens import Example
+from remotetune.recipes.engines import generation
 from remotetune.recipes.engines.base import Engine
-from remotetune.recipes.models import Model
+from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.tensors import Tensor
 from remotetune.recipes.tasks.base import Scores, Task
-from remotetune.recipes.tensors import Tensor
-from remotetune.recipes.training import samples
-from remotetune.recipes.training.layout import Layout
 
 
 class Classify(Task):
@@ -39,10 +39,10 @@ class Classify(Task):
         if config.samples is None:
             rows = (self.held_out or self.training).rows
             # Spread out, since such files are often sorted by label.
-            rows = rows[:: max(1, len(rows) // samples.BY_DEFAULT)][: samples.BY_DEFAULT]
+            rows = rows[:: max(1, len(rows) // generation.BY_DEFAULT)][: generation.BY_DEFAULT]
         else:
             rows = [Row(f"Text {number}", text) for number, text in enumerate(config.samples, 1)]
-        self.prompts = [samples.Prompt(row.text or "", [], row.label) for row in rows]
+        self.prompts = [generation.Prompt(row.text or "", [], row.label) for row in rows]
         self.questions = [codec.example(row) for row in rows]
 
     def evaluate(self, engine: Engine, layout: Layout) -> Scores:

@@ -8,20 +8,20 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.examples import Trait
-from remotetune.recipes.data.pairs import pair_example
-from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.table import Table
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.preference_pairs import pair_example
+from remotetune.recipes.data.schemas.row_schemas import Row
+from remotetune.recipes.data.tokenized_dataset import Trait
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.engines.base import Engine, Loss
-from remotetune.recipes.models import Model
-from remotetune.recipes.notices import counting, notice
+from remotetune.recipes.engines.microbatching import Layout, Step
+from remotetune.recipes.messages.notices import counting, notice
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.tensors import Tensor, Tensors
 from remotetune.recipes.tasks.base import Scores
-from remotetune.recipes.tasks.preference import REFERENCE, Preference
+from remotetune.recipes.tasks.dpo_losses import REFERENCE, Preference
 from remotetune.recipes.tasks.sft import Sft
-from remotetune.recipes.tensors import Tensor, Tensors
-from remotetune.recipes.training.layout import Layout, Step
 
 
 class Dpo(Sft):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from remotetune.recipes.sections import DpoConfig
+from remotetune.recipes.config.sections import DpoConfig
 
 # The columns of a `Loss`'s terms. Runs alternate: chosen, rejected.
 WEIGHT, REFERENCE, PER_TOKEN = range(3)

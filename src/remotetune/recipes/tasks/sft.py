@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data.examples import Tokenizing
-from remotetune.recipes.data.shapes import Row
-from remotetune.recipes.data.table import Table
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.schemas.row_schemas import Row
+from remotetune.recipes.data.tokenized_dataset import Tokenizing
 from remotetune.recipes.data.tokens import Example
+from remotetune.recipes.engines import generation
 from remotetune.recipes.engines.base import Engine, Sampling
-from remotetune.recipes.models import Model
-from remotetune.recipes.notices import notice
+from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.tasks.base import Task
-from remotetune.recipes.training import samples
-from remotetune.recipes.training.layout import Layout
 
 
 class Sft(Task):
@@ -34,10 +34,10 @@ class Sft(Task):
             self._tokenize, self._key, codec.max_length, skips, codec.prefetched
         )
         super().__init__(tokenizing, train_rows, eval_rows)
-        self._asking = samples.Asking.like(train_rows or eval_rows, config.data, codec)
+        self._asking = generation.Asking.like(train_rows or eval_rows, config.data, codec)
         self._systems = {table.facts.system for table in (train_rows, eval_rows) if table}
         rows = (self.held_out or self.training).rows
-        self.prompts = samples.choose_prompts(config, rows, codec, self._asking)
+        self.prompts = generation.choose_prompts(config, rows, codec, self._asking)
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class Sft(Task):
 
     def answers(self, engine: Engine, layout: Layout) -> list[str]:
         sampling = Sampling(self._config.sample_tokens, self._codec.end_tokens)
-        return samples.answers(engine, self._codec, self.prompts, sampling)
+        return generation.answers(engine, self._codec, self.prompts, sampling)
 
     @property
     def _key(self) -> list[object]:

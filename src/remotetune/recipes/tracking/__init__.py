@@ -6,17 +6,17 @@ from importlib.util import find_spec
 from types import TracebackType
 from typing import Any, Self
 
+from remotetune.env_vars import user_variables
 from remotetune.errors import missing_extra
-from remotetune.recipes.config import TrackerName, TuningConfig
-from remotetune.recipes.notices import notice
-from remotetune.recipes.team import Team, place_on_host
+from remotetune.recipes.config.tuning_config import TrackerName, TuningConfig
+from remotetune.recipes.distributed.process_group import Team, place_on_host
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output.checkpoint import State
+from remotetune.recipes.output.directory import OutputFolder
+from remotetune.recipes.output.result import Line, TuningResult
 from remotetune.recipes.tracking import mlflow, tensorboard, wandb
+from remotetune.recipes.tracking.background import Courier
 from remotetune.recipes.tracking.base import TrackedRun, Tracker
-from remotetune.recipes.tracking.courier import Courier
-from remotetune.recipes.training.checkpoint import State
-from remotetune.recipes.training.output import OutputFolder
-from remotetune.recipes.training.result import Line, TuningResult
-from remotetune.variables import user_variables
 
 # What says where to track and is no credential. A job gets these without being asked.
 ADDRESSES: dict[TrackerName, tuple[str, ...]] = {

@@ -5,9 +5,9 @@ import re
 import threading
 import time
 
-from remotetune.recipes.notices import notice
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output.result import Line, TuningResult
 from remotetune.recipes.tracking.base import Tracker
-from remotetune.recipes.training.result import Line, TuningResult
 
 SECONDS_BETWEEN_TRIES = 30.0
 # How long the end of a run waits for the last metrics, and then for a model's upload.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.training.result import Line, TuningResult
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.output.result import Line, TuningResult
 
 
 @dataclass(frozen=True)

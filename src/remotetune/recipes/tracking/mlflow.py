@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import MlflowConfig
+from remotetune.env_vars import user_variables
+from remotetune.recipes.config.sections import MlflowConfig
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output.directory import MERGED
+from remotetune.recipes.output.result import Line, TuningResult
 from remotetune.recipes.tracking.base import TrackedRun, numbers
-from remotetune.recipes.training.output import MERGED
-from remotetune.recipes.training.result import Line, TuningResult
-from remotetune.variables import user_variables
 
 _ID_TAG = "remotetune.run_id"
 _SECONDS_FOR_THE_FIRST_HOST = 20

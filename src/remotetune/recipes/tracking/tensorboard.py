@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from remotetune.recipes.output.directory import TENSORBOARD
+from remotetune.recipes.output.result import Line, TuningResult
 from remotetune.recipes.tracking.base import TrackedRun, numbers
-from remotetune.recipes.training.output import TENSORBOARD
-from remotetune.recipes.training.result import Line, TuningResult
 
 
 class TensorBoard:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from remotetune.recipes.notices import notice
+from remotetune.env_vars import user_variables
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output.result import Line, TuningResult
 from remotetune.recipes.tracking.base import TrackedRun, numbers
-from remotetune.recipes.training.result import Line, TuningResult
-from remotetune.variables import user_variables
 
 _SECONDS_TO_CONNECT = 25
 _SECONDS_TO_FINISH = 60

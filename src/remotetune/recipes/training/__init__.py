@@ -1,1 +1,1 @@
-"""The one training loop, and the output folder that it fills."""
+"""One run: its set-up, the training loop, checkpointing and what it leaves."""

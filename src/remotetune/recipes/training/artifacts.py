@@ -5,23 +5,24 @@ import shutil
 import statistics
 from typing import Any
 
-from remotetune.disks import when_there_is_room
 from remotetune.errors import RemoteTuneError
-from remotetune.recipes import export, folders, tensors
-from remotetune.recipes.adapter import REFERENCE_FILE, Adapter
+from remotetune.full_disk import when_there_is_room
+from remotetune.recipes.api.merge import write_merged
 from remotetune.recipes.engines.base import Engine
-from remotetune.recipes.hub import Repository
-from remotetune.recipes.merge import write_merged
-from remotetune.recipes.notes import Notes
-from remotetune.recipes.notices import notice
-from remotetune.recipes.reporting import report
-from remotetune.recipes.run import Run
-from remotetune.recipes.training import output
-from remotetune.recipes.training.checkpoint import State
+from remotetune.recipes.files import atomic
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.models import export, tensors
+from remotetune.recipes.models.lora import REFERENCE_FILE, Adapter
+from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.output import directory
+from remotetune.recipes.output.checkpoint import State
+from remotetune.recipes.output.directory import OutputFolder
+from remotetune.recipes.output.result import ADAPTER, MODEL, Sample, TuningResult
+from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.reporting import html_report
 from remotetune.recipes.training.loop import Loop
 from remotetune.recipes.training.model_card import model_card
-from remotetune.recipes.training.output import OutputFolder
-from remotetune.recipes.training.result import ADAPTER, MODEL, Sample, TuningResult
 
 
 def save_weights(run: Run, loop: Loop, notes: Notes, folder: OutputFolder) -> None:
@@ -60,30 +61,30 @@ def describe(
         Sample(prompt.shown, state.answers_before.get(prompt.shown, ""), answer, prompt.expected)
         for prompt, answer in zip(task.prompts, answers, strict=True)
     ]
-    folder.write(output.SAMPLES, [dataclasses.asdict(sample) for sample in answered])
+    folder.write(directory.SAMPLES, [dataclasses.asdict(sample) for sample in answered])
     summary = _summary(run, loop, state)
     card = folder.path / _weights_folder(engine) / "README.md"
     card.write_text(model_card(run, notes, engine.dtype, summary), "utf-8")
     result = TuningResult(folder.path, summary, state.history, answered)
-    result.report.write_text(report.as_page(result, folder.read(output.CONFIG)), "utf-8")
-    folder.write(output.SUMMARY, summary)
+    result.report.write_text(html_report.as_page(result, folder.read(directory.CONFIG)), "utf-8")
+    folder.write(directory.SUMMARY, summary)
 
 
 def merge(run: Run, folder: OutputFolder) -> None:
     """From the files of a finished run, so that a failure here costs no training."""
-    merged = folder.path / output.MERGED
+    merged = folder.path / directory.MERGED
     if run.config.merge and not run.config.lora.rank:
         notice(f"There is nothing to merge, since {MODEL}/ is a whole model.")
     if not folder.lacks_merge(run.config):
         return
     adapter = Repository(str(folder.path / ADAPTER), None)
-    model = run.at_revision(folder.read(output.CONFIG)["model"]["revision"]).model
-    for torn in folder.path.glob(f".{output.MERGED}.*"):  # From a try that was killed.
+    model = run.at_revision(folder.read(directory.CONFIG)["model"]["revision"]).model
+    for torn in folder.path.glob(f".{directory.MERGED}.*"):  # From a try that was killed.
         shutil.rmtree(torn, ignore_errors=True)
 
     def write() -> None:
-        whole = folder.path / f".{output.MERGED}.whole" if merged.exists() else merged
-        with folders.writing(whole, overwrite=False) as (partial, _):
+        whole = folder.path / f".{directory.MERGED}.whole" if merged.exists() else merged
+        with atomic.writing(whole, overwrite=False) as (partial, _):
             tuned = dataclasses.replace(model, vocabulary=adapter)
             write_merged(tuned, Adapter.load(adapter.name), "float32", partial)
         if whole != merged:  # What is there stays, since it may be the user's.

@@ -10,17 +10,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from remotetune.env_vars import JOB_OUTPUT
 from remotetune.errors import OutputError
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.notices import notice
-from remotetune.recipes.sections import seconds_in
-from remotetune.recipes.team import Team
-from remotetune.recipes.training import mirror
-from remotetune.recipes.training.checkpoint import Checkpoint, State, step_of
-from remotetune.recipes.training.output import OutputFolder
-from remotetune.recipes.training.schedule import Schedule
-from remotetune.recipes.training.stopping import Stopped
-from remotetune.variables import JOB_OUTPUT
+from remotetune.recipes.config.lr_schedule import Schedule
+from remotetune.recipes.config.sections import seconds_in
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.distributed.preemption import Stopped
+from remotetune.recipes.distributed.process_group import Team
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output import sync
+from remotetune.recipes.output.checkpoint import Checkpoint, State, step_of
+from remotetune.recipes.output.directory import OutputFolder
 
 _BY_DEFAULT = "10m"
 # Sampling and merging follow the last step, and a stop there should not cost more than this.
@@ -60,7 +60,7 @@ class Saver:
     def __enter__(self) -> Self:
         if self._folder.bucket:  # One that was passed over must not count among those kept.
             with contextlib.suppress(OutputError):
-                mirror.prune(self._folder, self._state.step, self._keep)
+                sync.prune(self._folder, self._state.step, self._keep)
         return self
 
     def __exit__(
@@ -132,12 +132,12 @@ class Saver:
                     self._uploader = None
                     return
             self._send(path)
-            mirror.try_publishing(self._folder)
+            sync.try_publishing(self._folder)
 
     def _send(self, path: Path) -> bool:
         try:
-            mirror.publish_checkpoint(self._folder, path)
-            mirror.prune(self._folder, self._state.step, self._keep)
+            sync.publish_checkpoint(self._folder, path)
+            sync.prune(self._folder, self._state.step, self._keep)
         except OutputError as error:
             notice(f"Warning: {error}\n  The checkpoint is kept in {path}.")
             return False

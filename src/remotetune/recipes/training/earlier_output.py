@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from remotetune import urls
+from remotetune.env_vars import job_work_folders
 from remotetune.errors import OutputError
-from remotetune.recipes.run import Run
-from remotetune.recipes.sections import ON_HOST
-from remotetune.recipes.team import place_in_launch
-from remotetune.recipes.training.identity import differences
-from remotetune.recipes.training.output import CONFIG, JOB, OURS, STAMP, SUMMARY, OutputFolder
-from remotetune.variables import job_work_folders
+from remotetune.recipes.config.sections import ON_HOST
+from remotetune.recipes.distributed.process_group import place_in_launch
+from remotetune.recipes.output.directory import CONFIG, JOB, OURS, STAMP, SUMMARY, OutputFolder
+from remotetune.recipes.output.run_identity import differences
+from remotetune.recipes.planning.run_spec import Run
 
 # A run that is tried on other hardware is a new one, unless its output is named.
 _PLACE = ("target", "accelerator", "device")

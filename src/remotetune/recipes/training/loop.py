@@ -13,17 +13,17 @@ import numpy as np
 
 from remotetune.display.status import TRAINING
 from remotetune.errors import TrainingError
-from remotetune.recipes.config import TuningConfig
-from remotetune.recipes.data import split
+from remotetune.recipes.config.lr_schedule import Schedule
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data import sampling
 from remotetune.recipes.engines.base import Engine
-from remotetune.recipes.notices import notice
+from remotetune.recipes.engines.microbatching import Layout, Step
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output.checkpoint import State
+from remotetune.recipes.output.result import Line, finite
 from remotetune.recipes.tasks.base import Scores, Task
-from remotetune.recipes.training.checkpoint import State
-from remotetune.recipes.training.layout import Layout, Step
+from remotetune.recipes.training.checkpointer import Saver
 from remotetune.recipes.training.progress import Progress
-from remotetune.recipes.training.result import Line, finite
-from remotetune.recipes.training.saver import Saver
-from remotetune.recipes.training.schedule import Schedule
 
 MOST_SKIPS_IN_A_ROW = 10
 # float16 gradients are scaled up so that they do not round to zero.
@@ -46,7 +46,7 @@ class Loop:
     def batches(self, start: int, stop: int) -> Iterator[list[int]]:
         """The rows of each step after `start`, up to `stop`."""
         config, rows = self.config, len(self.task.training)
-        order = split.batches(
+        order = sampling.batches(
             rows, config.train.batch_size, shuffle=config.data.shuffle, seed=config.seed
         )
         return itertools.islice(order, start, min(stop, self.schedule.steps))

@@ -5,13 +5,13 @@ from typing import Any
 
 import yaml
 
-from remotetune.recipes.data.dialect import QUESTION
-from remotetune.recipes.data.shapes import Row, question
+from remotetune.recipes.data.schemas.row_schemas import Row, question
+from remotetune.recipes.data.templates.dialect import QUESTION
 from remotetune.recipes.data.tokenize import Codec
-from remotetune.recipes.notes import Notes
-from remotetune.recipes.quantisation import HEAD_MODULES
-from remotetune.recipes.reporting import figures
-from remotetune.recipes.run import Run
+from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.models.quantization import HEAD_MODULES
+from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.reporting.summary import evaluation
 
 _FOLDER = '"path/to/this/folder"'
 
@@ -31,7 +31,7 @@ def model_card(run: Run, notes: Notes, dtype: str, summary: dict[str, Any]) -> s
         "Steps": f"{summary['steps']:,}, of {config.train.batch_size} rows each",
         "Engine": run.engine + f", on {notes.quantize} weights" * (notes.quantize != "none"),
     }
-    facts.update(figures.evaluation(summary))
+    facts.update(evaluation(summary))
     title = "LoRA adapter for" if is_adapter else "Tuned from"
     lines = _loading(run, notes, dtype)
     if run.labels:

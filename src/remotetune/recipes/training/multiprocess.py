@@ -20,8 +20,8 @@ import cloudpickle
 
 from remotetune.cores import usable_cores
 from remotetune.errors import RemoteTuneError, TrainingError, WorkerLostError
-from remotetune.recipes.team import place_in_launch
-from remotetune.recipes.training.stopping import Stopped, handling_sigterm
+from remotetune.recipes.distributed.preemption import Stopped, handling_sigterm
+from remotetune.recipes.distributed.process_group import place_in_launch
 
 T = TypeVar("T")
 

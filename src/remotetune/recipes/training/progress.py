@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from remotetune.display.board import board
 from remotetune.display.status import FINISHED, TRAINING, Points, Status
-from remotetune.recipes.training.checkpoint import State
-from remotetune.recipes.training.result import Line
+from remotetune.recipes.output.checkpoint import State
+from remotetune.recipes.output.result import Line
 
 _SECONDS_BETWEEN_STATUSES = 0.2
 _SECONDS_BETWEEN_LINES = 5

@@ -6,12 +6,12 @@ from importlib import metadata
 from typing import Any
 
 from remotetune import urls
-from remotetune.recipes.notes import FORMER_MAX_LENGTH, Notes
-from remotetune.recipes.run import Run
+from remotetune.recipes.models.notes import FORMER_MAX_LENGTH, Notes
+from remotetune.recipes.output.directory import FORMAT_VERSION
+from remotetune.recipes.output.run_identity import is_former
+from remotetune.recipes.planning.run_spec import Run
 from remotetune.recipes.tasks.base import Task
-from remotetune.recipes.training.identity import is_former
 from remotetune.recipes.training.loop import Loop
-from remotetune.recipes.training.output import FORMAT_VERSION
 from remotetune.version import __version__
 
 _PACKAGES = {

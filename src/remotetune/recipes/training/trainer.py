@@ -8,29 +8,33 @@ import os
 import tempfile
 from pathlib import Path
 
-from remotetune.disks import when_there_is_room
 from remotetune.display.text import size
-from remotetune.recipes import engines, example, export, mesh, tasks, tracking
+from remotetune.full_disk import when_there_is_room
+from remotetune.recipes import engines, tasks, tracking
+from remotetune.recipes.config import example
+from remotetune.recipes.distributed import mesh
+from remotetune.recipes.distributed.preemption import Stopped, exit_as_terminated
+from remotetune.recipes.distributed.process_group import Team, place_on_host
 from remotetune.recipes.engines.base import Engine, EngineSetup
-from remotetune.recipes.memory import explaining_memory_errors
-from remotetune.recipes.noise import quiet
-from remotetune.recipes.notices import notice
+from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.messages.library_logs import quiet
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.messages.oom import explaining_memory_errors
+from remotetune.recipes.models import export
+from remotetune.recipes.output import directory, sync
+from remotetune.recipes.output.bucket_lock import Lease
+from remotetune.recipes.output.checkpoint import Checkpoint, State
+from remotetune.recipes.output.directory import OutputFolder
+from remotetune.recipes.output.push import push_result
+from remotetune.recipes.output.result import Line, TuningResult, finite
+from remotetune.recipes.output.run_identity import is_former
 from remotetune.recipes.planning.fit import Fit
-from remotetune.recipes.push import push_result
-from remotetune.recipes.run import Run
+from remotetune.recipes.planning.run_spec import Run
 from remotetune.recipes.tasks.base import Task
-from remotetune.recipes.team import Team, place_on_host
-from remotetune.recipes.training import mirror, output, products, provenance, spawn
-from remotetune.recipes.training.checkpoint import Checkpoint, State
-from remotetune.recipes.training.identity import is_former
-from remotetune.recipes.training.layout import Layout
-from remotetune.recipes.training.lease import Lease
+from remotetune.recipes.training import artifacts, multiprocess, provenance
+from remotetune.recipes.training.checkpointer import Saver
 from remotetune.recipes.training.loop import Loop
-from remotetune.recipes.training.output import OutputFolder
 from remotetune.recipes.training.progress import Progress
-from remotetune.recipes.training.result import Line, TuningResult, finite
-from remotetune.recipes.training.saver import Saver
-from remotetune.recipes.training.stopping import Stopped, exit_as_terminated
 
 _TOKENS_SHOWN = 20
 
@@ -40,7 +44,7 @@ def carry_out(run: Run, folder: OutputFolder) -> TuningResult:
     count = engines.processes_on_host(run.engine, run.config)
     try:
         if count > 1:
-            return spawn.on_each_device(functools.partial(_take_part, run, folder), count)
+            return multiprocess.on_each_device(functools.partial(_take_part, run, folder), count)
         return _take_part(run, folder)
     except Stopped:
         exit_as_terminated()
@@ -58,14 +62,14 @@ def _take_part(run: Run, folder: OutputFolder, meeting: Path | None = None) -> T
         claim = stack.enter_context(contextlib.ExitStack())
 
         def is_finished() -> bool:
-            mirror.fetch(folder, run.identity, checkpoints=False)
+            sync.fetch(folder, run.identity, checkpoints=False)
             if folder.check(run.identity):
                 return True
             when_there_is_room(lambda: claim.enter_context(folder.claimed()), notice)
             if folder.bucket:
                 claim.enter_context(Lease(folder.bucket))
             # Another run may have come and gone before the claim.
-            mirror.fetch(folder, run.identity, checkpoints=True)
+            sync.fetch(folder, run.identity, checkpoints=True)
             return bool(folder.check(run.identity))
 
         try:
@@ -85,11 +89,11 @@ def _merge_later(run: Run, folder: OutputFolder, claim: contextlib.ExitStack) ->
     claim.close()
     if folder.lacks_merge(run.config):
         with folder.claimed():
-            products.merge(run, folder)
+            artifacts.merge(run, folder)
 
 
 def _publish(run: Run, folder: OutputFolder) -> TuningResult:
-    mirror.publish(folder)
+    sync.publish(folder)
     result = folder.result()
     push_result(result, run.config.push_to_hub)
     return result
@@ -97,7 +101,7 @@ def _publish(run: Run, folder: OutputFolder) -> TuningResult:
 
 def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> None:
     saved = _last_checkpoint(folder, team)
-    run = run.as_begun(team.by_leader(lambda: folder.read(output.CONFIG))) if saved else run
+    run = run.as_begun(team.by_leader(lambda: folder.read(directory.CONFIG))) if saved else run
     # The hosts' clocks may show different days.
     run = dataclasses.replace(run, model=run.model.dated(team.broadcast(run.model.template_date)))
     config = run.config
@@ -132,8 +136,8 @@ def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> No
         notice(f"Resuming after step {state.step}.")
     else:
         folder.set_aside_unfinished()
-        when_there_is_room(lambda: folder.write(output.CONFIG, settings), notice)
-        team.by_leader(lambda: mirror.publish(folder))  # A bucket that cannot be written shows now.
+        when_there_is_room(lambda: folder.write(directory.CONFIG, settings), notice)
+        team.by_leader(lambda: sync.publish(folder))  # A bucket that cannot be written shows now.
         state = _begin(run, loop)
 
     def snapshot() -> Checkpoint:
@@ -149,23 +153,23 @@ def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> No
             loop.layout.stop.watching(),
             Saver(folder, state, snapshot, config, team) as saver,
         ):
-            loop.run(state, record, saver, folder.path / output.PROFILE)
+            loop.run(state, record, saver, folder.path / directory.PROFILE)
         # Saved before anything else can fail.
         progress.phase("saving")
-        products.save_weights(run, loop, notes, folder)
-        team.by_leader(lambda: mirror.try_publishing(folder))
+        artifacts.save_weights(run, loop, notes, folder)
+        team.by_leader(lambda: sync.try_publishing(folder))
         answers = _answers(loop)
 
         def conclude() -> None:
             finished = run, loop, notes, state, answers, folder
-            when_there_is_room(lambda: products.describe(*finished), notice)
+            when_there_is_room(lambda: artifacts.describe(*finished), notice)
             trackers.finish(folder.result())
             if config.merge:
                 progress.phase("merging")
             try:
-                products.merge(run, folder)
+                artifacts.merge(run, folder)
             finally:
-                mirror.try_publishing(folder)
+                sync.try_publishing(folder)
 
         team.by_leader(conclude)
 

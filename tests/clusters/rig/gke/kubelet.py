@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from remotetune.execution.host.chip_check import STAND_INS
+from remotetune.execution.host.worker.accelerator_check import STAND_INS
 
 from .client import Client, now, pod_path, tell
 from .containers import Container, image_folder

@@ -5,16 +5,17 @@ import os
 import time
 from pathlib import Path
 
-from remotetune.execution import protocol
-from remotetune.execution.host import failures, locks, sealing, slurm
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.protocol import JobStatus, State
+from remotetune.execution.host.system import slurm_commands
+from remotetune.execution.jobs import failures, protocol, secret_split
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.protocol import JobStatus, State
+from remotetune.execution.storage import locks
 
 # Our own conclusion about a job that left no final state. One that appears later overrules it.
 _ENDING = "ending.json"
 
 
-def state(folder: Path, queue: slurm.Queue) -> State:
+def state(folder: Path, queue: slurm_commands.Queue) -> State:
     # The function may have made part of a removed folder anew.
     if not any((folder / name).exists() for name in (protocol.STATE, protocol.SPEC)):
         return failures.removed(str(folder)).as_state()
@@ -25,11 +26,11 @@ def state(folder: Path, queue: slurm.Queue) -> State:
         return stored
     if (folder / _ENDING).exists():
         return State.load(folder / _ENDING)
-    if (folder / slurm.NUMBER).exists():
+    if (folder / slurm_commands.NUMBER).exists():
         if isinstance(answer := queue.state(folder, stored), State):
             return answer
-        failure = slurm.ending(answer, began=(folder / protocol.PROGRESS).exists())
-    elif (folder / slurm.OPTIONS).exists() and _is_fresh(folder / protocol.STATE):
+        failure = slurm_commands.ending(answer, began=(folder / protocol.PROGRESS).exists())
+    elif (folder / slurm_commands.OPTIONS).exists() and _is_fresh(folder / protocol.STATE):
         return stored  # Another login node is installing, and locks may not reach across.
     elif errors.exists() or (folder / protocol.CANCEL).exists():
         killed = "its supervisor was killed, or the machine restarted. Submit it again."
@@ -51,7 +52,7 @@ def give_up(folder: Path, failure: Failure) -> State:
     said = errors.read_text(errors="replace")[-2000:] if errors.exists() else ""
     state = failure.as_state(suffix=f"\n{said}".rstrip())
     with contextlib.suppress(OSError):  # A full disk may be what ended it.
-        (folder / sealing.PAD).unlink(missing_ok=True)
+        (folder / secret_split.PAD).unlink(missing_ok=True)
         state.save(folder / _ENDING)
     return state
 

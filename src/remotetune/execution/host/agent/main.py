@@ -21,17 +21,20 @@ from typing import TYPE_CHECKING
 
 from remotetune.cores import usable_cores
 from remotetune.errors import JobNotFoundError, TargetError
-from remotetune.execution import interpreter, protocol, wire, writing
-from remotetune.execution.host import locks, logout, outputs, sealing, slurm, standing, warm
-from remotetune.execution.host.cleanup import Cleanup, Force, Pruned
-from remotetune.execution.host.disk import Disk, Entry
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.hardware import Chip, find_chips
-from remotetune.execution.protocol import JobStatus, Packages, Spec, State, Variables
+from remotetune.execution.host.agent import job_state, linger
+from remotetune.execution.host.agent.prune import Cleanup, Force, Pruned
+from remotetune.execution.host.system import slurm_commands, warm_pool
+from remotetune.execution.host.system.hardware import Chip, find_chips
+from remotetune.execution.jobs import outputs, protocol, secret_split
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.protocol import JobStatus, Packages, Spec, State, Variables
+from remotetune.execution.storage import atomic, locks
+from remotetune.execution.storage.file_service import Disk, Entry
+from remotetune.execution.transport import interpreter, rpc
 
 # Every caller and every new connection waits for this module, so it imports little at first.
 if TYPE_CHECKING:
-    from remotetune.execution.host.fleets.peers import Listener
+    from remotetune.execution.host.supervisor.allocators.ssh import Listener
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Facts:
 def main() -> None:
     gc.freeze()  # The caller waits for our exit, which then has less to collect.
     agent = Agent(Path(sys.argv[1]), os.environ, is_login=True)
-    wire.serve_streams(agent, sys.stdin.buffer, sys.stdout.buffer)
+    rpc.serve_streams(agent, sys.stdin.buffer, sys.stdout.buffer)
 
 
 class Agent(Disk):
@@ -56,7 +59,7 @@ class Agent(Disk):
         super().__init__(home)
         self._shelter: list[str] | None = None if is_login else []
         self._environ = environ
-        self._queue = slurm.Queue()
+        self._queue = slurm_commands.Queue()
         self._listeners: dict[str, Listener] = {}
 
     def facts(self) -> Facts:
@@ -77,12 +80,12 @@ class Agent(Disk):
     def shelter(self) -> list[str]:
         """What a job's command needs before it to outlast the login. Raises if nothing would do."""
         if self._shelter is None:
-            self._shelter = logout.shelter(self._environ)
+            self._shelter = linger.shelter(self._environ)
         return self._shelter
 
     def create(self, spec: Spec) -> str:
         """Make the job's folder, and return its `location`."""
-        folder = writing.private(self._home / "jobs", spec.job_id)
+        folder = atomic.private(self._home / "jobs", spec.job_id)
         (folder / protocol.OUTPUT).mkdir(exist_ok=True)
         (folder / protocol.LOG).touch()
         spec.save(folder / protocol.SPEC)
@@ -90,9 +93,9 @@ class Agent(Disk):
 
     def listen(self, location: str) -> list[tuple[str, int]]:
         """Let the job's other hosts `join`, until `launch`."""
-        from remotetune.execution.host.fleets import peers
+        from remotetune.execution.host.supervisor.allocators import ssh
 
-        self._listeners[location] = peers.Listener()
+        self._listeners[location] = ssh.Listener()
         return self._listeners[location].addresses
 
     def stop_listening(self, location: str) -> None:
@@ -103,17 +106,17 @@ class Agent(Disk):
         self, addresses: list[tuple[str, int]], key: bytes, variables: Variables | None
     ) -> None:
         """Start a node for a job on another host. With no variables, only try the connection."""
-        from remotetune.execution.host.fleets import peers
+        from remotetune.execution.host.supervisor.allocators import ssh
 
-        with peers.connect(addresses, key) as connection:
+        with ssh.connect(addresses, key) as connection:
             if variables:
                 link = connection.fileno()
-                command = interpreter.python_command(peers.__name__, self._home)
+                command = interpreter.python_command(ssh.__name__, self._home)
                 message = (link, key, variables)
                 self._detach(self.shelter(), command, message, subprocess.DEVNULL, [link])
 
     def leave_pad(self, location: str, pad: bytes) -> None:
-        Path(location, sealing.PAD).write_bytes(pad)
+        Path(location, secret_split.PAD).write_bytes(pad)
 
     def hand_over(self, location: str, variables: Variables | str) -> bool:
         """Give the job to warm workers, if any wait for its like. Text is sealed variables."""
@@ -121,14 +124,14 @@ class Agent(Disk):
         if (folder / protocol.STATE).exists():
             return True
         if isinstance(variables, str):
-            if not (folder / sealing.PAD).exists():  # This call has come before.
+            if not (folder / secret_split.PAD).exists():  # This call has come before.
                 return False
-            variables = sealing.join(folder, variables)
-            (folder / sealing.PAD).unlink()
-        return warm.hand_over(folder, variables)
+            variables = secret_split.join(folder, variables)
+            (folder / secret_split.PAD).unlink()
+        return warm_pool.hand_over(folder, variables)
 
     def free_chips(self) -> None:
-        warm.dismiss(self._home, with_chips=True)
+        warm_pool.dismiss(self._home, with_chips=True)
 
     def launch(self, location: str, variables: Variables, keys: Sequence[bytes] = ()) -> None:
         """Start the supervisor, with a key for each other host."""
@@ -140,45 +143,47 @@ class Agent(Disk):
             joined = self._listeners.pop(location).accept(keys) if keys else []
             links = [stack.enter_context(connection).fileno() for connection in joined]
             message = (variables, list(zip(links, keys, strict=True)))
-            self._start(self.shelter(), Path(location), "supervisor", message, links)
+            self._start(self.shelter(), Path(location), "main", message, links)
 
     def submit(self, location: str, variables: Variables, options: list[str]) -> None:
         """Have the job queued on Slurm."""
         if os.path.exists(Path(location, protocol.STATE)):
             return
-        Path(location, slurm.OPTIONS).write_text(json.dumps(options))
+        Path(location, slurm_commands.OPTIONS).write_text(json.dumps(options))
         try:
             shelter = self.shelter()
         except TargetError:  # Once Slurm has the job, the login no longer matters.
-            if submitter := self._start([], Path(location), "submitter", variables):
+            if submitter := self._start([], Path(location), "slurm_submit", variables):
                 submitter.wait()
         else:
-            self._start(shelter, Path(location), "submitter", variables)
+            self._start(shelter, Path(location), "slurm_submit", variables)
 
     def entrypoint(self, location: str, pad: bytes, request: str) -> list[str]:
         """The command with which Ray starts the supervisor."""
         self.leave_pad(location, pad)
         State(JobStatus.QUEUED).save(Path(location, protocol.STATE))
         arguments = (location, self._environ["REMOTETUNE_RAY_PYTHON"], request)
-        return interpreter.python_command("remotetune.execution.host.fleets.ray", *arguments)
+        return interpreter.python_command(
+            "remotetune.execution.host.supervisor.allocators.ray", *arguments
+        )
 
     def state(self, location: str) -> State:
-        return standing.state(Path(location), self._queue)
+        return job_state.state(Path(location), self._queue)
 
     def exists(self, location: str) -> bool:
         return os.path.isdir(location)
 
     def give_up(self, location: str, failure: Failure) -> State:
-        return standing.give_up(Path(location), failure)
+        return job_state.give_up(Path(location), failure)
 
     def stop(self, location: str) -> None:
         Path(location, protocol.CANCEL).touch()
-        if os.path.exists(Path(location, slurm.NUMBER)):
+        if os.path.exists(Path(location, slurm_commands.NUMBER)):
             # A finished job's allocation may be running the next.
             if State.load(Path(location, protocol.STATE)).finished:
                 return
             with contextlib.suppress(TargetError):  # It may just have ended.
-                slurm.cancel(Path(location))
+                slurm_commands.cancel(Path(location))
 
     def discard(self, location: str) -> None:
         """Take back a job whose submission broke off."""
@@ -206,12 +211,12 @@ class Agent(Disk):
         return cleanup.run(self.state, force=force)
 
     def rehearse(self, packages: Packages, variables: Variables) -> None:
-        from remotetune.execution.host.installer import Installer
+        from remotetune.execution.host.node.installer import Installer
 
         Installer(self._home, packages, variables, self._environ).rehearse()
 
     def ask_slurm(self, *command: str, script: str = "") -> str:
-        return slurm.run(*command, script=script)
+        return slurm_commands.run(*command, script=script)
 
     def _start(
         self,
@@ -221,7 +226,9 @@ class Agent(Disk):
         message: object,
         links: Sequence[int] = (),
     ) -> subprocess.Popen[bytes] | None:
-        command = interpreter.python_command(f"remotetune.execution.host.{module}", folder)
+        command = interpreter.python_command(
+            f"remotetune.execution.host.supervisor.{module}", folder
+        )
         # The child inherits the lock, so there is no moment at which the job looks dead.
         with locks.holding(folder / protocol.SUPERVISOR_LOG) as errors:
             if (folder / protocol.STATE).exists():  # A warm worker had it before a reconnection.
@@ -251,7 +258,7 @@ class Agent(Disk):
         with process.stdin:
             pickle.dump(message, process.stdin)
         if shelter:
-            logout.wait_until_sheltered(process)
+            linger.wait_until_sheltered(process)
         threading.Thread(target=process.wait, daemon=True).start()  # Leaves no zombie.
         return process
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from remotetune.errors import RemoteTuneError
-from remotetune.execution import content, protocol
-from remotetune.execution.host import locks, outputs
-from remotetune.execution.host.shelf import Shelf
-from remotetune.execution.protocol import Spec, State
+from remotetune.execution.jobs import outputs, protocol
+from remotetune.execution.jobs.protocol import Spec, State
+from remotetune.execution.storage import digests, locks
+from remotetune.execution.storage.blob_store import Shelf
 
 # A folder with no state is an upload, which a slow connection may keep going for this long.
 _UPLOAD_SECONDS = 24 * 3600
@@ -117,7 +117,7 @@ class Cleanup:
 
     def _remove(self, paths: Iterable[Path]) -> None:
         for path in paths:
-            for stat in (file.lstat() for file in (path, *content.entries(path))):
+            for stat in (file.lstat() for file in (path, *digests.entries(path))):
                 if stat.st_ino not in self._counted:
                     self._counted.add(stat.st_ino)
                     self._result.freed_bytes += stat.st_size

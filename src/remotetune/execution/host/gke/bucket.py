@@ -20,7 +20,7 @@ from google.cloud.storage.exceptions import DataCorruption
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from remotetune.errors import DisconnectedError, UnreachableError
-from remotetune.execution import content
+from remotetune.execution.storage import digests
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -196,12 +196,12 @@ def _hashes(file: IO[bytes], size: int) -> tuple[str, bytes]:
     md5 = hashlib.md5(usedforsecurity=False)
 
     def blocks() -> Iterator[bytes]:
-        for block in content.blocks(file, size):
+        for block in digests.blocks(file, size):
             md5.update(block)
             yield block
 
     file.seek(0)
-    return content.checksum_of(blocks()), md5.digest()
+    return digests.checksum_of(blocks()), md5.digest()
 
 
 class _Start:

@@ -20,22 +20,22 @@ from pathlib import Path
 from typing import NoReturn
 
 from remotetune.errors import RemoteTuneError, TargetError, UnreachableError
-from remotetune.execution import protocol, writing
-from remotetune.execution.host import failures
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.fleets import gke, peers
-from remotetune.execution.host.gke import pods, uploads
-from remotetune.execution.host.gke.api import Api
+from remotetune.execution.host.gke import pod_status, uploads
 from remotetune.execution.host.gke.bucket import Bucket
-from remotetune.execution.host.gke.pods import Pod
+from remotetune.execution.host.gke.job_store import HOLDER, StoredJob
+from remotetune.execution.host.gke.kubernetes_api import Api
+from remotetune.execution.host.gke.pod_status import Pod
 from remotetune.execution.host.gke.publisher import Publisher
-from remotetune.execution.host.gke.stored import HOLDER, StoredJob
 from remotetune.execution.host.gke.workload import Workload
-from remotetune.execution.host.node import Node
-from remotetune.execution.host.shelf import Shelf
-from remotetune.execution.host.supervisor import supervise
-from remotetune.execution.logs import notice
-from remotetune.execution.protocol import JobStatus, State, Variables
+from remotetune.execution.host.node.main import Node
+from remotetune.execution.host.supervisor.allocators import gke, ssh
+from remotetune.execution.host.supervisor.main import supervise
+from remotetune.execution.jobs import failures, protocol
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.logs import notice
+from remotetune.execution.jobs.protocol import JobStatus, State, Variables
+from remotetune.execution.storage import atomic
+from remotetune.execution.storage.blob_store import Shelf
 
 # Where the kubelet shows the job's Secret.
 SECRET = Path("/var/run/secrets/remotetune")
@@ -74,7 +74,7 @@ class _Pod:
         self._job = job
         self._spec, self._settings = job.spec(), job.settings()
         self.workload = Workload(Api.in_pod(), job.id, self._spec.hosts, self._settings)
-        self._home = writing.private(Path(tempfile.gettempdir(), "remotetune"))
+        self._home = atomic.private(Path(tempfile.gettempdir(), "remotetune"))
 
     def run(self) -> Failure | None:
         """Returns when the job has ended, with the reason if that has yet to be stored."""
@@ -100,7 +100,7 @@ class _Pod:
         self._job.put(HOLDER, own.uid.encode())
         was_running = self._job.state().status == JobStatus.RUNNING
         self._job.publish(State(JobStatus.QUEUED, message="its pods to fetch its files"))
-        folder = writing.private(self._home / "jobs", self._job.id)
+        folder = atomic.private(self._home / "jobs", self._job.id)
         publisher = Publisher(self._job, folder)
         publisher.restore()
         if was_running:  # The last supervisor had no time to say so.
@@ -121,7 +121,7 @@ class _Pod:
     def _await_peers(self, own: Pod, key: bytes) -> list[tuple[int, bytes]]:
         if not (keys := [_link_key(key, own, rank) for rank in range(1, self._spec.hosts)]):
             return []
-        joined = peers.Listener(["0.0.0.0"], self._settings.port).accept(keys, math.inf)
+        joined = ssh.Listener(["0.0.0.0"], self._settings.port).accept(keys, math.inf)
         return [(each.detach(), key) for each, key in zip(joined, keys, strict=True)]
 
     def _follow(self, own: Pod) -> NoReturn:
@@ -131,11 +131,11 @@ class _Pod:
                 leader = self.workload.pod(f"{self.workload.name}-0")
                 if leader and leader.address and not leader.is_leaving:
                     link_key = _link_key(key, leader, own.rank)
-                    connection = peers.connect([(leader.address, self._settings.port)], link_key)
+                    connection = ssh.connect([(leader.address, self._settings.port)], link_key)
                     break
             time.sleep(0.5)
         node = Node(self._home, variables)
-        peers.serve(node, connection.detach(), link_key)
+        ssh.serve(node, connection.detach(), link_key)
         # To exit unasked would have the pods replaced, by now perhaps those of the next attempt.
         while not node.is_shutting_down():
             time.sleep(0.1)
@@ -168,4 +168,4 @@ def _link_key(key: bytes, leader: Pod, rank: int) -> bytes:
 
 def _make_way() -> NoReturn:
     """Past Kinetic's runner, which would catch an exit and store it as the job's result."""
-    os._exit(pods.REPLACE_ME)
+    os._exit(pod_status.REPLACE_ME)

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
 
 from remotetune.errors import JobNotFoundError
-from remotetune.execution import protocol, transfer
-from remotetune.execution.host import failures
-from remotetune.execution.host.disk import Entry
 from remotetune.execution.host.gke.bucket import Bucket
-from remotetune.execution.protocol import Message, Progress, Spec, State
+from remotetune.execution.jobs import failures, protocol
+from remotetune.execution.jobs.protocol import Message, Progress, Spec, State
+from remotetune.execution.storage.file_service import Entry
+from remotetune.execution.transport import transfer
 
 M = TypeVar("M", bound=Message)
 

@@ -4,11 +4,10 @@ import os
 import time
 from pathlib import Path
 
-from remotetune.execution import protocol
-from remotetune.execution.host import outputs
-from remotetune.execution.host.disk import Disk, Entry
 from remotetune.execution.host.gke.bucket import together
-from remotetune.execution.host.gke.stored import FILES, OUTPUTS, File, Outputs, StoredJob
+from remotetune.execution.host.gke.job_store import FILES, OUTPUTS, File, Outputs, StoredJob
+from remotetune.execution.jobs import outputs, protocol
+from remotetune.execution.storage.file_service import Disk, Entry
 
 # How long a replaced file stays, for a download that has already read its name.
 _LINGER_SECONDS = 120

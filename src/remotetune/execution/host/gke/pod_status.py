@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
 
-from remotetune.execution.host import failures
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.gke.api import Json
+from remotetune.execution.host.gke.kubernetes_api import Json
+from remotetune.execution.jobs import failures
+from remotetune.execution.jobs.failures import Failure
 
 CONTAINER = "kinetic-worker"
 # The exit status of a pod that wants to be replaced. One that exits with 0 would end a Job.

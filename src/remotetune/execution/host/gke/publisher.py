@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from remotetune.errors import RemoteTuneError
-from remotetune.execution import protocol
-from remotetune.execution.host.attempt import MIRROR_SECONDS
+from remotetune.execution.host.gke.job_store import StoredJob
 from remotetune.execution.host.gke.output_copy import OutputCopy
-from remotetune.execution.host.gke.stored import StoredJob
-from remotetune.execution.protocol import JobStatus, State
+from remotetune.execution.host.supervisor.attempt import MIRROR_SECONDS
+from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs.protocol import JobStatus, State
 
 _LOG_SECONDS = 0.5
 _CANCEL_SECONDS = 5

@@ -5,9 +5,10 @@ import time
 from collections.abc import Collection
 
 from remotetune.errors import TargetError
-from remotetune.execution import content, transfer
 from remotetune.execution.host.gke.bucket import Bucket, Stored, together
-from remotetune.execution.host.shelf import Part, Shelf
+from remotetune.execution.storage import digests
+from remotetune.execution.storage.blob_store import Part, Shelf
+from remotetune.execution.transport import transfer
 
 _SETS = "remotetune/content/sets"
 _BLOBS = "remotetune/content/blobs"
@@ -16,7 +17,7 @@ _BLOBS = "remotetune/content/blobs"
 _FRESH_SECONDS = 7 * 24 * 3600
 
 
-def stage(bucket: Bucket, files: content.Files) -> str:
+def stage(bucket: Bucket, files: digests.Files) -> str:
     """Send those of `files` that the bucket lacks, and return the digest of the set."""
 
     def is_fresh(key: str) -> bool:
@@ -30,8 +31,8 @@ def stage(bucket: Bucket, files: content.Files) -> str:
         )
 
     for _ in range(3):
-        listed = content.manifest(files)
-        digest = content.digest(listed)
+        listed = digests.manifest(files)
+        digest = digests.digest(listed)
         if is_fresh(f"{_SETS}/{digest}"):
             return digest
         sources = {blob.removesuffix("x"): files[name] for name, blob in listed.items()}

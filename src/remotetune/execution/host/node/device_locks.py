@@ -6,8 +6,8 @@ import platform
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution.host.hardware import Chip, find_chips
-from remotetune.execution.protocol import Claim
+from remotetune.execution.host.system.hardware import Chip, find_chips
+from remotetune.execution.jobs.protocol import Claim
 
 # Not the temporary folder, which differs between users, nor the home, which hosts may share.
 LOCKS = Path("/tmp")

@@ -16,11 +16,12 @@ from concurrent import futures
 from pathlib import Path
 
 from remotetune.errors import InstallError
-from remotetune.execution import content, interpreter, writing
-from remotetune.execution.host import indexes, locks, torch_builds
-from remotetune.execution.host.shelf import Shelf
-from remotetune.execution.protocol import READY, Packages, Variables
-from remotetune.execution.secrets import Masker
+from remotetune.execution.host.node import package_indexes, torch_builds
+from remotetune.execution.jobs.protocol import READY, Packages, Variables
+from remotetune.execution.jobs.secrets import Masker
+from remotetune.execution.storage import atomic, digests, locks
+from remotetune.execution.storage.blob_store import Shelf
+from remotetune.execution.transport import interpreter
 
 
 class Installer:
@@ -48,7 +49,7 @@ class Installer:
             or (name.startswith(("UV_", "PIP_")) and name in variables.secret)
         }
         environ = {**environ, **variables.plain, **needed}
-        self._indexes = indexes.choose(packages, environ)
+        self._indexes = package_indexes.choose(packages, environ)
         self._torch = torch_builds.choose(packages.kind, self._indexes, environ)
         # Hosts of two architectures may share a home.
         name = f"{packages.digest}-{platform.machine()}-{self._torch.key}"
@@ -85,7 +86,7 @@ class Installer:
             os.utime(self.folder / READY)  # First, so that `prune` keeps it.
             if self._is_ready:
                 return
-        writing.private(self.folder.parent)
+        atomic.private(self.folder.parent)
         with contextlib.ExitStack() as stack:
             try:
                 lock = stack.enter_context(locks.holding(self.folder.with_suffix(".lock")))
@@ -153,7 +154,7 @@ class Installer:
         for digest in self._packages.content:
             staged = Shelf(self._home).folder(digest)
             if staged and not (scratch / digest).exists():  # A build writes beside its source.
-                content.copy(content.everything(staged), scratch / digest)
+                digests.copy(digests.everything(staged), scratch / digest)
         requirements, constraints = scratch / "requirements.txt", scratch / "constraints.txt"
         requirements.write_text(
             "\n".join(lines).replace(Packages.STAGED, scratch.as_uri()), "utf-8"
@@ -175,7 +176,7 @@ class Installer:
         for backend in (*preferred, []):
             if not (said := preferring(self._packages, functools.partial(attempt, backend))):
                 return
-        if unsent := re.search(rf"{indexes.UNSENT}/([\w-]+)", said):
+        if unsent := re.search(rf"{package_indexes.UNSENT}/([\w-]+)", said):
             raise InstallError(
                 f"a package needs {unsent[1]}, which is a member of the uv workspace and was not "
                 f"sent. uv says:\n{said}\n  Add {unsent[1]} to the project's dependencies, or to "

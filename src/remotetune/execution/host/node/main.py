@@ -15,27 +15,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from remotetune.disks import when_there_is_room
 from remotetune.errors import TargetError
-from remotetune.execution import content, interpreter, protocol, wire, writing
-from remotetune.execution.host import (
-    descendants,
-    distributed,
-    leftovers,
-    locks,
-    outputs,
-    processes,
-    warm,
-)
-from remotetune.execution.host.claims import Claims
-from remotetune.execution.host.disk import Disk
-from remotetune.execution.host.failures import RankEnd
-from remotetune.execution.host.processes import WorkerProcess
-from remotetune.execution.host.written import WrittenFiles
-from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec, Variables
+from remotetune.execution.host.node import workdir_cleanup, worker_process
+from remotetune.execution.host.node.device_locks import Claims
+from remotetune.execution.host.node.script_outputs import WrittenFiles
+from remotetune.execution.host.node.worker_process import WorkerProcess
+from remotetune.execution.host.system import process_tree, rendezvous, warm_pool
+from remotetune.execution.jobs import outputs, protocol
+from remotetune.execution.jobs.failures import RankEnd
+from remotetune.execution.jobs.protocol import AttemptFolder, Briefing, Report, Spec, Variables
+from remotetune.execution.storage import atomic, digests, locks
+from remotetune.execution.storage.file_service import Disk
+from remotetune.execution.transport import interpreter, rpc
+from remotetune.full_disk import when_there_is_room
+from remotetune.installation import PACKAGE
 
 if TYPE_CHECKING:
-    from remotetune.execution.host.installer import Installer
+    from remotetune.execution.host.node.installer import Installer
 
 GRACE_SECONDS = 10
 # How long a worker may stay after its function has ended, with nothing to save or send.
@@ -58,18 +54,18 @@ def main() -> None:
 def serve(home: Path, requests: IO[bytes], replies: IO[bytes]) -> None:
     node = Node(home)
     with in_charge(node):
-        wire.serve_streams(node, requests, replies)
+        rpc.serve_streams(node, requests, replies)
 
 
 @contextlib.contextmanager
 def in_charge(node: "Node") -> Iterator[None]:
-    descendants.adopt_orphans()
+    process_tree.adopt_orphans()
     # A scheduler's or a shutdown's signal is meant for the function.
     signal.signal(signal.SIGTERM, lambda *_: node.shut_down())
     try:
         yield
     finally:
-        descendants.end(GRACE_SECONDS)
+        process_tree.end(GRACE_SECONDS)
 
 
 class Node(Disk):
@@ -95,7 +91,7 @@ class Node(Disk):
         self._folder = self._home / "jobs" / spec.job_id
         shared = os.path.exists(self._folder / mark)
         if not shared:
-            self._folder = writing.private(self._home / "ranks", f"{spec.job_id}-{rank}")
+            self._folder = atomic.private(self._home / "ranks", f"{spec.job_id}-{rank}")
             self._holding.close()
             self._holding.enter_context(locks.holding(self._folder / protocol.SUPERVISOR_LOG))
             spec.save(self._folder / protocol.SPEC)
@@ -105,7 +101,7 @@ class Node(Disk):
         """Start on the environment, and say whether it is ready."""
         if not self._spec.packages:
             return True
-        from remotetune.execution.host.installer import Installer  # A tenth of our start-up.
+        from remotetune.execution.host.node.installer import Installer  # A tenth of our start-up.
 
         self._installer = self._installer or Installer(
             self._home,
@@ -124,7 +120,7 @@ class Node(Disk):
             self._spec.claim, self._variables.plain.get("CUDA_VISIBLE_DEVICES")
         )
         if not (taken := self._claims.take()):
-            warm.dismiss(self._home, with_chips=True)
+            warm_pool.dismiss(self._home, with_chips=True)
         return taken
 
     def is_warm(self) -> bool:
@@ -154,22 +150,22 @@ class Node(Disk):
             worker.dismiss(EXIT_SECONDS)
             worker.finish(GRACE_SECONDS)
 
-    def meeting_point(self, address: str) -> distributed.MeetingPoint:
-        return distributed.meeting_point(address)
+    def meeting_point(self, address: str) -> rendezvous.MeetingPoint:
+        return rendezvous.meeting_point(address)
 
     def start(
-        self, number: int, meeting: distributed.MeetingPoint, address: str, output: str
+        self, number: int, meeting: rendezvous.MeetingPoint, address: str, output: str
     ) -> None:
         spec, rank = self._spec, self._rank
         self._attempt, self._output = AttemptFolder(self._folder, number), Path(output)
         python, environ = self._interpreter()
-        environ |= distributed.rank_variables(meeting, rank, spec.hosts, gang=spec.gang)
-        environ |= (self._claims.variables() if self._claims else {}) | processes.SETTINGS
+        environ |= rendezvous.rank_variables(meeting, rank, spec.hosts, gang=spec.gang)
+        environ |= (self._claims.variables() if self._claims else {}) | worker_process.SETTINGS
         places = {digest: self._staged(digest) for digest in spec.content}
-        command = interpreter.python_command("remotetune.execution.host.worker", python=python)
+        command = interpreter.python_command("remotetune.execution.host.worker.main", python=python)
         # Python starts while the project is being copied.
         worker = self._waiting = self._waiting or WorkerProcess(command, environ)
-        self._project = content.everything(places[spec.bundle]) if spec.bundle else {}
+        self._project = digests.everything(places[spec.bundle]) if spec.bundle else {}
         when_there_is_room(self._copy_project)
         if spec.script:
             own = Path(output, f"rank-{rank}" if rank else "")
@@ -222,8 +218,10 @@ class Node(Disk):
         if self._written:
             self._written.finish()
         with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
-            leftovers.remove_copies(self._attempt, self._rank, self._project)
-        return output + leftovers.see_to_strays(self._attempt, self._rank, self._spec, self._output)
+            workdir_cleanup.remove_copies(self._attempt, self._rank, self._project)
+        return output + workdir_cleanup.see_to_strays(
+            self._attempt, self._rank, self._spec, self._output
+        )
 
     def leave(self) -> None:
         """Remove a folder of our own, whose result and output the supervisor has."""
@@ -232,7 +230,7 @@ class Node(Disk):
 
     def _copy_project(self) -> None:
         shutil.rmtree(self._attempt.work(self._rank), ignore_errors=True)
-        content.copy(self._project, self._attempt.work(self._rank))
+        digests.copy(self._project, self._attempt.work(self._rank))
 
     def _staged(self, digest: str) -> Path:
         if folder := self._shelf.folder(digest):
@@ -253,7 +251,7 @@ class Node(Disk):
         folder = self._installer.folder
         environ.pop("PYTHONHOME", None)
         # The function's subprocesses find a shipped remotetune, and none of the host's packages.
-        root = interpreter.package_root()
+        root = PACKAGE.parent
         shipped = self._spec.container or root.parent.name == "runtime"
         environ["PYTHONPATH"] = str(root) if shipped else ""
         environ |= self._variables.plain

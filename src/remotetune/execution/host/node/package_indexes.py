@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from remotetune.execution.protocol import Packages
+from remotetune.execution.jobs.protocol import Packages
 
 # No host has this folder. A constraint that leads there keeps a package from coming from an index.
 UNSENT = "file:///remotetune-unsent-member"

@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Container
 from pathlib import Path
 
-from remotetune.execution import content
-from remotetune.execution.host import disk
+from remotetune.execution.storage import digests, file_service
 
 # Holds what a script writes in the project outside its own working folder.
 ABOVE = "project-root"
@@ -29,7 +28,7 @@ class WrittenFiles:
         """Put back what the attempts before wrote, so that the script finds its checkpoints."""
         above = self._output / ABOVE  # Last, since of two with one name it has the script's.
         for kept in sorted(
-            content.entries(self._output), key=lambda path: path.is_relative_to(above)
+            digests.entries(self._output), key=lambda path: path.is_relative_to(above)
         ):
             name = kept.relative_to(self._output).as_posix()
             if not (other_ranks and re.match(r"rank-\d+/", name)):
@@ -52,7 +51,7 @@ class WrittenFiles:
                     path.unlink()
 
     def _sweep(self) -> None:
-        found = content.entries(self._root)
+        found = digests.entries(self._root)
         for path in filter(self._is_written, found):
             # The script may just have removed it, or it is a link that leads out of the project.
             with contextlib.suppress(OSError, ValueError):
@@ -69,7 +68,7 @@ class WrittenFiles:
         if path.suffix == ".pyc" or not (os.path.isfile(path) or os.path.islink(path)):
             return False
         shipped = path.relative_to(self._root).as_posix() in self._shipped
-        return not (shipped and content.untouched(path))
+        return not (shipped and digests.untouched(path))
 
     def _free_place(self, path: Path) -> Path:
         """The script may itself have put a file of that name in `output_dir`."""
@@ -96,11 +95,11 @@ def _link(source: Path, name: Path, counterpart: Callable[[Path], Path]) -> None
     """A symbolic link is made anew, to the `counterpart` of what it leads to."""
     leads_to = counterpart(Path(os.path.realpath(source))) if source.is_symlink() else None
     name.parent.mkdir(parents=True, exist_ok=True)
-    beside = disk.beside(str(name))
+    beside = file_service.beside(str(name))
     if leads_to:
         beside.symlink_to(os.path.relpath(leads_to, name.parent))
     else:
-        content.link_or_copy(source, beside)
+        digests.link_or_copy(source, beside)
     try:
         beside.replace(name)
     finally:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from remotetune.accelerators import Kind
-from remotetune.execution.host import hardware
-from remotetune.execution.host.indexes import Indexes
+from remotetune.execution.host.node.package_indexes import Indexes
+from remotetune.execution.host.system import hardware
 
 # From a target that installs on another machine than the job's: the names of the GPUs that the job
 # may get. That machine's own GPUs and driver then mean nothing.

@@ -7,10 +7,10 @@ import shutil
 from collections.abc import Container
 from pathlib import Path
 
-from remotetune.execution import content
-from remotetune.execution.host import outputs
-from remotetune.execution.logs import notice
-from remotetune.execution.protocol import WRITTEN_ELSEWHERE, AttemptFolder, Spec
+from remotetune.execution.jobs import outputs
+from remotetune.execution.jobs.logs import notice
+from remotetune.execution.jobs.protocol import WRITTEN_ELSEWHERE, AttemptFolder, Spec
+from remotetune.execution.storage import digests
 
 
 def remove_copies(attempt: AttemptFolder, rank: int, shipped: Container[str]) -> None:
@@ -21,7 +21,7 @@ def remove_copies(attempt: AttemptFolder, rank: int, shipped: Container[str]) ->
     for folder, _, names in os.walk(work, topdown=False):
         for path in (f"{folder}/{name}" for name in names):
             ours = path.removeprefix(f"{work}/") in shipped
-            if path.endswith(".pyc") or (ours and content.untouched(path)):
+            if path.endswith(".pyc") or (ours and digests.untouched(path)):
                 os.unlink(path)
         if not os.listdir(folder):
             os.rmdir(folder)

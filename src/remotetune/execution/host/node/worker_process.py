@@ -12,10 +12,10 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from remotetune.execution.host import descendants
-from remotetune.execution.logs import Piece, Stream
-from remotetune.execution.protocol import Briefing
-from remotetune.execution.secrets import Masker
+from remotetune.execution.host.system import process_tree
+from remotetune.execution.jobs.logs import Piece, Stream
+from remotetune.execution.jobs.protocol import Briefing
+from remotetune.execution.jobs.secrets import Masker
 
 VMSTAT = Path("/proc/vmstat")
 
@@ -59,7 +59,7 @@ class WorkerProcess:
     def dismiss(self, seconds: float) -> None:
         """Let a waiting worker exit by itself, and so run its exit handlers."""
         self._tell(b"")
-        self._known |= descendants.find()
+        self._known |= process_tree.find()
         deadline = time.monotonic() + seconds
         while self.status() is None and time.monotonic() < deadline:
             self.output(0.02)
@@ -105,14 +105,14 @@ class WorkerProcess:
         return lines
 
     def terminate(self) -> None:
-        self._known |= descendants.find()
+        self._known |= process_tree.find()
         self._process.terminate()
 
     def finish(self, grace: float) -> bytes:
         """Kill the worker. What it started gets SIGTERM, and `grace` seconds before SIGKILL."""
         self._process.kill()
         self._process.wait()
-        descendants.end(grace, self._known)
+        process_tree.end(grace, self._known)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         rest = b"".join(iter(lambda: self.output(0), b""))

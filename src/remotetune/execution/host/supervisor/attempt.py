@@ -10,16 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from remotetune.disks import when_there_is_room
-from remotetune.execution import content, protocol, transfer, wire
-from remotetune.execution.host.disk import Disk
-from remotetune.execution.host.failures import Failure, RankEnd, diagnose
-from remotetune.execution.host.fleets.base import Member, Wait
-from remotetune.execution.host.job_log import JobLog
-from remotetune.execution.host.node import EXIT_SECONDS, GRACE_SECONDS, Node, Seat
-from remotetune.execution.host.shelf import Shelf
-from remotetune.execution.logs import notice
-from remotetune.execution.protocol import AttemptFolder, Spec, Variables
+from remotetune.execution.host.node.main import EXIT_SECONDS, GRACE_SECONDS, Node, Seat
+from remotetune.execution.host.supervisor.allocators.base import Member, Wait
+from remotetune.execution.host.supervisor.job_log import JobLog
+from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs.failures import Failure, RankEnd, diagnose
+from remotetune.execution.jobs.logs import notice
+from remotetune.execution.jobs.protocol import AttemptFolder, Spec, Variables
+from remotetune.execution.storage import digests
+from remotetune.execution.storage.blob_store import Shelf
+from remotetune.execution.storage.file_service import Disk
+from remotetune.execution.transport import rpc, transfer
+from remotetune.full_disk import when_there_is_room
 
 # How often a host's output is copied to the job's folder, where it outlasts that host.
 MIRROR_SECONDS = 5
@@ -45,7 +47,7 @@ def retire(nodes: Sequence[Node]) -> None:
     """End their waiting workers."""
     for step in ("dismiss", "retire"):
         for node in nodes:
-            with contextlib.suppress(wire.Dropped):
+            with contextlib.suppress(rpc.Dropped):
                 getattr(node, step)()
 
 
@@ -132,7 +134,7 @@ class Attempt:
         """Give a host the job's files, and the output of the attempts before."""
         for digest in self._spec.content:
             if not rank.node.holds(digest) and (folder := Shelf(self._home).folder(digest)):
-                transfer.stage(content.everything(folder), rank.node, pause)
+                transfer.stage(digests.everything(folder), rank.node, pause)
         job, seat = self._folder.job, rank.seat.folder
         with (job / protocol.CALL).open("rb") as call:
             transfer.put(call, rank.node, f"{seat}/{protocol.CALL}", pause=pause)
@@ -203,7 +205,7 @@ class Attempt:
             while not done.wait(MIRROR_SECONDS):
                 for _, rank in self._reachable():
                     # The copy at the end is the one that must not fail.
-                    with contextlib.suppress(wire.Dropped, OSError):
+                    with contextlib.suppress(rpc.Dropped, OSError):
                         self._mirror(rank)
 
         thread = threading.Thread(target=repeat, daemon=True)
@@ -239,5 +241,5 @@ class Attempt:
         """Note the loss of a rank's host, and go on with the others."""
         try:
             yield
-        except wire.Dropped as error:
+        except rpc.Dropped as error:
             self._ends[number] = dataclasses.replace(self._ends[number], dropped=str(error))

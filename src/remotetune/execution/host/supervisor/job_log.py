@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from remotetune.execution import protocol
-from remotetune.execution.logs import notice
+from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs.logs import notice
 
 _GAP = b"\n" + notice("some output is missing here, since the log could not be written.")
 

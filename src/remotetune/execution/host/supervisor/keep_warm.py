@@ -7,15 +7,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from remotetune.execution import protocol, wire
-from remotetune.execution.host import descendants, locks
-from remotetune.execution.host.attempt import retire
-from remotetune.execution.host.fleets.base import Fleet, Member
-from remotetune.execution.host.job_log import JobLog
-from remotetune.execution.host.node import GRACE_SECONDS
-from remotetune.execution.host.warm import Door
-from remotetune.execution.logs import notice
-from remotetune.execution.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.host.node.main import GRACE_SECONDS
+from remotetune.execution.host.supervisor.allocators.base import Fleet, Member
+from remotetune.execution.host.supervisor.attempt import retire
+from remotetune.execution.host.supervisor.job_log import JobLog
+from remotetune.execution.host.system import process_tree
+from remotetune.execution.host.system.warm_pool import Door
+from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs.logs import notice
+from remotetune.execution.jobs.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.storage import locks
+from remotetune.execution.transport import rpc
 
 # How often waiting workers are looked at.
 _IDLE_POLL_SECONDS = 0.5
@@ -26,7 +28,7 @@ def clear_out(fleet: Fleet, warm: list[Member]) -> None:
         retire([member.node for member in warm])
         fleet.release()
     fleet.close()
-    descendants.end(GRACE_SECONDS)  # What a killed node has left.
+    process_tree.end(GRACE_SECONDS)  # What a killed node has left.
 
 
 def stay(
@@ -39,7 +41,7 @@ def stay(
     """Store the job's final state, and wait for the next job. If none comes, end the workers."""
 
     def is_warm() -> bool:
-        with contextlib.suppress(wire.Dropped):
+        with contextlib.suppress(rpc.Dropped):
             return not is_told_to_stop() and all(each.node.is_warm() for each in warm)
         return False
 

@@ -16,15 +16,24 @@ from pathlib import Path
 from typing import IO
 
 from remotetune.errors import InstallError, RemoteTuneError
-from remotetune.execution import protocol, wire
-from remotetune.execution.host import descendants, failures, sealing, staying
-from remotetune.execution.host.attempt import Attempt
-from remotetune.execution.host.failures import Failure, Halt
-from remotetune.execution.host.fleets.base import Fleet, Member
-from remotetune.execution.host.fleets.peers import PeerFleet
-from remotetune.execution.host.job_log import JobLog
-from remotetune.execution.logs import notice
-from remotetune.execution.protocol import AttemptFolder, JobStatus, Progress, Spec, State, Variables
+from remotetune.execution.host.supervisor import keep_warm
+from remotetune.execution.host.supervisor.allocators.base import Fleet, Member
+from remotetune.execution.host.supervisor.allocators.ssh import PeerFleet
+from remotetune.execution.host.supervisor.attempt import Attempt
+from remotetune.execution.host.supervisor.job_log import JobLog
+from remotetune.execution.host.system import process_tree
+from remotetune.execution.jobs import failures, protocol, secret_split
+from remotetune.execution.jobs.failures import Failure, Halt
+from remotetune.execution.jobs.logs import notice
+from remotetune.execution.jobs.protocol import (
+    AttemptFolder,
+    JobStatus,
+    Progress,
+    Spec,
+    State,
+    Variables,
+)
+from remotetune.execution.transport import rpc
 
 
 def main() -> None:
@@ -36,7 +45,7 @@ def main() -> None:
 
 def supervise(folder: Path, variables: Variables, fleet: Fleet) -> None:
     """Exits with the status that a scheduler should show."""
-    descendants.adopt_orphans()
+    process_tree.adopt_orphans()
     warm: list[Member] = []
     while True:
         with contextlib.closing(JobLog(folder)) as log:
@@ -44,16 +53,18 @@ def supervise(folder: Path, variables: Variables, fleet: Fleet) -> None:
             state = supervisor.run()
         if not state.finished:
             break
-        (folder / sealing.PAD).unlink(missing_ok=True)
+        (folder / secret_split.PAD).unlink(missing_ok=True)
         if not (warm := supervisor.warm) or _is_removed(folder):
-            staying.clear_out(fleet, warm)
+            keep_warm.clear_out(fleet, warm)
             if _is_removed(folder):  # The function may have made part of it anew.
                 shutil.rmtree(folder, ignore_errors=True)
             else:
                 state.insist(folder / protocol.STATE)
             fleet.withdraw()
             break
-        if not (following := staying.stay(folder, state, fleet, warm, supervisor.is_told_to_stop)):
+        if not (
+            following := keep_warm.stay(folder, state, fleet, warm, supervisor.is_told_to_stop)
+        ):
             fleet.withdraw()
             break
         folder, variables = following
@@ -142,7 +153,7 @@ class _Supervisor:
         except Halt as halt:
             attempt.leave()
             return halt.failure
-        except wire.Dropped as error:
+        except rpc.Dropped as error:
             return failures.lost(f"a host was lost, or could not be set up.\n{error}")
         except InstallError as error:
             attempt.leave()

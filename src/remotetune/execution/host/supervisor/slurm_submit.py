@@ -11,18 +11,20 @@ import sys
 from pathlib import Path
 
 from remotetune.errors import InstallError, RemoteTuneError
-from remotetune.execution import interpreter, protocol, writing
-from remotetune.execution.host import descendants, failures, sealing, slurm
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.installer import Installer
-from remotetune.execution.host.node import GRACE_SECONDS
-from remotetune.execution.host.supervisor import conclude
-from remotetune.execution.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.host.node.installer import Installer
+from remotetune.execution.host.node.main import GRACE_SECONDS
+from remotetune.execution.host.supervisor.main import conclude
+from remotetune.execution.host.system import process_tree, slurm_commands
+from remotetune.execution.jobs import failures, protocol, secret_split
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.storage import atomic
+from remotetune.execution.transport import interpreter
 
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    descendants.adopt_orphans()
+    process_tree.adopt_orphans()
     try:
         failure = _submit(folder, pickle.load(sys.stdin.buffer))
     except InstallError as error:
@@ -30,8 +32,8 @@ def main() -> None:
     except (RemoteTuneError, OSError) as error:
         failure = Failure("error", f"it could not be queued. {error}")
     if failure:
-        descendants.end(GRACE_SECONDS)
-        (folder / sealing.PAD).unlink(missing_ok=True)
+        process_tree.end(GRACE_SECONDS)
+        (folder / secret_split.PAD).unlink(missing_ok=True)
         with (folder / protocol.LOG).open("ab") as log:
             state = conclude(failure, log)
         state.save(folder / protocol.STATE)
@@ -41,7 +43,7 @@ def _submit(folder: Path, variables: Variables) -> Failure | None:
     packages = Spec.load(folder / protocol.SPEC).packages
     assert packages
     # A warm allocation that admitted the job, and then could not lock its folder, has left these.
-    for name in (slurm.NAME, slurm.NUMBER):
+    for name in (slurm_commands.NAME, slurm_commands.NUMBER):
         (folder / name).unlink(missing_ok=True)
     installer = Installer(folder.parents[1], packages, variables, os.environ)
     while not installer.wait(1):
@@ -50,22 +52,24 @@ def _submit(folder: Path, variables: Variables) -> Failure | None:
         if (folder / protocol.CANCEL).exists():
             return failures.CANCELLED
     State(JobStatus.QUEUED).save(folder / protocol.STATE)
-    pad, sealed = sealing.split(variables)
-    (folder / sealing.PAD).write_bytes(pad)
-    command = interpreter.python_command("remotetune.execution.host.fleets.slurm", folder)
-    printed = slurm.run(
+    pad, sealed = secret_split.split(variables)
+    (folder / secret_split.PAD).write_bytes(pad)
+    command = interpreter.python_command(
+        "remotetune.execution.host.supervisor.allocators.slurm", folder
+    )
+    printed = slurm_commands.run(
         "sbatch",
-        *json.loads((folder / slurm.OPTIONS).read_bytes()),
-        *("--parsable", "--export=ALL", f"--job-name={slurm.job_name(folder)}"),
+        *json.loads((folder / slurm_commands.OPTIONS).read_bytes()),
+        *("--parsable", "--export=ALL", f"--job-name={slurm_commands.job_name(folder)}"),
         # The output's name is relative, since sbatch would expand a % in the folder's.
         *(f"--chdir={folder}", f"--output={protocol.SUPERVISOR_LOG}", "--open-mode=append"),
         # The supervisor counts a requeue against the retries, and withdraws when they are spent.
         "--requeue",
         script=f"#!/bin/sh\nexec {shlex.join(command)}\n",
-        env={**os.environ, sealing.VARIABLE: sealed},
+        env={**os.environ, secret_split.VARIABLE: sealed},
     )
-    with writing.replacing(folder / slurm.NUMBER) as file:
+    with atomic.replacing(folder / slurm_commands.NUMBER) as file:
         file.write(printed.split()[-1].partition(";")[0].encode())
     if (folder / protocol.CANCEL).exists():
-        slurm.cancel(folder)
+        slurm_commands.cancel(folder)
     return None

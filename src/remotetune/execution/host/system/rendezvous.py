@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from remotetune.execution.host.context import context
-from remotetune.execution.host.imports import when_imported
+from remotetune.execution.host.system.context import context
+from remotetune.execution.host.system.import_hooks import when_imported
 
 LOOPBACK = "127.0.0.1"
 

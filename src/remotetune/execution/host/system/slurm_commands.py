@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution.host import failures
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.protocol import JobStatus, State
+from remotetune.execution.jobs import failures
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.protocol import JobStatus, State
 
 # In the job's folder: sbatch's options, and Slurm's number for the job once it has one.
 OPTIONS = "sbatch.json"

@@ -19,8 +19,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution import interpreter, protocol, writing
-from remotetune.execution.protocol import Spec, Variables
+from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.storage import atomic
+from remotetune.execution.transport import interpreter
 
 OFFERS = "warm"
 
@@ -36,12 +38,12 @@ class Door:
         """`approach` runs a command on this host, for an agent that is on another."""
         # A socket's path is limited to about 100 bytes, and not every home can hold one.
         self._folder = Path(tempfile.mkdtemp(prefix="remotetune-", dir="/tmp"))
-        self._offer = writing.private(home / OFFERS) / f"{key}.{os.urandom(4).hex()}"
+        self._offer = atomic.private(home / OFFERS) / f"{key}.{os.urandom(4).hex()}"
         self._caller: socket.socket | None = None
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(path := str(self._folder / "door"))
         self._socket.listen()
-        with writing.replacing(self._offer) as file:
+        with atomic.replacing(self._offer) as file:
             file.write(json.dumps([platform.node(), path, list(approach)]).encode())
 
     def knock(self, seconds: float) -> tuple[Path | None, Variables] | None:

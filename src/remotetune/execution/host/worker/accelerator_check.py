@@ -9,9 +9,9 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from types import ModuleType
 
-from remotetune.execution.host.hardware import find_chips
-from remotetune.execution.host.imports import when_imported
-from remotetune.execution.protocol import Spec
+from remotetune.execution.host.system.hardware import find_chips
+from remotetune.execution.host.system.import_hooks import when_imported
+from remotetune.execution.jobs.protocol import Spec
 
 # Set on the hosts of a cluster whose chips are only declared, as a test's are.
 STAND_INS = "REMOTETUNE_CHIPS_ARE_STAND_INS"

@@ -18,16 +18,20 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from remotetune.disks import when_there_is_room
 from remotetune.display.status import declare_job_log
+from remotetune.env_vars import JOB_OUTPUT, JOB_WORK
 from remotetune.errors import TargetError, WorkerLostError
-from remotetune.execution import exceptions, interpreter, pickling, protocol, writing
-from remotetune.execution.host import chip_check, context, distributed
-from remotetune.execution.host.residue import Residue, flush_open_files
-from remotetune.execution.host.surroundings import Surroundings
-from remotetune.execution.protocol import AttemptFolder, Briefing, Report, Spec
-from remotetune.execution.secrets import Masker
-from remotetune.variables import JOB_OUTPUT, JOB_WORK
+from remotetune.execution.host.system import context, rendezvous
+from remotetune.execution.host.worker import accelerator_check
+from remotetune.execution.host.worker.process_setup import Surroundings
+from remotetune.execution.host.worker.reset import Residue, flush_open_files
+from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs.protocol import AttemptFolder, Briefing, Report, Spec
+from remotetune.execution.jobs.secrets import Masker
+from remotetune.execution.serialization import exceptions, pickling
+from remotetune.execution.storage import atomic
+from remotetune.execution.transport import interpreter
+from remotetune.full_disk import when_there_is_room
 
 # After such an error a device may fail every later call of the process.
 _DEVICE_ERROR = r"CUDA|CUBLAS|CUDNN|NCCL|(Xla|Jax)RuntimeError|^has a [GT]PU|^asked for"
@@ -48,7 +52,7 @@ def main() -> None:
         # Set only now, secrets do not show in the process list's view of the environment.
         residue.set_variables(briefing.environ | briefing.secret)
         if is_first:
-            distributed.prepare_jax(briefing.rank, spec.hosts)
+            rendezvous.prepare_jax(briefing.rank, spec.hosts)
         stop = context.StopSignal()
         own = briefing.stray | briefing.secret
         secrets = {name: value for name, value in earlier.items() if value not in own.values()}
@@ -94,12 +98,12 @@ def _serve(
     declare_job_log()
     signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(stop))
     if spec.gang:
-        distributed.prepare_gloo(briefing.address)
+        rendezvous.prepare_gloo(briefing.address)
     _enter_project(spec, folder.work(rank))
 
     pid = os.getpid()
     try:
-        chip_check.prepare(spec)
+        accelerator_check.prepare(spec)
         value = _run(spec, folder, briefing, surroundings)
         if rank == 0 and os.getpid() == pid:
             when_there_is_room(lambda: _store(value, folder.result(rank), secrets))
@@ -117,7 +121,7 @@ def _serve(
 
 
 def _store(value: object, path: Path, secrets: dict[str, str]) -> None:
-    with writing.replacing(path) as file:
+    with atomic.replacing(path) as file:
         pickling.dump(value, file, roots={"result": value}, secrets=secrets)
 
 
@@ -167,7 +171,7 @@ def _failure(
         if spec.script:
             return Report(now, "error", mask(f"ended its script with sys.exit({error.code!r})."))
         return Report(now, "error", mask(f"called sys.exit({error.code!r}) instead of returning."))
-    if isinstance(error, chip_check.Unusable):
+    if isinstance(error, accelerator_check.Unusable):
         return Report(now, "error", str(error))
     if isinstance(error, WorkerLostError):
         return Report(now, "lost", mask(f"lost a process. {error}"))

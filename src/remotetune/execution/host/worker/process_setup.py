@@ -10,9 +10,9 @@ import warnings
 from types import ModuleType
 from typing import Any
 
-from remotetune.execution import library_settings, log_setup
-from remotetune.execution.host.imports import when_imported
-from remotetune.execution.process_state import ProcessState
+from remotetune.execution.host.system.import_hooks import when_imported
+from remotetune.execution.serialization import library_settings, logging_config
+from remotetune.execution.serialization.process_state import ProcessState
 
 # Each has a default generator, which its `seed()` starts anew.
 _GENERATORS = ("random", "numpy.random", "torch")
@@ -50,7 +50,7 @@ class Surroundings:
             if setup.library:
                 when_imported(setup.library, functools.partial(self._set_level, state, name))
             else:
-                log_setup.write(name, setup)
+                logging_config.write(name, setup)
         if state.filters is not None:
             # A category of a library that is not loaded would cost its import.
             _set_filters(
@@ -71,8 +71,8 @@ class Surroundings:
             if handler is not None and signal.getsignal(number) not in (handler, None):
                 signal.signal(number, handler)
         _set_filters(self._filters)
-        log_setup.reset()
-        for name, logger in log_setup.loggers():
+        logging_config.reset()
+        for name, logger in logging_config.loggers():
             if name in self._levels:
                 logger.setLevel(self._levels[name])
         for name in filter(sys.modules.get, _GENERATORS):
@@ -92,7 +92,7 @@ class Surroundings:
     def _set_level(self, state: ProcessState, name: str, _: ModuleType) -> None:
         if state is self._state:  # The library may come only in a later call.
             self._levels.setdefault(name, logging.getLogger(name).level)
-            log_setup.write(name, state.loggers[name])
+            logging_config.write(name, state.loggers[name])
 
 
 def _set_filters(filters: Any) -> None:

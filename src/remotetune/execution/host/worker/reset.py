@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from remotetune.execution import definitions
+from remotetune.execution.serialization import definitions
 
 # JAX sets these when it is imported, for a runtime that a later call may be the first to start.
 _SET_BY_JAX = ("TPU_", "LIBTPU_", "TF_")

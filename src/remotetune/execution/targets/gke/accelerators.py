@@ -8,7 +8,7 @@ from typing import Any
 from remotetune import accelerators
 from remotetune.accelerators import Accelerator
 from remotetune.errors import TargetError
-from remotetune.execution.targets.gke.library import kinetic
+from remotetune.execution.targets.gke.kinetic_imports import kinetic
 
 SPOT = "cloud.google.com/gke-spot"
 _TPU_LABEL = "cloud.google.com/gke-tpu-accelerator"

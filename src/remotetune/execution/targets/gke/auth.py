@@ -10,9 +10,9 @@ from typing import Any
 import requests
 
 from remotetune.errors import UnreachableError
-from remotetune.execution.host.gke.api import Api
 from remotetune.execution.host.gke.bucket import Bucket
-from remotetune.execution.targets.gke.library import WHICH_CLI, keeping_logging
+from remotetune.execution.host.gke.kubernetes_api import Api
+from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI, keeping_logging
 
 # After this long, it is for the caller to say so, and to decide whether to wait.
 _PATIENCE_SECONDS = 15

@@ -5,12 +5,13 @@ import shutil
 
 from remotetune.errors import TargetError
 from remotetune.execution.host.gke.bucket import LOG_IN
-from remotetune.execution.host.gke.stored import JOBS
+from remotetune.execution.host.gke.job_store import JOBS
 from remotetune.execution.host.gke.workload import LWS_GROUP
-from remotetune.execution.targets.gke import pools, rights
-from remotetune.execution.targets.gke.library import WHICH_CLI
+from remotetune.execution.targets.gke import pools
+from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI
 from remotetune.execution.targets.gke.manifests import ACCOUNT, RBAC
-from remotetune.execution.targets.gke.site import Site
+from remotetune.execution.targets.gke.permissions import objection
 
 # Whoever grants a right has to hold it, so these include the pods'.
 _RIGHTS = {
@@ -92,10 +93,10 @@ def bucket(site: Site) -> str:
     site.bucket.get(key)
     site.bucket.remove([key])
     found = f"{site.bucket.url()} can be listed, written, read and deleted from"
-    objection = rights.objection(site, site.bucket.name, writes=True, may_ask=True)
-    if objection and objection.is_certain:
-        raise TargetError(objection.message)
-    return f"{found}. {objection.message}" if objection else found
+    refusal = objection(site, site.bucket.name, writes=True, may_ask=True)
+    if refusal and refusal.is_certain:
+        raise TargetError(refusal.message)
+    return f"{found}. {refusal.message}" if refusal else found
 
 
 def permissions(site: Site) -> str:

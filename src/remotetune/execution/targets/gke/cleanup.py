@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable
 
 from remotetune.errors import JobNotFoundError
-from remotetune.execution import protocol, records
-from remotetune.execution.host import outputs
-from remotetune.execution.host.cleanup import Force, Pruned, is_named
+from remotetune.execution.host.agent.prune import Force, Pruned, is_named
 from remotetune.execution.host.gke import uploads
 from remotetune.execution.host.gke.bucket import Bucket, Stored, together
-from remotetune.execution.host.gke.stored import JOBS, StoredJob
-from remotetune.execution.protocol import State
+from remotetune.execution.host.gke.job_store import JOBS, StoredJob
+from remotetune.execution.jobs import outputs, protocol, records
+from remotetune.execution.jobs.protocol import State
 
 
 def objects_of(job: StoredJob) -> list[Stored]:

@@ -4,13 +4,13 @@ import functools
 import re
 from typing import Any
 
+from remotetune.env_vars import user_variables
 from remotetune.errors import TargetError
-from remotetune.execution.host.gke.api import Api
 from remotetune.execution.host.gke.bucket import Bucket
-from remotetune.execution.targets.address import Address, malformed
-from remotetune.execution.targets.gke import login
-from remotetune.execution.targets.gke.library import kinetic
-from remotetune.variables import user_variables
+from remotetune.execution.host.gke.kubernetes_api import Api
+from remotetune.execution.targets.gke import auth
+from remotetune.execution.targets.gke.kinetic_imports import kinetic
+from remotetune.execution.targets.url import Address, malformed
 
 _FORM = (
     "gke://project/zone/cluster[?namespace=NAME&bucket=NAME&image=IMAGE&auto=NAME&patience=SECONDS]"
@@ -55,11 +55,11 @@ class Site:
 
     @property
     def api(self) -> Api:
-        return login.api(self.project, self.zone, self.cluster)
+        return auth.api(self.project, self.zone, self.cluster)
 
     @property
     def bucket(self) -> Bucket:
-        return login.bucket(self._bucket, self.project)
+        return auth.bucket(self._bucket, self.project)
 
     @property
     def flags(self) -> str:

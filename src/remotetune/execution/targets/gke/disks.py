@@ -4,10 +4,10 @@ import contextlib
 
 from remotetune.accelerators import GIB, Accelerator
 from remotetune.errors import UnreachableError
-from remotetune.execution.targets.confined import Objection
 from remotetune.execution.targets.gke import pools
-from remotetune.execution.targets.gke.shapes import Shape
-from remotetune.execution.targets.gke.site import Site
+from remotetune.execution.targets.gke.accelerators import Shape
+from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.host_limits import Objection
 
 # Kinetic sets the size of its CPU nodes' disks, and leaves the others at GKE's default.
 _CPU_GIB, _USUAL_GIB = 50, 100

@@ -8,14 +8,15 @@ import tempfile
 import threading
 from pathlib import Path
 
+from remotetune.env_vars import user_variables
 from remotetune.errors import InstallError, TargetError
-from remotetune.execution import records, writing
-from remotetune.execution.environment import machine_settings
-from remotetune.execution.host import indexes, installer
-from remotetune.execution.protocol import Packages
-from remotetune.execution.targets.gke.library import keeping_logging, kinetic
-from remotetune.execution.targets.gke.site import Site
-from remotetune.variables import user_variables
+from remotetune.execution.host.node import installer, package_indexes
+from remotetune.execution.jobs import records
+from remotetune.execution.jobs.protocol import Packages
+from remotetune.execution.packaging.env_vars import machine_settings
+from remotetune.execution.storage import atomic
+from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.kinetic_imports import keeping_logging, kinetic
 
 # What Kinetic adds to every image, in versions that a pod can work with.
 _KINETICS = ["jax", "keras", "cloudpickle", "google-cloud-storage>=3"]
@@ -45,7 +46,7 @@ def image_for(site: Site, packages: Packages) -> str:
     kept = records.private_folder("images") / f"{packages.digest}.txt"
     if not kept.exists():
         lines = _to_build_in(packages)
-        with writing.replacing(kept) as file:
+        with atomic.replacing(kept) as file:
             # Kinetic drops a line for JAX unless it is marked.
             file.write("".join(f"{line}  # kn:keep\n" for line in lines).encode())
     return _built(site.project, site.zone, site.cluster, packages.python, packages.kind, kept)
@@ -55,7 +56,7 @@ def _to_build_in(packages: Packages) -> list[str]:
     """The job's packages, or none if a pod has to install them when it starts."""
     # A build has none of the job's files or variables, and no git.
     plain = not any(re.search(r"^-|://|\$\{", line) for line in packages.lines)
-    is_constrained = any(indexes.UNSENT not in line for line in packages.constraints)
+    is_constrained = any(package_indexes.UNSENT not in line for line in packages.constraints)
     if not plain or is_constrained or packages.project:
         return []
     versions = _resolved(packages)

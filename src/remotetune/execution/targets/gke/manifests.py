@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from remotetune.execution.host.gke import pod
-from remotetune.execution.host.gke.api import Json
+from remotetune.execution.host.gke import entrypoint
+from remotetune.execution.host.gke.kubernetes_api import Json
 from remotetune.execution.host.gke.workload import Workload
-from remotetune.execution.protocol import Variables
-from remotetune.execution.targets.gke.library import kinetic
-from remotetune.execution.targets.gke.shapes import SPOT, Shape
+from remotetune.execution.jobs.protocol import Variables
+from remotetune.execution.targets.gke.accelerators import SPOT, Shape
+from remotetune.execution.targets.gke.kinetic_imports import kinetic
 
 ACCOUNT = "kinetic"
 RBAC = "rbac.authorization.k8s.io"
@@ -52,7 +52,7 @@ def lease(workload: Workload, image: str, patience: int) -> Json:
 
 def secret(workload: Workload, variables: Variables) -> Json:
     """The kubelet shows it to the pods, so no account needs the right to read it."""
-    data = {pod.VARIABLES: variables.to_json(), pod.KEY: os.urandom(32)}
+    data = {entrypoint.VARIABLES: variables.to_json(), entrypoint.KEY: os.urandom(32)}
     encoded = {name: base64.b64encode(raw).decode() for name, raw in data.items()}
     return _object("v1", "Secret", workload) | {"immutable": True, "data": encoded}
 
@@ -136,7 +136,7 @@ def _amend(template: Json, workload: Workload, request: Request) -> None:
     ]
     [container] = spec["containers"]
     container["volumeMounts"] = [
-        {"name": "variables", "mountPath": str(pod.SECRET), "readOnly": True},
+        {"name": "variables", "mountPath": str(entrypoint.SECRET), "readOnly": True},
         {"name": "shared-memory", "mountPath": "/dev/shm"},
     ]
     if request.shape.accelerator.kind == "cpu":  # Otherwise every such pod fits on the first node.

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from remotetune.execution.host.gke.api import Json
-from remotetune.execution.host.gke.pods import Pod
+from remotetune.execution.host.gke.kubernetes_api import Json
+from remotetune.execution.host.gke.pod_status import Pod
 from remotetune.execution.host.gke.workload import Workload
 
 PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")

@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from remotetune.errors import TargetError
-from remotetune.execution.targets.confined import Objection
-from remotetune.execution.targets.gke import login
+from remotetune.execution.targets.gke import auth
+from remotetune.execution.targets.gke.cluster_url import Site
 from remotetune.execution.targets.gke.manifests import ACCOUNT
-from remotetune.execution.targets.gke.site import Site
+from remotetune.execution.targets.host_limits import Objection
 
 _WRITE, _READ = "roles/storage.objectAdmin", "roles/storage.objectViewer"
 _WRITERS = {_WRITE, "roles/storage.admin", "roles/storage.objectUser"}
@@ -68,7 +68,7 @@ def _may_suffice(role: str) -> bool:
 
 def _bindings(group: str, name: str) -> list[dict[str, Any]] | None:
     try:
-        policy = login.gcloud(*group.split(), "get-iam-policy", name, "--format=json")
+        policy = auth.gcloud(*group.split(), "get-iam-policy", name, "--format=json")
     except TargetError:  # To read a policy takes more than to use the bucket.
         return None
     return list(json.loads(policy).get("bindings", []))

@@ -9,12 +9,12 @@ from typing import Any
 from remotetune import accelerators
 from remotetune.accelerators import Accelerator
 from remotetune.errors import TargetError, UnreachableError
-from remotetune.execution.targets.gke import login, shapes
-from remotetune.execution.targets.gke.library import WHICH_CLI
-from remotetune.execution.targets.gke.shapes import Shape
-from remotetune.execution.targets.gke.site import Site
+from remotetune.execution.jobs.warning import warn
+from remotetune.execution.targets.gke import auth
+from remotetune.execution.targets.gke.accelerators import Shape, offered
+from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI
 from remotetune.execution.targets.hosted import lacking
-from remotetune.execution.warning import warn
 
 _LOCAL_SSD_GIB = 375
 
@@ -89,7 +89,7 @@ def _capacities(found: Pools, shape: Shape) -> set[bool]:
 @functools.cache
 def _read(project: str, zone: str, cluster: str) -> Pools:
     where = (f"--location={zone}", f"--project={project}", "--format=json")
-    described = json.loads(login.gcloud("container", "clusters", "describe", cluster, *where))
+    described = json.loads(auth.gcloud("container", "clusters", "describe", cluster, *where))
     scaling = described.get("autoscaling", {})
     limits = {limit.get("resourceType") for limit in scaling.get("resourceLimits", [])}
     self_made = described.get("autopilot", {}).get("enabled") or (
@@ -114,5 +114,5 @@ def _pool(described: dict[str, Any]) -> Pool:
 
     ssds = config.get("ephemeralStorageLocalSsdConfig") or config.get("ephemeralStorageConfig", {})
     disk = ssds.get("localSsdCount", 0) * _LOCAL_SSD_GIB or config.get("diskSizeGb", 0)
-    provided = list(filter(provides, shapes.offered()))
+    provided = list(filter(provides, offered()))
     return Pool(described["name"], bool(config.get("spot")), provided, disk)

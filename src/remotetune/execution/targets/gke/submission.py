@@ -6,18 +6,18 @@ import pickle
 import time
 from datetime import UTC, datetime
 
-from remotetune.execution import bootstrap
-from remotetune.execution.host.gke import pod
-from remotetune.execution.host.gke.api import Json, RefusedError
+from remotetune.env_vars import user_variables
+from remotetune.execution.host.gke import entrypoint
 from remotetune.execution.host.gke.bucket import together
-from remotetune.execution.host.gke.stored import StoredJob
+from remotetune.execution.host.gke.job_store import StoredJob
+from remotetune.execution.host.gke.kubernetes_api import Json, RefusedError
 from remotetune.execution.host.gke.workload import Workload
-from remotetune.execution.protocol import Spec, Variables
+from remotetune.execution.jobs.protocol import Spec, Variables
 from remotetune.execution.targets.gke import manifests
-from remotetune.execution.targets.gke.library import kinetic
+from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.kinetic_imports import kinetic
 from remotetune.execution.targets.gke.manifests import RBAC, Request
-from remotetune.execution.targets.gke.site import Site
-from remotetune.variables import user_variables
+from remotetune.execution.transport import bootstrap
 
 _POD_SECONDS = 20
 
@@ -101,7 +101,7 @@ def _send_launcher(job: StoredJob) -> dict[str, str]:
     """
     # A script that was written for Kinetic may save its checkpoints there.
     output = user_variables().get("KINETIC_OUTPUT_DIR") or job.bucket.url(f"outputs/{job.id}")
-    call = {"func": pod.main, "args": (job.bucket.name, job.id), "kwargs": {}}
+    call = {"func": entrypoint.main, "args": (job.bucket.name, job.id), "kwargs": {}}
     files = {
         "context.zip": bootstrap.runtime_archive(),
         "payload.pkl": pickle.dumps(call | {"env_vars": {"KINETIC_OUTPUT_DIR": output}}, 4),

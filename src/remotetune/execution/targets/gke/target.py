@@ -12,34 +12,35 @@ from urllib.parse import urlsplit
 
 from remotetune.accelerators import Accelerator, lookup
 from remotetune.errors import TargetError, UnreachableError
-from remotetune.execution import content, protocol, transfer
-from remotetune.execution.host import outputs
-from remotetune.execution.host.agent import Agent
-from remotetune.execution.host.cleanup import Force, Pruned
-from remotetune.execution.host.disk import Entry
-from remotetune.execution.host.gke import stored, uploads
-from remotetune.execution.host.gke.api import RefusedError
+from remotetune.execution.host.agent.main import Agent
+from remotetune.execution.host.agent.prune import Force, Pruned
+from remotetune.execution.host.gke import job_store, uploads
 from remotetune.execution.host.gke.bucket import together
-from remotetune.execution.host.gke.stored import Outputs, Settings, StoredJob
-from remotetune.execution.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.host.gke.job_store import Outputs, Settings, StoredJob
+from remotetune.execution.host.gke.kubernetes_api import RefusedError
+from remotetune.execution.jobs import outputs, protocol
+from remotetune.execution.jobs.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.jobs.warning import warn
+from remotetune.execution.storage import digests
+from remotetune.execution.storage.file_service import Entry
 from remotetune.execution.targets.base import CPU_ONLY, Placement
-from remotetune.execution.targets.confined import Needs, Objection
 from remotetune.execution.targets.gke import (
+    accelerators,
     checks,
     cleanup,
     disks,
     images,
+    permissions,
     pools,
-    rights,
-    shapes,
     submission,
 )
-from remotetune.execution.targets.gke.library import WHICH_CLI
+from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI
 from remotetune.execution.targets.gke.manifests import Request
-from remotetune.execution.targets.gke.site import Site
 from remotetune.execution.targets.gke.watcher import Watcher
+from remotetune.execution.targets.host_limits import Needs, Objection
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE
-from remotetune.execution.warning import warn
+from remotetune.execution.transport import transfer
 
 # After a failure, the log is followed for this long before the cluster is asked again.
 _WITHOUT_CLUSTER_SECONDS = 20
@@ -60,7 +61,7 @@ class GkeTarget:
         self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
     ) -> Placement:
         images.base_repository(self._site)
-        shape = shapes.shape_of(accelerator or pools.automatic(self._site, spot))
+        shape = accelerators.shape_of(accelerator or pools.automatic(self._site, spot))
         kind = shape.accelerator.kind
         if kind == "tpu" and hosts not in (None, shape.accelerator.hosts, shape.hosts):
             raise TargetError(
@@ -89,7 +90,9 @@ class GkeTarget:
             if (parts := urlsplit(url)).scheme in ("gs", "gcs"):
                 buckets[parts.netloc] = writes or buckets.get(parts.netloc, False)
         for name, writes in buckets.items():
-            found.append(rights.objection(self._site, name, writes=writes, may_ask=bool(placement)))
+            found.append(
+                permissions.objection(self._site, name, writes=writes, may_ask=bool(placement))
+            )
         return filter(None, found)
 
     def check_keep_warm(self, retries: int) -> None:
@@ -99,7 +102,7 @@ class GkeTarget:
             f"--min-nodes 1`, or use a VM as an ssh:// target.\n{WHICH_CLI}"
         )
 
-    def stage(self, files: content.Files) -> str:
+    def stage(self, files: digests.Files) -> str:
         return uploads.stage(self._site.bucket, files)
 
     def create(self, spec: Spec, call: IO[bytes]) -> str:
@@ -111,8 +114,8 @@ class GkeTarget:
         )
         first = {
             protocol.SPEC: spec,
-            stored.SETTINGS: settings,
-            stored.OUTPUTS: Outputs(),
+            job_store.SETTINGS: settings,
+            job_store.OUTPUTS: Outputs(),
             protocol.STATE: State(JobStatus.QUEUED, message=protocol.SUBMITTING),
         }
         job.bucket.upload(job.key(protocol.CALL), call, call.seek(0, os.SEEK_END))
@@ -171,7 +174,7 @@ class GkeTarget:
 
     def open(self, path: str) -> IO[bytes]:
         job_id, _, name = (
-            path.removeprefix(self._site.bucket.url(f"{stored.JOBS}/")).strip("/").partition("/")
+            path.removeprefix(self._site.bucket.url(f"{job_store.JOBS}/")).strip("/").partition("/")
         )
         job = StoredJob(self._site.bucket, job_id)
         if name == protocol.LOG:
@@ -189,11 +192,11 @@ class GkeTarget:
 
     def checksums(self, sizes: dict[str, int]) -> dict[str, str]:
         def checksum(path: str) -> str:
-            blob, size = stored.described(path)
+            blob, size = job_store.described(path)
             if size == sizes[path]:
                 return blob
             with self.open(path) as file:
-                return content.checksum_of(content.blocks(file, sizes[path]))
+                return digests.checksum_of(digests.blocks(file, sizes[path]))
 
         return dict(zip(sizes, together(checksum, sizes), strict=True))
 

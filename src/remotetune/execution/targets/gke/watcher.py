@@ -7,16 +7,15 @@ import time
 from collections.abc import Sequence
 
 from remotetune.errors import TargetError
-from remotetune.execution import protocol
-from remotetune.execution.host import failures
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.fleets import gke
-from remotetune.execution.host.gke.api import Api, Json
-from remotetune.execution.host.gke.pods import Pod, seconds_since
-from remotetune.execution.host.gke.stored import HOLDER, StoredJob
+from remotetune.execution.host.gke.job_store import HOLDER, StoredJob
+from remotetune.execution.host.gke.kubernetes_api import Api, Json
+from remotetune.execution.host.gke.pod_status import Pod, seconds_since
 from remotetune.execution.host.gke.workload import Workload, failed
-from remotetune.execution.protocol import JobStatus, State
-from remotetune.execution.targets.gke import pending
+from remotetune.execution.host.supervisor.allocators import gke
+from remotetune.execution.jobs import failures, protocol
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.protocol import JobStatus, State
+from remotetune.execution.targets.gke import pending_reasons
 from remotetune.execution.targets.gke.submission import handle_key
 
 # A pod that cannot pull its image holds a node that is being paid for.
@@ -69,7 +68,9 @@ class Watcher:
             return failures.CANCELLED
         with contextlib.suppress(TargetError):
             self.workload.renew()  # Someone still cares.
-        reason = pending.reason(self.workload, pods) or (stored.message if supervised else "")
+        reason = pending_reasons.reason(self.workload, pods) or (
+            stored.message if supervised else ""
+        )
         return State(JobStatus.QUEUED, message=reason or "its pod to start")
 
     def _without_workload(self, stored: State, submitted: bool) -> State | Failure:
@@ -110,7 +111,7 @@ class Watcher:
 
 def _cannot_pull(pod: Pod) -> bool:
     why, said = pod.waiting.reason, pod.waiting.message
-    is_refused = why in pending.PULL_FAILURES and re.search(_REFUSALS, said, re.IGNORECASE)
+    is_refused = why in pending_reasons.PULL_FAILURES and re.search(_REFUSALS, said, re.IGNORECASE)
     is_overdue = pod.started and seconds_since(pod.started) > PULL_SECONDS
     return why == "InvalidImageName" or bool(is_refused and is_overdue)
 

@@ -6,22 +6,28 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from remotetune.errors import DataError
-from remotetune.recipes.data.formats import arrow, delimited, excel, jsons, plain
+from remotetune.recipes.data.formats import (
+    arrow_files,
+    csv_files,
+    excel_files,
+    json_files,
+    text_files,
+)
 from remotetune.recipes.data.formats.base import File, Record
 
 _TEXT = {
-    ".json": jsons.records,
-    ".jsonl": jsons.records,
-    ".ndjson": jsons.records,
-    ".csv": delimited.records,
-    ".tsv": delimited.records,
-    ".txt": plain.records,
+    ".json": json_files.records,
+    ".jsonl": json_files.records,
+    ".ndjson": json_files.records,
+    ".csv": csv_files.records,
+    ".tsv": csv_files.records,
+    ".txt": text_files.records,
 }
 _BINARY = {
-    ".parquet": (b"PAR1", arrow.parquet_records),
-    ".feather": (b"ARROW1", arrow.records),
-    ".arrow": (b"\xff\xff\xff\xff", arrow.records),
-    ".xlsx": (b"PK\x03\x04", excel.records),
+    ".parquet": (b"PAR1", arrow_files.parquet_records),
+    ".feather": (b"ARROW1", arrow_files.records),
+    ".arrow": (b"\xff\xff\xff\xff", arrow_files.records),
+    ".xlsx": (b"PK\x03\x04", excel_files.records),
 }
 SUFFIXES = (*_TEXT, *_BINARY)
 
@@ -39,7 +45,7 @@ def read_records(file: File) -> Iterator[Record]:
             start = opened.read(8)
         # The first bytes decide where they can, since a file may have been renamed.
         binary = next((read for sign, read in _BINARY.values() if start.startswith(sign)), None)
-        if binary and (suffix in SUFFIXES or binary is not excel.records):
+        if binary and (suffix in SUFFIXES or binary is not excel_files.records):
             yield from binary(file)
         elif suffix in _TEXT:
             yield from _TEXT[suffix](file, file.encoding())

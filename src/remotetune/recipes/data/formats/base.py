@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from remotetune.encoding import Encoding, detect
+from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.data.limits import LONGEST_ROW
-from remotetune.recipes.sections import DataConfig
 
 _COMPRESSIONS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip,

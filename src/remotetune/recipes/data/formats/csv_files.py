@@ -9,10 +9,17 @@ from typing import Any
 
 from remotetune.errors import DataError
 from remotetune.recipes.data import limits
-from remotetune.recipes.data.columns import count_known
-from remotetune.recipes.data.formats import base, grid
+from remotetune.recipes.data.formats import base
 from remotetune.recipes.data.formats.base import File, Record
-from remotetune.recipes.data.formats.grid import Header, Line
+from remotetune.recipes.data.formats.header import (
+    SEARCHED,
+    Header,
+    Line,
+    find_header,
+    non_empty,
+    under_header,
+)
+from remotetune.recipes.data.schemas.columns import count_known
 
 _SEPARATORS = ",\t;|"
 # Excel's way to name the separator.
@@ -29,7 +36,7 @@ def records(file: File, encoding: str) -> Iterator[Record]:
     advice = f"quote text that holds {separator!r}"
     if header.width == 1:
         advice += ", or name the file .txt if each line is a text"
-    return grid.records(_lines(file, encoding, options), file, advice)
+    return under_header(_lines(file, encoding, options), file, advice)
 
 
 def dialect(file: File, encoding: str) -> tuple[str, Header, bool]:
@@ -43,8 +50,8 @@ def dialect(file: File, encoding: str) -> tuple[str, Header, bool]:
     for separator in declared[1] if declared else _SEPARATORS:
         # Each line alone, so that a stray quote in a title does not swallow the header.
         cells = (_split(line, separator) for line in _before_the_rows(sample, file))
-        first = list(itertools.islice(grid.filled(Line("", row) for row in cells), grid.SEARCHED))
-        header = grid.find_header(first, file)
+        first = list(itertools.islice(non_empty(Line("", row) for row in cells), SEARCHED))
+        header = find_header(first, file)
         names = first[-header.height].cells[1:] if first else []
         found.append((separator, header, bool(names) and all(n[:1] == " " for n in names)))
     return max(found, key=lambda one: (one[1].known_names, _height(one[1]), one[1].width))

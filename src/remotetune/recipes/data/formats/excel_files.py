@@ -9,9 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from remotetune.errors import DataError, suggestion
-from remotetune.recipes.data.formats import grid, styles
+from remotetune.recipes.data.formats import number_formats
 from remotetune.recipes.data.formats.base import File, Record
-from remotetune.recipes.data.formats.grid import Line
+from remotetune.recipes.data.formats.header import (
+    SEARCHED,
+    Line,
+    find_header,
+    non_empty,
+    under_header,
+)
 
 _ERROR = "\0error "
 # Before what is wrong with a cell that matters only if its column is used.
@@ -40,7 +46,7 @@ def records(file: File) -> Iterator[Record]:
                 with zipfile.ZipFile(opened) as archive:
                     stubs = (None, 0) if _awaits_computing(archive) else (None,)
                 lines = _lines(_shown_rows(_rows(sheet), _rows(typed[sheet.title]), stubs, file))
-                yield from map(_checked, grid.records(lines, file, "give each column a name"))
+                yield from map(_checked, under_header(lines, file, "give each column a name"))
         except DataError:
             raise
         except Exception as error:  # The zip and XML readers have errors of their own.
@@ -59,10 +65,10 @@ def _sheet(book: Any, file: File) -> Any:
             )
         return sheets[name]
     headers = {
-        title: grid.find_header(first, file)
+        title: find_header(first, file)
         for title, sheet in sheets.items()
         if sheet.sheet_state == "visible"
-        and (first := list(itertools.islice(grid.filled(_lines(_texts(sheet))), grid.SEARCHED)))
+        and (first := list(itertools.islice(non_empty(_lines(_texts(sheet))), SEARCHED)))
     }
     likely = [title for title, header in headers.items() if header.known_names] or list(headers)
     if len(likely) > 1:
@@ -130,12 +136,12 @@ def _shown(cell: Any) -> str:
         return str(value).upper()
     style = cell.number_format or "General"
     try:
-        if isinstance(value, styles.Moment):
-            return styles.moment(value, style)
+        if isinstance(value, number_formats.Moment):
+            return number_formats.moment(value, style)
         if isinstance(value, int | float):
-            return styles.number(value, style)
-        return styles.text(str(unescape(str(value))).replace("\r\n", "\n"), style)
-    except styles.UnknownStyleError:
+            return number_formats.number(value, style)
+        return number_formats.text(str(unescape(str(value))).replace("\r\n", "\n"), style)
+    except number_formats.UnknownStyleError:
         return (
             f"{_FAULT}has the format {style}, which is not known here; give it another, or save "
             "the sheet as CSV"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from remotetune.errors import DataError
 from remotetune.recipes.data import limits
-from remotetune.recipes.data.columns import count_known
 from remotetune.recipes.data.formats.base import File, Record
+from remotetune.recipes.data.schemas.columns import count_known
 
 # How many lines that are not empty may be searched for the header.
 SEARCHED = 20
@@ -28,7 +28,7 @@ class Header(NamedTuple):
     height: int
 
 
-def filled(lines: Iterable[Line]) -> Iterator[Line]:
+def non_empty(lines: Iterable[Line]) -> Iterator[Line]:
     return (line for line in lines if any(cell.strip() for cell in line.cells))
 
 
@@ -46,9 +46,9 @@ def find_header(first: Sequence[Line], file: File) -> Header:
     return max(found, default=Header(0, 0, 0))
 
 
-def records(lines: Iterable[Line], file: File, advice: str) -> Iterator[Record]:
+def under_header(lines: Iterable[Line], file: File, advice: str) -> Iterator[Record]:
     """`advice` is for a row with more cells than the header."""
-    rest = filled(lines)
+    rest = non_empty(lines)
     if not (first := list(itertools.islice(rest, SEARCHED))):
         return
     index = -find_header(first, file).height

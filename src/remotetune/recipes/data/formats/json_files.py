@@ -8,11 +8,11 @@ from typing import IO, Any, Self
 
 from remotetune.errors import DataError
 from remotetune.recipes.data import limits
-from remotetune.recipes.data.columns import count_known
 from remotetune.recipes.data.formats import base
 from remotetune.recipes.data.formats.base import File, Record
-from remotetune.recipes.data.messages import holds_messages
-from remotetune.recipes.data.values import BadRowError
+from remotetune.recipes.data.schemas.cell_values import BadRowError
+from remotetune.recipes.data.schemas.columns import count_known
+from remotetune.recipes.data.schemas.messages import holds_messages
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _CHUNK = 2**16

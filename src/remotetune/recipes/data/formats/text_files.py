@@ -4,23 +4,23 @@ import itertools
 from collections.abc import Iterator
 
 from remotetune.recipes.data import limits
-from remotetune.recipes.data.columns import count_known
-from remotetune.recipes.data.formats import base, delimited, jsons
+from remotetune.recipes.data.formats import base, csv_files, json_files
 from remotetune.recipes.data.formats.base import File, Record
+from remotetune.recipes.data.schemas.columns import count_known
 
 
 def records(file: File, encoding: str) -> Iterator[Record]:
     if file.settings.text_rows:
         return _texts(file, encoding)
     # Excel's "Unicode text" is a table, and some editors add .txt to every name.
-    separator, header, is_spaced = delimited.dialect(file, encoding)
+    separator, header, is_spaced = csv_files.dialect(file, encoding)
     is_prose = separator != "\t" and (is_spaced or header.height or separator == "|")
     if header.known_names > 1 and not is_prose:
         file.note(f"{file.name} has a header, and is read as a table unless data.text_rows is set.")
-        return delimited.records(file, encoding)
+        return csv_files.records(file, encoding)
     if _holds_json(file, encoding):
         file.note(f"{file.name} is read as JSON.")
-        return jsons.records(file, encoding)
+        return json_files.records(file, encoding)
     return _texts(file, encoding)
 
 

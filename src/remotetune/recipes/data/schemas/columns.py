@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from remotetune.errors import DataError, suggestion
-from remotetune.recipes.sections import Role, TaskName
+from remotetune.recipes.config.sections import Role, TaskName
 
 # For each task, the roles that make a row.
 _SHAPES: dict[TaskName, list[tuple[Role, ...]]] = {

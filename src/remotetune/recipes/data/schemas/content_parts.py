@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from remotetune.recipes.data.marks import take_weight
-from remotetune.recipes.data.tools import as_calls
-from remotetune.recipes.data.values import BadRowError, as_text, first_of
+from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, first_of
+from remotetune.recipes.data.schemas.loss_flags import take_weight
+from remotetune.recipes.data.schemas.tools import as_calls
 
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _THOUGHTS = (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from remotetune.recipes.data.values import BadRowError, as_text, decoded
+from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, decoded
 
 # OpenAI's; Axolotl's; ms-swift's; LLaMA-Factory's.
 _WEIGHTS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight")

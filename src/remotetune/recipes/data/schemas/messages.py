@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from remotetune.recipes.data.limits import MOST_MESSAGES, TOO_DEEP, is_too_deep
-from remotetune.recipes.data.marks import common_weight, take_weight
-from remotetune.recipes.data.parts import read_parts, result_text
-from remotetune.recipes.data.tools import as_calls
-from remotetune.recipes.data.values import BadRowError, as_text, decoded, first_of
+from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, decoded, first_of
+from remotetune.recipes.data.schemas.content_parts import read_parts, result_text
+from remotetune.recipes.data.schemas.loss_flags import common_weight, take_weight
+from remotetune.recipes.data.schemas.tools import as_calls
 
 # It has `role` and `content`, which is text, and may have `reasoning_content`, `tool_calls` and
 # `weight`. Any other key of the file's goes on to the template.

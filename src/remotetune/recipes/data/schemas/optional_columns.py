@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from remotetune.recipes.data.columns import spelling
-from remotetune.recipes.data.marks import may_be_verdicts
-from remotetune.recipes.data.values import decoded
-from remotetune.recipes.sections import DataConfig, Role
+from remotetune.recipes.config.sections import DataConfig, Role
+from remotetune.recipes.data.schemas.cell_values import decoded
+from remotetune.recipes.data.schemas.columns import spelling
+from remotetune.recipes.data.schemas.loss_flags import may_be_verdicts
 
 # An object, or a list that is empty or holds lists or objects, perhaps as JSON text.
 _NESTED = re.compile(r"""["\\]*(\{|\[\s*([]\[({]|["'\\]+\{))""")

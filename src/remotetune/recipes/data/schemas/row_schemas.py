@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from remotetune.recipes.data.columns import Columns, spelling
-from remotetune.recipes.data.markers import find_breaks
-from remotetune.recipes.data.marks import verdict_of
-from remotetune.recipes.data.messages import (
+from remotetune.recipes.config.sections import DataConfig, Role, for_a_template
+from remotetune.recipes.data.schemas.answer_markers import find_breaks
+from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, decoded
+from remotetune.recipes.data.schemas.columns import Columns, spelling
+from remotetune.recipes.data.schemas.loss_flags import verdict_of
+from remotetune.recipes.data.schemas.messages import (
     REASONING,
     Message,
     as_exchanges,
@@ -20,9 +22,7 @@ from remotetune.recipes.data.messages import (
     holds_messages,
     with_system,
 )
-from remotetune.recipes.data.tools import as_tools
-from remotetune.recipes.data.values import BadRowError, as_text, decoded
-from remotetune.recipes.sections import DataConfig, Role, for_a_template
+from remotetune.recipes.data.schemas.tools import as_tools
 
 _OPENERS = ("system", "user")
 _SIDES: tuple[Role, Role] = ("chosen", "rejected")

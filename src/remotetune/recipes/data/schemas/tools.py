@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from remotetune.recipes.data.limits import TOO_DEEP, is_too_deep
-from remotetune.recipes.data.values import BadRowError, as_text, decoded, first_of
+from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, decoded, first_of
 
 # Of Vertex AI and Bedrock, which list their tools one level down.
 _GROUPS = ("functionDeclarations", "function_declarations", "tools")

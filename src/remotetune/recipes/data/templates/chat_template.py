@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Any
 
 from remotetune.errors import DataError
-from remotetune.recipes.data import presence
-from remotetune.recipes.data.dialect import QUESTION, Dialect, said
-from remotetune.recipes.data.fitting import fitted
-from remotetune.recipes.data.messages import REASONING, Message
-from remotetune.recipes.data.reasoning import END_THINK, THINK, Frame, split_inline
-from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.schemas.messages import REASONING, Message
+from remotetune.recipes.data.schemas.row_schemas import Row
+from remotetune.recipes.data.templates import omissions
+from remotetune.recipes.data.templates.dialect import QUESTION, Dialect, said
+from remotetune.recipes.data.templates.reasoning import END_THINK, THINK, Frame, split_inline
+from remotetune.recipes.data.templates.row_adaptation import fitted
 
 _PLAIN = (
     "{% for message in messages %}"
@@ -52,7 +52,7 @@ class Template:
         """For the answer after `end` messages. Answers before `checked` follow the template."""
         earlier = row.messages[:end]
         for message in earlier[checked:]:
-            self._refuse(row, presence.without_a_place(message, self.dialect))
+            self._refuse(row, omissions.without_a_place(message, self.dialect))
         try:
             text = self._render(row, earlier, open_turn=True)
         except DataError:  # gpt-oss takes text or reasoning beside a call, and not both.
@@ -61,17 +61,17 @@ class Template:
                 for one in earlier
             ]
             text = self._render(row, lighter, open_turn=True)
-        self._refuse(row, presence.missing_tool(text, row.tools))
+        self._refuse(row, omissions.missing_tool(text, row.tools))
         for index, message in enumerate(earlier):
             if index >= checked or message["role"] != "assistant":
-                self._refuse(row, presence.missing_from(text, message))
+                self._refuse(row, omissions.missing_from(text, message))
         return text
 
     def turns(self, row: Row) -> Iterator[Turn]:
         checked = 0
         for index in row.answers:
             message = row.messages[index]
-            self._refuse(row, presence.without_a_place(message, self.dialect))
+            self._refuse(row, omissions.without_a_place(message, self.dialect))
             prompt = self.prompt(row, index, checked)
             answer = self._as_rendered(row, index, prompt) or self._rebuilt(row, message, prompt)
             yield prompt, answer, message
@@ -90,14 +90,14 @@ class Template:
         except DataError:
             return None
         answer = whole[len(prompt) :]
-        if not whole.startswith(prompt) or presence.missing_from(answer, message):
+        if not whole.startswith(prompt) or omissions.missing_from(answer, message):
             return None
         if any(thoughts := _thoughts(message)):
             closer = self.frame.closer.strip()
             block = answer.rpartition(closer)[0].lstrip().removeprefix(self.frame.opener.strip())
             # A template that does not look for reasoning in the text puts an empty block before it.
             is_doubled = answer.count(END_THINK) > message["content"].count(END_THINK) > 0
-            if is_doubled or not all(presence.is_in(block, text) for text in thoughts):
+            if is_doubled or not all(omissions.is_in(block, text) for text in thoughts):
                 return None
         return answer
 
@@ -114,7 +114,7 @@ class Template:
         bare = _without_reasoning(message) | ({} if text is None else {"content": text})
         exchange = self._render(Row(row.place, tools=row.tools), [_ASKED, bare])
         turn = exchange.partition(QUESTION)[2].removeprefix(frame.header)
-        self._refuse(row, presence.missing_from(turn, bare))
+        self._refuse(row, omissions.missing_from(turn, bare))
         return frame.following(prompt, block, turn)
 
     def _render(self, row: Row, messages: Sequence[Message], *, open_turn: bool = False) -> str:

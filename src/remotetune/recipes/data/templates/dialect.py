@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from remotetune.errors import ModelError
-from remotetune.recipes.data.messages import REASONING, REASONING_KEYS, Message
+from remotetune.recipes.data.schemas.messages import REASONING, REASONING_KEYS, Message
 
 # Texts that no template writes by itself.
 QUESTION, ANSWER, THOUGHT, NEXT, RESULT = (f"probe{word}text" for word in "QATNR")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from remotetune.recipes.data.dialect import (
+from remotetune.recipes.data.templates.dialect import (
     ANSWER,
     ARGUMENTS,
     NEXT,
@@ -13,7 +13,7 @@ from remotetune.recipes.data.dialect import (
     Dialect,
     said,
 )
-from remotetune.recipes.data.reasoning import Frame
+from remotetune.recipes.data.templates.reasoning import Frame
 
 
 @dataclass(frozen=True)

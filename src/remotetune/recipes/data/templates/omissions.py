@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from remotetune.recipes.data.dialect import Dialect, Tools
-from remotetune.recipes.data.messages import Message
-from remotetune.recipes.data.reasoning import split_inline
+from remotetune.recipes.data.schemas.messages import Message
+from remotetune.recipes.data.templates.dialect import Dialect, Tools
+from remotetune.recipes.data.templates.reasoning import split_inline
 
 _MESSAGES = {
     "system": "a system message",

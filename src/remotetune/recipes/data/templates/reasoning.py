@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Self
 
-from remotetune.recipes.data.dialect import ANSWER, NEXT, QUESTION, THOUGHT, Dialect, said
-from remotetune.recipes.data.messages import REASONING, Message
+from remotetune.recipes.data.schemas.messages import REASONING, Message
+from remotetune.recipes.data.templates.dialect import ANSWER, NEXT, QUESTION, THOUGHT, Dialect, said
 
 THINK, END_THINK = "<think>", "</think>"
 # For a template that never writes reasoning, but knows these to strip them: Gemma 4's.

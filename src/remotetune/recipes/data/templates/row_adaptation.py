@@ -6,10 +6,10 @@ import json
 import re
 from typing import Any
 
-from remotetune.recipes.data.dialect import Dialect, Tools, call_id, said
-from remotetune.recipes.data.messages import REASONING, Message
-from remotetune.recipes.data.reasoning import END_THINK, THINK, Frame
-from remotetune.recipes.data.shapes import Row
+from remotetune.recipes.data.schemas.messages import REASONING, Message
+from remotetune.recipes.data.schemas.row_schemas import Row
+from remotetune.recipes.data.templates.dialect import Dialect, Tools, call_id, said
+from remotetune.recipes.data.templates.reasoning import END_THINK, THINK, Frame
 
 _TOOLS_IN_TEXT = "You can call these tools:"
 _BLANK_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from remotetune.errors import ModelError
-from remotetune.recipes.models import Model
-from remotetune.recipes.outline import Shapes
+from remotetune.recipes.models.lora_targets import Shapes
+from remotetune.recipes.models.model_info import Model
 
 _FAMILIES = {
     "llama": "llama",

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from remotetune.recipes.engines.jax.architecture import Architecture
-from remotetune.recipes.engines.jax.kernels import Kernel
-from remotetune.recipes.engines.jax.libraries import qwen3
-from remotetune.recipes.engines.jax.projection import Projection
+from remotetune.recipes.engines.jax.attention_kernels import Kernel
+from remotetune.recipes.engines.jax.lora_linear import Projection
+from remotetune.recipes.engines.jax.tunix_imports import qwen3
 
 
 class Rotation(NamedTuple):
@@ -37,7 +37,7 @@ def rotation(positions: jax.Array, frequencies: jax.Array) -> Rotation:
 
 
 def rms_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> nnx.Module:
-    """Serves Gemma too, whose own norm in Tunix has a fixed epsilon; see `slots.py`."""
+    """Serves Gemma too, whose own norm in Tunix has a fixed epsilon; see `state_dict_map.py`."""
     return qwen3.RMSNorm(
         width, norm_eps=shape.norm_eps, rngs=rngs, dtype=shape.dtype, param_dtype=jnp.float32
     )

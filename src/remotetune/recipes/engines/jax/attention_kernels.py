@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import Mesh, PartitionSpec
 
-from remotetune.recipes.engines import trial
-from remotetune.recipes.engines.jax import sharding, tiles
+from remotetune.recipes.engines import kernel_check
+from remotetune.recipes.engines.jax import cpu_attention, sharding
 from remotetune.recipes.engines.jax.architecture import Architecture
 
 
@@ -47,7 +47,7 @@ class Kernel:
 def choose(shape: Architecture, mesh: Mesh) -> Kernel | None:
     platform = jax.default_backend()
     if platform == "cpu" and mesh.size == 1:
-        return Kernel(tiles.attend, tiles.TILE, mesh)
+        return Kernel(cpu_attention.attend, cpu_attention.TILE, mesh)
     # The kernel multiplies in the chip's own precision, which float32 does not ask for.
     return for_tpu(shape, mesh) if platform == "tpu" and shape.dtype == "bfloat16" else None
 
@@ -55,7 +55,7 @@ def choose(shape: Architecture, mesh: Mesh) -> Kernel | None:
 def for_tpu(shape: Architecture, mesh: Mesh, *, interpret: bool = False) -> Kernel | None:
     """Pallas's splash attention. Not every chip takes every head, so it is tried before use."""
     kernel = Kernel(functools.partial(_splash, interpret=interpret), 128, mesh)
-    return kernel if trial.passes("Splash", lambda: _compare(kernel, shape)) else None
+    return kernel if kernel_check.passes("Splash", lambda: _compare(kernel, shape)) else None
 
 
 def _splash(
@@ -63,7 +63,7 @@ def _splash(
 ) -> jax.Array:
     # Given an array for a mask, it finds the empty and the full blocks on the device.
     kernel = splash.make_splash_mha_single_device(
-        mask[None], residual_checkpoint_name=tiles.KEPT, interpret=interpret
+        mask[None], residual_checkpoint_name=cpu_attention.KEPT, interpret=interpret
     )
     # It traces this flag with the mask, and then branches on it, only to name its operations.
     kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)

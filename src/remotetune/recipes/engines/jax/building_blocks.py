@@ -9,30 +9,30 @@ import jax
 from jax.sharding import Mesh
 
 from remotetune.errors import ConfigError, ModelError
-from remotetune.recipes import mesh as meshes
-from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.config.sections import MeshConfig
+from remotetune.recipes.distributed import mesh as meshes
+from remotetune.recipes.distributed.hardware import Hardware
 from remotetune.recipes.engines.base import DeviceMemory
-from remotetune.recipes.engines.jax import devices, hosts, sharding, slots, weights
+from remotetune.recipes.engines.jax import devices, process_group, sharding, state_dict_map, weights
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
-from remotetune.recipes.models import Model
-from remotetune.recipes.outline import Outline
-from remotetune.recipes.sections import MeshConfig
-from remotetune.recipes.sites import Hardware
-from remotetune.recipes.tensors import Tensors
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.tensors import Tensors
 
 # The adapter that each decoder began with.
 _adapters: weakref.WeakKeyDictionary[Decoder, Adapter] = weakref.WeakKeyDictionary()
 
 
 def build_mesh(settings: MeshConfig) -> Mesh:
-    hosts.start()
+    process_group.start()
     sizes = meshes.fit(settings, Hardware(jax.process_count(), jax.local_device_count()))
     return sharding.make_mesh(sizes[-1], jax.devices())
 
 
 def load_model(model: Model, mesh: Any) -> Decoder:
-    hosts.start()
+    process_group.start()
     if mesh is None:
         mesh = sharding.make_mesh(meshes.MeshSizes(), jax.local_devices())
     if not set(mesh.axis_names) <= set(meshes.AXES):
@@ -67,7 +67,7 @@ def save_adapter(decoder: Decoder, model: Model, folder: Path) -> None:
     if decoder not in _adapters:
         raise ModelError("This model has no adapter.\n  Pass the one that apply_lora() returned.")
     values: Tensors = {}
-    for slot in slots.adapter_slots(decoder.config, decoder.rules):
+    for slot in state_dict_map.adapter_slots(decoder.config, decoder.rules):
         values |= slot.split(sharding.fetch(weights.array_at(decoder, slot)))
     outline = weights.outline(decoder, (), model.new_tokens)
     adapter = _adapters[decoder].holding(values)
@@ -75,5 +75,5 @@ def save_adapter(decoder: Decoder, model: Model, folder: Path) -> None:
 
 
 def memory_usage() -> list[DeviceMemory]:
-    hosts.start()
+    process_group.start()
     return devices.memory()

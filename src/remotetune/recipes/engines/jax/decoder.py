@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from remotetune.recipes.engines.jax import lora, sharding, tiles
+from remotetune.recipes.engines.jax import cpu_attention, lora, sharding
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.attention import (
     Attention,
@@ -20,8 +20,8 @@ from remotetune.recipes.engines.jax.attention import (
     rms_norm,
     rotation,
 )
-from remotetune.recipes.engines.jax.kernels import Kernel
-from remotetune.recipes.engines.jax.libraries import gemma3, qwen3
+from remotetune.recipes.engines.jax.attention_kernels import Kernel
+from remotetune.recipes.engines.jax.tunix_imports import gemma3, qwen3
 
 # Tunix's name for each of a layer's norms, and Hugging Face's.
 _NORMS = {
@@ -159,7 +159,8 @@ class Decoder(nnx.Module):
         # Keeping only the projections' outputs also keeps dequantised weights out of memory.
         policies = jax.checkpoint_policies
         kept = policies.save_from_both_policies(
-            policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(tiles.KEPT)
+            policies.dots_with_no_batch_dims_saveable,
+            policies.save_only_these_names(cpu_attention.KEPT),
         )
         x, layer_caches = jax.lax.scan(
             jax.checkpoint(run_layer, policy=None if checkpointing else kept, prevent_cse=False),

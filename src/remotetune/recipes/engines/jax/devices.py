@@ -7,10 +7,10 @@ import jax
 import psutil
 
 from remotetune.accelerators import Kind
-from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.distributed.hardware import Hardware, Site
+from remotetune.recipes.distributed.process_group import Team
 from remotetune.recipes.engines import base
-from remotetune.recipes.sites import Hardware, Site
-from remotetune.recipes.team import Team
 
 
 def choose_dtype(asked: str) -> str:

@@ -13,23 +13,24 @@ import numpy as np
 import optax
 from flax import nnx
 
-from remotetune.recipes import export, mesh
-from remotetune.recipes.data.pack import rounded
+from remotetune.recipes.data.packing import rounded
+from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.jax import (
-    batches,
+    attention_kernels,
     devices,
-    kernels,
-    scoring,
+    logprobs,
+    microbatches,
     sharding,
-    slots,
+    state_dict_map,
     weights,
 )
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.engines.jax.optimizers import Arrays, Optimizer
 from remotetune.recipes.engines.jax.sampler import TokenSampler
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.models import export
+from remotetune.recipes.models.tensors import Tensor, Tensors
 
 
 class JaxEngine:
@@ -63,7 +64,7 @@ class JaxEngine:
         if self.initial:
             self.decoder = weights.with_adapter(self.decoder, self.initial, config.lora.dropout)
         self._split(nnx.Param if setup.trains_every_weight else nnx.LoRAParam)
-        self._kernel = kernels.choose(shape, self._mesh)
+        self._kernel = attention_kernels.choose(shape, self._mesh)
         self._sampler = TokenSampler(self.decoder)
 
         self._optimizer = Optimizer(self._slots, config.train)
@@ -112,12 +113,12 @@ class JaxEngine:
                     self._gradient,
                     self._weights,
                     self._frozen,
-                    batches.feed(bins, self._chunk, self._mesh),
+                    microbatches.feed(bins, self._chunk, self._mesh),
                     np.pad(loss.within(bins).terms, ((0, spare), (0, 0))),
                     np.array([self._seed, self._passes], np.int32),
                 )
             started.append((bins, scores))
-        return lambda: [pair for one in started for pair in batches.collect(*one)]
+        return lambda: [pair for one in started for pair in microbatches.collect(*one)]
 
     def gradient_norm(self) -> float:
         return float(_norm(self._gradient))
@@ -180,7 +181,11 @@ class JaxEngine:
         shape, rules = self.decoder.config, self.decoder.rules
         self._graph, trained, self._frozen = nnx.split(self.decoder, kind, ...)
         by_path = {
-            s.path: s for s in (*slots.model_slots(shape), *slots.adapter_slots(shape, rules))
+            s.path: s
+            for s in (
+                *state_dict_map.model_slots(shape),
+                *state_dict_map.adapter_slots(shape, rules),
+            )
         }
         leaves, self._tree = jax.tree.flatten_with_path(trained)
         self._slots = [by_path[tuple(part.key for part in path[:-1])] for path, _ in leaves]
@@ -195,23 +200,29 @@ class JaxEngine:
         return {name: x for part in parts for name, x in part.items() if name in kept}
 
     def _run(self, function: Any, rounds: Sequence[base.Round]) -> base.Scored:
-        fed = (batches.feed(bins, self._chunk, self._mesh) for bins in rounds)
+        fed = (microbatches.feed(bins, self._chunk, self._mesh) for bins in rounds)
         with jax.default_matmul_precision(self._precision):
             scores = [function(self._weights, self._frozen, batch) for batch in fed]
-        return [pair for one in zip(rounds, scores, strict=True) for pair in batches.collect(*one)]
+        return [
+            pair for one in zip(rounds, scores, strict=True) for pair in microbatches.collect(*one)
+        ]
 
     def _merged(self, trained: Arrays, frozen: nnx.State) -> Decoder:
         decoder: Decoder = nnx.merge(self._graph, self._tree.unflatten(trained), frozen)
         return decoder
 
-    def _score_labels(self, trained: Arrays, frozen: nnx.State, batch: batches.Batch) -> jax.Array:
+    def _score_labels(
+        self, trained: Arrays, frozen: nnx.State, batch: microbatches.Batch
+    ) -> jax.Array:
         decoder = self._merged(trained, frozen)
-        hidden = scoring.states(decoder, batch, kernel=self._kernel)
-        return scoring.with_frozen_head(decoder, hidden, batch, self._chunk, slopes=False)
+        hidden = logprobs.states(decoder, batch, kernel=self._kernel)
+        return logprobs.with_frozen_head(decoder, hidden, batch, self._chunk, slopes=False)
 
-    def _score_classes(self, trained: Arrays, frozen: nnx.State, batch: batches.Batch) -> jax.Array:
+    def _score_classes(
+        self, trained: Arrays, frozen: nnx.State, batch: microbatches.Batch
+    ) -> jax.Array:
         decoder = self._merged(trained, frozen)
-        hidden = scoring.states(decoder, batch, kernel=self._kernel)
+        hidden = logprobs.states(decoder, batch, kernel=self._kernel)
         return jax.nn.log_softmax(decoder.logits(hidden))
 
     def _add_gradient(
@@ -220,7 +231,7 @@ class JaxEngine:
         total: Arrays,
         trained: Arrays,
         frozen: nnx.State,
-        batch: batches.Batch,
+        batch: microbatches.Batch,
         terms: jax.Array,
         draw: jax.Array,
     ) -> tuple[Arrays, jax.Array]:
@@ -228,11 +239,11 @@ class JaxEngine:
         has_dropout = self.initial and config.lora.dropout
         key = jax.random.fold_in(jax.random.key(draw[0]), draw[1]) if has_dropout else None
         trains_head = setup.trains_every_weight or setup.labels or self.decoder.rules.tokens
-        score = scoring.with_trained_head if trains_head else scoring.with_frozen_head
+        score = logprobs.with_trained_head if trains_head else logprobs.with_frozen_head
 
         def value(trained: Arrays) -> tuple[jax.Array, jax.Array]:
             decoder = self._merged(trained, frozen)
-            hidden = scoring.states(
+            hidden = logprobs.states(
                 decoder,
                 batch,
                 dropout_key=key,

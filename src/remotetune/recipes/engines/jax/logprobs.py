@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from remotetune.recipes.engines.jax.batches import Batch
 from remotetune.recipes.engines.jax.decoder import Decoder
+from remotetune.recipes.engines.jax.microbatches import Batch
 
 
 def states(decoder: Decoder, batch: Batch, **options: Any) -> jax.Array:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import qwix
 from flax import nnx
 
-from remotetune.recipes.adapter import Adapter
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.attention import rotation
-from remotetune.recipes.quantisation import nf4_block
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.quantization import nf4_block
 
 
 @dataclass(frozen=True)

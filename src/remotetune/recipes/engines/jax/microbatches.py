@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from remotetune.recipes.data.pack import Bin, bin_length, rounded
+from remotetune.recipes.data.packing import Bin, bin_length, rounded
 from remotetune.recipes.engines.base import Round, Scored
 from remotetune.recipes.engines.jax import sharding
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from remotetune.recipes.config.sections import TrainConfig
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.jax import sharding
-from remotetune.recipes.engines.jax.slots import Slot
-from remotetune.recipes.sections import TrainConfig
-from remotetune.recipes.tensors import Tensor
+from remotetune.recipes.engines.jax.state_dict_map import Slot
+from remotetune.recipes.models.tensors import Tensor
 
 Arrays = list[jax.Array]
 

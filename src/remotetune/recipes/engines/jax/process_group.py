@@ -13,7 +13,7 @@ import numpy.typing as npt
 from jax.experimental import multihost_utils
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.team import Team, Vector, place_in_launch
+from remotetune.recipes.distributed.process_group import Team, Vector, place_in_launch
 
 # How many 4-byte values pass through the devices at once.
 CHUNK = 2**24

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from remotetune.recipes.data.pack import rounded
+from remotetune.recipes.data.packing import rounded
 from remotetune.recipes.engines.base import Sampling
 from remotetune.recipes.engines.jax.decoder import Decoder
-from remotetune.recipes.engines.jax.libraries import sampler
+from remotetune.recipes.engines.jax.tunix_imports import sampler
 
 
 class _Ids:

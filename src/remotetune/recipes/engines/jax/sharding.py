@@ -10,9 +10,9 @@ import numpy as np
 from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from remotetune.recipes.distributed.mesh import AXES, MeshSizes
 from remotetune.recipes.engines.jax.architecture import Architecture
-from remotetune.recipes.mesh import AXES, MeshSizes
-from remotetune.recipes.tensors import Tensor
+from remotetune.recipes.models.tensors import Tensor
 
 LANES = ("dp", "fsdp")
 # These take the split outputs of the products before them.

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from remotetune.recipes.adapter import head_key, matrix_key, rows_key
 from remotetune.recipes.engines.jax import lora
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import layer_norms
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.models.lora import head_key, matrix_key, rows_key
+from remotetune.recipes.models.tensors import Tensor, Tensors
 
 HEAD = "score.weight"
 

@@ -11,21 +11,21 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from remotetune.errors import ModelError
-from remotetune.recipes.adapter import Adapter
-from remotetune.recipes.engines.jax import compilations, lora, sharding, slots
+from remotetune.recipes.engines.jax import compile_cache, lora, sharding, state_dict_map
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
-from remotetune.recipes.models import Model
-from remotetune.recipes.outline import Outline, new_head_tensor
-from remotetune.recipes.shards import Shards
-from remotetune.recipes.tensors import Tensor, Tensors, grown
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.lora_targets import Outline, new_head_tensor
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.sharded_weights import Shards
+from remotetune.recipes.models.tensors import Tensor, Tensors, grown
 
 
 def load_decoder(
     model: Model, shape: Architecture, mesh: Mesh, *, stored: str | None = None, seed: int = 0
 ) -> Decoder:
     """Quantises a matrix at a time. The weights are kept as `stored`, or else as they compute."""
-    compilations.keep()
+    compile_cache.keep()
     shards = Shards(model.repository)
     if shape.tied_head and not shape.classes and shards.has_own_head():
         raise ModelError(
@@ -33,22 +33,22 @@ def load_decoder(
             "files hold another head.\n  Save it again with transformers, or pass engine='torch'."
         )
     decoder = _structure(shape, lora.Rules(model.settings.quantize), mesh)
-    tables = slots.table_slots(shape).values()
+    tables = state_dict_map.table_slots(shape).values()
 
-    def read(slot: slots.Slot, name: str) -> Tensor:
+    def read(slot: state_dict_map.Slot, name: str) -> Tensor:
         if slot in tables:
             table = shards.expect(name, (shape.stored_vocabulary, shape.width))
             return grown(table, shape.vocabulary)
-        if name == slots.HEAD and shards.shapes.get(name) != slot.shape:
+        if name == state_dict_map.HEAD and shards.shapes.get(name) != slot.shape:
             return new_head_tensor(name, slot.shape, seed)
         return slot.inward(shards.expect(name, slot.shape))
 
-    def fill(slot: slots.Slot) -> None:
+    def fill(slot: state_dict_map.Slot) -> None:
         def where(size: tuple[int, ...]) -> NamedSharding:
             return NamedSharding(mesh, sharding.weight_spec(mesh.shape, shape, slot.path, size))
 
         parent, attribute = slot.parent(decoder), slot.path[-1]
-        is_wide = slot.is_norm or slot.names == (slots.HEAD,)
+        is_wide = slot.is_norm or slot.names == (state_dict_map.HEAD,)
         store = _storage(
             getattr(parent, attribute), "float32" if is_wide else stored or shape.dtype
         )
@@ -59,7 +59,7 @@ def load_decoder(
             placed = sharding.place(whole := next(parts), where(whole.shape))
         setattr(parent, attribute, jax.tree.map(nnx.Param, placed))
 
-    for slot in slots.model_slots(shape):
+    for slot in state_dict_map.model_slots(shape):
         fill(slot)
     return decoder
 
@@ -75,10 +75,10 @@ def outline(decoder: Decoder, labels: tuple[str, ...], new_tokens: Sequence[int]
             slot.names[0].removesuffix(".weight"): np.array(
                 take(array_at(decoder, slot)), np.float32
             )
-            for slot in slots.table_slots(shape).values()
+            for slot in state_dict_map.table_slots(shape).values()
         }
 
-    head = {slots.HEAD: np.array(decoder.score[...])} if labels else {}
+    head = {state_dict_map.HEAD: np.array(decoder.score[...])} if labels else {}
     return Outline(shape.shapes, labels, head, shape.vocabulary, new_tokens, rows)
 
 
@@ -87,16 +87,16 @@ def with_adapter(decoder: Decoder, adapter: Adapter, dropout: float) -> Decoder:
     shape, mesh = decoder.config, decoder.mesh
     rules = lora.rules_for(shape, decoder.rules.quantize, adapter, dropout)
     adapted = _structure(shape, rules, mesh)
-    for slot in slots.model_slots(shape):
+    for slot in state_dict_map.model_slots(shape):
         setattr(slot.parent(adapted), slot.path[-1], getattr(slot.parent(decoder), slot.path[-1]))
     values = adapter.tensors()
-    for slot in slots.adapter_slots(shape, rules):
+    for slot in state_dict_map.adapter_slots(shape, rules):
         array = sharding.place(slot.join(values), sharding.replicated(mesh))
         setattr(slot.parent(adapted), slot.path[-1], nnx.LoRAParam(array))
     return adapted
 
 
-def array_at(decoder: Decoder, slot: slots.Slot) -> jax.Array:
+def array_at(decoder: Decoder, slot: state_dict_map.Slot) -> jax.Array:
     return getattr(slot.parent(decoder), slot.path[-1]).get_value()
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from remotetune.recipes.data import sparsity
-from remotetune.recipes.data.pack import Bin
-from remotetune.recipes.engines.torch import flex
+from remotetune.recipes.data import block_mask
+from remotetune.recipes.data.packing import Bin
+from remotetune.recipes.engines.torch import flex_attention
 from remotetune.recipes.engines.torch.devices import send
 
 # Takes queries, keys and values as [1, heads, length, width], and the scale. Its result has the
@@ -48,7 +48,7 @@ def tree_mask(batch: Bin, window: int | None, dtype: torch.dtype, device: torch.
     if device.type == "cpu":
         attend = functools.partial(_InBlocks.apply, _blocks(batch, window, mask))
     elif device.type == "cuda":
-        attend = flex.over(batch, window, device)
+        attend = flex_attention.over(batch, window, device)
     mask.attend = attend
     return mask
 
@@ -78,8 +78,8 @@ class _Block(NamedTuple):
 
 def _blocks(batch: Bin, window: int | None, mask: Tensor) -> list[_Block]:
     found = []
-    for queries in sparsity.stretches(batch.subtree_end[0]):
-        keys = torch.from_numpy(sparsity.seen_from(batch, queries, window))
+    for queries in block_mask.stretches(batch.subtree_end[0]):
+        keys = torch.from_numpy(block_mask.seen_from(batch, queries, window))
         found.append(_Block(queries, keys, mask[0, 0, queries, keys].float()))
     return found
 

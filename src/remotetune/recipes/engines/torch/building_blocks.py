@@ -9,21 +9,21 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 from remotetune.errors import ModelError
-from remotetune.recipes import mesh as meshes
-from remotetune.recipes.adapter import Adapter
+from remotetune.recipes.config.sections import MeshConfig
+from remotetune.recipes.distributed import mesh as meshes
+from remotetune.recipes.distributed.hardware import Hardware
+from remotetune.recipes.distributed.process_group import place_in_launch
 from remotetune.recipes.engines.base import DeviceMemory
-from remotetune.recipes.engines.torch import adapters, devices, loading, processes
-from remotetune.recipes.models import Model
-from remotetune.recipes.outline import Outline
-from remotetune.recipes.sections import MeshConfig
-from remotetune.recipes.sites import Hardware
-from remotetune.recipes.team import place_in_launch
+from remotetune.recipes.engines.torch import devices, loading, lora, process_group
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.model_info import Model
 
 
 def build_mesh(settings: MeshConfig) -> Any:
     sizes = meshes.fit(settings, Hardware(1, place_in_launch()[1]))[-1]
     device = devices.find("auto")
-    processes.start(device)
+    process_group.start(device)
     return init_device_mesh(device.type, sizes[: len(meshes.AXES)], mesh_dim_names=meshes.AXES)
 
 
@@ -40,13 +40,13 @@ def apply_lora(
 ) -> Any:
     if hasattr(network, "peft_config"):
         raise ModelError("This model has an adapter already.\n  Load it again for another.")
-    adapter = make(adapters.outline(network, (), model.new_tokens))
+    adapter = make(lora.outline(network, (), model.new_tokens))
     made = []
 
     def wrap(config: Any) -> None:
         made.append(peft.get_peft_model(network, config, revision=model.base.revision))
 
-    adapters.attach(network, adapter, dropout, wrap)
+    lora.attach(network, adapter, dropout, wrap)
     head = network.get_output_embeddings()
     if adapter.rows and not hasattr(head, "bias"):
         # TRL reads the head's bias, which PEFT's wrapper for new tokens does not pass on.

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from remotetune.recipes.data.pack import Bin
-from remotetune.recipes.engines.torch.loss import Scorer
+from remotetune.recipes.data.packing import Bin
+from remotetune.recipes.engines.torch.logprobs import Scorer
 
 
 class ClassScorer(Scorer):

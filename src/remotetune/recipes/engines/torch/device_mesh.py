@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
-from remotetune.recipes.mesh import MeshSizes
+from remotetune.recipes.distributed.mesh import MeshSizes
 
 # Neighbouring ranks share a host, so the axis that talks most comes last.
 AXES = ("pp", "dp", "fsdp", "tp")

@@ -13,14 +13,14 @@ import torch
 from accelerate import utils as accelerate
 
 from remotetune.accelerators import Kind
+from remotetune.env_vars import SIMULATED_DEVICES
 from remotetune.errors import ConfigError
-from remotetune.recipes.causes import first_line
-from remotetune.recipes.config import TuningConfig
+from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.distributed.hardware import USABLE, Hardware, Site
+from remotetune.recipes.distributed.process_group import Team, place_on_host
 from remotetune.recipes.engines import base
-from remotetune.recipes.sites import USABLE, Hardware, Site
-from remotetune.recipes.team import Team, place_on_host
-from remotetune.recipes.tensors import Tensor
-from remotetune.variables import SIMULATED_DEVICES
+from remotetune.recipes.messages.error_text import first_line
+from remotetune.recipes.models.tensors import Tensor
 
 
 def find(name: str) -> torch.device:

@@ -11,28 +11,28 @@ import torch
 from transformers import GenerationConfig
 
 from remotetune.errors import ConfigError
-from remotetune.recipes import mesh
-from remotetune.recipes.data.pack import Bin, pack
+from remotetune.recipes.data.packing import Bin, pack
 from remotetune.recipes.data.tokens import Example
+from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.torch import (
-    adapters,
     attention,
     devices,
     fused,
     loading,
+    lora,
     probe,
-    processes,
+    process_group,
     token_rows,
 )
 from remotetune.recipes.engines.torch.classifier import ClassScorer
-from remotetune.recipes.engines.torch.grid import Grid
-from remotetune.recipes.engines.torch.loss import Scorer
-from remotetune.recipes.engines.torch.spread import Spread
-from remotetune.recipes.engines.torch.trained import gathered
-from remotetune.recipes.noise import without_loading_bars
-from remotetune.recipes.notices import notice
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.engines.torch.device_mesh import Grid
+from remotetune.recipes.engines.torch.logprobs import Scorer
+from remotetune.recipes.engines.torch.parallel_model import Spread
+from remotetune.recipes.engines.torch.trainable_params import gathered
+from remotetune.recipes.messages.library_logs import without_loading_bars
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.models.tensors import Tensor, Tensors
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ class TorchEngine:
         # A model's own defaults, such as a repetition penalty, would set the engines apart.
         network.generation_config = GenerationConfig()
         self._weight_bytes = loading.weight_bytes(network)
-        self.outline = adapters.outline(network, setup.labels, model.new_tokens)
+        self.outline = lora.outline(network, setup.labels, model.new_tokens)
         self.initial = setup.make_adapter(self.outline)
         # A new adapter adds zero until its first step, as it does while DPO's reference is scored.
         self._is_blank = bool(
@@ -208,7 +208,7 @@ class TorchEngine:
             input_ids=torch.tensor(ids, device=self._device),
             attention_mask=torch.tensor(mask, device=self._device),
             generation_config=config,
-            logits_processor=[processes.as_the_first_has] if self.mesh.splits_weights else None,
+            logits_processor=[process_group.as_the_first_has] if self.mesh.splits_weights else None,
             synced_gpus=False,
         )
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
@@ -230,13 +230,13 @@ class TorchEngine:
     def _mark_trained(self) -> dict[str, str]:
         """Adds any adapter. Returns the path of each trained parameter, by its stored name."""
         network = self.network
-        trained = adapters.every_weight(network) if self._setup.trains_every_weight else {}
+        trained = lora.every_weight(network) if self._setup.trains_every_weight else {}
         if self.initial:
-            trained = adapters.attach(network, self.initial, self._setup.config.lora.dropout)
+            trained = lora.attach(network, self.initial, self._setup.config.lora.dropout)
             for name in self.initial.weights:
                 # Autocast narrows the input anyway, so PEFT's float32 copy of it would be wasted.
                 network.get_submodule(name).cast_input_dtype_enabled = False
-        return adapters.paths(network, trained)
+        return lora.paths(network, trained)
 
     def _token_scorer(self) -> Scorer:
         scorer = Scorer(self.network, base.head_chunk(on_cpu=self.device.is_cpu))

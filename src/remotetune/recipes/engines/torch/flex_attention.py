@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from remotetune.recipes.data import sparsity
-from remotetune.recipes.data.pack import Bin, pack
+from remotetune.recipes.data.block_mask import blocks
+from remotetune.recipes.data.packing import Bin, pack
 from remotetune.recipes.data.tokens import Example
-from remotetune.recipes.engines import trial
+from remotetune.recipes.engines import kernel_check
 from remotetune.recipes.engines.torch.devices import send
 
 BLOCK = 128
@@ -45,7 +45,7 @@ def block_mask(batch: Bin, window: int | None, device: torch.device) -> BlockMas
     ends = np.maximum(np.pad(batch.subtree_end[0], (0, spare)), np.arange(1, len(places) + 1))
     # A window becomes the first position that each query sees, so both kinds share a kernel.
     firsts = places - (window or len(places)) + 1
-    some, every = sparsity.blocks(places, ends, firsts, BLOCK)
+    some, every = blocks(places, ends, firsts, BLOCK)
     positions, subtree_end, first = (send(x, device) for x in (places, ends, firsts))
 
     def sees(line: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def _kernel(heads: _Heads, scale: float, dtype: torch.dtype, device: torch.devic
     # The first use may lie within a checkpointed layer, which must not see these tensors.
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.enable_grad(), hooks:
-        return kernel if trial.passes("Flex", lambda: errors) else None
+        return kernel if kernel_check.passes("Flex", lambda: errors) else None
 
 
 def _compare(

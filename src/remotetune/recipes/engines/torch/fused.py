@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from remotetune.recipes.engines.torch.families import FUSED
-from remotetune.recipes.engines.torch.products import times
+from remotetune.recipes.engines.torch.matmul import times
+from remotetune.recipes.models.families import FUSED
 
 _NORM_OFFSETS = {f"{family.prefix}RMSNorm": family.offset for family in FUSED.values()}
 _MLPS = {f"{family.prefix}MLP" for family in FUSED.values()}

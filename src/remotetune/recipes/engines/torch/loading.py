@@ -10,11 +10,11 @@ import transformers
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.labels import head_settings
-from remotetune.recipes.engines.torch.splitting import local
-from remotetune.recipes.models import Model
-from remotetune.recipes.noise import without_loading_bars
-from remotetune.recipes.outline import new_head_tensor
-from remotetune.recipes.quantisation import HEAD_MODULES
+from remotetune.recipes.engines.torch.tp_fsdp import local
+from remotetune.recipes.messages.library_logs import without_loading_bars
+from remotetune.recipes.models.lora_targets import new_head_tensor
+from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.quantization import HEAD_MODULES
 
 
 def load_model(

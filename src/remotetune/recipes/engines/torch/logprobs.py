@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from remotetune.recipes.data.pack import Bin
+from remotetune.recipes.data.packing import Bin
 from remotetune.recipes.engines.torch import attention
 from remotetune.recipes.engines.torch.devices import send
 from remotetune.recipes.engines.torch.token_rows import input_table

@@ -8,11 +8,11 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.adapter import Adapter, head_key, matrix_key, rows_key
 from remotetune.recipes.engines.torch.devices import as_numpy
 from remotetune.recipes.engines.torch.loading import head_parameters
-from remotetune.recipes.outline import Outline
-from remotetune.recipes.tensors import Tensors
+from remotetune.recipes.models.lora import Adapter, head_key, matrix_key, rows_key
+from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.tensors import Tensors
 
 Parameters = dict[str, torch.Tensor]
 

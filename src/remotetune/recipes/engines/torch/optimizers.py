@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers.optimization import Adafactor
 
+from remotetune.recipes.config.sections import TORCH_OPTIMIZERS, TrainConfig
 from remotetune.recipes.engines.base import ADAM_BETAS, ADAM_EPSILON
-from remotetune.recipes.sections import TORCH_OPTIMIZERS, TrainConfig
 
 
 class Optimizer:

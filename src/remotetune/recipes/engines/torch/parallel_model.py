@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from remotetune.recipes.data.pack import Bin
-from remotetune.recipes.engines.torch import splitting
-from remotetune.recipes.engines.torch.grid import Grid
-from remotetune.recipes.engines.torch.pipeline import Pipeline
-from remotetune.recipes.engines.torch.trained import Trained
-from remotetune.recipes.sections import TrainConfig
+from remotetune.recipes.config.sections import TrainConfig
+from remotetune.recipes.data.packing import Bin
+from remotetune.recipes.engines.torch import tp_fsdp
+from remotetune.recipes.engines.torch.device_mesh import Grid
+from remotetune.recipes.engines.torch.pipeline_parallel import Pipeline
+from remotetune.recipes.engines.torch.trainable_params import Trained
 
 T = TypeVar("T")
 
@@ -33,17 +33,17 @@ class Spread:
         """
         sizes = grid.sizes
         self._grid = grid
-        self._root = splitting.Root(network)
+        self._root = tp_fsdp.Root(network)
         self._pipeline = Pipeline(network, grid) if sizes.pp > 1 else None
         if sizes.fsdp > 1:
-            network.apply(splitting.expose_scales)
+            network.apply(tp_fsdp.expose_scales)
         # A layer at a time, so that the device never has more than one that is whole.
-        for unit in (*splitting.layers(network), self._root) if sizes.splits_weights else ():
+        for unit in (*tp_fsdp.layers(network), self._root) if sizes.splits_weights else ():
             if sizes.tp > 1 and unit in network.get_decoder().layers:
-                splitting.split_products(unit, grid, attention=splits_heads)
-            splitting.move(unit, grid.device)
+                tp_fsdp.split_products(unit, grid, attention=splits_heads)
+            tp_fsdp.move(unit, grid.device)
             if sizes.fsdp > 1:
-                splitting.shard_weights(unit, grid, trained_too=shards_trained)
+                tp_fsdp.shard_weights(unit, grid, trained_too=shards_trained)
         present = dict(network.named_parameters())
         parameters = {name: present[path] for name, path in trained.items() if path in present}
         in_layers = set(self._pipeline.layers.parameters()) if self._pipeline else set()

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from remotetune.recipes.data.pack import Bin
-from remotetune.recipes.engines.torch.grid import Grid
+from remotetune.recipes.data.packing import Bin
+from remotetune.recipes.engines.torch.device_mesh import Grid
 from remotetune.recipes.engines.torch.token_rows import input_table
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from remotetune.recipes.data.pack import pack
+from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example
-from remotetune.recipes.engines.torch.loss import Scorer
+from remotetune.recipes.engines.torch.logprobs import Scorer
 from remotetune.recipes.engines.torch.token_rows import input_table
-from remotetune.recipes.memory import is_out_of_memory
+from remotetune.recipes.messages.oom import is_out_of_memory
 
 _PREFIX = 3
 _ROW = 48

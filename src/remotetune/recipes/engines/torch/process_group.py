@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import distributed
 
+from remotetune.recipes.distributed.process_group import Team, Vector, place_in_launch
 from remotetune.recipes.engines.torch import devices
-from remotetune.recipes.team import Team, Vector, place_in_launch
 
 # The others wait while the first process merges, uploads or pushes.
 _PATIENCE = timedelta(hours=3)

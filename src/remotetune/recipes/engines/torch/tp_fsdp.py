@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed.tensor import DTensor
 
-from remotetune.recipes.engines.torch.grid import Grid
+from remotetune.recipes.engines.torch.device_mesh import Grid
 
 T = TypeVar("T")
 

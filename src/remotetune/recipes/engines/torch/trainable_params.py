@@ -8,12 +8,12 @@ import torch
 from torch import distributed
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from remotetune.recipes.config.sections import TrainConfig
+from remotetune.recipes.engines.torch.device_mesh import AXES, Grid
 from remotetune.recipes.engines.torch.devices import as_numpy
-from remotetune.recipes.engines.torch.grid import AXES, Grid
 from remotetune.recipes.engines.torch.optimizers import Optimizer
-from remotetune.recipes.engines.torch.splitting import local
-from remotetune.recipes.sections import TrainConfig
-from remotetune.recipes.tensors import Tensor, Tensors
+from remotetune.recipes.engines.torch.tp_fsdp import local
+from remotetune.recipes.models.tensors import Tensor, Tensors
 
 # How many values of small gradients travel as one message.
 _BUCKET = 2**23

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from remotetune.execution import interpreter, wire
-from remotetune.execution.host.distributed import LOOPBACK
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.forked import Forked
-from remotetune.execution.host.node import GRACE_SECONDS, Node, serve
-from remotetune.execution.protocol import Spec, Variables
+from remotetune.execution.host.node.main import GRACE_SECONDS, Node, serve
+from remotetune.execution.host.system.rendezvous import LOOPBACK
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.transport import interpreter, rpc
+from remotetune.execution.transport.fork import Forked
 
-NODE = "remotetune.execution.host.node"
+NODE = "remotetune.execution.host.node.main"
 
 # Says what the job waits for, and raises `Halt` if it is to wait no more.
 Wait = Callable[[str], None]
@@ -29,7 +29,7 @@ class Member:
 
 
 class Fleet:
-    _pipes: Sequence[wire.Pipes] = ()
+    _pipes: Sequence[rpc.Pipes] = ()
 
     def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
         """A node for each rank of one attempt."""
@@ -68,11 +68,11 @@ class Fleet:
 
     def _start_node(self, home: Path, launcher: Sequence[str] = ()) -> Node:
         if launcher or threading.active_count() > 1:
-            pipes = wire.Pipes([*launcher, *interpreter.python_command(NODE, home)])
+            pipes = rpc.Pipes([*launcher, *interpreter.python_command(NODE, home)])
         else:
-            pipes = wire.Pipes(
+            pipes = rpc.Pipes(
                 functools.partial(Forked, functools.partial(serve, home), f"{NODE} {home}")
             )
         self._pipes = [*self._pipes, pipes]
-        node: Node = wire.proxy(wire.over(pipes))
+        node: Node = rpc.proxy(rpc.over(pipes))
         return node

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution import wire
-from remotetune.execution.host import failures
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.fleets.base import Fleet, Member, Wait
-from remotetune.execution.host.fleets.peers import PeerFleet
-from remotetune.execution.host.gke import pods
-from remotetune.execution.host.gke.api import RefusedError
+from remotetune.execution.host.gke import pod_status
+from remotetune.execution.host.gke.job_store import StoredJob
+from remotetune.execution.host.gke.kubernetes_api import RefusedError
 from remotetune.execution.host.gke.publisher import Publisher
-from remotetune.execution.host.gke.stored import StoredJob
 from remotetune.execution.host.gke.workload import Workload
-from remotetune.execution.protocol import Progress, Spec
+from remotetune.execution.host.supervisor.allocators.base import Fleet, Member, Wait
+from remotetune.execution.host.supervisor.allocators.ssh import PeerFleet
+from remotetune.execution.jobs import failures
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.protocol import Progress, Spec
+from remotetune.execution.transport import rpc
 
 DELETED = Failure("cancelled", "its workload was deleted.")
 # How long the kubelet may take to report that a container has ended.
@@ -27,7 +27,7 @@ def aftermath(spec: Spec, workload: Workload, used: Progress) -> Failure | None:
     """Why no further attempt may follow those of a supervisor that has gone, if none may."""
     if not used.attempts:
         return None
-    failure = _loss(workload) or pods.UNEXPLAINED
+    failure = _loss(workload) or pod_status.UNEXPLAINED
     if failure.may_retry and used.attempts <= spec.retries:
         return None
     return Failure(
@@ -76,7 +76,7 @@ class PodFleet(Fleet):
             except RefusedError:  # The Role has gone with the lease.
                 return DELETED
             self._loss = self._loss or _loss(self._workload)
-        return self._loss or pods.UNEXPLAINED
+        return self._loss or pod_status.UNEXPLAINED
 
     def requeue(self) -> bool:
         """Kubernetes starts new pods once this one has exited and the old ones have gone."""
@@ -94,11 +94,11 @@ class PodFleet(Fleet):
 
 
 def _loss(workload: Workload) -> Failure | None:
-    return pods.loss(workload.pods(), workload.events(pods.EVICTIONS), workload.hosts)
+    return pod_status.loss(workload.pods(), workload.events(pod_status.EVICTIONS), workload.hosts)
 
 
 def _is_going(peer: Member) -> bool:
     try:
         return peer.node.is_shutting_down()
-    except wire.Dropped:
+    except rpc.Dropped:
         return True

@@ -9,14 +9,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from remotetune.execution import bootstrap, protocol, wire
-from remotetune.execution.host import locks, sealing, warm
-from remotetune.execution.host.distributed import LOOPBACK
-from remotetune.execution.host.fleets.base import NODE, Fleet, Member, Wait
-from remotetune.execution.host.supervisor import supervise
-from remotetune.execution.protocol import Spec
+from remotetune.execution.host.supervisor.allocators.base import NODE, Fleet, Member, Wait
+from remotetune.execution.host.supervisor.main import supervise
+from remotetune.execution.host.system import warm_pool
+from remotetune.execution.host.system.rendezvous import LOOPBACK
+from remotetune.execution.jobs import protocol, secret_split
+from remotetune.execution.jobs.protocol import Spec
+from remotetune.execution.storage import locks
+from remotetune.execution.transport import bootstrap, rpc
 
-BRIDGE = Path(__file__).parents[1] / "ray_bridge.py"
+BRIDGE = Path(__file__).with_name("ray_bridge.py")
 # A job that has waited this long for its nodes asks the warm workers to make room.
 _PATIENCE_SECONDS = 2
 
@@ -37,8 +39,8 @@ class Request:
 
 def main() -> None:
     folder, ray_python, request = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
-    variables = sealing.join(folder)
-    (folder / sealing.PAD).unlink()
+    variables = secret_split.join(folder)
+    (folder / secret_split.PAD).unlink()
     # Locked before it is in place, so that there is no moment at which the job looks dead.
     with locks.holding(folder / f".{protocol.SUPERVISOR_LOG}") as lock:
         os.rename(lock.name, folder / protocol.SUPERVISOR_LOG)
@@ -55,14 +57,14 @@ class BridgedShell:
         try:
             return bytes(self._call("exchange", data))
         except ConnectionError as error:
-            raise wire.Dropped(str(error)) from None
+            raise rpc.Dropped(str(error)) from None
 
 
 class RayFleet(Fleet):
     def __init__(self, python: str, request: Request) -> None:
         self._request = request
-        self._bridge = wire.Pipes([python, str(BRIDGE), "gang"])
-        self._gang = wire.proxy(wire.over(self._bridge))
+        self._bridge = rpc.Pipes([python, str(BRIDGE), "gang"])
+        self._gang = rpc.proxy(rpc.over(self._bridge))
 
     def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
         bundle = self._request.bundle
@@ -75,13 +77,13 @@ class RayFleet(Fleet):
             while not self._gang.place(bundle, spec.hosts, self._request.slice_head):
                 wait(f"Ray to find {spec.hosts} node(s) with {needs}")
                 if time.monotonic() > patient_until:
-                    warm.dismiss(home, with_chips=False)
+                    warm_pool.dismiss(home, with_chips=False)
             return [self._member(rank, spec) for rank in range(spec.hosts)]
         except ConnectionError as error:
-            raise wire.Dropped(str(error)) from None
+            raise rpc.Dropped(str(error)) from None
 
     def release(self) -> None:
-        with contextlib.suppress(wire.Dropped, ConnectionError):
+        with contextlib.suppress(rpc.Dropped, ConnectionError):
             self._gang.release()
 
     def close(self) -> None:
@@ -91,4 +93,4 @@ class RayFleet(Fleet):
         shell = BridgedShell(lambda *words: self._gang.call(rank, *words))
         bootstrap.start(shell, NODE, home=self._request.home, python=spec.python)
         address = self._gang.call(rank, "address") if spec.hosts > 1 else LOOPBACK
-        return Member(wire.proxy(wire.over(shell)), address)
+        return Member(rpc.proxy(rpc.over(shell)), address)

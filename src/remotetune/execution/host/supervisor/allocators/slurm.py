@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution import protocol
-from remotetune.execution.host import failures, sealing, slurm
-from remotetune.execution.host.distributed import LOOPBACK
-from remotetune.execution.host.failures import Failure
-from remotetune.execution.host.fleets.base import Fleet, Member, Wait
-from remotetune.execution.host.supervisor import supervise
-from remotetune.execution.protocol import Spec, State, Variables
+from remotetune.execution.host.supervisor.allocators.base import Fleet, Member, Wait
+from remotetune.execution.host.supervisor.main import supervise
+from remotetune.execution.host.system import slurm_commands
+from remotetune.execution.host.system.rendezvous import LOOPBACK
+from remotetune.execution.jobs import failures, protocol, secret_split
+from remotetune.execution.jobs.failures import Failure
+from remotetune.execution.jobs.protocol import Spec, State, Variables
 
 _SRUN = ("srun", "--nodes=1", "--ntasks=1", "--overlap", "--export=ALL", "--mpi=none")
 # A job with no timeout takes over an allocation only while this share of its time is left.
@@ -23,7 +23,7 @@ def main() -> None:
     folder = Path(sys.argv[1])
     # An administrator may requeue a job that has ended.
     if not State.load(folder / protocol.STATE).finished:
-        supervise(folder, sealing.join(folder), SlurmFleet())
+        supervise(folder, secret_split.join(folder), SlurmFleet())
 
 
 class SlurmFleet(Fleet):
@@ -32,14 +32,18 @@ class SlurmFleet(Fleet):
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
     def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
-        names = slurm.run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+        names = slurm_commands.run(
+            "scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]
+        ).split()
         srun = list(_SRUN)
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Some versions do not hand it down.
             srun.append(f"--cpus-per-task={cpus}")
         return [
             Member(
                 self._start_node(home, [*srun, f"--nodelist={name}"]),
-                slurm.fields("node", name).get("NodeAddr", name) if spec.hosts > 1 else LOOPBACK,
+                slurm_commands.fields("node", name).get("NodeAddr", name)
+                if spec.hosts > 1
+                else LOOPBACK,
             )
             for name in names[: spec.hosts]
         ]
@@ -51,12 +55,16 @@ class SlurmFleet(Fleet):
         job = self._shown()
         if job.get("JobState") != "RUNNING" or job.get("PreemptTime", "None") != "None":
             return False
-        limit, used = (slurm.seconds(job.get(name, "")) for name in ("TimeLimit", "RunTime"))
-        needed = spec.timeout + slurm.SPARE_SECONDS if spec.timeout else _NEARLY_NEW * limit
+        limit, used = (
+            slurm_commands.seconds(job.get(name, "")) for name in ("TimeLimit", "RunTime")
+        )
+        needed = (
+            spec.timeout + slurm_commands.SPARE_SECONDS if spec.timeout else _NEARLY_NEW * limit
+        )
         if limit - used < needed:
             return False
-        (folder / slurm.NAME).write_text(os.environ["SLURM_JOB_NAME"])
-        (folder / slurm.NUMBER).write_text(self._job)
+        (folder / slurm_commands.NAME).write_text(os.environ["SLURM_JOB_NAME"])
+        (folder / slurm_commands.NUMBER).write_text(self._job)
         return True
 
     def eviction(self, signalled: bool) -> Failure | None:
@@ -70,15 +78,15 @@ class SlurmFleet(Fleet):
             return None
         # While the job is COMPLETING, only the reason tells its endings apart.
         return {
-            "TimeLimit": slurm.TIME_LIMIT,
+            "TimeLimit": slurm_commands.TIME_LIMIT,
             "NodeDown": failures.lost("one of its nodes failed."),
-        }.get(job.get("Reason", ""), slurm.SCANCELLED)
+        }.get(job.get("Reason", ""), slurm_commands.SCANCELLED)
 
     def requeue(self) -> bool:
         """A partition that cancels what it preempts does not requeue by itself."""
         try:
             if not self._is_requeued(self._shown()):
-                slurm.run("scontrol", "requeue", self._job)
+                slurm_commands.run("scontrol", "requeue", self._job)
         except TargetError:
             return False
         return True
@@ -86,11 +94,11 @@ class SlurmFleet(Fleet):
     def withdraw(self) -> None:
         if self._is_requeued(self._shown()):
             with contextlib.suppress(TargetError):
-                slurm.run("scancel", self._job)
+                slurm_commands.run("scancel", self._job)
 
     def _shown(self) -> dict[str, str]:
         try:
-            return slurm.fields("job", self._job)
+            return slurm_commands.fields("job", self._job)
         except TargetError:
             return {}
 

@@ -20,12 +20,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution import wire
-from remotetune.execution.host import node
-from remotetune.execution.host.distributed import LOOPBACK
-from remotetune.execution.host.failures import Failure, Halt
-from remotetune.execution.host.fleets.base import Fleet, Member, Wait
-from remotetune.execution.protocol import Spec, Variables
+from remotetune.execution.host.node.main import Node, in_charge
+from remotetune.execution.host.supervisor.allocators.base import Fleet, Member, Wait
+from remotetune.execution.host.system.rendezvous import LOOPBACK
+from remotetune.execution.jobs.failures import Failure, Halt
+from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.transport import rpc
 
 _CONNECT_SECONDS = 10
 _SIGNATURE_BYTES = 32
@@ -119,10 +119,10 @@ class _Link:
         self._turns = itertools.count()
 
     def send(self, message: bytes) -> None:
-        self.socket.sendall(wire.frame(self._signature(message) + message))
+        self.socket.sendall(rpc.frame(self._signature(message) + message))
 
     def receive(self) -> bytes:
-        signed = wire.read_frame(self._incoming)
+        signed = rpc.read_frame(self._incoming)
         signature, message = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
         if not hmac.compare_digest(signature, self._signature(message)):
             raise ConnectionError("a message was not signed with the job's key")
@@ -178,20 +178,20 @@ class PeerFleet(Fleet):
             except (OSError, EOFError) as error:
                 self._broken = True
                 self._on_drop()
-                raise wire.Dropped(str(error) or "it closed the connection") from None
+                raise rpc.Dropped(str(error) or "it closed the connection") from None
 
         address = link.socket.getpeername()[0]
-        return Member(wire.proxy(wire.one_at_a_time(ask)), address, has_variables=True)
+        return Member(rpc.proxy(rpc.one_at_a_time(ask)), address, has_variables=True)
 
 
 def main() -> None:
     """A node on one of the other hosts."""
     descriptor, key, variables = pickle.load(sys.stdin.buffer)
-    serve(node.Node(Path(sys.argv[1]), variables), descriptor, key)
+    serve(Node(Path(sys.argv[1]), variables), descriptor, key)
 
 
-def serve(peer: node.Node, descriptor: int, key: bytes) -> None:
+def serve(peer: Node, descriptor: int, key: bytes) -> None:
     """Do as the supervisor says, until the connection closes."""
     link = _Link(descriptor, key)
-    with node.in_charge(peer):
-        wire.serve(peer, link.receive, link.send)
+    with in_charge(peer):
+        rpc.serve(peer, link.receive, link.send)

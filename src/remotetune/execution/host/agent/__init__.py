@@ -1,0 +1,1 @@
+"""Process 1: answers the caller."""

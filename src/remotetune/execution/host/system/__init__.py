@@ -1,0 +1,1 @@
+"""What a job's four processes ask of the machine."""

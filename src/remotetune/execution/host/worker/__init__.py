@@ -1,0 +1,1 @@
+"""Process 4: runs the function."""

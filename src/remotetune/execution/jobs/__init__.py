@@ -1,0 +1,1 @@
+"""A job's stored files and messages."""

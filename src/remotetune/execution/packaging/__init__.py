@@ -1,0 +1,1 @@
+"""What is sent beside the call: the project, requirements and environment variables."""

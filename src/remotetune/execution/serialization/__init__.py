@@ -1,0 +1,1 @@
+"""Pickles calls, results and exceptions."""

@@ -1,0 +1,1 @@
+"""Files by digest, and files that appear whole."""

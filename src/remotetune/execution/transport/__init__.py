@@ -1,0 +1,1 @@
+"""RPC and file transfer."""

@@ -1,0 +1,1 @@
+"""The functions of `recipes.__all__`."""

@@ -1,0 +1,1 @@
+"""`TuningConfig`, and where its values come from."""

@@ -1,0 +1,1 @@
+"""Turns records in other trainers' schemas into rows of one form."""

@@ -1,0 +1,1 @@
+"""Finds what a chat template can render, and renders rows with it."""

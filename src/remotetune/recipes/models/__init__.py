@@ -1,0 +1,1 @@
+"""A model and an adapter, as files and NumPy arrays."""

@@ -1,0 +1,1 @@
+"""The output directory and its checkpoints, here and in a bucket."""

@@ -1,0 +1,1 @@
+"""`run_tuning` and `plan`: the only code that joins execution and recipes."""
