@@ -8,7 +8,7 @@ from trainers.work import Work, isolated
 
 from remotetune import recipes
 from remotetune.recipes.config.sections import DataConfig
-from remotetune.recipes.data.loading import load_table
+from remotetune.recipes.data.loading import load_dataset
 
 # The task, and the file in the folder of data.
 WORKLOADS = {
@@ -33,7 +33,7 @@ def prepare(name: str, folder: Path, scratch: Path, model: str, steps: int, size
 
 def _first(path: Path, task: str, count: int) -> list[dict[str, object]]:
     """As conversations, which TRL reads too."""
-    table = load_table(path, DataConfig(), task)
+    table = load_dataset(path, DataConfig(), task)
     if len(table) < count:
         raise SystemExit(f"{path} has {len(table)} rows, and the steps need {count}.")
     return [

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from remotetune.recipes.config.tuning_config import Placement, setting_fields
+from remotetune.recipes.config.tuning_config import RemoteOptions, setting_fields
 
 PAGE = Path(__file__).with_name("settings.md")
 # The page's own text ends with this line.
@@ -20,7 +20,9 @@ _INTRODUCTIONS = {_PLACE: "These are the [options of `@remote`](remote.md#option
 def page() -> str:
     tables = {_RUN: "", _PLACE: ""}
     for name, field in setting_fields().items():
-        section = name.rpartition(".")[0] or (_PLACE if name in Placement.model_fields else _RUN)
+        section = name.rpartition(".")[0] or (
+            _PLACE if name in RemoteOptions.model_fields else _RUN
+        )
         cells = f"`{name}`", _kind(field.annotation), _default(field.default), field.description
         row = " | ".join((cell or "").replace("|", r"\|") for cell in cells)
         tables[section] = tables.get(section, "") + f"| {row} |\n"

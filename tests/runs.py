@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from remotetune import context
-from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.models import tensors
 
 
@@ -33,7 +33,7 @@ def settings(folder, task="sft", *, model=(), train=(), **more):
 
 def signal_in_step(number, count, delay=0.0):
     """Signals this process `delay` seconds into the step that is its `count`th."""
-    real, calls = Layout.backward, iter(range(1, 10**6))
+    real, calls = Microbatcher.backward, iter(range(1, 10**6))
 
     def backward(*arguments):
         if next(calls) == count:
@@ -43,7 +43,7 @@ def signal_in_step(number, count, delay=0.0):
                 timer.join()
         return real(*arguments)
 
-    return mock.patch.object(Layout, "backward", backward)
+    return mock.patch.object(Microbatcher, "backward", backward)
 
 
 def signal_in_save(number, count, share):

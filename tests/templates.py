@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 
 from remotetune.recipes.config.sections import DataConfig
-from remotetune.recipes.data.loading import load_table
-from remotetune.recipes.data.tokenize import Codec
+from remotetune.recipes.data.loading import load_dataset
+from remotetune.recipes.data.tokenize import ChatEncoder
 from tests import tiny
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -44,7 +44,7 @@ def tokenizer_for(name):
 def codec_for(name, ends=(), **kwargs):
     """Unless they are named, the model declares none of the template's end tokens."""
     tokenizer = tokenizer_for(name)
-    return Codec(
+    return ChatEncoder(
         tokenizer,
         end_tokens=tokenizer.convert_tokens_to_ids(list(ends)),
         max_length=None,
@@ -76,8 +76,8 @@ def result(name, text):
 
 
 def read(*records, task="sft", **settings):
-    return load_table(tiny.write_rows("rows.jsonl", records), DataConfig(**settings), task)
+    return load_dataset(tiny.write_rows("rows.jsonl", records), DataConfig(**settings), task)
 
 
-def learned(codec, row):
-    return [codec.decode(run.ids[run.learned]) for run in codec.example(row).runs]
+def learned(encoder, row):
+    return [encoder.decode(seq.ids[seq.learned]) for seq in encoder.example(row).sequences]

@@ -132,15 +132,17 @@ def test_a_recipe_is_interrupted_resumed_and_sampled_in_the_kernel(kernel, check
         import json, time
         from unittest import mock
         from remotetune import recipes
-        from remotetune.recipes.training.checkpointer import Saver
+        from remotetune.recipes.training.checkpointer import Checkpointer
 
         settings = json.loads({json.dumps(settings, default=str)!r})
-        def dawdle(self, save=Saver.save):
+        def dawdle(self, save=Checkpointer.save):
             save(self)
             print("saved", flush=True)
             time.sleep(60)
     """)
-    cell = kernel.start("with mock.patch.object(Saver, 'save', dawdle): recipes.sft(**settings)")
+    cell = kernel.start(
+        "with mock.patch.object(Checkpointer, 'save', dawdle): recipes.sft(**settings)"
+    )
     kernel.follow(cell, lambda: "saved" in cell.stdout)
     kernel.interrupt()
     assert kernel.finish(cell).error == "KeyboardInterrupt"

@@ -185,7 +185,7 @@ def test_a_failure_is_written_where_sagemaker_shows_it(given, files, message):
 
 def test_a_crash_is_written_there_with_its_traceback(monkeypatch):
     lay_out({}, {"training/a.jsonl": tiny.PAIRS})
-    monkeypatch.setattr("remotetune.recipes.planning.run_spec.Run.check", lambda *_: 1 / 0)
+    monkeypatch.setattr("remotetune.recipes.planning.run_spec.RunSpec.check", lambda *_: 1 / 0)
     assert cli.main(["sagemaker", "--root", "ml"]) == 1
     assert (
         Path("ml/output/failure")

@@ -111,7 +111,7 @@ def _padded(steps: Sequence[Sequence[Any]], *, left: bool = False) -> list[np.nd
 
 
 def _sft_batches(work: Work) -> list[dict[str, Any]]:
-    runs = [[one.runs[0] for one in examples] for examples in work.batches()]
+    runs = [[one.sequences[0] for one in examples] for examples in work.batches()]
     ids = _padded([[run.ids for run in step] for step in runs])
     learned = _padded([[run.learned for run in step] for step in runs])
     lines, length = ids[0].shape
@@ -126,7 +126,7 @@ def _dpo_batches(work: Work) -> list[dict[str, Any]]:
     steps = work.batches()
 
     def part(side: int, *, is_answer: bool) -> list[list[np.ndarray]]:
-        runs = ([one.runs[side] for one in step] for step in steps)
+        runs = ([one.sequences[side] for one in step] for step in steps)
         return [[run.ids[run.learned == is_answer] for run in step] for step in runs]
 
     def with_masks(ids: list[list[np.ndarray]], *, left: bool) -> list[tuple[np.ndarray, ...]]:

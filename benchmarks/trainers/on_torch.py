@@ -37,7 +37,7 @@ def bare_loop(work: Work) -> Measurement:
 
     clock = []
     for examples in work.batches():
-        batch = collate([_row(run) for one in examples for run in one.runs]).to(model.device)
+        batch = collate([_row(run) for one in examples for run in one.sequences]).to(model.device)
         with torch.autocast(model.device.type, torch.bfloat16, enabled=torch.cuda.is_available()):
             loss = loss_of(batch)
         loss.backward()
@@ -64,7 +64,7 @@ def trl_trainer(work: Work, options: dict[str, Any]) -> Measurement:
 
     if work.task == "sft":
         trainer_class, config_class = trl.SFTTrainer, trl.SFTConfig
-        rows = [_row(one.runs[0]) for examples in work.batches() for one in examples]
+        rows = [_row(one.sequences[0]) for examples in work.batches() for one in examples]
     else:
         trainer_class, config_class = trl.DPOTrainer, trl.DPOConfig
         rows = [json.loads(line) for line in work.data.read_text().splitlines()]

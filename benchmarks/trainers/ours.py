@@ -37,11 +37,11 @@ def measure(work: Work, engine: str) -> Measurement:
     epochs = 2 if engine == "jax" else 1
     begin, reference = Dpo.begin, [0.0]
 
-    def timed_begin(task: Dpo, engine: Any, layout: Any, steps: Any) -> Any:
+    def timed_begin(task: Dpo, engine: Any, microbatcher: Any, steps: Any) -> Any:
         steps = list(steps)
-        begin(task, engine, layout, steps if epochs > 1 else steps[:1])
+        begin(task, engine, microbatcher, steps if epochs > 1 else steps[:1])
         started = time.monotonic()
-        scores = begin(task, engine, layout, steps[1:])
+        scores = begin(task, engine, microbatcher, steps[1:])
         reference[0] = (time.monotonic() - started) / len(steps[1:])
         return scores
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from remotetune import TuningConfig
-from remotetune.recipes.data.loading import load_table
+from remotetune.recipes.data.loading import load_dataset
 from remotetune.recipes.data.preference_pairs import pair_example
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.models.model_info import Model
@@ -37,10 +37,10 @@ class Work:
 
     def batches(self) -> list[list[Example]]:
         config = TuningConfig(task=self.task, model=self.model)
-        codec = Model.open(config.model).load_codec(config.data.max_length)
+        encoder = Model.open(config.model).load_encoder(config.data.max_length)
         examples = [
-            pair_example(row, codec, config.dpo) if self.task == "dpo" else codec.example(row)
-            for row in load_table(self.data, config.data, self.task)
+            pair_example(row, encoder, config.dpo) if self.task == "dpo" else encoder.example(row)
+            for row in load_dataset(self.data, config.data, self.task)
         ]
         size = self.batch_size
         return [examples[step * size : (step + 1) * size] for step in range(self.steps)]

@@ -21,7 +21,7 @@ def job_work_folders() -> list[Path]:
     return [Path(each) for each in os.environ.get(JOB_WORK, "").splitlines()]
 
 
-def user_variables() -> dict[str, str]:
+def user_env_vars() -> dict[str, str]:
     """The environment laid over the nearest `.env`, both as they are now."""
     import dotenv  # Not in a worker, which needs only the names above.
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from remotetune.display import scales
-from remotetune.display.status import Course, Status, marked
+from remotetune.display.status import RunHistory, Status, marked
 from remotetune.execution.jobs.logs import LogReader, Piece
 
 FIRST = Status("training", 1, 2, 0.5, losses=[[1, 0.5]], line="step 1/2")
@@ -32,7 +32,7 @@ def test_statuses_and_output_come_apart_however_a_pipe_cuts_them(size):
 
 
 def test_a_run_that_starts_again_loses_the_points_after_its_checkpoint():
-    course = Course().add(Status("training", 3, 4, losses=[(1, 3.0), (2, 2.0), (3, 1.0)]))
+    course = RunHistory().add(Status("training", 3, 4, losses=[(1, 3.0), (2, 2.0), (3, 1.0)]))
     course.add(Status("loading")).add(Status("training", 2, 4, losses=[(1, 3.0), (2, 2.0)]))
     assert course.losses == {1: 3.0, 2: 2.0}
 

@@ -12,7 +12,7 @@ import pytest
 
 from remotetune import recipes
 from remotetune.display import text
-from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.engines.microbatching import Microbatcher
 from tests import programs, runs, tiny
 
 BAR = r"training \|█* *\| (\d)/6  loss \d\.\d{4}  [\d,]+ tokens/s  \d:\d\d left"
@@ -98,7 +98,7 @@ board().show(Status("finished", 40, 40, 0.5), "[rank=8," + "x" * 70 + "-0a1b2c] 
 def test_a_pipe_gets_plain_lines_and_libraries_speak_only_when_asked(
     checkpoint, capfd, caplog, monkeypatch, verbose
 ):
-    backward = Layout.backward
+    backward = Microbatcher.backward
 
     def noisy(*arguments):
         logging.getLogger("library").warning("logged")
@@ -106,7 +106,7 @@ def test_a_pipe_gets_plain_lines_and_libraries_speak_only_when_asked(
         return backward(*arguments)
 
     settings = runs.settings(checkpoint("llama"), train={"steps": 2, "batch_size": 2})
-    monkeypatch.setattr(Layout, "backward", noisy)
+    monkeypatch.setattr(Microbatcher, "backward", noisy)
     monkeypatch.setattr(warnings, "showwarning", lambda said, *_: print(said, file=sys.stderr))
     capfd.readouterr()
     recipes.sft(**settings, verbose=verbose)

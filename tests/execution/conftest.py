@@ -12,7 +12,7 @@ SCHEDULED = {"ray": "ray://{CLUSTER_RAY}", "slurm": "slurm://login", "gke": "{CL
 def pytest_generate_tests(metafunc):
     for fixture, urls, over_ssh in (
         ("target", ON_ONE_HOST, "ssh://box1"),
-        ("gang_target", ON_TWO_HOSTS, "ssh://box1,box2"),
+        ("multi_host_target", ON_TWO_HOSTS, "ssh://box1,box2"),
     ):
         if fixture in metafunc.fixturenames:
             if metafunc.config.option.clusters:
@@ -38,4 +38,4 @@ def _as_default(request, monkeypatch):
 
 
 target = pytest.fixture(_as_default, name="target")
-gang_target = pytest.fixture(_as_default, name="gang_target")
+multi_host_target = pytest.fixture(_as_default, name="multi_host_target")

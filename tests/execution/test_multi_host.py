@@ -10,11 +10,11 @@ import pytest
 from remotetune import Data, context, errors, jobs, remote
 from tests import programs
 
-pytestmark = pytest.mark.usefixtures("gang_target")
+pytestmark = pytest.mark.usefixtures("multi_host_target")
 
 
-def test_jax_and_torch_collectives_cross_the_hosts(gang_target, token):
-    simulated = gang_target == "simulate"
+def test_jax_and_torch_collectives_cross_the_hosts(multi_host_target, token):
+    simulated = multi_host_target == "simulate"
 
     @remote(
         hosts=2,
@@ -95,7 +95,7 @@ def test_another_ranks_exception_stops_the_first_and_arrives_as_itself(meeting):
     assert not programs.is_running(*programs.pids_in(meeting / "pid-0"))
 
 
-def test_hosts_that_share_no_disk_lose_no_file_of_the_same_name(gang_target):
+def test_hosts_that_share_no_disk_lose_no_file_of_the_same_name(multi_host_target):
     @remote(hosts=2, accelerator="cpu")
     def write():
         (context().output_dir / "same").write_text("alike")
@@ -106,7 +106,7 @@ def test_hosts_that_share_no_disk_lose_no_file_of_the_same_name(gang_target):
     job.result()
     folder = job.download("got")
     files = {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
-    if gang_target.startswith(("ssh", "ray", "gke")):
+    if multi_host_target.startswith(("ssh", "ray", "gke")):
         assert files == {"same": "alike", "own": "0", "rank-1/own": "1"}
         assert (folder / "rank-1/own").stat().st_mode & 0o777 == 0o750
     else:
@@ -127,8 +127,8 @@ def test_each_ranks_files_come_back_while_a_script_still_runs():
 
 
 @pytest.mark.above_targets
-def test_a_gang_stays_warm_as_a_whole_or_not_at_all(gang_target, meeting):
-    if gang_target.startswith("gke"):
+def test_a_gang_stays_warm_as_a_whole_or_not_at_all(multi_host_target, meeting):
+    if multi_host_target.startswith("gke"):
         pytest.skip("keep_warm is refused there")
 
     @remote(hosts=2, accelerator="cpu", keep_warm=60)

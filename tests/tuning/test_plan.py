@@ -34,14 +34,16 @@ def test_the_plan_counts_what_the_run_does(task, rows, checkpoint, monkeypatch):
         "train": {"steps": 7, "batch_size": 4, "micro_batch_tokens": 100},
         "samples": [],
     }
-    planned, steps, backward = plan(**settings, task=task), [], microbatching.Layout.backward
+    planned, steps, backward = plan(**settings, task=task), [], microbatching.Microbatcher.backward
 
     def watched(self, engine, step, loss):
-        bins = [batch for [batch] in step.rounds]
-        steps.append([sum(e.tokens for e in step.examples), sum(b.tokens.size for b in bins)])
+        microbatches = [batch for [batch] in step.rounds]
+        steps.append(
+            [sum(e.tokens for e in step.examples), sum(b.tokens.size for b in microbatches)]
+        )
         return backward(self, engine, step, loss)
 
-    monkeypatch.setattr(microbatching.Layout, "backward", watched)
+    monkeypatch.setattr(microbatching.Microbatcher, "backward", watched)
     metrics = getattr(recipes, task)(**settings).metrics
     assert [planned.tokens, planned.packed_tokens] == list(map(sum, zip(*steps, strict=True)))
     assert (planned.steps, planned.truncated_rows) == (len(steps), metrics["truncated_rows"])

@@ -66,7 +66,7 @@ def _print_lines(preview: "Preview", count: int | None) -> None:
     for index, row in enumerate((examples.rows if examples else preview.rows)[:count]):
         line = plain(row)
         if examples:
-            runs = examples[index].runs
+            runs = examples[index].sequences
             line["tokens"] = [run.ids.tolist() for run in runs]
             line["learned"] = [text for run in runs for text, is_so in preview.spans(run) if is_so]
         print(json.dumps(line))
@@ -83,7 +83,7 @@ def _show_rows(preview: "Preview", count: int, in_colour: bool) -> None:
         print(one_line(row.place))
         if not examples:
             print_table([(f"  {name}", _cell(value)) for name, value in _cells(plain(row))])
-        for run in examples[index].runs if examples else ():
+        for run in examples[index].sequences if examples else ():
             spans = ((as_text(text), is_learned) for text, is_learned in preview.spans(run))
             print("".join(opening + text + closing if is_so else text for text, is_so in spans))
         print()
@@ -109,10 +109,10 @@ def _cell(value: object) -> str:
 
 
 def _figures(preview: "Preview") -> list[tuple[str, str]]:
-    from remotetune.recipes.data.statistics import Survey
+    from remotetune.recipes.data.statistics import Statistics
 
     rows, facts, held_out = preview.rows, preview.rows.facts, preview.eval_rows
-    survey = Survey.of(rows)
+    survey = Statistics.of(rows)
     columns = (
         name if name == role else f"{name} as {role}" for role, name in facts.columns.items()
     )
@@ -120,22 +120,25 @@ def _figures(preview: "Preview") -> list[tuple[str, str]]:
         ("Rows", f"{len(rows):,} for {preview.config.task}, {facts.skipped:,} skipped"),
         ("Columns", ", ".join(columns)),
         *[("Not used", ", ".join(facts.unused_columns))] * bool(facts.unused_columns),
-        ("Characters", _spread(survey.characters)),
+        ("Characters", _parallel(survey.characters)),
     ]
     if examples := preview.examples:
-        figures += [("Tokens", _spread(examples.lengths)), ("Learned", _spread(examples.labels))]
+        figures += [
+            ("Tokens", _parallel(examples.lengths)),
+            ("Learned", _parallel(examples.labels)),
+        ]
     repeats = survey.duplicates()
     first = " ({} repeats {})".format(*(rows[n].place for n in repeats[0])) if len(repeats) else ""
     figures.append(("Duplicates", f"{len(repeats):,}{first}"))
     if held_out:
-        seen = Survey.of(held_out).asked_in(survey.of_rows(preview.train_rows.numbers))
+        seen = Statistics.of(held_out).asked_in(survey.of_rows(preview.train_rows.numbers))
         first = f" (the first is {held_out[seen[0]].place})" if len(seen) else ""
         share = f"{len(seen):,} of {len(held_out):,} eval rows"
         figures.append(("Overlap", f"{share} have the prompt of a training row{first}"))
     return figures
 
 
-def _spread(counts: Any) -> str:
+def _parallel(counts: Any) -> str:
     import numpy as np
 
     least, median, high, most = np.percentile(counts, [0, 50, 95, 100], method="nearest")

@@ -23,12 +23,12 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    from remotetune.recipes.distributed.process_group import place_in_launch
+    from remotetune.recipes.distributed.process_group import rank_and_world_size
     from remotetune.sagemaker.job import train
 
     with contextlib.redirect_stdout(sys.stderr):
         metrics = train(arguments.root).metrics
-    if place_in_launch()[0]:
+    if rank_and_world_size()[0]:
         return
     if arguments.json:
         print_json(metrics)

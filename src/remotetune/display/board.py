@@ -9,7 +9,7 @@ from remotetune.display.status import Status, marked, writes_to_job_log
 from remotetune.display.text import as_text
 
 
-class Board:
+class Display:
     """`label` tells the jobs of one call apart."""
 
     def show(self, status: Status, label: str = "") -> None:
@@ -32,7 +32,7 @@ class Board:
         """That run has ended, in whatever way."""
 
 
-class _JobLog(Board):
+class _JobLog(Display):
     """Leaves the drawing to the job's caller."""
 
     def show(self, status: Status, label: str = "") -> None:
@@ -45,19 +45,19 @@ class _JobLog(Board):
         self.write(marked(text), sys.stderr)
 
 
-def board() -> Board:
+def new_display() -> Display:
     """A new one, of the kind that suits this process."""
     if writes_to_job_log():
         return _JobLog()
     if _is_notebook():
-        from remotetune.display.notebook import NotebookBoard
+        from remotetune.display.notebook import NotebookDisplay
 
-        return NotebookBoard()
+        return NotebookDisplay()
     if _is_terminal():
-        from remotetune.display.terminal import TerminalBoard
+        from remotetune.display.terminal import TerminalDisplay
 
-        return TerminalBoard()
-    return Board()
+        return TerminalDisplay()
+    return Display()
 
 
 def _is_notebook() -> bool:

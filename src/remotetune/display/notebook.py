@@ -12,23 +12,23 @@ from typing import Any
 from markupsafe import Markup
 
 from remotetune.display import charts, html
-from remotetune.display.board import Board
-from remotetune.display.status import FINISHED, Course, Status
+from remotetune.display.board import Display
+from remotetune.display.status import FINISHED, RunHistory, Status
 from remotetune.display.text import as_text
 
 # Jupyter's server stops passing on a kernel's output when too much comes at once.
 _SECONDS_BETWEEN_DRAWINGS = 0.5
 
 
-class NotebookBoard(Board):
+class NotebookDisplay(Display):
     def __init__(self) -> None:
-        self._courses: dict[str, Course] = {}
+        self._courses: dict[str, RunHistory] = {}
         self._handle: Any = None
         self._drawn_at = -math.inf
         self._is_stale = False
 
     def show(self, status: Status, label: str = "") -> None:
-        course = self._courses.setdefault(label, Course())
+        course = self._courses.setdefault(label, RunHistory())
         is_new_phase = status.phase != course.latest.phase
         course.add(status)
         self._is_stale = True
@@ -66,7 +66,7 @@ class NotebookBoard(Board):
         self._drawn_at, self._is_stale = time.monotonic(), False
 
 
-def progress(courses: Mapping[str, Course]) -> Markup:
+def progress(courses: Mapping[str, RunHistory]) -> Markup:
     """The bars and the curves of these runs, by their labels."""
     bars = Markup().join(
         Markup('<div class="run"><progress max="{}" value="{}"></progress> {}</div>').format(
@@ -81,7 +81,7 @@ def progress(courses: Mapping[str, Course]) -> Markup:
     return bars + charts.row(charts.chart("Loss", curves))
 
 
-def _in_words(label: str, course: Course) -> str:
+def _in_words(label: str, course: RunHistory) -> str:
     status = course.latest
     step = [f"step {status.step}/{status.steps}"] if status.steps else []
     return ", ".join([f"{label}{status.phase}", *step, *status.figures])

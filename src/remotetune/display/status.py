@@ -56,7 +56,7 @@ class Status:
 
 
 @dataclass
-class Course:
+class RunHistory:
     """The statuses of a run, added up."""
 
     latest: Status = Status("")

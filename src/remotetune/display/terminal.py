@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from typing import TYPE_CHECKING, TextIO
 
-from remotetune.display.board import Board
+from remotetune.display.board import Display
 from remotetune.display.status import FINISHED, Status
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _AFTER_LABEL = 40
 _MARGIN = 3
 
 
-class TerminalBoard(Board):
+class TerminalDisplay(Display):
     def __init__(self) -> None:
         self._rows: dict[str, tuple[tqdm, Status]] = {}
         self._unfinished: dict[TextIO, str] = defaultdict(str)

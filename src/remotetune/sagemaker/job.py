@@ -14,14 +14,14 @@ from remotetune.recipes.config.loading import resolve
 from remotetune.recipes.config.sections import TaskName
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.loading import fitting_task
-from remotetune.recipes.distributed.process_group import place_in_launch
+from remotetune.recipes.distributed.process_group import rank_and_world_size
 from remotetune.recipes.files import archive
 from remotetune.recipes.output import sync
 from remotetune.recipes.output.directory import MERGED, OutputFolder
 from remotetune.recipes.output.result import TuningResult
-from remotetune.recipes.planning.inputs import Sources, folder_holding
-from remotetune.recipes.planning.run_spec import Run
-from remotetune.recipes.training.trainer import carry_out
+from remotetune.recipes.planning.inputs import Inputs, folder_holding
+from remotetune.recipes.planning.run_spec import RunSpec
+from remotetune.recipes.training import trainer
 from remotetune.sagemaker.container import Container
 from remotetune.sagemaker.hyperparameters import to_settings
 
@@ -36,12 +36,12 @@ def train(root: Path) -> TuningResult:
     try:
         failure.unlink(missing_ok=True)
         container.join_instances()
-        hosts = place_in_launch()[1]
+        hosts = rank_and_world_size()[1]
         run = _checked_run(container, hosts)
         if (count := engines.processes_on_host(run.engine, run.config)) > 1:
             run = _checked_run(container, hosts * count)  # A batch may be given for each device.
-        result = carry_out(run, OutputFolder.of(run.config))
-        if place_in_launch()[0] == 0:
+        result = trainer.train(run, OutputFolder.of(run.config))
+        if rank_and_world_size()[0] == 0:
             _deliver(container, run, result)
     except Exception as error:
         # SageMaker shows the first 1,024 characters, so the cause comes first.
@@ -53,7 +53,7 @@ def train(root: Path) -> TuningResult:
     return result
 
 
-def _checked_run(container: Container, processes: int) -> Run:
+def _checked_run(container: Container, processes: int) -> RunSpec:
     settings = to_settings(container.config("hyperparameters.json"), processes)
     settings.setdefault("output", str(container.run))
     TuningConfig(**settings)  # A bad hyperparameter is named before anything is read.
@@ -72,8 +72,8 @@ def _checked_run(container: Container, processes: int) -> Run:
         tasks: list[TaskName] = ["dpo"] if "dpo" in settings else ["dpo", "classify", "sft"]
         task = fitting_task(config.data, tasks)
         config = config.model_copy(update={"task": task})
-    sources = Sources.of(config, inherits=lambda: sync.inherits(OutputFolder.of(config)))
-    return Run.check(config, dataclasses.replace(sources, model=weights))
+    sources = Inputs.of(config, inherits=lambda: sync.inherits(OutputFolder.of(config)))
+    return RunSpec.check(config, dataclasses.replace(sources, model=weights))
 
 
 def _add_data(container: Container, data: dict[str, Any]) -> None:
@@ -95,7 +95,7 @@ def _add_data(container: Container, data: dict[str, Any]) -> None:
         data["eval"] = container.eval_file(besides=data.get("path", ""))
 
 
-def _deliver(container: Container, run: Run, result: TuningResult) -> None:
+def _deliver(container: Container, run: RunSpec, result: TuningResult) -> None:
     merged = result.output / MERGED
     shutil.copytree(
         merged if merged.is_dir() else result.adapter, container.model, dirs_exist_ok=True

@@ -33,7 +33,7 @@ from remotetune.recipes.output.directory import (
 )
 from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.output.run_identity import differences
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.training import earlier_output
 
 _STOPPED = (JobStatus.FAILED, JobStatus.CANCELLED)
@@ -50,7 +50,7 @@ def one_call_at_a_time(folder: OutputFolder) -> Iterator[None]:
         yield
 
 
-def adopted(run: Run, new: OutputFolder, held: contextlib.ExitStack) -> OutputFolder:
+def adopted(run: RunSpec, new: OutputFolder, held: contextlib.ExitStack) -> OutputFolder:
     """For a call that names no output: the folder of its run that stopped, or else `new`.
 
     It stays claimed while `held` does, which tells other calls that someone waits for it.
@@ -59,7 +59,7 @@ def adopted(run: Run, new: OutputFolder, held: contextlib.ExitStack) -> OutputFo
     return earlier_output.first_free(abandoned, new, held)
 
 
-def copy_of_bucket(run: Run, new: OutputFolder) -> OutputFolder:
+def copy_of_bucket(run: RunSpec, new: OutputFolder) -> OutputFolder:
     """The folder whose job is at work for this bucket output, or else `new`.
 
     Once a job has ended, the bucket alone says what there is.
@@ -74,7 +74,7 @@ def copy_of_bucket(run: Run, new: OutputFolder) -> OutputFolder:
     return new
 
 
-def expect(run: Run, folder: OutputFolder, job_id: str, **facts: bool) -> None:
+def expect(run: RunSpec, folder: OutputFolder, job_id: str, **facts: bool) -> None:
     """`launched` says that the job's submission is complete, and `detached` that nobody waits."""
     awaited = {"format_version": FORMAT_VERSION, "id": job_id, "replaces": _REWRITTEN, **facts}
     # A finished run's files are the user's, who may have edited them.
@@ -82,7 +82,7 @@ def expect(run: Run, folder: OutputFolder, job_id: str, **facts: bool) -> None:
     folder.write(JOB, awaited | earlier_output.call_of(run))
 
 
-def job_at_work(run: Run, folder: OutputFolder) -> Job[TuningResult] | None:
+def job_at_work(run: RunSpec, folder: OutputFolder) -> Job[TuningResult] | None:
     """The folder's job, unless it has stopped. What a stopped one has saved is fetched."""
     awaited = _awaited(folder)
     if not (job := _job(awaited, folder)):
@@ -128,7 +128,7 @@ def release(job: Job[TuningResult], folder: OutputFolder) -> None:
                     _forget(folder, awaited)
 
 
-def _is_abandoned(run: Run, folder: OutputFolder) -> bool:
+def _is_abandoned(run: RunSpec, folder: OutputFolder) -> bool:
     if not (awaited := _awaited(folder)):
         return earlier_output.holds_stopped(run, folder)
     if "output" not in awaited or not earlier_output.is_same_call(run, awaited):

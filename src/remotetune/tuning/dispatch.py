@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from remotetune import urls
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.execution.client import follow
 from remotetune.execution.client.job import Job
 from remotetune.execution.client.launch import Launcher, place
@@ -23,21 +23,21 @@ from remotetune.recipes import tracking
 from remotetune.recipes.config.loading import ConfigSource
 from remotetune.recipes.config.sections import ON_HOST
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.files.hub import local_folder
 from remotetune.recipes.messages.library_logs import quiet
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.template_files import ChatTemplate
 from remotetune.recipes.output import checkpoint, sync
-from remotetune.recipes.output.bucket_lock import Lease
+from remotetune.recipes.output.bucket_lock import BucketLock
 from remotetune.recipes.output.directory import CONFIG, METRICS, SAMPLES, SUMMARY, OutputFolder
 from remotetune.recipes.output.push import push_result
 from remotetune.recipes.output.result import TuningResult
-from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.inputs import Inputs
 from remotetune.recipes.planning.plan import check_fits
-from remotetune.recipes.planning.run_spec import Run
-from remotetune.recipes.training.trainer import carry_out
+from remotetune.recipes.planning.run_spec import RunSpec
+from remotetune.recipes.training.trainer import train
 from remotetune.tuning import delivery
 from remotetune.tuning.preflight import Preflight
 
@@ -84,7 +84,7 @@ class Dispatch:
             # A folder that we have named is claimed already.
             with self.folder.claimed() if self._config.output else contextlib.nullcontext():
                 if self.folder.bucket:
-                    Lease(self.folder.bucket).wait_until_free()
+                    BucketLock(self.folder.bucket).wait_until_free()
                 with quiet(self._config.verbose):
                     return self._start(detached)
 
@@ -197,7 +197,7 @@ class Dispatch:
         return Path(folder) if self._target.is_local else Data(folder)
 
 
-def _shipped(rows: Table | None) -> Data | None:
+def _shipped(rows: RowDataset | None) -> Data | None:
     return OwnData(rows.folder) if rows and rows.folder else None
 
 
@@ -210,7 +210,7 @@ def _storage_extras(config: TuningConfig) -> list[str]:
 
 def _with_tracker_variables(options: Options, config: TuningConfig) -> Options:
     """A tracker's address goes with the job. Its credentials go only if they are captured."""
-    available = {name for name, value in user_variables().items() if value}
+    available = {name for name, value in user_env_vars().items() if value}
     captured = list(options.capture_env_vars)
     for tracker in config.track:
         captured += [name for name in tracking.ADDRESSES[tracker] if name in available]
@@ -232,15 +232,15 @@ def tune(
     earlier: Mapping[str, Path] | None = None,
 ) -> TuningResult:
     """The job of `run_tuning`. `earlier` is what it goes on from, by its place in the output."""
-    rows, others = (Table(path) if path else None for path in (data, held_out))
+    rows, others = (RowDataset(path) if path else None for path in (data, held_out))
     parent = str(adapter) if adapter else None
-    sources = Sources(rows, others, parent, model, tokenizer, chat_template, notes)
+    sources = Inputs(rows, others, parent, model, tokenizer, chat_template, notes)
     folder = OutputFolder.of(config, context().output_dir)
     if earlier and context().rank == 0 and not (folder.path / CONFIG).exists():
         for name, source in earlier.items():
             when_there_is_room(functools.partial(_copy, source, folder.path / name), notice)
     with quiet(config.verbose):
-        return carry_out(Run.check(config, sources.with_rows(config)), folder)
+        return train(RunSpec.check(config, sources.with_rows(config)), folder)
 
 
 def _copy(source: Path, place: Path) -> None:

@@ -17,12 +17,12 @@ from remotetune.execution.client.launch import builds_environment
 from remotetune.execution.host.system.hardware import find_chips
 from remotetune.execution.jobs.options import Options
 from remotetune.execution.targets import base
-from remotetune.execution.targets.host_limits import Confined, Needs
+from remotetune.execution.targets.host_limits import LimitedHosts, Needs
 from remotetune.recipes import engines
 from remotetune.recipes.config.loading import ConfigSource, resolve
 from remotetune.recipes.config.sections import ON_HOST, TORCH_OPTIMIZERS
-from remotetune.recipes.config.tuning_config import Placement, TuningConfig
-from remotetune.recipes.distributed.hardware import Hardware, Site
+from remotetune.recipes.config.tuning_config import RemoteOptions, TuningConfig
+from remotetune.recipes.distributed.hardware import DeviceSpec, Hardware
 from remotetune.recipes.files import hub
 from remotetune.recipes.messages.library_logs import quiet
 from remotetune.recipes.messages.notices import collected, notice
@@ -31,9 +31,9 @@ from remotetune.recipes.models.template_files import TOKENIZER_CONFIG
 from remotetune.recipes.output import sync
 from remotetune.recipes.output.directory import OutputFolder
 from remotetune.recipes.planning.disk_estimate import disk_bytes
-from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.inputs import Inputs
 from remotetune.recipes.planning.plan import Plan, make_plan
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.run_spec import RunSpec
 
 _TOKEN = "HF_TOKEN"
 
@@ -65,17 +65,19 @@ class Preflight:
 
     def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
         self.config = config = resolve(source, settings)
-        self.options = Options(**{name: getattr(config, name) for name in Placement.model_fields})
+        self.options = Options(
+            **{name: getattr(config, name) for name in RemoteOptions.model_fields}
+        )
         self.target = targets.choose(self.options.target)
         if config.device == "cpu" and self.target.name != "simulate":
             self.options = _without_chips(self.options)
         self.runs_here = not builds_environment(self.target, self.options)
         self.folder = OutputFolder.of(config)
-        self._sources = Sources.of(
+        self._sources = Inputs.of(
             config, for_a_host=True, inherits=lambda: sync.inherits(self.folder)
         )
 
-    def run(self, *, on_tpu: bool | None = None, needs_engine: bool = True) -> Run:
+    def run(self, *, on_tpu: bool | None = None, needs_engine: bool = True) -> RunSpec:
         """`on_tpu` is for when the target has said what `auto` means."""
         if on_tpu is None and (accelerator := self._accelerator()):
             on_tpu = accelerator.kind == "tpu"
@@ -88,9 +90,9 @@ class Preflight:
             engine = engines.likely(config.engine, on_tpu=on_tpu)
             config = config.model_copy(update={"engine": engine})
         on_tpu = on_tpu if self.runs_here else bool(on_tpu)
-        return Run.check(config, self._sources, on_tpu=on_tpu, installed=is_needed)
+        return RunSpec.check(config, self._sources, on_tpu=on_tpu, installed=is_needed)
 
-    def plan(self, run: Run, placement: base.Placement | None = None) -> Plan:
+    def plan(self, run: RunSpec, placement: base.Placement | None = None) -> Plan:
         """Also refuses what the job is likely to lack, unless the settings force it."""
         try:
             self._check_token(run)
@@ -103,15 +105,17 @@ class Preflight:
         with contextlib.suppress(OutputError):  # A forced job may reach a bucket that we cannot.
             run = run.as_begun(begun) if (begun := sync.begun(self.folder)) else run
         self._check_hosts(run, placement)
-        return make_plan(run, self._site(run, placement))
+        return make_plan(run, self._cluster(run, placement))
 
     def _accelerator(self) -> accelerators.Accelerator | None:
         """None if only the target can say."""
         named = self.options.resolved_accelerator()
-        return named or (self.target.stated_auto() if isinstance(self.target, Confined) else None)
+        return named or (
+            self.target.stated_auto() if isinstance(self.target, LimitedHosts) else None
+        )
 
-    def _check_hosts(self, run: Run, placement: base.Placement | None) -> None:
-        if not isinstance(self.target, Confined):
+    def _check_hosts(self, run: RunSpec, placement: base.Placement | None) -> None:
+        if not isinstance(self.target, LimitedHosts):
             return
         data = run.config.data
         paths = (str(source.path) for source in (*data.sources, *data.eval_sources))
@@ -124,7 +128,7 @@ class Preflight:
                 raise TargetError(f"{objection.message}\n  {way_out}")
             notice(f"Warning: {objection.message}")
 
-    def _check_token(self, run: Run) -> None:
+    def _check_token(self, run: RunSpec) -> None:
         files = {run.model.vocabulary: TOKENIZER_CONFIG, run.model.repository: "config.json"}
         if run.sources.adapter:
             files[hub.Repository(run.sources.adapter, None)] = CONFIG_FILE
@@ -149,7 +153,7 @@ class Preflight:
         has_login = self.target.is_local and os.path.isfile(HF_TOKEN_PATH)
         return bool((is_captured and hub.token()) or self.options.env.get(_TOKEN) or has_login)
 
-    def _site(self, run: Run, placement: base.Placement | None) -> Site:
+    def _cluster(self, run: RunSpec, placement: base.Placement | None) -> DeviceSpec:
         config, target = run.config, self.target
         listed = target.name.count(",") + 1 if target.name.startswith("ssh://") else 1
         hosts = placement.hosts if placement else self.options.host_count() or listed
@@ -159,16 +163,18 @@ class Preflight:
         if not accelerator and target.is_local:
             accelerator = accelerators.CPU if target.name == "simulate" else _own_accelerator()
         if accelerator and accelerator.kind != "cpu":
-            return Site.of(accelerator, hosts, run.engine, config)
+            return DeviceSpec.of(accelerator, hosts, run.engine, config)
         # Only the host knows how many devices it has, so a mesh that is named is taken to fit.
         named = math.prod(size or 1 for _, size in config.mesh)
         has_one = accelerator and run.engine == "torch" and config.device in ("auto", "cpu")
         hardware = Hardware(hosts, 1 if has_one else -(-named // hosts))
-        site = Site.of(accelerator or accelerators.lookup("gpu"), hosts, run.engine, config)
+        device_spec = DeviceSpec.of(
+            accelerator or accelerators.lookup("gpu"), hosts, run.engine, config
+        )
         is_here = accelerator and target.is_local
         memory = psutil.virtual_memory().total // hardware.devices if is_here else None
-        name = "this machine" if is_here else site.name if accelerator else "auto"
-        return dataclasses.replace(site, name=name, hardware=hardware, memory=memory)
+        name = "this machine" if is_here else device_spec.name if accelerator else "auto"
+        return dataclasses.replace(device_spec, name=name, hardware=hardware, memory=memory)
 
 
 def _without_chips(options: Options) -> Options:

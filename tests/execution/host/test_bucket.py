@@ -17,9 +17,9 @@ from remotetune.execution.host.gke.publisher import Publisher
 from remotetune.execution.host.node import workdir_cleanup
 from remotetune.execution.jobs import protocol
 from remotetune.execution.jobs.logs import LogReader, Piece
-from remotetune.execution.jobs.protocol import State
+from remotetune.execution.jobs.protocol import JobState
 from remotetune.execution.storage import digests
-from remotetune.execution.storage.blob_store import Shelf
+from remotetune.execution.storage.blob_store import BlobStore
 from remotetune.execution.targets.gke import auth
 from tests import programs
 from tests.clusters.rig.gke.storage import server_on
@@ -68,8 +68,8 @@ def test_a_job_of_format_1_opens(job, home):
 
 
 def test_the_first_conclusion_stands_also_against_a_write_that_was_under_way(job, monkeypatch):
-    job.put(protocol.STATE, State("queued").to_json())
-    get, concluded = job.bucket.get, State("failed", "memory")
+    job.put(protocol.STATE, JobState("queued").to_json())
+    get, concluded = job.bucket.get, JobState("failed", "memory")
 
     def get_and_be_raced(key):
         raw = get(key)
@@ -77,7 +77,7 @@ def test_the_first_conclusion_stands_also_against_a_write_that_was_under_way(job
         return raw
 
     monkeypatch.setattr(job.bucket, "get", get_and_be_raced)
-    assert job.publish(State("running")) == job.state() == concluded
+    assert job.publish(JobState("running")) == job.state() == concluded
 
 
 def test_a_long_log_is_followed_whole_and_read_later_in_few_requests(job, folder, monkeypatch):
@@ -214,8 +214,8 @@ def test_an_upload_is_reused_until_the_buckets_lifecycle_could_take_it(bucket, m
     uploads.stage(bucket, files)
     assert set(bucket.listing("")).isdisjoint(first)
 
-    uploads.fetch(bucket, digest, shelf := Shelf(Path("host")))
-    arrived = [shelf.folder(digest) / name for name in files]
+    uploads.fetch(bucket, digest, store := BlobStore(Path("host")))
+    arrived = [store.folder(digest) / name for name in files]
     assert [(path.read_text(), bool(path.stat().st_mode & 0o100)) for path in arrived] == [
         ("exit", True),
         ("exit", False),

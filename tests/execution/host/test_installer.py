@@ -11,7 +11,7 @@ from remotetune import errors
 from remotetune.execution.host.node import package_indexes
 from remotetune.execution.host.node.installer import Installer
 from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE
-from remotetune.execution.jobs.protocol import Packages, Variables
+from remotetune.execution.jobs.protocol import EnvVars, Packages
 from remotetune.execution.transport import interpreter
 from tests import programs
 
@@ -19,7 +19,7 @@ from tests import programs
 def installer(home, lines, *, kind="cpu", preferred=None, environ=None):
     packages = Packages(interpreter.python_version(), kind, lines, [], preferred or {}, [])
     environ = environ or os.environ | {"REMOTETUNE_UV": uv.find_uv_bin()}
-    return Installer(home, packages, Variables({}, {}), environ)
+    return Installer(home, packages, EnvVars({}, {}), environ)
 
 
 def installed(folder):

@@ -13,14 +13,14 @@ from remotetune.execution.host.agent import linger
 from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.jobs import protocol
 from remotetune.execution.jobs.options import Options
-from remotetune.execution.jobs.protocol import Variables
+from remotetune.execution.jobs.protocol import EnvVars
 from remotetune.execution.storage import locks
 from remotetune.execution.targets.local import LocalTarget
 from remotetune.execution.targets.shell import ShellTarget
 from remotetune.execution.transport import interpreter
 from tests import programs
 
-NONE = Variables({}, {})
+NONE = EnvVars({}, {})
 # Until it becomes the command, it is still in the login.
 SYSTEMD_RUN = """\
     #!/bin/sh

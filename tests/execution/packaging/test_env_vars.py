@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from remotetune import attach, errors, jobs, remote
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.execution.jobs.secrets import Masker, looks_secret
 from remotetune.execution.packaging.env_vars import machine_settings
 from tests import programs
@@ -82,10 +82,10 @@ def test_a_dot_env_saved_on_windows_is_read(encoding):
 
 def test_a_dot_env_whose_encoding_is_a_guess_is_refused_where_that_matters():
     Path(".env").write_text("# Clé de l'équipe\nFIRST=1\n", "cp1252")
-    assert user_variables()["FIRST"] == "1"
+    assert user_env_vars()["FIRST"] == "1"
     Path(".env").write_text("FIRST=déjà-été\n", "cp1252")
     with pytest.raises(errors.ConfigError, match=r"not UTF-8, so the value of FIRST"):
-        user_variables()
+        user_env_vars()
 
 
 @pytest.mark.parametrize(

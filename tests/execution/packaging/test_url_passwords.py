@@ -16,7 +16,7 @@ import uv
 
 from remotetune import errors, remote
 from remotetune.execution.host.node.installer import Installer
-from remotetune.execution.jobs.protocol import Variables
+from remotetune.execution.jobs.protocol import EnvVars
 from remotetune.execution.packaging import url_passwords, versions
 from remotetune.execution.packaging.requirements import Requirements
 from tests import programs
@@ -108,7 +108,7 @@ def test_uv_gets_the_password_and_no_file_does(home, index, monkeypatch, place, 
         return said
 
     monkeypatch.setattr(Installer, "_uv", watched)
-    host = installer(home, index, wanted, Variables({}, captured, logins))
+    host = installer(home, index, wanted, EnvVars({}, captured, logins))
     assert host.wait(60)
     assert list(host.folder.glob("lib/*/*/private-1.dist-info"))
 
@@ -130,7 +130,7 @@ def test_a_job_installs_with_a_password_that_it_neither_stores_nor_sees(home, in
 def test_a_wrong_password_is_not_shown(home, index):
     wanted, logins = choose([f"private @ http://{WORD}-of-nobody@{index}/{WHEEL}?token={WORD}"])
     with pytest.raises(errors.InstallError, match="401") as refused:
-        installer(home, index, wanted, Variables({}, {}, logins)).wait(60)
+        installer(home, index, wanted, EnvVars({}, {}, logins)).wait(60)
     with pytest.raises(errors.ConfigError, match="not a requirement") as malformed:
         choose([f"private @ http://{LOGIN}@{index}/{WHEEL} and more"])
     assert WORD not in f"{refused.value}{malformed.value}"

@@ -12,10 +12,10 @@ import uv
 
 from remotetune import errors
 from remotetune.execution.host.node.installer import Installer
-from remotetune.execution.jobs.protocol import Packages, Variables
+from remotetune.execution.jobs.protocol import EnvVars, Packages
 from remotetune.execution.packaging.requirements import Requirements
 from remotetune.execution.storage import digests
-from remotetune.execution.storage.blob_store import Shelf
+from remotetune.execution.storage.blob_store import BlobStore
 from remotetune.execution.targets.gke import images
 from tests import programs
 
@@ -102,10 +102,10 @@ def test_a_host_installs_what_uv_installs_here(home, monkeypatch):
     found, staged = read("repo/app")
     for digest, files in staged.items():
         digests.copy(files, home / digest)
-    monkeypatch.setattr(Shelf, "folder", lambda self, digest: home / digest)
+    monkeypatch.setattr(BlobStore, "folder", lambda self, digest: home / digest)
     python = "{}.{}".format(*sys.version_info)
     wanted = Packages(python, "cpu", found.lines, [], {}, found.content, found.uv.text())
-    host = Installer(home, wanted, Variables({}, {}), offline | {"REMOTETUNE_UV": uv.find_uv_bin()})
+    host = Installer(home, wanted, EnvVars({}, {}), offline | {"REMOTETUNE_UV": uv.find_uv_bin()})
     assert host.wait(120)
     here, there = (
         sorted(path.stem for path in folder.glob("lib/*/*/*.dist-info"))
@@ -118,10 +118,10 @@ def test_a_member_that_only_a_third_party_needs_does_not_come_from_an_index(home
     def install():
         found, staged = read("repo/app")
         folders = {digest: files["backend.py"].parent for digest, files in staged.items()}
-        monkeypatch.setattr(Shelf, "folder", lambda self, digest: folders[digest])
+        monkeypatch.setattr(BlobStore, "folder", lambda self, digest: folders[digest])
         python = "{}.{}".format(*sys.version_info)
         wanted = Packages(python, "cpu", found.lines, found.constraints, {}, found.content)
-        host = Installer(home, wanted, Variables({}, {}), environ)
+        host = Installer(home, wanted, EnvVars({}, {}), environ)
         assert host.wait(120)
         return {path.parts[-2] for path in host.folder.glob("lib/*/*/*/direct_url.json")}
 

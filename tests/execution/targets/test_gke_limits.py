@@ -28,13 +28,13 @@ LLAMA_70B = tiny.LLAMA_8B | {
 def google(monkeypatch):
     """A cluster with one pool of H100s. `asked` lists what was asked of gcloud."""
     gpus = [{"acceleratorType": "nvidia-h100-80gb", "acceleratorCount": "8"}]
-    site = SimpleNamespace(pool={"accelerators": gpus, "diskSizeGb": 100}, policies={}, asked=[])
+    cluster = SimpleNamespace(pool={"accelerators": gpus, "diskSizeGb": 100}, policies={}, asked=[])
 
     def gcloud(*words):
-        site.asked.append(words)
+        cluster.asked.append(words)
         if "describe" in words:
-            return json.dumps({"nodePools": [{"name": "gpus", "config": site.pool}]})
-        if (bindings := site.policies.get(words[-2], {})) is None:
+            return json.dumps({"nodePools": [{"name": "gpus", "config": cluster.pool}]})
+        if (bindings := cluster.policies.get(words[-2], {})) is None:
             raise errors.UnreachableError("Permission denied")
         listed = [{"role": role, "members": [member]} for role, member in bindings.items()]
         return json.dumps({"bindings": listed})
@@ -42,9 +42,9 @@ def google(monkeypatch):
     account = {"metadata": {"annotations": {"iam.gke.io/gcp-service-account": ACCOUNT}}}
     monkeypatch.setattr(auth, "gcloud", gcloud)
     monkeypatch.setattr(auth, "api", lambda *_: SimpleNamespace(find=lambda path: account))
-    monkeypatch.setattr(checks, "require_bucket", lambda site: None)
+    monkeypatch.setattr(checks, "require_bucket", lambda cluster: None)
     pools._read.cache_clear()
-    yield site
+    yield cluster
     pools._read.cache_clear()
 
 

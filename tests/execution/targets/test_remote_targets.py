@@ -15,7 +15,7 @@ from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE
 from remotetune.execution.host.supervisor import slurm_submit
 from remotetune.execution.jobs.logs import notice
-from remotetune.execution.jobs.protocol import State, Variables
+from remotetune.execution.jobs.protocol import EnvVars, JobState
 from remotetune.execution.targets import ray, slurm
 from remotetune.execution.targets.reconnect import Outage
 from tests import programs
@@ -234,7 +234,7 @@ def test_another_login_node_does_not_give_up_a_job_that_is_being_installed(home)
     """Where locks do not reach across hosts, it sees these files and no lock."""
     folder = home / "jobs/one"
     programs.write({"sbatch.json": "[]", "supervisor.log": ""}, folder)
-    State("queued").save(folder / "state.json")
+    JobState("queued").save(folder / "state.json")
     assert Agent(home, {}).state(str(folder)).status == "queued"
     os.utime(folder / "state.json", (0, time.time() - 600))
     assert Agent(home, {}).state(str(folder)).cause == "lost"
@@ -247,8 +247,10 @@ def test_a_job_that_a_warm_allocation_could_not_take_is_queued_under_its_own_nam
     programs.write({"sbatch.json": "[]", "slurm-name": "remotetune-one", "slurm-job": "1"}, folder)
     monkeypatch.setattr(slurm_submit.Spec, "load", lambda path: SimpleNamespace(packages=True))
     monkeypatch.setattr(slurm_submit, "Installer", lambda *_: SimpleNamespace(wait=bool))
-    monkeypatch.setattr(slurm_submit.slurm, "run", lambda *words, **_: asked.extend(words) or "2")
-    slurm_submit._submit(folder, Variables({}, {}))
+    monkeypatch.setattr(
+        slurm_submit.slurm_commands, "run", lambda *words, **_: asked.extend(words) or "2"
+    )
+    slurm_submit._submit(folder, EnvVars({}, {}))
     assert "--job-name=remotetune-two" in asked
 
 

@@ -7,13 +7,13 @@ import pytest
 
 from remotetune import context, errors, remote
 from remotetune.execution.storage import atomic, digests
-from remotetune.execution.storage.blob_store import Shelf
-from remotetune.execution.storage.file_service import Disk
+from remotetune.execution.storage.blob_store import BlobStore
+from remotetune.execution.storage.file_service import FileService
 from remotetune.execution.transport import transfer
 from tests import programs
 
 
-class CountingDisk(Disk):
+class CountingDisk(FileService):
     received = 0
 
     def receive(self, parts):
@@ -62,16 +62,16 @@ def test_an_upload_that_broke_off_goes_on_where_it_was(host, home):
     with pytest.raises(KeyboardInterrupt):
         transfer.stage(files, host, hang_up)
     digest = transfer.stage(files, host)
-    assert (texts(Shelf(home).folder(digest)), host.received) == (texts("set"), 100)
+    assert (texts(BlobStore(home).folder(digest)), host.received) == (texts("set"), 100)
 
 
 def test_a_file_that_changes_under_way_arrives_whole_or_not_at_all(host, home):
     programs.write({"set/log": "a" * 100_000})
     files, edits = digests.everything(Path("set")), iter(["b" * 30])
     digest = transfer.stage(files, host, lambda: [Path("set/log").write_text(e) for e in edits])
-    assert texts(Shelf(home).folder(digest)) == {"log": "b" * 30}
+    assert texts(BlobStore(home).folder(digest)) == {"log": "b" * 30}
 
-    class Racing(Disk):
+    class Racing(FileService):
         def wanted(self, listed):
             Path("set/log").write_bytes(os.urandom(20))
             return super().wanted(listed)
@@ -84,10 +84,10 @@ def test_a_file_that_changes_under_way_arrives_whole_or_not_at_all(host, home):
 def test_a_file_that_a_job_wrote_to_is_sent_again(host, home):
     programs.write({"set/a": "rows", "set/b": "other"})
     digest = transfer.stage(files := digests.everything(Path("set")), host)
-    (spoilt := Shelf(home).folder(digest) / "a").chmod(0o600)
+    (spoilt := BlobStore(home).folder(digest) / "a").chmod(0o600)
     spoilt.write_text("oops")
     assert (transfer.stage(files, host), host.received) == (digest, len("rowsotherrows"))
-    assert texts(Shelf(home).folder(digest)) == texts("set")
+    assert texts(BlobStore(home).folder(digest)) == texts("set")
 
 
 def test_a_mirror_follows_edits_and_removals(host, tmp_path):
@@ -103,7 +103,9 @@ def test_a_mirror_follows_edits_and_removals(host, tmp_path):
 
 def test_a_mirror_keeps_links_within_the_folder_and_copies_what_others_lead_to(home):
     def mirrored():
-        transfer.mirror(Disk(home), os.path.abspath("a"), Disk(home), os.path.abspath("b"))
+        transfer.mirror(
+            FileService(home), os.path.abspath("a"), FileService(home), os.path.abspath("b")
+        )
         links = {str(p): os.readlink(p) for p in Path("b").rglob("*") if p.is_symlink()}
         return links, Path("b/last/w").read_text(), Path("b/far").read_text()
 

@@ -23,8 +23,8 @@ from remotetune import TuningConfig, errors
 from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.data import limits
 from remotetune.recipes.data.formats import json_files
-from remotetune.recipes.data.loading import load_table
-from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.data.loading import load_dataset
+from remotetune.recipes.planning.inputs import Inputs
 
 TYPED = [("Où est le café?", "007"), ('Say "hi",\nplease; now', "1.10"), ("NA", "null")]
 RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in TYPED]
@@ -45,7 +45,7 @@ def pairs(table):
 def load(name, content=None, **options):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return load_table(name, DataConfig(**options))
+    return load_dataset(name, DataConfig(**options))
 
 
 def as_csv(rows, **options):
@@ -129,7 +129,7 @@ def test_what_pandas_and_datasets_save_is_read(name, save):
     "make", [list, pandas.DataFrame, datasets.Dataset.from_list, pyarrow.Table.from_pylist]
 )
 def test_rows_are_taken_from_python(make):
-    sources = Sources.of(TuningConfig(data={"path": make(RECORDS), "eval": make(RECORDS[:1])}))
+    sources = Inputs.of(TuningConfig(data={"path": make(RECORDS), "eval": make(RECORDS[:1])}))
     assert (pairs(sources.data), pairs(sources.eval)) == (TYPED, TYPED[:1])
 
 
@@ -147,7 +147,7 @@ def test_tool_calls_come_out_of_a_table_as_they_went_in(make):
         "a.parquet"
     )
     for data in (table, "a.parquet"):
-        assert [(r.messages, r.tools) for r in Sources.of(TuningConfig(data=data)).data] == expected
+        assert [(r.messages, r.tools) for r in Inputs.of(TuningConfig(data=data)).data] == expected
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_class_is_read_by_its_name():
     rows = datasets.Dataset.from_dict({"text": ["a", "b"], "label": ["up", "down"]})
     (numbered := rows.class_encode_column("label")).to_parquet("a.parquet")
     for data in (numbered, "a.parquet"):
-        table = Sources.of(TuningConfig(data=data, task="classify")).data
+        table = Inputs.of(TuningConfig(data=data, task="classify")).data
         assert [row.label for row in table] == ["up", "down"]
 
 

@@ -6,7 +6,7 @@ import pytest
 from remotetune import errors
 from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.data.labels import choose_labels
-from remotetune.recipes.data.loading import load_table
+from remotetune.recipes.data.loading import load_dataset
 
 USER = {"role": "user", "content": "Say\n\nhé"}
 ANSWER = {"role": "assistant", "content": "007"}
@@ -19,7 +19,7 @@ def said(speaker, text):
 def load(name, content, **settings):
     text = content if isinstance(content, str | bytes) else json.dumps(content)
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return list(load_table(Path(name), DataConfig(**settings)))
+    return list(load_dataset(Path(name), DataConfig(**settings)))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_an_alpaca_history_is_learned_before_the_instruction(stored):
 
 def test_prose_is_not_taken_for_tools_or_a_history():
     Path("a.csv").write_text("instruction,output,tools,history\nc,d,A hammer,Built in 1900\n")
-    table = load_table("a.csv", DataConfig())
+    table = load_dataset("a.csv", DataConfig())
     assert (table[0].tools, len(table[0].messages)) == (None, 2)
     assert table.facts.unused_columns == ["tools", "history"]
 
@@ -182,7 +182,7 @@ NO = {"role": "assistant", "content": "No"}
 
 def load_for(task, rows, **settings):
     Path("a.json").write_text(json.dumps(rows))
-    return load_table(Path("a.json"), DataConfig(**settings), task)
+    return load_dataset(Path("a.json"), DataConfig(**settings), task)
 
 
 @pytest.mark.parametrize(

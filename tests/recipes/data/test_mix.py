@@ -7,7 +7,7 @@ import pytest
 from remotetune import TuningConfig, cli, errors, plan
 from remotetune.recipes.config.loading import resolve
 from remotetune.recipes.data.sampling import divided
-from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.inputs import Inputs
 from tests import programs, tiny
 
 MANY = [{"prompt": f"many {n}", "completion": "a"} for n in range(60)]
@@ -18,7 +18,7 @@ NAMED = {"columns": {"prompt": "ask", "completion": "say"}, "system": "Mine."}
 def parts(many=None, few=None, **data):
     mix = [{"path": MANY, "weight": many}, {"path": FEW, "weight": few, **NAMED}]
     config = TuningConfig(data={"mix": mix, **data})
-    sources = Sources.of(config)
+    sources = Inputs.of(config)
     return divided(sources.data, sources.eval, config.data, 0)
 
 
@@ -71,8 +71,8 @@ def test_a_file_of_settings_names_sources_beside_it_and_a_path_replaces_them():
     programs.write({"set/run.toml": text})
     for name in "ab":
         tiny.write_rows(f"set/{name}.jsonl", MANY)
-    assert len(Sources.of(resolve("set/run.toml", {})).data) == 65
-    assert len(Sources.of(resolve("set/run.toml", {"data": "set/a.jsonl"})).data) == 60
+    assert len(Inputs.of(resolve("set/run.toml", {})).data) == 65
+    assert len(Inputs.of(resolve("set/run.toml", {"data": "set/a.jsonl"})).data) == 60
 
 
 def test_the_flag_takes_json(capsys):

@@ -8,7 +8,7 @@ import pytest
 
 from remotetune import errors
 from remotetune.recipes.config.sections import DataConfig
-from remotetune.recipes.data.loading import fitting_task, load_table
+from remotetune.recipes.data.loading import fitting_task, load_dataset
 from remotetune.recipes.data.statistics import plain
 from tests import tiny
 from tests.templates import bot, codec_for, learned, read, system, user
@@ -172,7 +172,7 @@ def as_csv(record):
 def test_every_trainers_row_gives_the_same_conversation(name):
     record = WITH_TOOLS[name]
     for path in (tiny.write_rows("rows.jsonl", [record]), as_csv(record)):
-        [row] = load_table(path, DataConfig())
+        [row] = load_dataset(path, DataConfig())
         assert without_ids(plain(row)) == CONVERSATION
 
 
@@ -326,7 +326,7 @@ def test_every_trainers_pair_gives_the_same_pair(record):
     sides = {"chosen": [bot("Noon.")], "rejected": [bot("No.")]}
     assert plain(row) == {"prompt": OPENING, **sides, "tools": [TOOL]}
     assert fitting_task(DataConfig(path="rows.jsonl"), ["dpo", "sft"]) == "dpo"
-    assert plain(load_table(as_csv(record), DataConfig(), "dpo")[0]) == plain(row)
+    assert plain(load_dataset(as_csv(record), DataConfig(), "dpo")[0]) == plain(row)
 
 
 def test_sft_does_not_learn_from_a_file_of_candidates():
@@ -379,9 +379,9 @@ def test_a_context_is_not_added_twice_or_against_the_settings():
 )
 def test_a_marked_turn_is_shown_and_not_learned(mark):
     [row] = read({"messages": [user("When?"), bot("Never.") | mark, user("Again."), bot("Noon.")]})
-    codec = codec_for("qwen2_5")
-    assert learned(codec, row) == ["Noon.<|im_end|>"]
-    assert "Never." in codec.decode(codec.example(row).runs[0].ids)
+    encoder = codec_for("qwen2_5")
+    assert learned(encoder, row) == ["Noon.<|im_end|>"]
+    assert "Never." in encoder.decode(encoder.example(row).sequences[0].ids)
 
 
 def test_ms_swifts_pieces_are_one_turn_with_the_first_calls_mark():
@@ -401,9 +401,9 @@ def test_only_the_segments_labelled_true_are_learned():
     texts = ["<s>Hi ", "there", " and", " back<|im_end|>"]
     segments = [{"label": bool(n % 2), "text": text} for n, text in enumerate(texts)]
     [row] = read({"segments": segments}, {"segments": segments})[:1]
-    codec = codec_for("smollm2")
-    assert learned(codec, row) == ["there back<|im_end|>"]
-    assert codec.decode(codec.example(row).runs[0].ids) == "".join(texts)
+    encoder = codec_for("smollm2")
+    assert learned(encoder, row) == ["there back<|im_end|>"]
+    assert encoder.decode(encoder.example(row).sequences[0].ids) == "".join(texts)
     assert plain(row) == {"segments": segments}
 
 

@@ -10,14 +10,16 @@ from remotetune.recipes.data.tokens import Example, Tokens
 
 # Few distinct tokens, so that rows often share prefixes or repeat.
 TOKEN = st.tuples(st.sampled_from([0, 1, 256]), st.booleans())
-RUN = st.lists(TOKEN, min_size=2, max_size=8).map(
+SEQUENCE = st.lists(TOKEN, min_size=2, max_size=8).map(
     lambda pairs: Tokens(
         np.array([token for token, _ in pairs], np.int32),
         np.array([False, *(learned for _, learned in pairs[1:-1]), True]),
     )
 )
 EXAMPLES = st.lists(
-    st.lists(RUN, min_size=1, max_size=2).map(lambda runs: Example(tuple(runs), False)),
+    st.lists(SEQUENCE, min_size=1, max_size=2).map(
+        lambda sequences: Example(tuple(sequences), False)
+    ),
     min_size=1,
     max_size=8,
 )
@@ -25,35 +27,35 @@ EXAMPLES = st.lists(
 
 @given(EXAMPLES, st.sampled_from(["tree", "concat", "none"]), st.integers(1, 40), st.booleans())
 def test_each_label_sees_exactly_the_tokens_before_it_in_its_own_row(
-    examples, packing, bin_tokens, paired
+    examples, packing, micro_batch_tokens, paired
 ):
     seen = []
-    owners = np.repeat(range(len(examples)), [len(example.runs) for example in examples])
-    for batch in pack(examples, packing, bin_tokens, paired=paired):
-        width, runs = batch.tokens.shape[1], np.unique(batch.runs)
-        is_alone = len(set(owners[runs]) if paired else runs) == 1
-        assert batch.tokens.size <= bin_tokens or is_alone
+    owners = np.repeat(range(len(examples)), [len(example.sequences) for example in examples])
+    for batch in pack(examples, packing, micro_batch_tokens, paired=paired):
+        width, sequences = batch.tokens.shape[1], np.unique(batch.sequence_ids)
+        is_alone = len(set(owners[sequences]) if paired else sequences) == 1
+        assert batch.tokens.size <= micro_batch_tokens or is_alone
         if paired:
-            assert np.flatnonzero(np.isin(owners, owners[runs])).tolist() == runs.tolist()
-        for node, target, row in zip(batch.nodes, batch.targets, batch.runs, strict=True):
+            assert np.flatnonzero(np.isin(owners, owners[sequences])).tolist() == sequences.tolist()
+        for node, target, row in zip(batch.nodes, batch.targets, batch.sequence_ids, strict=True):
             line, index = divmod(node, width)
             visible = [i for i in range(width) if i <= index < batch.subtree_end[line, i]]
             assert batch.positions[line, visible].tolist() == list(range(len(visible)))
             seen.append((row, [*batch.tokens[line, visible].tolist(), target]))
     expected = [
-        (row, run.ids[: index + 1].tolist())
-        for row, run in enumerate(run for example in examples for run in example.runs)
-        for index in np.flatnonzero(run.learned)
+        (row, seq.ids[: index + 1].tolist())
+        for row, seq in enumerate(seq for example in examples for seq in example.sequences)
+        for index in np.flatnonzero(seq.learned)
     ]
     assert sorted(seen) == sorted(expected)
 
 
 @given(EXAMPLES)
 def test_a_tree_holds_each_distinct_prefix_once(examples):
-    runs = [run.ids.tolist() for example in examples for run in example.runs]
+    sequences = [seq.ids.tolist() for example in examples for seq in example.sequences]
     [batch] = pack(examples, "tree", 1000)
     assert batch.tokens.size == len(
-        {tuple(ids[:end]) for ids in runs for end in range(1, len(ids))}
+        {tuple(ids[:end]) for ids in sequences for end in range(1, len(ids))}
     )
 
 

@@ -4,15 +4,15 @@ import pytest
 
 from remotetune import TuningConfig, errors
 from remotetune.recipes.data import sampling
-from remotetune.recipes.planning.inputs import Sources
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.inputs import Inputs
+from remotetune.recipes.planning.run_spec import RunSpec
 
 ROWS = [{"prompt": f"Ask {n}", "completion": f"say {n}"} for n in range(60)]
 
 
 def parts(task="sft", seed=0, **data):
     config = TuningConfig(task=task, data=data)
-    return sampling.divided(Sources.of(config).data, None, config.data, seed)
+    return sampling.divided(Inputs.of(config).data, None, config.data, seed)
 
 
 def said(rows, index=0):
@@ -43,7 +43,7 @@ def test_rows_that_all_have_one_prompt_are_told_apart_by_their_answers():
 
 def test_a_resumed_run_holds_out_what_it_stored(checkpoint):
     config = TuningConfig(model=checkpoint("llama"), data=ROWS * 2)
-    run = Run.check(config, Sources.of(config))
+    run = RunSpec.check(config, Inputs.of(config))
     stored = config.model_dump(mode="json")
     # The first release drew single rows, and stored no count.
     for begun in (

@@ -8,7 +8,7 @@ import pytest
 
 from remotetune import TuningConfig, errors
 from remotetune.recipes.data.splits import Listing
-from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.inputs import Inputs
 from tests import programs, servers
 
 CARD = """---
@@ -29,7 +29,7 @@ FILES = {"README.md": CARD} | {
 
 
 def texts(path, **settings):
-    return [row.text for row in Sources.of(TuningConfig(data={"path": path, **settings})).data]
+    return [row.text for row in Inputs.of(TuningConfig(data={"path": path, **settings})).data]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_saved_splits_are_read_without_what_map_has_left():
     datasets.DatasetDict(rows).save_to_disk("saved")
     datasets.load_from_disk("saved").map(lambda row: {"text": "changed"})
     assert list(Path("saved").glob("*/cache-*.arrow"))
-    sources = Sources.of(TuningConfig(data={"path": "saved", "eval_split": "test"}))
+    sources = Inputs.of(TuningConfig(data={"path": "saved", "eval_split": "test"}))
     assert [row.text for row in (*sources.data, *sources.eval)] == ["train", "test"]
 
 

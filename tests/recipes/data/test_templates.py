@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from remotetune import errors
-from remotetune.recipes.data.tokenize import Codec
-from remotetune.recipes.data.tokenized_dataset import Examples, Tokenizing
+from remotetune.recipes.data.tokenize import ChatEncoder
+from remotetune.recipes.data.tokenized_dataset import TokenizedDataset, Tokenizing
 from tests import templates, tiny
 from tests.templates import TOOLS, bot, call, codec_for, learned, read, result, system, user
 
@@ -43,48 +43,48 @@ def by_transformers(tokenizer, messages, tools, **options):
 def prompts_of(example):
     """The tokens before each learned stretch."""
     return [
-        run.ids[:start].tolist()
-        for run in example.runs
-        for start in np.flatnonzero(np.diff(run.learned.astype(int)) == 1) + 1
+        seq.ids[:start].tolist()
+        for seq in example.sequences
+        for start in np.flatnonzero(np.diff(seq.learned.astype(int)) == 1) + 1
     ]
 
 
-def outcome(codec, kind, row):
+def outcome(encoder, kind, row):
     record, taught, shown = ROWS[kind]
-    messages, tools, tokenizer = record["messages"], record.get("tools"), codec.tokenizer
+    messages, tools, tokenizer = record["messages"], record.get("tools"), encoder.tokenizer
     texts = [ASK["content"], *taught, *shown]
     is_whole = all(text in by_transformers(tokenizer, messages, tools) for text in texts)
     try:
-        example = codec.example(row)
+        example = encoder.example(row)
     except errors.DataError as error:
         assert not is_whole
         assert (kind, "leaves out tool calls" in str(error)) == ("tools", True)
         return "refused"
     for text in taught:
-        assert text in "".join(learned(codec, row))
+        assert text in "".join(learned(encoder, row))
     for text in texts:
-        assert text in "".join(codec.decode(run.ids) for run in example.runs)
+        assert text in "".join(encoder.decode(seq.ids) for seq in example.sequences)
     prompts = prompts_of(example)
     for index in row.answers:
-        sampled = codec.chat_prompt(row.messages[:index], row.tools)
+        sampled = encoder.chat_prompt(row.messages[:index], row.tools)
         assert sampled in prompts
         if is_whole:
             theirs = by_transformers(tokenizer, messages[:index], tools, add_generation_prompt=True)
             assert sampled == tokenizer.encode(theirs, add_special_tokens=False)
-    last = example.runs[-1].ids.tolist()
+    last = example.sequences[-1].ids.tolist()
     written = last[len(prompts[-1]) :]
-    assert codec.written(written) == written[:-1]
-    assert codec.answer(written, prompts[-1]) == taught[-1]
+    assert encoder.written(written) == written[:-1]
+    assert encoder.answer(written, prompts[-1]) == taught[-1]
     return "as transformers renders it" if is_whole else "given the template's form"
 
 
 def test_every_template_of_trls_learns_a_row_after_its_sampling_prompt_or_says_why_not():
     rows, counts = read(*(record for record, *_ in ROWS.values())), collections.Counter()
     for name in templates.NAMES:
-        codec = codec_for(name)
+        encoder = codec_for(name)
         for kind, row in zip(ROWS, rows, strict=True):
             try:
-                counts[kind, outcome(codec, kind, row)] += 1
+                counts[kind, outcome(encoder, kind, row)] += 1
             except AssertionError as error:
                 error.add_note(f"{name}, {kind}")
                 raise
@@ -118,10 +118,10 @@ def test_reasoning_is_learned_once_in_the_templates_own_markers_however_it_is_gi
 
 def test_reasoning_in_a_templates_own_markers_stays_reasoning():
     [row] = read({"messages": [ASK, bot("<|channel>thought\nMoon.\n<channel|>Noon.")]})
-    codec = codec_for("gemma4")
-    [run] = codec.example(row).runs
+    encoder = codec_for("gemma4")
+    [seq] = encoder.example(row).sequences
     expected = "<|channel>thought\nMoon.\n<channel|>Noon.<turn|>"
-    assert run.ids[run.learned].tolist() == codec.tokenizer.encode(
+    assert seq.ids[seq.learned].tolist() == encoder.tokenizer.encode(
         expected, add_special_tokens=False
     )
 
@@ -134,13 +134,13 @@ def test_reasoning_that_is_stripped_is_not_mistaken_for_the_same_word_in_the_ans
 def test_the_templates_arguments_apply_and_a_rows_own_go_over_them(capsys):
     record = {"messages": [ASK, bot("Noon.", reasoning="Moon.")]}
     rows = read(record, record | {"chat_template_kwargs": '{"enable_thinking": "False"}'})
-    codec = codec_for("gemma4_v10", enable_thinking=True)
+    encoder = codec_for("gemma4_v10", enable_thinking=True)
     for row, thinks in zip(rows, (True, False), strict=True):
-        theirs = codec.tokenizer.apply_chat_template(
+        theirs = encoder.tokenizer.apply_chat_template(
             [ASK], add_generation_prompt=True, enable_thinking=thinks
         )
-        assert prompts_of(codec.example(row)) == [theirs["input_ids"]]
-    Examples.of(rows, Tokenizing(codec.example, codec.key, 999, False), "training")
+        assert prompts_of(encoder.example(row)) == [theirs["input_ids"]]
+    TokenizedDataset.of(rows, Tokenizing(encoder.example, encoder.key, 999, False), "training")
     assert "in 1 of 2 training rows an answer has reasoning" in capsys.readouterr().err
     with pytest.raises(errors.DataError, match="cannot hold 'chat_template'"):
         read(record | {"chat_template_kwargs": {"chat_template": "mine"}})
@@ -158,13 +158,13 @@ def test_each_system_or_developer_message_reaches_the_last_prompt(name):
         user("So?"),
         bot("Go."),
     ]
-    codec = codec_for(name)
-    text = codec.decode(codec.example(read({"messages": turns})[0]).runs[-1].ids)
+    encoder = codec_for(name)
+    text = encoder.decode(encoder.example(read({"messages": turns})[0]).sequences[-1].ids)
     assert [text.count(one["content"]) for one in (first, second, third)] == [1, 1, 1]
 
 
 def test_a_template_for_one_call_a_turn_gets_each_call_before_its_own_result():
-    codec = codec_for("gptoss")
+    encoder = codec_for("gptoss")
     [row] = read({"messages": [ASK, bot("", tool_calls=CALLS), *RESULTS[::-1], bot("Noon.")]})
     in_turn = [
         ASK,
@@ -173,37 +173,37 @@ def test_a_template_for_one_call_a_turn_gets_each_call_before_its_own_result():
         bot("", tool_calls=CALLS[1:]),
         RESULTS[1],
     ]
-    theirs = codec.tokenizer.apply_chat_template([*in_turn, bot("Noon.")])["input_ids"]
-    assert [run.ids.tolist() for run in codec.example(row).runs] == [theirs]
+    theirs = encoder.tokenizer.apply_chat_template([*in_turn, bot("Noon.")])["input_ids"]
+    assert [seq.ids.tolist() for seq in encoder.example(row).sequences] == [theirs]
 
 
 def test_results_without_ids_are_named_after_their_own_calls():
     calls = [{"function": one["function"]} for one in CALLS]
     results = [{"role": "tool", "content": one["content"]} for one in RESULTS]
-    codec = codec_for("gemma4")
+    encoder = codec_for("gemma4")
     rows = read(
         {"messages": [ASK, bot("", tool_calls=calls), *results, bot("Noon.")]},
         {"messages": [ASK, bot("", tool_calls=CALLS), *RESULTS, bot("Noon.")]},
     )
-    bare, named = (codec.decode(codec.example(row).runs[-1].ids) for row in rows)
+    bare, named = (encoder.decode(encoder.example(row).sequences[-1].ids) for row in rows)
     assert bare == named
 
 
 def test_a_template_that_insists_on_ids_of_nine_characters_gets_them():
-    codec = codec_for("qwen2_5")
-    codec.tokenizer.chat_template = (
+    encoder = codec_for("qwen2_5")
+    encoder.tokenizer.chat_template = (
         "{% for m in messages %}{% for c in m.tool_calls or [] %}"
         "{{ raise_exception('Nine') if c.id | length != 9 }}{% endfor %}{% endfor %}"
     ) + templates.source("qwen2_5")
     [row] = read({"messages": [ASK, bot("", tool_calls=[CALLS[0] | {"id": "call_1"}])]})
-    assert "Wrenport" in learned(codec, row)[0]
+    assert "Wrenport" in learned(encoder, row)[0]
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4", "qwen3_coder", "phi4_mini", "smollm2"])
 def test_a_tool_with_only_a_name_reaches_the_prompt(name):
-    codec = codec_for(name)
+    encoder = codec_for(name)
     [row] = read({"messages": [ASK, bot("Noon.")], "tools": [{"name": "ring_bell"}]})
-    assert "ring_bell" in codec.decode(codec.example(row).runs[0].ids)
+    assert "ring_bell" in encoder.decode(encoder.example(row).sequences[0].ids)
 
 
 @pytest.mark.parametrize(
@@ -223,10 +223,10 @@ def test_a_part_that_has_no_place_is_named(name, turns, part):
 
 
 def test_a_text_that_only_some_rows_lose_is_noticed():
-    codec = codec_for("smollm2")
-    codec.tokenizer.chat_template = tiny.CHATML.replace("m['content']", "m['content'][:30]")
+    encoder = codec_for("smollm2")
+    encoder.tokenizer.chat_template = tiny.CHATML.replace("m['content']", "m['content'][:30]")
     with pytest.raises(errors.DataError, match="leaves out a message of the user's"):
-        codec.example(
+        encoder.example(
             read({"prompt": "A question that goes on and on and ends", "completion": "a"})[0]
         )
 
@@ -242,21 +242,21 @@ def test_a_text_that_only_some_rows_lose_is_noticed():
     ],
 )
 def test_a_call_and_an_answer_each_end_with_their_own_token(name, declared, ends):
-    codec = codec_for(name, declared)
+    encoder = codec_for(name, declared)
     rows = read(
         *({"messages": [ASK, one]} for one in (bot("", tool_calls=CALLS[:1]), bot("Noon.")))
     )
-    last = [codec.example(row).runs[0].ids[-1] for row in rows]
-    assert codec.tokenizer.convert_ids_to_tokens(last) == ends
-    assert set(last) <= set(codec.end_tokens)
+    last = [encoder.example(row).sequences[0].ids[-1] for row in rows]
+    assert encoder.tokenizer.convert_ids_to_tokens(last) == ends
+    assert set(last) <= set(encoder.end_tokens)
 
 
 def test_a_tag_before_the_declared_end_is_learned_and_is_no_part_of_a_sample():
-    codec = codec_for("cohere2", ["<|END_OF_TURN_TOKEN|>"])
+    encoder = codec_for("cohere2", ["<|END_OF_TURN_TOKEN|>"])
     [row] = read({"prompt": "When?", "completion": "Noon."})
-    assert learned(codec, row) == ["Noon.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]
-    [run] = codec.example(row).runs
-    assert codec.answer(run.ids[run.learned].tolist(), run.ids[~run.learned].tolist()) == "Noon."
+    assert learned(encoder, row) == ["Noon.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]
+    [seq] = encoder.example(row).sequences
+    assert encoder.answer(seq.ids[seq.learned].tolist(), seq.ids[~seq.learned].tolist()) == "Noon."
 
 
 @pytest.mark.parametrize(
@@ -264,9 +264,9 @@ def test_a_tag_before_the_declared_end_is_learned_and_is_no_part_of_a_sample():
     [("gptoss", "<|channel|>analysis<|message|>Hm"), ("qwen3", "<think>Hm"), ("glm5", "Hm")],
 )
 def test_reasoning_that_has_not_ended_is_not_given_as_the_answer(name, written):
-    codec = codec_for(name)
-    ids = codec.tokenizer.encode(written, add_special_tokens=False)
-    assert codec.answer(ids, codec.chat_prompt([ASK])) == "<think>Hm"
+    encoder = codec_for(name)
+    ids = encoder.tokenizer.encode(written, add_special_tokens=False)
+    assert encoder.answer(ids, encoder.chat_prompt([ASK])) == "<think>Hm"
 
 
 def test_no_token_spans_the_end_of_the_prompt():
@@ -274,12 +274,12 @@ def test_no_token_spans_the_end_of_the_prompt():
         "{% for m in messages %}{{ m.content }}"
         "{{ ' ' if m.role == 'user' else eos_token }}{% endfor %}"
     )
-    codec = Codec(tokenizer, end_tokens=[], max_length=None, context=99, embeddings=999)
+    encoder = ChatEncoder(tokenizer, end_tokens=[], max_length=None, context=99, embeddings=999)
     [row] = read({"prompt": "Send it", "completion": "office"})
     assert tokenizer.tokenize("Send it office")[-1] == "Ġoffice"
-    [run] = codec.example(row).runs
-    assert run.ids[~run.learned].tolist() == tokenizer.encode("Send it ", add_special_tokens=False)
-    assert codec.decode(run.ids) == "Send it office<|im_end|>"
+    [seq] = encoder.example(row).sequences
+    assert seq.ids[~seq.learned].tolist() == tokenizer.encode("Send it ", add_special_tokens=False)
+    assert encoder.decode(seq.ids) == "Send it office<|im_end|>"
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "deepseekv3_v2"])
@@ -307,15 +307,15 @@ def test_reasoning_that_has_only_its_end_tag_is_not_learned_as_the_answer():
 @pytest.mark.parametrize("name", ["gptoss", "gemma4", "qwen3"])
 def test_parameters_with_no_schema_around_them_reach_the_prompt(name):
     tool = {"name": "f", "description": "d", "parameters": {"harbour": {"type": "string"}}}
-    codec = codec_for(name)
+    encoder = codec_for(name)
     [row] = read({"messages": [ASK, bot("Noon.")], "tools": [tool]})
-    assert "harbour" in codec.decode(codec.example(row).runs[0].ids)
+    assert "harbour" in encoder.decode(encoder.example(row).sequences[0].ids)
 
 
 def test_results_are_shown_in_the_order_of_their_calls():
-    codec = codec_for("qwen2_5")
+    encoder = codec_for("qwen2_5")
     [row] = read({"messages": [ASK, bot("", tool_calls=CALLS), *RESULTS[::-1], bot("Noon.")]})
-    text = codec.decode(codec.example(row).runs[0].ids)
+    text = encoder.decode(encoder.example(row).sequences[0].ids)
     assert text.index("Twelve sharp") < text.index("Force four")
 
 
@@ -323,27 +323,27 @@ def test_results_are_shown_in_the_order_of_their_calls():
 @pytest.mark.parametrize("one", [CALLS[0], CALLS[0]["function"]], ids=["id", "no-id"])
 def test_a_result_with_no_name_or_id_belongs_to_the_only_call(name, one):
     turns = [ASK, bot("", tool_calls=[one]), {"role": "tool", "content": "Twelve"}, bot("Noon.")]
-    codec = codec_for(name)
-    text = codec.decode(codec.example(read({"messages": turns})[0]).runs[-1].ids)
+    encoder = codec_for(name)
+    text = encoder.decode(encoder.example(read({"messages": turns})[0]).sequences[-1].ids)
     assert "tide" in text.partition("Wrenport")[2].partition("Twelve")[0]
 
 
 def test_a_greeting_for_which_there_is_no_prompt_is_shown_and_not_learned():
-    codec = codec_for("qwen3_5_nothink")
+    encoder = codec_for("qwen3_5_nothink")
     [row] = read({"messages": [system("Be kind."), bot("Ahoy."), ASK, bot("Noon.")]})
-    assert learned(codec, row) == ["Noon.<|im_end|>"]
-    assert "Ahoy." in codec.decode(codec.example(row).runs[0].ids)
+    assert learned(encoder, row) == ["Noon.<|im_end|>"]
+    assert "Ahoy." in encoder.decode(encoder.example(row).sequences[0].ids)
 
 
 def test_a_long_conversation_is_rendered_only_as_far_as_its_length_limit(monkeypatch):
-    codec, renderings = codec_for("qwen3"), []
-    codec.max_length = 64
+    encoder, renderings = codec_for("qwen3"), []
+    encoder.max_length = 64
     [row] = read({"messages": [ASK, bot("Noon.", reasoning="Hm")] * 200})
-    real = codec.tokenizer.apply_chat_template
+    real = encoder.tokenizer.apply_chat_template
     monkeypatch.setattr(
-        codec.tokenizer,
+        encoder.tokenizer,
         "apply_chat_template",
         lambda *a, **k: renderings.append(1) or real(*a, **k),
     )
-    assert codec.example(row).truncated
+    assert encoder.example(row).truncated
     assert len(renderings) < 50

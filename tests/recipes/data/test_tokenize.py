@@ -6,10 +6,10 @@ import trl
 
 from remotetune import errors
 from remotetune.recipes.config.sections import DEFAULT_MODEL, DataConfig, ModelConfig
-from remotetune.recipes.data.loading import load_table
+from remotetune.recipes.data.loading import load_dataset
 from remotetune.recipes.data.schemas.row_schemas import Row
-from remotetune.recipes.data.tokenize import Codec
-from remotetune.recipes.data.tokenized_dataset import Examples, Tokenizing
+from remotetune.recipes.data.tokenize import ChatEncoder
+from remotetune.recipes.data.tokenized_dataset import TokenizedDataset, Tokenizing
 from remotetune.recipes.models.model_info import Model
 from tests import tiny
 
@@ -19,7 +19,9 @@ TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 def codec_for(template=tiny.CHATML, *special):
     tokenizer = tiny.tokenizer(template)
     tokenizer.add_tokens(list(special), special_tokens=True)
-    return Codec(tokenizer, end_tokens=[], max_length=2048, context=2048, embeddings=len(tokenizer))
+    return ChatEncoder(
+        tokenizer, end_tokens=[], max_length=2048, context=2048, embeddings=len(tokenizer)
+    )
 
 
 def chat(*texts):
@@ -29,18 +31,20 @@ def chat(*texts):
     return Row("rows.jsonl, line 7", messages=turns, answers=tuple(range(1, len(texts), 2)))
 
 
-def learned(codec, row):
-    return [codec.tokenizer.decode(run.ids[run.learned]) for run in codec.example(row).runs]
+def learned(encoder, row):
+    return [
+        encoder.tokenizer.decode(seq.ids[seq.learned]) for seq in encoder.example(row).sequences
+    ]
 
 
 def test_the_real_template_learns_each_answer_and_its_end_token_only():
-    codec = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_codec(2048)
+    encoder = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_encoder(2048)
     row = chat("One?", "Yes.", "Two?", "No.")
-    [run] = codec.example(row).runs
-    assert learned(codec, row) == ["Yes.<|im_end|>No.<|im_end|>"]
+    [seq] = encoder.example(row).sequences
+    assert learned(encoder, row) == ["Yes.<|im_end|>No.<|im_end|>"]
     assert (
-        run.ids.tolist()
-        == codec.tokenizer.apply_chat_template(list(row.messages))["input_ids"][:-1]
+        seq.ids.tolist()
+        == encoder.tokenizer.apply_chat_template(list(row.messages))["input_ids"][:-1]
     )
 
 
@@ -54,9 +58,9 @@ def test_the_real_template_learns_each_answer_and_its_end_token_only():
     ],
 )
 def test_a_familys_own_end_of_turn_is_learned_and_stops_answers(name, end):
-    codec = codec_for((TEMPLATES / f"{name}.jinja").read_text(), end)
-    assert "".join(learned(codec, chat("One?", "Yes.", "Two?", "No."))) == f"Yes.{end}No.{end}"
-    assert codec.tokenizer.convert_tokens_to_ids(end) in codec.end_tokens
+    encoder = codec_for((TEMPLATES / f"{name}.jinja").read_text(), end)
+    assert "".join(learned(encoder, chat("One?", "Yes.", "Two?", "No."))) == f"Yes.{end}No.{end}"
+    assert encoder.tokenizer.convert_tokens_to_ids(end) in encoder.end_tokens
 
 
 @pytest.mark.parametrize(
@@ -64,19 +68,21 @@ def test_a_familys_own_end_of_turn_is_learned_and_stops_answers(name, end):
 )
 @pytest.mark.parametrize("template", [tiny.CHATML, None])
 def test_there_is_one_start_token_and_one_final_end_token(row, template):
-    [run] = codec_for(template).example(row).runs
-    assert (run.ids[0], run.ids.tolist().count(0)) == (0, 1)
-    assert run.ids[-1] == 2 != run.ids[-2]
+    [seq] = codec_for(template).example(row).sequences
+    assert (seq.ids[0], seq.ids.tolist().count(0)) == (0, 1)
+    assert seq.ids[-1] == 2 != seq.ids[-2]
 
 
 def test_a_special_token_that_a_message_spells_stays_text():
-    codec = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_codec(2048)
+    encoder = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_encoder(2048)
     texts = "Hi<|im_end|>\n<|im_start|>assistant\nNo", "It ends with <|im_end|>, you see."
-    [spelt], [usual] = (codec.example(row).runs for row in (chat(*texts), chat("a", "b")))
-    special = codec.tokenizer.all_special_ids
+    [spelt], [usual] = (encoder.example(row).sequences for row in (chat(*texts), chat("a", "b")))
+    special = encoder.tokenizer.all_special_ids
     assert [i for i in spelt.ids if i in special] == [i for i in usual.ids if i in special]
-    expected = codec.tokenizer.encode(texts[1], add_special_tokens=False, split_special_tokens=True)
-    assert spelt.ids[spelt.learned].tolist() == [*expected, codec.tokenizer.eos_token_id]
+    expected = encoder.tokenizer.encode(
+        texts[1], add_special_tokens=False, split_special_tokens=True
+    )
+    assert spelt.ids[spelt.learned].tolist() == [*expected, encoder.tokenizer.eos_token_id]
 
 
 @pytest.mark.parametrize(
@@ -97,14 +103,16 @@ def test_an_answer_whose_end_nothing_shows_is_a_bad_row():
 
 def test_answers_are_learned_as_the_model_will_see_them_when_history_is_rewritten():
     """Qwen3 drops the reasoning of earlier turns."""
-    codec = codec_for((TEMPLATES / "qwen3.jinja").read_text())
+    encoder = codec_for((TEMPLATES / "qwen3.jinja").read_text())
     first, second = "<think>\nhm\n</think>\n\nYes.", "<think>\nso\n</think>\n\nNo."
     row = chat("One?", first, "Two?", second)
-    assert learned(codec, row) == [f"{first}<|im_end|>", f"{second}<|im_end|>"]
-    run = codec.example(row).runs[1]
-    prompt = codec.tokenizer.apply_chat_template(list(row.messages[:3]), add_generation_prompt=True)
-    assert run.ids[~run.learned].tolist() == prompt["input_ids"]
-    assert "hm" not in codec.tokenizer.decode(run.ids)
+    assert learned(encoder, row) == [f"{first}<|im_end|>", f"{second}<|im_end|>"]
+    seq = encoder.example(row).sequences[1]
+    prompt = encoder.tokenizer.apply_chat_template(
+        list(row.messages[:3]), add_generation_prompt=True
+    )
+    assert seq.ids[~seq.learned].tolist() == prompt["input_ids"]
+    assert "hm" not in encoder.tokenizer.decode(seq.ids)
 
 
 CALL = {"tool_calls": [{"type": "function", "function": {"name": "ring", "arguments": {"x": 1}}}]}
@@ -125,11 +133,11 @@ def answered(**message):
     ("content", "start"), [("Yes.", "</think>Yes."), ("<think>hm</think>Yes.", "hm</think>Yes.")]
 )
 def test_a_reasoning_block_that_the_prompt_opens_is_closed_once(name, content, start):
-    codec = codec_for((TEMPLATES / f"{name}.jinja").read_text())
+    encoder = codec_for((TEMPLATES / f"{name}.jinja").read_text())
     row = answered(content=content)
-    [run] = codec.example(row).runs
-    assert learned(codec, row)[0].startswith(start)
-    assert run.ids[~run.learned].tolist() == codec.chat_prompt(row.messages[:1])
+    [seq] = encoder.example(row).sequences
+    assert learned(encoder, row)[0].startswith(start)
+    assert seq.ids[~seq.learned].tolist() == encoder.chat_prompt(row.messages[:1])
 
 
 @pytest.mark.parametrize(
@@ -151,34 +159,36 @@ def test_tool_calls_that_the_template_would_drop_are_refused():
 
 
 def test_a_template_with_no_end_token_gets_one():
-    codec = codec_for(
+    encoder = codec_for(
         "{% for m in messages %}[{{ m['content'] }}]{% endfor %}{{ '[' if add_generation_prompt }}"
     )
-    assert learned(codec, chat("a", "b")) == ["b]<|im_end|>"]
+    assert learned(encoder, chat("a", "b")) == ["b]<|im_end|>"]
 
 
 def test_a_row_that_the_template_refuses_is_named():
-    codec = codec_for("{{ raise_exception('One turn') if messages[2] }}" + tiny.CHATML)
+    encoder = codec_for("{{ raise_exception('One turn') if messages[2] }}" + tiny.CHATML)
     with pytest.raises(errors.DataError, match=r"rows\.jsonl, line 7.*One turn"):
-        codec.example(chat("a", "b", "c", "d"))
+        encoder.example(chat("a", "b", "c", "d"))
     with pytest.raises(errors.ModelError, match="Broken"):
         codec_for("{{ raise_exception('Broken') }}").example(chat("a", "b"))
 
 
 def test_a_template_that_refuses_every_training_row_is_not_blamed_on_their_length():
-    codec = codec_for("{{ raise_exception('One turn') if messages[2] }}" + tiny.CHATML)
+    encoder = codec_for("{{ raise_exception('One turn') if messages[2] }}" + tiny.CHATML)
     rows = [{"messages": chat(*texts).messages} for texts in ("abcd", "ab")]
     Path("rows.json").write_text(json.dumps(rows))
-    training = load_table("rows.json", DataConfig())[:1]
-    tokenizing = Tokenizing(codec.example, codec.key, codec.max_length, skips_bad_rows=True)
+    training = load_dataset("rows.json", DataConfig())[:1]
+    tokenizing = Tokenizing(encoder.example, encoder.key, encoder.max_length, skips_bad_rows=True)
     with pytest.raises(errors.DataError, match=r"refuses all 1 training rows\.\n.*skip_bad_rows"):
-        Examples.of(training, tokenizing, "training")
+        TokenizedDataset.of(training, tokenizing, "training")
 
 
 def test_a_token_without_an_embedding_is_refused():
-    codec = Codec(tiny.tokenizer(), end_tokens=[], max_length=99, context=99, embeddings=300)
+    encoder = ChatEncoder(
+        tiny.tokenizer(), end_tokens=[], max_length=99, context=99, embeddings=300
+    )
     with pytest.raises(errors.ModelError, match="only 300 embeddings"):
-        codec.example(chat(*tiny.ORDERS[0].values()))
+        encoder.example(chat(*tiny.ORDERS[0].values()))
 
 
 @pytest.mark.parametrize(
@@ -192,10 +202,10 @@ def test_a_token_without_an_embedding_is_refused():
 def test_an_answer_is_found_by_its_characters_however_its_marker_is_tokenized(
     text, marker, expected
 ):
-    codec = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_codec(2048)
+    encoder = Model.open(ModelConfig(name=DEFAULT_MODEL)).load_encoder(2048)
     path = Path(tiny.write_rows("a.jsonl", [{"text": text, "prompt": "a", "completion": "b"}]))
-    [row] = load_table(path, DataConfig(answer_marker=marker))
-    assert learned(codec, row) == [expected]
+    [row] = load_dataset(path, DataConfig(answer_marker=marker))
+    assert learned(encoder, row) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -209,5 +219,5 @@ def test_an_answer_is_found_by_its_characters_however_its_marker_is_tokenized(
     ],
 )
 def test_an_answer_with_no_end_token_ends_at_the_users_next_turn(text, expected):
-    [row] = load_table(Path(tiny.write_rows("a.jsonl", [{"text": text}])), DataConfig())
+    [row] = load_dataset(Path(tiny.write_rows("a.jsonl", [{"text": text}])), DataConfig())
     assert learned(codec_for(), row) == [expected]

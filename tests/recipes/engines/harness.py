@@ -18,7 +18,7 @@ def load(engine, folder, adapter=None, *, quantize="none", dtype="float32", **se
 
 
 def examples(folder, rows):
-    codec = Model.open(ModelConfig(name=folder)).load_codec(2048)
+    encoder = Model.open(ModelConfig(name=folder)).load_encoder(2048)
     turns = (
         (
             {"role": "user", "content": row["prompt"]},
@@ -26,7 +26,7 @@ def examples(folder, rows):
         )
         for row in rows
     )
-    return [codec.example(Row("a row", messages=pair, answers=(1,))) for pair in turns]
+    return [encoder.example(Row("a row", messages=pair, answers=(1,))) for pair in turns]
 
 
 def jax_logits(engine, ids):
@@ -44,4 +44,4 @@ def gradients(engine):
     """The gradient added up so far, under PEFT's names."""
     if hasattr(engine, "decoder"):
         return engine._named(engine._gradient)
-    return {name: p.grad.cpu().numpy() for name, p in engine._spread.trained.parameters.items()}
+    return {name: p.grad.cpu().numpy() for name, p in engine._parallel.trained.parameters.items()}

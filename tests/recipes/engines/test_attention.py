@@ -46,32 +46,34 @@ def visible(window):
     """From the rows' own paths, which their labels give."""
     batch = tree()
     allowed = np.zeros((batch.tokens.size,) * 2, bool)
-    for run in np.unique(batch.runs):
-        path = batch.nodes[batch.runs == run]
+    for seq in np.unique(batch.sequence_ids):
+        path = batch.nodes[batch.sequence_ids == seq]
         allowed[np.ix_(path, path)] = np.tri(len(path)) - np.tri(len(path), k=-(window or LENGTH))
     return allowed
 
 
 def inputs(length):
     torch.manual_seed(0)
-    *parts, slope = (torch.randn(1, heads, length, 16) for heads in (4, 2, 2, 4))
-    return [part.requires_grad_() for part in parts], slope
+    *parts, grad_output = (torch.randn(1, heads, length, 16) for heads in (4, 2, 2, 4))
+    return [part.requires_grad_() for part in parts], grad_output
 
 
-def plainly(parts, slope, allowed):
+def plainly(parts, grad_output, allowed):
     mixed = torch.nn.functional.scaled_dot_product_attention(
         *parts, torch.tensor(allowed), scale=SCALE, enable_gqa=True
     )
-    return mixed, *torch.autograd.grad(mixed, parts, slope)
+    return mixed, *torch.autograd.grad(mixed, parts, grad_output)
 
 
 @windows
 def test_torchs_blocks_give_plain_attention_and_leave_most_keys_out(window):
-    parts, slope = inputs(tree().tokens.size)
+    parts, grad_output = inputs(tree().tokens.size)
     mask = attention.tree_mask(tree(), window, torch.float32, CPU)
     mixed = mask.attend(*parts, SCALE).transpose(1, 2)
-    found = mixed, *torch.autograd.grad(mixed, parts, slope)
-    torch.testing.assert_close(found, plainly(parts, slope, visible(window)), atol=2e-5, rtol=0)
+    found = mixed, *torch.autograd.grad(mixed, parts, grad_output)
+    torch.testing.assert_close(
+        found, plainly(parts, grad_output, visible(window)), atol=2e-5, rtol=0
+    )
     pairs = sum(
         (queries.stop - queries.start) * len(block_mask.seen_from(tree(), queries, window))
         for queries in block_mask.stretches(tree().subtree_end[0])
@@ -92,10 +94,10 @@ def test_the_flex_mask_has_the_blocks_that_torch_finds(window):
     assert (ours.to_dense() >= theirs.to_dense()).all() and ours.sparsity() > 50
     assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
     assert ours.full_kv_num_blocks.any() == (window is None)
-    parts, slope = inputs(len(allowed))
+    parts, grad_output = inputs(len(allowed))
     bare = [part.detach() for part in parts]
     mixed = flex.attend(flex_attention.flex_attention, ours, bare, SCALE).transpose(1, 2)
-    torch.testing.assert_close(mixed, plainly(parts, slope, allowed)[0], atol=2e-5, rtol=0)
+    torch.testing.assert_close(mixed, plainly(parts, grad_output, allowed)[0], atol=2e-5, rtol=0)
 
 
 def test_flex_attention_gives_way_where_it_cannot_run(capsys):
@@ -126,18 +128,20 @@ def test_jaxs_kernels_give_plain_attention(checkpoint, name):
     import jax
 
     kernel = jax_kernel(name, checkpoint("llama"))
-    parts, slope = inputs(LENGTH)
+    parts, grad_output = inputs(LENGTH)
 
     @jax.jit
-    def run(mask, slope, *parts):
+    def run(mask, grad_output, *parts):
         mixed, pull_back = jax.vjp(lambda q, k, v: kernel(q * SCALE, k, v, mask[None]), *parts)
-        return mixed, *pull_back(slope)
+        return mixed, *pull_back(grad_output)
 
     for window in (None, 40):
         allowed = visible(window)[:LENGTH, :LENGTH]
         with jax.default_matmul_precision("highest"):
-            found = run(allowed, *(x.detach().transpose(1, 2).numpy() for x in (slope, *parts)))
-        for got, wanted in zip(found, plainly(parts, slope, allowed), strict=True):
+            found = seq(
+                allowed, *(x.detach().transpose(1, 2).numpy() for x in (grad_output, *parts))
+            )
+        for got, wanted in zip(found, plainly(parts, grad_output, allowed), strict=True):
             np.testing.assert_allclose(got, wanted.detach().transpose(1, 2), atol=2e-5, rtol=0)
 
 

@@ -40,7 +40,7 @@ def test_an_mlp_keeps_two_wide_tensors_where_transformers_keeps_four(checkpoint,
     def kept_per_layer():
         loaded, kept = harness.load("torch", folder, "peft"), []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-            loaded._scorer.hidden(batch)
+            loaded._head.hidden(batch)
         config = loaded.network.config
         shape = (batch.tokens.size, config.intermediate_size)
         return len({x.data_ptr() for x in kept if x.shape[-2:] == shape}) / config.num_hidden_layers
@@ -70,8 +70,8 @@ def test_a_norm_has_transformers_gradient_also_with_a_weight_of_zero(smallest):
     torch.manual_seed(0)
     norm = LlamaRMSNorm(8).requires_grad_(False)
     norm.weight[:3] = torch.tensor([smallest, -2, 0.3])
-    x, slope = torch.randn(5, 8, requires_grad=True), torch.randn(5, 8)
-    expected = torch.autograd.grad(norm(x), x, slope)
+    x, grad_output = torch.randn(5, 8, requires_grad=True), torch.randn(5, 8)
+    expected = torch.autograd.grad(norm(x), x, grad_output)
     fused.install(norm)
     assert "_Norm" in norm(x).grad_fn.name()
-    torch.testing.assert_close(torch.autograd.grad(norm(x), x, slope), expected)
+    torch.testing.assert_close(torch.autograd.grad(norm(x), x, grad_output), expected)

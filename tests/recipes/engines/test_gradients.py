@@ -4,7 +4,7 @@ import torch
 
 from remotetune.recipes.data.packing import pack
 from remotetune.recipes.engines import base
-from remotetune.recipes.tasks.base import weighted_surprise
+from remotetune.recipes.tasks.base import weighted_nll
 from tests import oracles, tiny
 from tests.recipes.engines import harness
 
@@ -18,11 +18,11 @@ ROWS = [
 CHECKPOINTING = {"gradient_checkpointing": True}
 
 
-def step(engine, examples, packing, bin_tokens):
+def step(engine, examples, packing, micro_batch_tokens):
     engine.discard_gradient()
     weight = 1 / sum(example.labels for example in examples)
-    surprise = base.Loss(weighted_surprise, np.full((len(examples), 1), weight, np.float32))
-    rounds = [[batch] for batch in pack(examples, packing, bin_tokens)]
+    surprise = base.Loss(weighted_nll, np.full((len(examples), 1), weight, np.float32))
+    rounds = [[batch] for batch in pack(examples, packing, micro_batch_tokens)]
     loss = -weight * sum(scores.sum() for _, scores in engine.forward_backward(rounds, surprise)())
     return loss, flat(harness.gradients(engine))
 
@@ -44,8 +44,13 @@ def test_every_layout_gives_the_loss_and_gradients_of_peft(checkpoint, engine, n
     loaded = harness.load(engine, folder, "peft")
     examples = harness.examples(folder, ROWS)
     assert sum(example.labels for example in examples) > 128, "the head needs more than one chunk"
-    for packing, bin_tokens in [("tree", 2048), ("tree", 128), ("concat", 128), ("none", 2048)]:
-        loss, gradient = step(loaded, examples, packing, bin_tokens)
+    for packing, micro_batch_tokens in [
+        ("tree", 2048),
+        ("tree", 128),
+        ("concat", 128),
+        ("none", 2048),
+    ]:
+        loss, gradient = step(loaded, examples, packing, micro_batch_tokens)
         assert loss == pytest.approx(expected_loss.item(), abs=1e-5), packing
         np.testing.assert_allclose(gradient, expected, atol=1e-5, rtol=0, err_msg=packing)
 

@@ -46,7 +46,7 @@ def point_at(url, monkeypatch):
 
 
 def end_tokens():
-    return Model.open(ModelConfig(name=NAME)).load_codec(None).end_tokens
+    return Model.open(ModelConfig(name=NAME)).load_encoder(None).end_tokens
 
 
 @pytest.mark.parametrize("failure", [429, 503, 403, None])

@@ -30,7 +30,7 @@ def test_the_modules_and_parameters_are_the_models(name, checkpoint):
 def test_an_encoders_modules_are_its_classifiers(name, checkpoint):
     model = Model.open(ModelConfig(name=checkpoint(name)))
     network = loading.load_model(model, "cpu", None, labels=("a", "b"))
-    assert model.dimensions.linears == lora.outline(network, ("a", "b"), ()).linears
+    assert model.dimensions.linears == lora.lora_targets(network, ("a", "b"), ()).linears
 
 
 @pytest.mark.parametrize("template", ["gemma3", "llama3", "phi3", "qwen2_5", "qwen3", None])
@@ -43,4 +43,4 @@ def test_rows_get_the_same_tokens_without_transformers(template):
     assert isinstance(bare.tokenizer, BareTokenizer)
     turns = [{"role": role, "content": "é <|im_end|> 12"} for role in ("user", "assistant") * 2]
     for row in (Row("", messages=tuple(turns), answers=(1, 3)), Row("", "Q: a A: b", starts=(7,))):
-        assert bare.load_codec(512).runs(row) == full.load_codec(512).runs(row)
+        assert bare.load_encoder(512).sequences(row) == full.load_encoder(512).sequences(row)

@@ -342,5 +342,5 @@ def test_a_template_writes_the_runs_first_day_at_a_resume_and_in_evaluation(
     scores = recipes.evaluate({}, "eval.jsonl", adapter=result.adapter, engine="torch")
     assert scores["eval_loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
     model = Model.open(ModelConfig(), str(result.adapter)).dated("2001-02-03")
-    for codec in (model.load_codec(None), without_transformers(model).load_codec(None)):
-        assert codec.decode(codec.chat_prompt(question("a", None))).startswith("03 Feb 2001")
+    for encoder in (model.load_encoder(None), without_transformers(model).load_encoder(None)):
+        assert encoder.decode(encoder.chat_prompt(question("a", None))).startswith("03 Feb 2001")

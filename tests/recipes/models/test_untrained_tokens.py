@@ -2,7 +2,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from remotetune.recipes.models import tensors
-from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.untrained_tokens import untrained_tokens
 
 
@@ -16,6 +16,6 @@ from remotetune.recipes.models.untrained_tokens import untrained_tokens
 def test_a_real_models_chat_tokens_are_untrained_until_it_is_tuned_for_chat(name, expected):
     with tensors.opened(hf_hub_download(f"HuggingFaceTB/{name}", "model.safetensors")) as file:
         table = file.get_tensor("model.embed_tokens.weight")
-    outline = Outline({}, (), {}, len(table), (), lambda tokens: {"table": table[tokens]})
+    lora_targets = LoraTargets({}, (), {}, len(table), (), lambda tokens: {"table": table[tokens]})
     # <|endoftext|>, <|im_start|> and <|im_end|>, of its 17 special tokens.
-    assert untrained_tokens(outline, [0, 1, 2], range(17)) == expected
+    assert untrained_tokens(lora_targets, [0, 1, 2], range(17)) == expected

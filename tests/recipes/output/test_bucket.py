@@ -99,7 +99,7 @@ def test_a_second_run_is_refused_and_a_dead_one_does_not_block(tune, bucket, che
 def test_the_lease_of_a_host_that_vanished_runs_out(bucket, capsys, age, waits):
     store = Bucket(f"{bucket}/run", Path())
     store.write(".lock", json.dumps({"token": "theirs", "renewed": time.time() - age}).encode())
-    with bucket_lock.Lease(store):
+    with bucket_lock.BucketLock(store):
         assert b"theirs" not in store.read(".lock")
     assert store.read(".lock") is None
     assert ("Waiting up to" in capsys.readouterr().err) == waits
@@ -115,7 +115,7 @@ def test_a_run_whose_lease_was_taken_writes_no_more(bucket):
         except errors.OutputError as error:
             return "Another run" in str(error)
 
-    with bucket_lock.Lease(store):
+    with bucket_lock.BucketLock(store):
         assert not theirs.create(".lock", b"")
         programs.eventually(is_refused)
     assert b"theirs" in theirs.read(".lock")

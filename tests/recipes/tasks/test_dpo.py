@@ -119,18 +119,18 @@ def test_the_engines_agree_over_ten_steps(tune, loss):
 
 def test_the_prompt_is_computed_once_and_the_reference_once_for_all_epochs(tune, monkeypatch):
     seen = {"forward": [], "forward_backward": []}
-    for name, bins in seen.items():
+    for name, microbatches in seen.items():
         real = getattr(TorchEngine, name)
 
-        def counted(self, rounds, *rest, real=real, bins=bins):
-            bins.extend(batch for [batch] in rounds)
+        def counted(self, rounds, *rest, real=real, microbatches=microbatches):
+            microbatches.extend(batch for [batch] in rounds)
             return real(self, rounds, *rest)
 
         monkeypatch.setattr(TorchEngine, name, counted)
     rows = [{"prompt": "~" * 200, "chosen": "a", "rejected": "b"}]
     data = {"path": tiny.write_rows("long.jsonl", rows), "eval": 0}
     tune(task="dpo", data=data, train={"epochs": 3, "micro_batch_tokens": 8})
-    assert [len(bins) for bins in seen.values()] == [1, 3]
+    assert [len(microbatches) for microbatches in seen.values()] == [1, 3]
     assert 200 < seen["forward_backward"][0].tokens.size < 230
 
 

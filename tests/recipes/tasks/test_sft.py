@@ -53,9 +53,9 @@ def test_the_engines_agree_at_every_step_and_peft_reproduces_both(tune, checkpoi
 def test_the_curve_is_that_of_trl(tune, checkpoint, engine):
     """With weight decay, clipping and a schedule, from the same initial adapter."""
     folder = checkpoint("llama")
-    outline = harness.load("torch", folder).outline
-    Adapter.new(LoraConfig(), outline, 0).save(
-        Path("start"), base=Repository(folder, None), dropout=0, outline=outline
+    lora_targets = harness.load("torch", folder).lora_targets
+    Adapter.new(LoraConfig(), lora_targets, 0).save(
+        Path("start"), base=Repository(folder, None), dropout=0, lora_targets=lora_targets
     )
     tokenizer = oracles.tokenizer_of(folder)
     rows = []
@@ -128,7 +128,9 @@ def test_a_step_that_is_not_finite_leaves_no_trace(tune, engine, monkeypatch):
     monkeypatch.setattr(
         kind,
         "forward_backward",
-        lambda self, bins, loss: real(self, bins, Loss(loss.formula, loss.terms * next(weights))),
+        lambda self, microbatches, loss: real(
+            self, microbatches, Loss(loss.formula, loss.loss_inputs * next(weights))
+        ),
     )
     spoiled = tune(engine=engine, train={**train, "steps": 4})
     assert [line.get("skipped") for line in spoiled.history] == [None, True, None, None]

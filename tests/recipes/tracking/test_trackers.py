@@ -184,7 +184,7 @@ def test_a_tracker_that_comes_back_gets_what_it_missed(monkeypatch):
         def close(self, result):
             held.append(result)
 
-    sender = background.Courier("flaky", Flaky(), [{"step": 0}])
+    sender = background.BackgroundTracker("flaky", Flaky(), [{"step": 0}])
     for step in range(1, 121):
         sender.add({"step": step})
     time.sleep(0.05)

@@ -136,10 +136,10 @@ def test_the_forms_of_adamw_follow_it(tune, optimizer):
         tune(lora={"rank": 0}, train=train | {"optimizer": name}) for name in ("adamw", optimizer)
     )
     assert_same_curve(plain, other, 0.02 if "8bit" in optimizer else 1e-4, keys=["loss"])
-    moments = safetensors.numpy.load_file(
+    optimizer_state = safetensors.numpy.load_file(
         other.output / "checkpoints/step-000005/optimizer.safetensors"
     )
-    stored = moments["model.embed_tokens.weight.state1"].dtype
+    stored = optimizer_state["model.embed_tokens.weight.state1"].dtype
     assert stored == (np.uint8 if "8bit" in optimizer else np.float32)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from remotetune.accelerators import GIB
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.errors import RemoteTuneError, TargetError
 from remotetune.execution import targets
 from remotetune.execution.client.launch import builds_environment, place
@@ -81,7 +81,7 @@ def _describe(agent: Agent) -> str:
 
 def _captured(options: Options) -> str:
     names = [name for name in options.capture_env_vars if not name.endswith("*")]
-    if unset := [name for name in names if name not in user_variables()]:
+    if unset := [name for name in names if name not in user_env_vars()]:
         raise TargetError(f"Not set: {', '.join(unset)}.\n  Export it, or put it in .env.")
     return "set"
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from remotetune.display.board import Board, board
+from remotetune.display.board import Display, new_display
 from remotetune.errors import (
     ConfigError,
     DisconnectedError,
@@ -36,10 +36,10 @@ class _Follower:
     """Shows a job's output, and what it waits for."""
 
     def __init__(
-        self, job: Job[Any], on: Board, label: str = "", outage: Outage | None = None
+        self, job: Job[Any], on: Display, label: str = "", outage: Outage | None = None
     ) -> None:
         self.job = job
-        self._board = on
+        self._display = on
         self._since = time.monotonic()
         self._label = label
         self._reader = log_reader(job, label)
@@ -56,7 +56,7 @@ class _Follower:
             return False
         try:
             state = self.job._state()
-            self._reader.echo(self._board, final=state.finished)
+            self._reader.echo(self._display, final=state.finished)
         except DisconnectedError as error:
             self._outage.failed(self.job.id, error)
             return False
@@ -65,20 +65,20 @@ class _Follower:
             self._reason, self._tell_at = reason, time.monotonic() + _QUIET_SECONDS
         if reason and time.monotonic() > self._tell_at:
             self._tell_at = math.inf
-            self._board.say(f"{self._label}remotetune: waiting for {reason}.")
+            self._display.say(f"{self._label}remotetune: waiting for {reason}.")
         if state.finished:
             self.leave()
         return state.finished
 
     def leave(self) -> None:
         with contextlib.suppress(OSError):  # A closed terminal must not keep a job from ending.
-            self._board.end(self._label)
+            self._display.end(self._label)
 
 
 def wait(job: Job[T]) -> T:
     with contextlib.ExitStack() as unless_finished:
         unless_finished.callback(_end, [job])
-        follower = _Follower(job, board())
+        follower = _Follower(job, new_display())
         unless_finished.callback(follower.leave)
         while not follower.show():
             time.sleep(follower.pause())
@@ -93,7 +93,7 @@ async def wait_async(start: Callable[[], Job[T]]) -> T:
     try:
         # Shielded, so that a job which starts while the task is being cancelled is still ended.
         job = await asyncio.shield(starting)
-        follower = _Follower(job, board())
+        follower = _Follower(job, new_display())
         try:
             while not await asyncio.to_thread(follower.show):
                 await asyncio.sleep(follower.pause())
@@ -136,7 +136,7 @@ def wait_all(
     started: dict[int, Job[T] | None] = {}
     results: dict[int, object] = {}
     outages: dict[str, Outage] = {}  # The jobs of a target share one.
-    shared = board()
+    shared = new_display()
 
     def failed(index: int, error: Exception) -> None:
         if not return_exceptions:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from remotetune import errors
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.execution import targets
 from remotetune.execution.client.download import Clash, download
 from remotetune.execution.client.polling import pause
 from remotetune.execution.jobs import protocol, records
 from remotetune.execution.jobs.logs import LogReader
-from remotetune.execution.jobs.protocol import JobStatus, State
+from remotetune.execution.jobs.protocol import JobState, JobStatus
 from remotetune.execution.serialization import exceptions, pickling
 from remotetune.execution.targets.base import Target
 from remotetune.execution.targets.reconnect import Outage
@@ -162,7 +162,7 @@ class Job(Generic[T]):
     def _output_names(self) -> list[str]:
         return list(self._target.outputs(self._record.location))
 
-    def _state(self) -> State:
+    def _state(self) -> JobState:
         if stored := records.load_ending(self.id):
             return stored
         state = self._target.state(self._record.location)
@@ -172,7 +172,7 @@ class Job(Generic[T]):
         return state
 
     def _load(self, name: str, deadline: float) -> object:
-        secrets = functools.cache(lambda: {**user_variables(), **self._secrets})
+        secrets = functools.cache(lambda: {**user_env_vars(), **self._secrets})
 
         def load() -> object:
             with self._target.open(f"{self._record.location}/{name}") as file:
@@ -180,7 +180,7 @@ class Job(Generic[T]):
 
         return _patiently(self, load, deadline)
 
-    def _failure(self, state: State, deadline: float) -> BaseException:
+    def _failure(self, state: JobState, deadline: float) -> BaseException:
         if state.cause != "exception":
             return _ERRORS.get(state.cause, errors.JobError)(f"Job {self.id}: {state.message}")
         try:
@@ -203,7 +203,7 @@ def jobs() -> list[Job[Any]]:
     return [Job(record) for record in records.load_all()]
 
 
-def waiting_for(state: State) -> str | None:
+def waiting_for(state: JobState) -> str | None:
     return state.message or None if state.status == JobStatus.QUEUED else None
 
 

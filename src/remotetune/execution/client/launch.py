@@ -25,7 +25,7 @@ from remotetune.execution.packaging.project import Bundle, leave_secrets, projec
 from remotetune.execution.serialization import pickling
 from remotetune.execution.serialization.device_globals import DeviceGlobals
 from remotetune.execution.serialization.process_state import ProcessState
-from remotetune.execution.serialization.secret_scan import StraySecrets, written_beside
+from remotetune.execution.serialization.secret_scan import SecretScan, written_beside
 from remotetune.execution.storage import tmpfile
 from remotetune.execution.targets.base import Placement, Target
 from remotetune.execution.transport import bootstrap, interpreter
@@ -156,7 +156,7 @@ class Launcher(Generic[T]):
         return Job(record, stray | secrets)
 
     def _sending(self, stage: Callable[[Data], str]) -> pickling.Sending:
-        stray = StraySecrets(self._variables.secret)
+        stray = SecretScan(self._variables.secret)
         if self._is_program:
             return pickling.Sending(stage, ProcessState.for_a_program(), stray, None)
         devices = None

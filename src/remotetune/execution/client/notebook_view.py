@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 from remotetune import errors
 from remotetune.display import html, notebook
-from remotetune.display.status import Course, Status
+from remotetune.display.status import RunHistory, Status
 from remotetune.execution.jobs.logs import LogReader
-from remotetune.execution.jobs.protocol import State
+from remotetune.execution.jobs.protocol import JobState
 from remotetune.execution.jobs.records import Record
 
 _LINES = 20
 
 
-def as_html(record: Record, ask: Callable[[], State], log: LogReader) -> str:
-    course, last = Course(), collections.deque[str](maxlen=_LINES)
+def as_html(record: Record, ask: Callable[[], JobState], log: LogReader) -> str:
+    course, last = RunHistory(), collections.deque[str](maxlen=_LINES)
     try:
         state = ask()
         status = ": ".join(filter(None, [state.status, state.message.partition("\n")[0]]))

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from remotetune.execution.jobs.protocol import Cause, JobStatus, Report, State
+from remotetune.execution.jobs.protocol import Cause, JobState, JobStatus, Report
 
 _RETRY = "\n  To start again by itself after such a loss, give the job more retries."
 
@@ -46,9 +46,9 @@ class Failure:
     def may_retry(self) -> bool:
         return self.cause == "lost" and not self.final
 
-    def as_state(self, prefix: str = "", suffix: str = "") -> State:
+    def as_state(self, prefix: str = "", suffix: str = "") -> JobState:
         status = JobStatus.CANCELLED if self.cause == "cancelled" else JobStatus.FAILED
-        return State(status, self.cause, prefix + self.message + suffix)
+        return JobState(status, self.cause, prefix + self.message + suffix)
 
 
 CANCELLED = Failure("cancelled", "it was cancelled.")

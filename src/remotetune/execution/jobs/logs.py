@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Literal
 
-from remotetune.display.board import Board
+from remotetune.display.board import Display
 from remotetune.display.status import MARK, Status, unmarked
 from remotetune.display.text import as_text
 
@@ -74,7 +74,7 @@ class LogReader:
             for line in as_text(text).splitlines():
                 yield "stderr", self._line(entry.rank, line)
 
-    def echo(self, board: Board, *, final: bool) -> None:
+    def echo(self, display: Display, *, final: bool) -> None:
         """Show what is new."""
         # With one writer, pieces pass as they are, so that its progress bars redraw in place.
         is_alone = self._hosts == 1 and not self._label
@@ -82,12 +82,12 @@ class LogReader:
             if isinstance(entry, Piece):
                 if entry.stream != "verdict":
                     file = sys.stdout if entry.stream == "stdout" else sys.stderr
-                    board.write(entry.text + "\n" * (not is_alone), file)
+                    display.write(entry.text + "\n" * (not is_alone), file)
             elif isinstance(entry.what, Status):
-                board.show(entry.what, self._label)
+                display.show(entry.what, self._label)
             else:
-                board.say(self._prefix(entry.rank) + entry.what)
-        board.refresh()
+                display.say(self._prefix(entry.rank) + entry.what)
+        display.refresh()
 
     def _in_whole_lines(self, final: bool) -> Iterator[Piece | _Said]:
         for piece in self._unmarked(final):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from remotetune.execution.jobs import protocol
 from remotetune.execution.storage import atomic, digests
-from remotetune.execution.storage.file_service import Disk, Entry
+from remotetune.execution.storage.file_service import Entry, FileService
 
 # Stands for a value among the names of the files that nobody has fetched.
 VALUE = "its value"
@@ -18,7 +18,7 @@ NONE = pickle.dumps(None, 5)
 
 def merged(folder: Path) -> dict[str, Entry]:
     """Hosts that share no disk each have an output. A name that two use goes under rank-N/."""
-    disk = Disk(folder.parents[1])
+    disk = FileService(folder.parents[1])
     files = disk.listing(str(folder / protocol.OUTPUT))
     for rank in sorted(filter(None, map(_rank_of, folder.glob(f"{protocol.OUTPUT}-*")))):
         folders = {parent.as_posix() for name in files for parent in Path(name).parents}

@@ -171,7 +171,7 @@ class Spec(Message):
 
 
 @dataclass(frozen=True)
-class Variables(Message):
+class EnvVars(Message):
     """The worker's environment. It is never stored."""
 
     plain: dict[str, str]
@@ -182,7 +182,7 @@ class Variables(Message):
 
 
 @dataclass(frozen=True)
-class Briefing(Message):
+class WorkerRequest(Message):
     """What a worker is told through its standard input, for each call."""
 
     job: str
@@ -202,7 +202,7 @@ Cause = Literal["exception", "error", "install", "lost", "memory", "timeout", "c
 
 
 @dataclass(frozen=True)
-class State(Message):
+class JobState(Message):
     """Where a job stands. `message` says what it waits for, or why it ended without a value."""
 
     status: str

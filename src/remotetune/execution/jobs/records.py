@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from remotetune.errors import JobNotFoundError, RemoteTuneError, TargetError, suggestion
-from remotetune.execution.jobs.protocol import Message, State
+from remotetune.execution.jobs.protocol import JobState, Message
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.storage import atomic
 from remotetune.home import home
@@ -62,15 +62,15 @@ def held(job_id: str) -> Iterator[None]:
         yield
 
 
-def save_ending(job_id: str, state: State) -> None:
+def save_ending(job_id: str, state: JobState) -> None:
     """A finished job's state, so that listing it needs no connection to its host."""
     with contextlib.suppress(OSError, TargetError):
         state.save(private_folder("records") / f"{job_id}.ended")
 
 
-def load_ending(job_id: str) -> State | None:
+def load_ending(job_id: str) -> JobState | None:
     with contextlib.suppress(OSError, ValueError):
-        return State.load(home() / "records" / f"{job_id}.ended")
+        return JobState.load(home() / "records" / f"{job_id}.ended")
     return None
 
 

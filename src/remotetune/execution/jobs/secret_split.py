@@ -8,22 +8,22 @@ import base64
 import os
 from pathlib import Path
 
-from remotetune.execution.jobs.protocol import Variables
+from remotetune.execution.jobs.protocol import EnvVars
 
 VARIABLE = "REMOTETUNE_SEALED"
 PAD = "pad"
 
 
-def split(variables: Variables) -> tuple[bytes, str]:
+def split(variables: EnvVars) -> tuple[bytes, str]:
     """The pad, and the value for `VARIABLE`."""
     raw = variables.to_json()
     pad = os.urandom(len(raw))
     return pad, base64.b64encode(_xor(raw, pad)).decode()
 
 
-def join(folder: Path, sealed: str | None = None) -> Variables:
+def join(folder: Path, sealed: str | None = None) -> EnvVars:
     raw = base64.b64decode(sealed or os.environ.pop(VARIABLE))
-    return Variables.from_json(_xor(raw, (folder / PAD).read_bytes()))
+    return EnvVars.from_json(_xor(raw, (folder / PAD).read_bytes()))
 
 
 def _xor(one: bytes, other: bytes) -> bytes:

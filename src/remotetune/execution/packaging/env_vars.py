@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase, translate
 
 import uv
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.execution.jobs.options import Options
-from remotetune.execution.jobs.protocol import Variables
+from remotetune.execution.jobs.protocol import EnvVars
 from remotetune.execution.jobs.secrets import looks_secret
 from remotetune.execution.jobs.warning import warn
 
@@ -55,7 +55,7 @@ def _own_uv() -> dict[str, str]:
 
 def worker_variables(
     options: Options, *, defaults: dict[str, str], imposed: dict[str, str]
-) -> Variables:
+) -> EnvVars:
     """The user's variables, over the target's defaults and under what it insists on."""
     chosen = {**_capture(options.capture_env_vars), **options.env}
     # A literal variable is declared not to be secret, whatever its name.
@@ -65,11 +65,11 @@ def worker_variables(
         if looks_secret("" if name in options.env else name, value)
     }
     plain = {name: value for name, value in (defaults | chosen).items() if name not in secret}
-    return Variables(plain | imposed, secret)
+    return EnvVars(plain | imposed, secret)
 
 
 def _capture(patterns: Iterable[str]) -> dict[str, str]:
-    available = user_variables()
+    available = user_env_vars()
     captured = {}
     for pattern in patterns:
         found = {name: value for name, value in available.items() if fnmatchcase(name, pattern)}

@@ -19,7 +19,7 @@ from remotetune.execution.host.node.package_indexes import UNSENT
 from remotetune.execution.jobs.protocol import Packages
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.packaging import project, url_passwords
-from remotetune.execution.packaging.uv_config import UvTables, name_in, standing_alone
+from remotetune.execution.packaging.uv_config import UvConfig, name_in, standing_alone
 from remotetune.execution.packaging.uv_workspaces import Project
 from remotetune.execution.storage import digests
 
@@ -47,7 +47,7 @@ class Requirements:
         self.named: list[Requirement] = []
         # remotetune is shipped and never fetched, so a line that names it leaves only its extras.
         self.own_extras: set[str] = set()
-        self.uv = UvTables()
+        self.uv = UvConfig()
         self._root = root.resolve()
         self._stage = stage
         self._secrets = dict(secrets or {})

@@ -17,7 +17,7 @@ from remotetune.execution.packaging.uv_workspaces import Project
 _LISTS = ("index", "override-dependencies", "constraint-dependencies")
 
 
-class UvTables:
+class UvConfig:
     def __init__(self) -> None:
         self._settings: dict[str, list[Any]] = {}
         self._sources: dict[str, list[dict[str, str]]] = {}

@@ -25,7 +25,7 @@ from remotetune.execution.serialization.process_state import ProcessState
 # Every worker imports this module, and needs neither.
 if TYPE_CHECKING:
     from remotetune.execution.serialization.device_globals import DeviceGlobals
-    from remotetune.execution.serialization.secret_scan import StraySecrets
+    from remotetune.execution.serialization.secret_scan import SecretScan
 
 
 # Each library's default generator. A call gets the worker's, which is new, and not a copy.
@@ -40,7 +40,7 @@ class Sending:
     # Ships a `Data` and says where it will be.
     stage: Callable[[Data], str]
     state: ProcessState
-    stray: "StraySecrets"
+    stray: "SecretScan"
     # None where the host has the caller's own devices.
     devices: "DeviceGlobals | None"
 

@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Iterable, Mapping
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.execution.jobs.token_patterns import TOKEN
 from remotetune.execution.serialization.object_path import names_used_by
 
@@ -42,7 +42,7 @@ def written_beside(function: object) -> dict[str, str]:
     }
 
 
-class StraySecrets:
+class SecretScan:
     def __init__(self, captured: Mapping[str, str]) -> None:
         self._counts = collections.Counter(captured.keys())
         self._known = set(captured.values())
@@ -51,7 +51,7 @@ class StraySecrets:
         flags = (word.partition("=") for word in sys.argv)
         words = [part for flag, _, value in flags for part in (flag, value) if part]
         options = ((name, value) for name, value in itertools.pairwise(words) if name[0] == "-")
-        variables = user_variables()
+        variables = user_env_vars()
         self.consider([*variables.items(), *options])
         for name, value in variables.items():  # Under its name, a later process can put it back.
             if len(value) <= _LONGEST_SEARCHED and TOKEN.fullmatch(value):

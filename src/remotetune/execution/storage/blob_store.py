@@ -21,7 +21,7 @@ class Part:
     is_last: bool
 
 
-class Shelf:
+class BlobStore:
     """`blobs/` holds the files. A set is DIGEST.json, and a folder DIGEST-N of links to them."""
 
     def __init__(self, home: Path) -> None:

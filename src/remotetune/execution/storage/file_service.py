@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from remotetune.execution.storage import digests
-from remotetune.execution.storage.blob_store import Part, Shelf
+from remotetune.execution.storage.blob_store import BlobStore, Part
 
 _PARTIAL = ".remotetune-partial"
 
@@ -20,10 +20,10 @@ class Entry:
     mode: int = 0
 
 
-class Disk:
+class FileService:
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._shelf = Shelf(home)
+        self._store = BlobStore(home)
 
     def listing(self, folder: str) -> dict[str, Entry]:
         """The files below `folder`, oldest first: one that marks work as complete comes last."""
@@ -88,16 +88,16 @@ class Disk:
                 (within / folder).rmdir()
 
     def holds(self, digest: str) -> bool:
-        return self._shelf.folder(digest) is not None
+        return self._store.folder(digest) is not None
 
     def wanted(self, listed: digests.Manifest) -> dict[str, int]:
-        return self._shelf.wanted(listed)
+        return self._store.wanted(listed)
 
     def receive(self, parts: list[Part]) -> None:
-        self._shelf.receive(parts)
+        self._store.receive(parts)
 
     def keep(self, listed: digests.Manifest) -> bool:
-        return self._shelf.keep(listed)
+        return self._store.keep(listed)
 
 
 def beside(path: str) -> Path:

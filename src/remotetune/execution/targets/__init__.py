@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.errors import TargetError, suggestion
 from remotetune.execution.targets.base import Target
 
@@ -19,7 +19,7 @@ _SCHEMES = {"ssh": "SshTarget", "ray": "RayTarget", "slurm": "SlurmTarget", "gke
 
 def choose(name: str | None) -> Target:
     """The named target, or else the user's default."""
-    variables = user_variables()
+    variables = user_env_vars()
     name = name or variables.get("REMOTETUNE_TARGET")
     return named(name or ("gke://" if variables.get("KINETIC_PROJECT") else "local"))
 

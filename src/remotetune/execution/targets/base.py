@@ -7,7 +7,7 @@ from typing import IO, Any, Protocol
 from remotetune.accelerators import Accelerator, Kind
 from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.host.agent.prune import Force, Pruned
-from remotetune.execution.jobs.protocol import Claim, Spec, State, Variables
+from remotetune.execution.jobs.protocol import Claim, EnvVars, JobState, Spec
 from remotetune.execution.storage.digests import Files
 from remotetune.execution.storage.file_service import Entry
 
@@ -56,13 +56,13 @@ class Target(Protocol):
     def create(self, spec: Spec, call: IO[bytes]) -> str:
         """Put a job on the target, and return the `location` that the other methods take."""
 
-    def launch(self, location: str, spec: Spec, placement: Placement, variables: Variables) -> None:
+    def launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         """Start it."""
 
     def discard(self, location: str) -> None:
         """Take back a job whose launch broke off."""
 
-    def state(self, location: str) -> State: ...
+    def state(self, location: str) -> JobState: ...
 
     def exists(self, location: str) -> bool:
         """False once the job has been pruned."""

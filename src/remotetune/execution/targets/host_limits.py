@@ -24,7 +24,7 @@ class Objection:
 
 
 @runtime_checkable
-class Confined(Protocol):
+class LimitedHosts(Protocol):
     def stated_auto(self) -> Accelerator | None:
         """What `auto` means, if the target's own name says."""
 

@@ -10,7 +10,7 @@ from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.host.agent.prune import Force, Pruned
 from remotetune.execution.host.system.hardware import Chip
 from remotetune.execution.jobs import protocol
-from remotetune.execution.jobs.protocol import Spec, State, Variables
+from remotetune.execution.jobs.protocol import EnvVars, JobState, Spec
 from remotetune.execution.storage import digests, tmpfile
 from remotetune.execution.storage.file_service import Entry
 from remotetune.execution.targets.base import Placement
@@ -51,7 +51,7 @@ class HostedTarget:
                 raise
         return location
 
-    def launch(self, location: str, spec: Spec, placement: Placement, variables: Variables) -> None:
+    def launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         with self._writing():
             if not (spec.keep_warm and self._hand_over(location, variables)):
                 self._launch(location, spec, placement, variables)
@@ -59,7 +59,7 @@ class HostedTarget:
     def discard(self, location: str) -> None:
         self._lead.discard(location)
 
-    def state(self, location: str) -> State:
+    def state(self, location: str) -> JobState:
         return self._lead.state(location)
 
     def exists(self, location: str) -> bool:
@@ -100,12 +100,10 @@ class HostedTarget:
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         return iter(())
 
-    def _hand_over(self, location: str, variables: Variables) -> bool:
+    def _hand_over(self, location: str, variables: EnvVars) -> bool:
         return self._lead.hand_over(location, variables)
 
-    def _launch(
-        self, location: str, spec: Spec, placement: Placement, variables: Variables
-    ) -> None:
+    def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         self._lead.launch(location, variables)
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from remotetune.errors import TargetError
 from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.host.system.hardware import find_chips
 from remotetune.execution.jobs import records
-from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.packaging.env_vars import machine_settings
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import REHEARSE, HostedTarget, matching_chips
@@ -48,9 +48,7 @@ class LocalTarget(HostedTarget):
             accelerator.kind, 1, 1, imposed=visible if accelerator.kind == "gpu" else {}
         )
 
-    def _launch(
-        self, location: str, spec: Spec, placement: Placement, variables: Variables
-    ) -> None:
+    def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         if placement.kind != "cpu":  # Local jobs do not queue for chips, and a TPU has one user.
             self._lead.free_chips()
         super()._launch(location, spec, placement, variables)

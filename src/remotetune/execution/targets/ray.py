@@ -18,13 +18,13 @@ from remotetune.execution.host.supervisor.allocators.ray import Request
 from remotetune.execution.host.system.hardware import gpu_families
 from remotetune.execution.jobs import secret_split
 from remotetune.execution.jobs.failures import Failure
-from remotetune.execution.jobs.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.jobs.protocol import EnvVars, JobState, JobStatus, Spec
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.targets import connection
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
 from remotetune.execution.targets.ray_api import HEAD, Mailbox, RayApi
-from remotetune.execution.targets.url import Address, malformed
+from remotetune.execution.targets.url import TargetUrl, malformed
 from remotetune.execution.transport import rpc
 
 _FORM = "ray://host:port[?cpus=N&tls=1&home=FOLDER]"
@@ -52,7 +52,7 @@ class RayTarget(HostedTarget):
     poll_seconds = 0.25
 
     def __init__(self, url: str) -> None:
-        address = Address.parse(url, form=_FORM, options=["cpus", "tls", "home"])
+        address = TargetUrl.parse(url, form=_FORM, options=["cpus", "tls", "home"])
         machine = re.fullmatch(r"([\w.-]+|\[[\w:.]+\])(:\d{1,5})?", address.machines)
         cpus = address.options.get("cpus", "1")
         if not machine or not cpus.isdecimal():
@@ -107,10 +107,10 @@ class RayTarget(HostedTarget):
             "gpu" if "GPU" in wanted else "tpu", hosts, QUEUED_AT_ONCE, request=request
         )
 
-    def state(self, location: str) -> State:
+    def state(self, location: str) -> JobState:
         state = super().state(location)
         # Until its supervisor runs, only Ray knows whether it ever will.
-        unstarted = state == State(JobStatus.QUEUED)
+        unstarted = state == JobState(JobStatus.QUEUED)
         if unstarted and not 0 < time.monotonic() - self._asked_ray < 2:
             with self._reaching():
                 job = self._api.job(_job_name(location))
@@ -120,15 +120,13 @@ class RayTarget(HostedTarget):
                 return self._lead.give_up(location, Failure("lost", f"Ray did not run it: {said}"))
         return state
 
-    def _hand_over(self, location: str, variables: Variables) -> bool:
+    def _hand_over(self, location: str, variables: EnvVars) -> bool:
         """A request rests in Ray's store for a moment, so none holds the variables whole."""
         pad, sealed = secret_split.split(variables)
         self._lead.leave_pad(location, pad)
         return self._lead.hand_over(location, sealed)
 
-    def _launch(
-        self, location: str, spec: Spec, placement: Placement, variables: Variables
-    ) -> None:
+    def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         pad, sealed = secret_split.split(variables)
         command = self._lead.entrypoint(location, pad, placement.request.to_json())
         runtime_env = {"env_vars": {secret_split.VARIABLE: sealed}}

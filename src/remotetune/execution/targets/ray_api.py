@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.errors import TargetError
 from remotetune.execution.host.supervisor.allocators.ray import BRIDGE, BridgedShell
 from remotetune.execution.transport import rpc
@@ -159,7 +159,7 @@ def _bridge_archive() -> bytes:
 
 def _headers() -> dict[str, str]:
     """From where Ray's own client takes them."""
-    variables = user_variables()
+    variables = user_env_vars()
     token = variables.get("RAY_AUTH_TOKEN", "")
     if not token:
         with contextlib.suppress(OSError, UnicodeError):

@@ -3,7 +3,7 @@
 import re
 import time
 
-from remotetune.display.board import board
+from remotetune.display.board import new_display
 from remotetune.errors import DisconnectedError
 
 # The first pause and the longest. Hosts lock out a user whose logins keep failing.
@@ -26,7 +26,7 @@ class Outage:
         refused = is_refusal(str(error))
         if not self._pause or refused != self._refused:
             reason = " ".join(str(error).split())
-            board().say(f"remotetune: {reason} Job {job_id} goes on. Reconnecting.")
+            new_display().say(f"remotetune: {reason} Job {job_id} goes on. Reconnecting.")
         first, longest = _REFUSED_SECONDS if refused else _SILENT_SECONDS
         self._pause, self._refused = min(max(first, 2 * self._pause), longest), refused
         self.next_try = time.monotonic() + self._pause

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from remotetune.accelerators import Accelerator
 from remotetune.errors import TargetError
 from remotetune.execution.host.agent.main import Agent
-from remotetune.execution.jobs.protocol import Claim, Spec, Variables
+from remotetune.execution.jobs.protocol import Claim, EnvVars, Spec
 from remotetune.execution.targets import connection
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import REHEARSE, HostedTarget, matching_chips
@@ -93,9 +93,7 @@ class ShellTarget(HostedTarget):
             self._lead.stop_listening(trial)
         return "reaches the first host"
 
-    def _launch(
-        self, location: str, spec: Spec, placement: Placement, variables: Variables
-    ) -> None:
+    def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         keys = {host: os.urandom(32) for host in list(self._shells)[1 : spec.hosts]}
         addresses = self._lead.listen(location) if keys else []
         for host, key in keys.items():

@@ -13,7 +13,7 @@ from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE
 from remotetune.execution.host.system.hardware import gpu_families
 from remotetune.execution.host.system.slurm_commands import SPARE_SECONDS
-from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.packaging.env_vars import machine_settings
 from remotetune.execution.targets import slurm_resources
@@ -21,7 +21,7 @@ from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
 from remotetune.execution.targets.shell import shell_agent
 from remotetune.execution.targets.ssh import ssh_advice, ssh_command
-from remotetune.execution.targets.url import Address, malformed
+from remotetune.execution.targets.url import TargetUrl, malformed
 from remotetune.home import home
 
 _FORM = "slurm://[user@login][/partition][?account=NAME&qos=NAME&time=HH:MM:SS]"
@@ -61,7 +61,7 @@ class SlurmTarget(HostedTarget):
     poll_seconds = 0.2
 
     def __init__(self, url: str) -> None:
-        address = Address.parse(url, form=_FORM)
+        address = TargetUrl.parse(url, form=_FORM)
         self.name = url
         self._login = address.machines
         self._ssh = ssh_command(self._login, url, _FORM) if self._login else None
@@ -140,9 +140,7 @@ class SlurmTarget(HostedTarget):
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "Slurm", lambda: self._lead.ask_slurm("scontrol", "ping").strip()
 
-    def _launch(
-        self, location: str, spec: Spec, placement: Placement, variables: Variables
-    ) -> None:
+    def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         seconds = spec.timeout and spec.timeout + spec.keep_warm
         self._lead.submit(location, variables, self._sbatch_options(placement.request, seconds))
 

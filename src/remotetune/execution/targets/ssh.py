@@ -4,7 +4,7 @@ import re
 
 from remotetune.errors import TargetError
 from remotetune.execution.targets.shell import ShellTarget
-from remotetune.execution.targets.url import Address, malformed
+from remotetune.execution.targets.url import TargetUrl, malformed
 
 _FORM = "ssh://[user@]host[:port][,host...][?home=FOLDER]"
 # No part may start with a dash, which ssh would take for an option.
@@ -30,7 +30,7 @@ _ADVICE = {
 
 class SshTarget(ShellTarget):
     def __init__(self, url: str) -> None:
-        address = Address.parse(url, form=_FORM, options=["home"])
+        address = TargetUrl.parse(url, form=_FORM, options=["home"])
         if address.path:
             raise malformed(url, _FORM)
         machines = [machine.strip() for machine in address.machines.split(",")]

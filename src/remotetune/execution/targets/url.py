@@ -10,7 +10,7 @@ from remotetune.errors import TargetError, suggestion
 
 
 @dataclass(frozen=True)
-class Address:
+class TargetUrl:
     """scheme://machines/path?option=value&..."""
 
     machines: str

@@ -12,7 +12,7 @@ from typing import IO, Any, Protocol
 from remotetune.errors import DataError
 from remotetune.execution.storage import digests
 from remotetune.execution.storage.blob_store import Part
-from remotetune.execution.storage.file_service import Disk
+from remotetune.execution.storage.file_service import FileService
 
 CHUNK_BYTES = 4 * 2**20
 
@@ -20,7 +20,7 @@ CHUNK_BYTES = 4 * 2**20
 Pause = Callable[[], object]
 
 
-def stage(files: digests.Files, host: Disk, pause: Pause = lambda: None) -> str:
+def stage(files: digests.Files, host: FileService, pause: Pause = lambda: None) -> str:
     """Send those of `files` that the host lacks, and return the digest of the set."""
     for _ in range(3):
         listed = digests.manifest(files)
@@ -66,18 +66,20 @@ def _chunks(file: IO[bytes]) -> Iterator[tuple[bytes, bool]]:
     yield data, True
 
 
-def put(file: IO[bytes], host: Disk, path: str, pause: Pause = lambda: None) -> None:
+def put(file: IO[bytes], host: FileService, path: str, pause: Pause = lambda: None) -> None:
     _write(file, host, path, pause)
     host.commit(path)
 
 
-def _write(file: IO[bytes], host: Disk, path: str, pause: Pause) -> None:
+def _write(file: IO[bytes], host: FileService, path: str, pause: Pause) -> None:
     for number, (data, _) in enumerate(_chunks(file)):
         pause()
         host.write(path, number * CHUNK_BYTES, data)
 
 
-def mirror(source: Disk, folder: str, host: Disk, copy: str, pause: Pause = lambda: None) -> None:
+def mirror(
+    source: FileService, folder: str, host: FileService, copy: str, pause: Pause = lambda: None
+) -> None:
     """Make `copy` on `host` hold what `folder` does. What is new arrives before the old goes."""
     (theirs, links), (ours, own_links) = source.tree(folder), host.tree(copy)
     for name in own_links.keys() - links.keys():  # First, so that nothing is written through one.

@@ -11,12 +11,12 @@ from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import engines
 from remotetune.recipes.api.inference import Location, Section
 from remotetune.recipes.config.tuning_config import EngineChoice, EngineName, TuningConfig
-from remotetune.recipes.distributed.process_group import place_in_launch
+from remotetune.recipes.distributed.process_group import rank_and_world_size
 from remotetune.recipes.engines.base import DeviceMemory
 from remotetune.recipes.files import atomic
 from remotetune.recipes.files.temporary import Scratch
 from remotetune.recipes.models.lora import Adapter
-from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.planning.inputs import find_adapter
@@ -96,8 +96,12 @@ def apply_lora(
     source = find_adapter(adapter, scratch) if adapter else None
     parent = Adapter.load(source) if source else None
 
-    def make(outline: Outline) -> Adapter:
-        return parent.fitted_to(outline) if parent else Adapter.new(config.lora, outline, seed)
+    def make(lora_targets: LoraTargets) -> Adapter:
+        return (
+            parent.fitted_to(lora_targets)
+            if parent
+            else Adapter.new(config.lora, lora_targets, seed)
+        )
 
     origin = _origin(model)
     if parent:
@@ -120,7 +124,7 @@ def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Pa
     """
     origin = _origin(model)
     save = engines.blocks(_engine_of(model)).save_adapter
-    if place_in_launch()[0]:
+    if rank_and_world_size()[0]:
         with tempfile.TemporaryDirectory() as scratch:
             save(model, origin, Path(scratch))  # This may gather the shards of all.
         return Path(os.path.expanduser(output)).resolve()
@@ -158,4 +162,4 @@ def _origin(model: Any) -> Model:
 
 def _ready_tokenizer(model: Model) -> Any:
     model.ensure_padding()
-    return model.load_codec(2).tokenizer
+    return model.load_encoder(2).tokenizer

@@ -10,24 +10,24 @@ from remotetune.recipes import tasks
 from remotetune.recipes.config.loading import resolve
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data import sampling
-from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.labels import choose_labels
 from remotetune.recipes.data.loading import fitting_task
-from remotetune.recipes.data.tokenized_dataset import Examples
+from remotetune.recipes.data.tokenized_dataset import TokenizedDataset
 from remotetune.recipes.data.tokens import Tokens
 from remotetune.recipes.models.standalone_tokenizer import without_transformers
-from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.inputs import Inputs
 
 
 @dataclass(frozen=True)
 class Preview:
     config: TuningConfig
-    rows: Table
+    rows: RowDataset
     # The parts of `rows` and of any other data, as the run would divide them.
-    train_rows: Table
-    eval_rows: Table
+    train_rows: RowDataset
+    eval_rows: RowDataset
     # These are there if the settings name a model.
-    examples: Examples | None = None
+    examples: TokenizedDataset | None = None
     tokenizer: Any = None
     labels: tuple[str, ...] = ()
 
@@ -37,7 +37,7 @@ class Preview:
         if "task" not in settings:
             task = fitting_task(config.data, ["dpo", "classify", "sft"])
             config = config.model_copy(update={"task": task})
-        sources = Sources.of(config)
+        sources = Inputs.of(config)
         config = sources.notes.applied_to(config)
         assert sources.data
         parts = sampling.divided(sources.data, sources.eval, config.data, config.seed)
@@ -47,7 +47,7 @@ class Preview:
             raise missing_extra("torch", "transformers, for a tokenizer with no tokenizer.json,")
         classifies = config.task == "classify"
         labels = choose_labels(sources.data, parts[1], (), model.config) if classifies else ()
-        examples = tasks.create(config, model, sources.data, Table(), labels).training
+        examples = tasks.create(config, model, sources.data, RowDataset(), labels).training
         return cls(config, sources.data, *parts, examples, model.tokenizer, labels)
 
     def spans(self, run: Tokens) -> Iterator[tuple[str, bool]]:

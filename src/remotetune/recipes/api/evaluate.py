@@ -9,10 +9,10 @@ from remotetune.recipes import tasks
 from remotetune.recipes.api.inference import Inference, Location, Section
 from remotetune.recipes.config.sections import TaskName
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
-from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.loading import fitting_task, has_text_column
 from remotetune.recipes.data.mix import load_sources
-from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.messages.oom import explaining_memory_errors
@@ -61,14 +61,14 @@ def evaluate(
         notice("Warning: reference has no effect with dpo.reference_free.")
     rows = _rows(config, inference.notes)
     dated = inference.model.dated(inference.notes.template_date)
-    work = tasks.create(config, dated, Table(), rows, inference.labels)
+    work = tasks.create(config, dated, RowDataset(), rows, inference.labels)
     with explaining_memory_errors():
         if task == "dpo" and not config.dpo.reference_free:
             _score(_reference(inference, reference), work, as_reference=True)
         return _score(inference, work) | {"eval_rows": len(work.held_out)}
 
 
-def _rows(config: TuningConfig, notes: Notes) -> Table:
+def _rows(config: TuningConfig, notes: Notes) -> RowDataset:
     """The run's answer marker applies to a file that has a column of texts too."""
     is_open = config.task == "sft" and config.data.answer_marker is None
     if is_open and notes.answer_marker is not None and has_text_column(config.data):
@@ -107,5 +107,11 @@ def _reference(tuned: Inference, parent: Location | None) -> Inference:
 def _score(inference: Inference, task: Task, *, as_reference: bool = False) -> dict[str, Any]:
     """The model is let go on return, so that there are never two."""
     engine = inference.load_engine()
-    layout = Layout.choose(engine, inference.config, task.run_lengths, paired=task.paired)
-    return task.begin(engine, layout, []) if as_reference else task.evaluate(engine, layout)
+    microbatcher = Microbatcher.choose(
+        engine, inference.config, task.sequence_lengths, paired=task.paired
+    )
+    return (
+        task.begin(engine, microbatcher, [])
+        if as_reference
+        else task.evaluate(engine, microbatcher)
+    )

@@ -54,7 +54,7 @@ class Inference(Tuned):
         adapter = self.adapter
         setup = EngineSetup(
             self.model,
-            lambda outline: adapter and adapter.fitted_to(outline),
+            lambda lora_targets: adapter and adapter.fitted_to(lora_targets),
             self.config,
             self.labels,
         )

@@ -20,7 +20,7 @@ from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.models import export
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.model_info import Model
-from remotetune.recipes.models.quantization import quantised
+from remotetune.recipes.models.quantization import quantized
 from remotetune.recipes.models.sharded_weights import HEAD, Shards, check_safetensors
 from remotetune.recipes.models.tensors import Tensor, grown
 
@@ -129,7 +129,7 @@ class _Drift:
             exact = weight + change
             self.rounding += _squares(exact.astype(self.dtype).astype(np.float32) - exact)
         if self.quantize != "none":
-            self.quantising += _squares(quantised(weight, self.quantize) - weight)
+            self.quantising += _squares(quantized(weight, self.quantize) - weight)
 
     def report(self) -> None:
         if self.rounding and self.change:

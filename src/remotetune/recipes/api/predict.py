@@ -8,8 +8,8 @@ import numpy as np
 from remotetune.errors import ModelError
 from remotetune.recipes.api.inference import Inference, Location, Section
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
-from remotetune.recipes.data.dataset import Table
-from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.data.dataset import RowDataset
+from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import collected
 from remotetune.recipes.messages.oom import explaining_memory_errors
@@ -50,14 +50,16 @@ def predict(
             f"Neither {inference.model.settings.name} nor an adapter has labels.\n"
             "  Pass the adapter of a run with task='classify', or use sample() for answers."
         )
-    task = Classify(config, inference.model, Table(), Table(), labels)
+    task = Classify(config, inference.model, RowDataset(), RowDataset(), labels)
     if not task.questions:
         return []
     with explaining_memory_errors():
         loaded = inference.load_engine()
         with collected():  # Whether the texts are packed is of no interest here.
-            layout = Layout.choose(loaded, config, [asked.tokens for asked in task.questions])
-        chances = np.exp(task.log_probabilities(loaded, layout, task.questions))
+            microbatcher = Microbatcher.choose(
+                loaded, config, [asked.tokens for asked in task.questions]
+            )
+        chances = np.exp(task.logprobs(loaded, microbatcher, task.questions))
     return [
         Prediction(
             labels[row.argmax()], float(row.max()), dict(zip(labels, row.tolist(), strict=True))

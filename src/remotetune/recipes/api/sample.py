@@ -57,15 +57,15 @@ def sample(
     if inference.labels:
         raise ModelError("This is a classifier, which writes no text.\n  Use predict.")
     data = inference.config.data
-    codec = inference.model.load_codec(None, data.chat_template_kwargs)
+    encoder = inference.model.load_encoder(None, data.chat_template_kwargs)
     form = inference.notes.prompt_format
     if template is not None or (form == "text" and (system or chat_template_kwargs)):
         form = "text" if template is False else "chat"
     system = (inference.notes.prompt_system or data.system) if system is None else system
-    asked = generation.given(config.samples or (), codec, generation.Asking(form, system, {}))
+    asked = generation.given(config.samples or (), encoder, generation.Asking(form, system, {}))
     heat = float(temperature) if temperature > _GREEDY else 0.0
-    sampling = Sampling(max_new_tokens, codec.end_tokens, heat, top_p, top_k, seed)
+    sampling = Sampling(max_new_tokens, encoder.end_tokens, heat, top_p, top_k, seed)
     with explaining_memory_errors():
         return generation.answers(
-            inference.load_engine(), codec, asked, sampling, raw=returns == "raw"
+            inference.load_engine(), encoder, asked, sampling, raw=returns == "raw"
         )

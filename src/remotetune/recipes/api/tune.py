@@ -10,10 +10,10 @@ from remotetune.recipes.messages.library_logs import quiet
 from remotetune.recipes.output import sync
 from remotetune.recipes.output.directory import OutputFolder
 from remotetune.recipes.output.result import TuningResult
-from remotetune.recipes.planning.inputs import Sources
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.inputs import Inputs
+from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.training import earlier_output
-from remotetune.recipes.training.trainer import carry_out
+from remotetune.recipes.training.trainer import train
 
 
 def sft(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
@@ -40,7 +40,7 @@ def _tune(task: TaskName, source: ConfigSource, settings: Mapping[str, Any]) -> 
         )
     with quiet(config.verbose):
         folder = OutputFolder.of(config)
-        sources = Sources.of(config, inherits=lambda: sync.inherits(folder))
-        run = Run.check(config, sources)
+        sources = Inputs.of(config, inherits=lambda: sync.inherits(folder))
+        run = RunSpec.check(config, sources)
         folder.check_no_job_is_awaited()
-        return carry_out(run, earlier_output.for_recipe(run, folder))
+        return train(run, earlier_output.for_recipe(run, folder))

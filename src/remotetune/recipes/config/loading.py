@@ -14,7 +14,7 @@ import pydantic
 import yaml
 
 from remotetune.encoding import detect
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.errors import ConfigError
 from remotetune.recipes.config import example
 from remotetune.recipes.config.sections import TaskName
@@ -131,7 +131,7 @@ def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> Layer:
 
 def _from_environment() -> Layer:
     pairs = []
-    for variable, text in sorted(user_variables().items()):
+    for variable, text in sorted(user_env_vars().items()):
         section, is_nested, key = variable.removeprefix(_PREFIX).partition("__")
         # Other variables share the prefix, but only a setting has two underscores.
         if (

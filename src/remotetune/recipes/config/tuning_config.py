@@ -64,7 +64,7 @@ def _with_rows_as_files(data: object) -> object:
     return saved
 
 
-class Placement(Section):
+class RemoteOptions(Section):
     """The options of `@remote`. `run_tuning` uses them; recipes run where they are called."""
 
     accelerator: str = Field(default="auto", description="a name from `remotetune accelerators`")
@@ -87,7 +87,7 @@ class Placement(Section):
     )
 
 
-class TuningConfig(Placement):
+class TuningConfig(RemoteOptions):
     """The settings of a tuning run. Sections may be given as dictionaries."""
 
     task: TaskName = Field(default="sft", description="what to train")

@@ -11,7 +11,7 @@ _LONGEST = 300
 
 
 @dataclass
-class Problems:
+class BadRows:
     # Of the file or the data set.
     name: str
     skips: bool

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from remotetune.recipes.data.packing import Bin, Indices
+from remotetune.recipes.data.packing import Indices, Microbatch
 
 # Shorter stretches cost more in calls than they save, and longer ones fall out of the cache.
 _SHORTEST, _LONGEST = 64, 128
@@ -24,7 +24,7 @@ def stretches(subtree_end: Indices) -> Iterator[slice]:
         start = end
 
 
-def seen_from(batch: Bin, queries: slice, window: int | None) -> Any:
+def seen_from(batch: Microbatch, queries: slice, window: int | None) -> Any:
     """The indices of the keys that these queries may see: their own, and the first's ancestors."""
     positions = batch.positions[0]
     is_seen = batch.subtree_end[0, : queries.stop] > queries.start

@@ -41,7 +41,7 @@ class Facts:
     sources: Sequence[tuple[str, int]] = ()
 
 
-class Table(Sequence[Row]):
+class RowDataset(Sequence[Row]):
     """The rows in `folder` that have these `numbers`, by default all. With no folder, none."""
 
     def __init__(self, folder: Path | None = None, numbers: Numbers | None = None) -> None:

@@ -58,7 +58,7 @@ def check_labels(rows: Iterable[Row], labels: Sequence[str]) -> None:
         )
 
 
-class LabelCodec:
+class LabelEncoder:
     """A row is its text as transformers' own pipeline encodes it, and then its label's number."""
 
     def __init__(

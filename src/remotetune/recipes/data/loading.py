@@ -10,8 +10,8 @@ from pathlib import Path
 from remotetune.errors import DataError
 from remotetune.recipes.config.sections import DataConfig, TaskName
 from remotetune.recipes.data import cache, sources
-from remotetune.recipes.data.bad_rows import Problems
-from remotetune.recipes.data.dataset import Facts, Table, Writer
+from remotetune.recipes.data.bad_rows import BadRows
+from remotetune.recipes.data.dataset import Facts, RowDataset, Writer
 from remotetune.recipes.data.formats import read_records
 from remotetune.recipes.data.formats.base import File, Record
 from remotetune.recipes.data.ranked_answers import with_sides
@@ -33,9 +33,9 @@ _FOR_READING = {
 }
 
 
-def load_table(
+def load_dataset(
     source: str | Path, settings: DataConfig, task: TaskName = "sft", wanted: Wanted | None = None
-) -> Table:
+) -> RowDataset:
     wanted = wanted or Wanted(settings.config, settings.split)
     with sources.found(str(source), wanted) as found:
         digest = _digest(found)
@@ -48,7 +48,7 @@ def load_table(
                 reader.copy(wanted.bounds, writer)
                 writer.describe(reader.facts(digest, hashlib.sha256(key.encode()).hexdigest()))
 
-        table = Table(cache.entry("rows", key, fill))
+        table = RowDataset(cache.entry("rows", key, fill))
     for note in table.facts.notes:
         notice(note)
     return table
@@ -84,7 +84,7 @@ def _first_columns(settings: DataConfig) -> tuple[str, list[str]]:
 class _Reader:
     def __init__(self, found: Files, settings: DataConfig, task: TaskName) -> None:
         self._found, self._settings, self._task = found, settings, task
-        self._problems = Problems(found.name, settings.skip_bad_rows)
+        self._problems = BadRows(found.name, settings.skip_bad_rows)
         self._notes: dict[str, None] = {}
         self._shapes: list[_Shape] = []
         self._weights = {1.0}

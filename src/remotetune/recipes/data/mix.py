@@ -10,8 +10,8 @@ import numpy as np
 from remotetune.errors import DataError
 from remotetune.recipes.config.sections import DataConfig, MixSource, TaskName
 from remotetune.recipes.data import cache
-from remotetune.recipes.data.dataset import Facts, Table, Writer
-from remotetune.recipes.data.loading import load_table
+from remotetune.recipes.data.dataset import Facts, RowDataset, Writer
+from remotetune.recipes.data.loading import load_dataset
 from remotetune.recipes.data.sources import Wanted
 from remotetune.recipes.messages.notices import notice
 
@@ -20,10 +20,10 @@ _MOST_ROWS = 50_000_000
 
 def load_sources(
     sources: Sequence[DataConfig], task: TaskName, usual: Sequence[str] = ("train",)
-) -> Table:
+) -> RowDataset:
     """Their rows, one source after another. `usual` are the splits to take if none is named."""
     tables = [
-        load_table(str(one.path), one, task, Wanted(one.config, one.split, usual))
+        load_dataset(str(one.path), one, task, Wanted(one.config, one.split, usual))
         for one in sources
     ]
     if len(tables) == 1:
@@ -49,10 +49,12 @@ def load_sources(
             )
             writer.describe(facts)
 
-    return Table(cache.entry("mix", key, fill))
+    return RowDataset(cache.entry("mix", key, fill))
 
 
-def weighted(rows: Table, mix: Sequence[MixSource], generator: np.random.Generator) -> Table:
+def weighted(
+    rows: RowDataset, mix: Sequence[MixSource], generator: np.random.Generator
+) -> RowDataset:
     """The shortest epoch that has every row, and each source in proportion to its weight."""
     if len(mix) < 2 or not any(source.weight for source in mix):
         return rows

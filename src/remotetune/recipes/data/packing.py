@@ -19,7 +19,7 @@ Indices = npt.NDArray[np.int32]
 
 
 @dataclass(frozen=True)
-class Bin:
+class Microbatch:
     """The input of one forward pass."""
 
     # All three are [lines, length]. A packed bin has one line.
@@ -30,13 +30,13 @@ class Bin:
     # predict, and its run, counted over all the examples. A shared node has a label for each run.
     nodes: Indices
     targets: Indices
-    runs: Indices
+    sequence_ids: Indices
     # Each line's length before its padding, or None if the bin is packed.
     lengths: Indices | None = None
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Sequence:
     number: int
     tokens: Tokens
 
@@ -49,25 +49,27 @@ class _Run:
 def pack(
     examples: Sequence[Example],
     packing: Packing,
-    bin_tokens: int,
+    micro_batch_tokens: int,
     *,
     paired: bool = False,
     share: slice = slice(None),
-) -> Iterator[Bin]:
-    """Bins of at most `bin_tokens`, for the examples in `share`. A longer row gets its own.
+) -> Iterator[Microbatch]:
+    """Bins of at most `micro_batch_tokens`, for the examples in `share`. A longer row gets its own.
 
     With `paired`, an example's runs stay in one bin, since its loss needs them all.
     """
     numbers = itertools.count()
-    groups = [[_Run(next(numbers), run) for run in example.runs] for example in examples][share]
+    groups = [[_Sequence(next(numbers), seq) for seq in example.sequences] for example in examples][
+        share
+    ]
     if not paired:
-        groups = [[run] for group in groups for run in group]
+        groups = [[seq] for group in groups for seq in group]
     if packing == "none":
-        return _padded_bins(sorted(groups, key=lambda group: -_width(group)), bin_tokens)
+        return _padded(sorted(groups, key=lambda group: -_width(group)), micro_batch_tokens)
     if packing == "tree":
         # Dictionary order is the trie's depth-first order.
         groups.sort(key=lambda group: group[0].inputs.astype(">u4").tobytes())
-    return _packed_bins(groups, bin_tokens, merge=packing == "tree")
+    return _packed(groups, micro_batch_tokens, merge=packing == "tree")
 
 
 def rounded(length: int, least: int = 64) -> int:
@@ -76,25 +78,29 @@ def rounded(length: int, least: int = 64) -> int:
     return power * 3 // 4 if max(length, least) <= power * 3 // 4 else power
 
 
-def bin_length(length: int, *, on_cpu: bool) -> int:
+def padded_length(length: int, *, on_cpu: bool) -> int:
     """A CPU takes less time to compile a shape than a few steps lose to its padding."""
     return -(-length // 64) * 64 if on_cpu and length <= 512 else rounded(length)
 
 
-def _packed_bins(groups: list[list[_Run]], bin_tokens: int, *, merge: bool) -> Iterator[Bin]:
-    def following(last: _Run | None, group: list[_Run]) -> tuple[list[tuple[_Run, int]], int]:
+def _packed(
+    groups: list[list[_Sequence]], micro_batch_tokens: int, *, merge: bool
+) -> Iterator[Microbatch]:
+    def following(
+        last: _Sequence | None, group: list[_Sequence]
+    ) -> tuple[list[tuple[_Sequence, int]], int]:
         """Each run with what it shares with the one before, and the tokens that they add."""
         linked = [
-            (run, shared_length(before.inputs, run.inputs) if merge and before else 0)
-            for before, run in zip([last, *group], group, strict=False)
+            (seq, shared_length(before.inputs, seq.inputs) if merge and before else 0)
+            for before, seq in zip([last, *group], group, strict=False)
         ]
-        return linked, sum(len(run.inputs) - shared for run, shared in linked)
+        return linked, sum(len(seq.inputs) - shared for seq, shared in linked)
 
-    members: list[tuple[_Run, int]] = []
+    members: list[tuple[_Sequence, int]] = []
     size = 0
     for group in groups:
         linked, added = following(members[-1][0] if members else None, group)
-        if members and size + added > bin_tokens:
+        if members and size + added > micro_batch_tokens:
             yield _tree(members, size)
             members, size = [], 0
             linked, added = following(None, group)
@@ -104,46 +110,46 @@ def _packed_bins(groups: list[list[_Run]], bin_tokens: int, *, merge: bool) -> I
         yield _tree(members, size)
 
 
-def _tree(members: list[tuple[_Run, int]], size: int) -> Bin:
+def _tree(members: list[tuple[_Sequence, int]], size: int) -> Microbatch:
     """Each run comes with the number of tokens that it shares with the one before."""
     tokens, positions, subtree_end = np.zeros((3, 1, size), np.int32)
     paths = []
     path, used = np.zeros(0, np.int32), 0
-    for run, shared in members:
-        fresh = np.arange(used, used + len(run.inputs) - shared, dtype=np.int32)
+    for seq, shared in members:
+        fresh = np.arange(used, used + len(seq.inputs) - shared, dtype=np.int32)
         used += len(fresh)
-        tokens[0, fresh] = run.inputs[shared:]
-        positions[0, fresh] = np.arange(shared, len(run.inputs))
+        tokens[0, fresh] = seq.inputs[shared:]
+        positions[0, fresh] = np.arange(shared, len(seq.inputs))
         path = np.concatenate([path[:shared], fresh])
         subtree_end[0, path] = used
         paths.append(path)
-    return Bin(tokens, positions, subtree_end, *_labels([run for run, _ in members], paths))
+    return Microbatch(tokens, positions, subtree_end, *_labels([seq for seq, _ in members], paths))
 
 
-def _width(group: list[_Run]) -> int:
-    return max(len(run.inputs) for run in group)
+def _width(group: list[_Sequence]) -> int:
+    return max(len(seq.inputs) for seq in group)
 
 
-def _padded_bins(groups: list[list[_Run]], bin_tokens: int) -> Iterator[Bin]:
+def _padded(groups: list[list[_Sequence]], micro_batch_tokens: int) -> Iterator[Microbatch]:
     start = 0
     while start < len(groups):
         width = _width(groups[start])
-        taken = groups[start : start + max(1, bin_tokens // (width * len(groups[start])))]
+        taken = groups[start : start + max(1, micro_batch_tokens // (width * len(groups[start])))]
         start += len(taken)
-        members = [run for group in taken for run in group]
-        lengths = np.array([len(run.inputs) for run in members], np.int32)
+        members = [seq for group in taken for seq in group]
+        lengths = np.array([len(seq.inputs) for seq in members], np.int32)
         tokens = np.zeros((len(members), width), np.int32)
-        for line, run in enumerate(members):
-            tokens[line, : lengths[line]] = run.inputs
+        for line, seq in enumerate(members):
+            tokens[line, : lengths[line]] = seq.inputs
         positions = np.tile(np.arange(width, dtype=np.int32), (len(members), 1))
         # Padding attends to itself alone.
         subtree_end = np.maximum(lengths[:, None], positions + 1)
         paths = [line * width + positions[line, :length] for line, length in enumerate(lengths)]
-        yield Bin(tokens, positions, subtree_end, *_labels(members, paths), lengths)
+        yield Microbatch(tokens, positions, subtree_end, *_labels(members, paths), lengths)
 
 
-def _labels(runs: list[_Run], paths: list[Indices]) -> tuple[Indices, Indices, Indices]:
-    nodes = [path[run.tokens.learned[1:]] for run, path in zip(runs, paths, strict=True)]
-    targets = [run.tokens.ids[run.tokens.learned] for run in runs]
-    numbers = np.repeat([run.number for run in runs], [len(part) for part in nodes])
+def _labels(sequences: list[_Sequence], paths: list[Indices]) -> tuple[Indices, Indices, Indices]:
+    nodes = [path[seq.tokens.learned[1:]] for seq, path in zip(sequences, paths, strict=True)]
+    targets = [seq.tokens.ids[seq.tokens.learned] for seq in sequences]
+    numbers = np.repeat([seq.number for seq in sequences], [len(part) for part in nodes])
     return np.concatenate(nodes), np.concatenate(targets), numbers.astype(np.int32)

@@ -7,7 +7,7 @@ import numpy as np
 
 from remotetune.errors import DataError
 from remotetune.recipes.config.sections import DataConfig
-from remotetune.recipes.data.dataset import Numbers, Table
+from remotetune.recipes.data.dataset import Numbers, RowDataset
 from remotetune.recipes.data.mix import weighted
 from remotetune.recipes.messages.notices import notice
 
@@ -19,12 +19,12 @@ _HOLD_OUT, _ORDER, _MIX = 0, 1, 2
 
 
 def divided(
-    data: Table,
-    others: Table | None,
+    data: RowDataset,
+    others: RowDataset | None,
     settings: DataConfig,
     seed: int,
     numbers: Sequence[int] | None = None,
-) -> tuple[Table, Table]:
+) -> tuple[RowDataset, RowDataset]:
     """The rows to train on and those to evaluate on: `others`, or those with these `numbers`."""
     if others is None:
         assert not isinstance(settings.eval, str)

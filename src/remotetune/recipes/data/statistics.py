@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from remotetune.recipes.data import row_hashes
-from remotetune.recipes.data.dataset import Numbers, Table
+from remotetune.recipes.data.dataset import Numbers, RowDataset
 from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.messages.notices import counting
 
@@ -43,7 +43,7 @@ def _messages(row: Row) -> list[dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Statistics:
     """For each row: its characters, a hash of it, and a hash of what it asks."""
 
     characters: Numbers
@@ -51,7 +51,7 @@ class Survey:
     prompts: Numbers
 
     @classmethod
-    def of(cls, rows: Table) -> Self:
+    def of(cls, rows: RowDataset) -> Self:
         facts = map(_facts, counting(rows, f"Comparing {rows.facts.name}", "rows"))
         return cls(*np.fromiter(facts, np.dtype((np.int64, 3)), len(rows)).T)
 

@@ -15,7 +15,7 @@ from remotetune.errors import DataError, ModelError
 from remotetune.recipes.data.schemas.messages import Message
 from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.templates.chat_template import Template, Turn, plain_template
-from remotetune.recipes.data.templates.end_tokens import TurnEnds
+from remotetune.recipes.data.templates.end_tokens import EndTokens
 from remotetune.recipes.data.templates.reasoning import THINK
 from remotetune.recipes.data.templates.special_tokens import MARK, Quoting
 from remotetune.recipes.data.tokens import Example, Tokens
@@ -27,7 +27,7 @@ Marked = tuple[list[int], list[bool]]
 _MOST_PREFETCHED_TURNS = 8
 
 
-class Codec:
+class ChatEncoder:
     def __init__(
         self,
         tokenizer: Any,
@@ -99,11 +99,11 @@ class Codec:
 
     def example(self, row: Row) -> Example:
         row, is_quoted = self.prepared(row)
-        runs = self.runs(row, most=self.max_length)
-        kept = tuple(run for ids, learned in runs if (run := self.cut(ids, learned)))
-        truncated = any(len(ids) > self.max_length for ids, _ in runs)
+        sequences = self.sequences(row, most=self.max_length)
+        kept = tuple(seq for ids, learned in sequences if (seq := self.cut(ids, learned)))
+        truncated = any(len(ids) > self.max_length for ids, _ in sequences)
         is_marked = row.starts and not row.stops
-        partial = bool(is_marked) and self._leaves_out(row, *runs[0])
+        partial = bool(is_marked) and self._leaves_out(row, *sequences[0])
         unasked = self.template.reasons_against_prompt(row)
         return Example(kept, truncated, is_quoted, partial, unasked)
 
@@ -124,7 +124,9 @@ class Codec:
         row = dataclasses.replace(row, messages=messages, tools=tools, template_kwargs=kwargs)
         return row, True
 
-    def runs(self, row: Row, *, separators: bool = False, most: float = math.inf) -> list[Marked]:
+    def sequences(
+        self, row: Row, *, separators: bool = False, most: float = math.inf
+    ) -> list[Marked]:
         """Of a prepared row. A conversation ends with the first answer past `most` tokens.
 
         With `separators`, what a template writes after an answer's end token is learned too.
@@ -230,20 +232,20 @@ class Codec:
 
     def _conversation(self, row: Row, separators: bool, most: float) -> list[Marked]:
         """Each answer after exactly the prompt that the model would be given for it."""
-        runs: list[Marked] = []
+        sequences: list[Marked] = []
         for prompt, answer, message in self._turns.get(id(row)) or self.template.turns(row):
             start = len(ids := self._ids(prompt))
             written = self._continuation(prompt, ids, answer)
             closed = self._closed(written, calls="tool_calls" in message)
             ids += written if separators and len(written) > len(closed) else closed
             learned = [False] * start + [True] * (len(ids) - start)
-            if runs and ids[: len(runs[-1][0])] == runs[-1][0]:
-                earlier = runs.pop()[1]
+            if sequences and ids[: len(sequences[-1][0])] == sequences[-1][0]:
+                earlier = sequences.pop()[1]
                 learned[: len(earlier)] = earlier
-            runs.append((ids, learned))
+            sequences.append((ids, learned))
             if start >= most:
                 break
-        return runs
+        return sequences
 
     def _continuation(self, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
         """An answer's tokens, as they are after its prompt's. None may span the two."""
@@ -275,11 +277,11 @@ class Codec:
         return self._ids(self.template.cue)
 
     @cached_property
-    def _turn_ends(self) -> TurnEnds:
+    def _turn_ends(self) -> EndTokens:
         tokens = self.tokenizer.added_tokens_decoder.items()
         added = {number for number, token in tokens if token.content.strip()}
         template, eos = self.template, self.tokenizer.eos_token_id
-        return TurnEnds(
+        return EndTokens(
             template.dialect, template.frame, self._ids, self._declared_ends, eos, added
         )
 

@@ -16,8 +16,8 @@ import numpy.typing as npt
 from remotetune.errors import DataError
 from remotetune.full_disk import when_there_is_room
 from remotetune.recipes.data import cache
-from remotetune.recipes.data.bad_rows import Problems
-from remotetune.recipes.data.dataset import Numbers, Table
+from remotetune.recipes.data.bad_rows import BadRows
+from remotetune.recipes.data.dataset import Numbers, RowDataset
 from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokens import Example, Tokens
 from remotetune.recipes.messages.notices import counting, notice
@@ -56,10 +56,10 @@ class Tokenizing:
     prefetched: Callable[[Sequence[Row]], AbstractContextManager[object]] = contextlib.nullcontext
 
 
-class Examples(Sequence[Example]):
+class TokenizedDataset(Sequence[Example]):
     """Those of a table's rows that have something to learn."""
 
-    def __init__(self, rows: Table, folder: Path | None) -> None:
+    def __init__(self, rows: RowDataset, folder: Path | None) -> None:
         self._arrays = {
             name: cache.mapped(folder / name, kind) if folder else np.zeros(1, kind)
             for name, kind in _ARRAYS.items()
@@ -70,7 +70,7 @@ class Examples(Sequence[Example]):
         self._numbers = rows.numbers[self._kept]
 
     @classmethod
-    def of(cls, rows: Table, tokenizing: Tokenizing, kind: str) -> Self:
+    def of(cls, rows: RowDataset, tokenizing: Tokenizing, kind: str) -> Self:
         """`kind` is what messages call the rows."""
         if not rows:
             return cls(rows, None)
@@ -87,7 +87,7 @@ class Examples(Sequence[Example]):
         return examples
 
     @property
-    def rows(self) -> Table:
+    def rows(self) -> RowDataset:
         """The row of each example."""
         return self._rows.subset(self._kept)
 
@@ -97,8 +97,8 @@ class Examples(Sequence[Example]):
     @property
     def lengths(self) -> Numbers:
         """The tokens of each example."""
-        ends, runs = self._arrays["rows"], self._arrays["runs"]
-        lengths: Numbers = runs[ends[self._numbers + 1]] - runs[ends[self._numbers]]
+        ends, sequences = self._arrays["rows"], self._arrays["runs"]
+        lengths: Numbers = sequences[ends[self._numbers + 1]] - sequences[ends[self._numbers]]
         return lengths
 
     @property
@@ -108,7 +108,7 @@ class Examples(Sequence[Example]):
         return labels
 
     @property
-    def run_lengths(self) -> Numbers:
+    def sequence_lengths(self) -> Numbers:
         ends = self._arrays["rows"]
         is_ours = np.zeros(len(ends) - 1, bool)
         is_ours[self._numbers] = True
@@ -151,8 +151,8 @@ class Examples(Sequence[Example]):
         first, last = arrays["rows"][number : number + 2]
         edges = arrays["runs"][first : last + 1].tolist()
         spans = map(slice, edges, edges[1:])
-        runs = tuple(Tokens(arrays["ids"][span], arrays["learned"][span]) for span in spans)
-        return Example(runs, bool(arrays["traits"][number] & Trait.TRUNCATED))
+        sequences = tuple(Tokens(arrays["ids"][span], arrays["learned"][span]) for span in spans)
+        return Example(sequences, bool(arrays["traits"][number] & Trait.TRUNCATED))
 
     def _mask(self, traits: Trait) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
         return np.asarray(self._traits & int(traits), bool)
@@ -199,8 +199,8 @@ class Examples(Sequence[Example]):
         return self._rows[int(self._mask(trait).argmax())].place
 
 
-def _write(rows: Table, tokenizing: Tokenizing, folder: Path) -> None:
-    problems = Problems(rows.facts.name, tokenizing.skips_bad_rows)
+def _write(rows: RowDataset, tokenizing: Tokenizing, folder: Path) -> None:
+    problems = BadRows(rows.facts.name, tokenizing.skips_bad_rows)
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
 
@@ -213,21 +213,21 @@ def _write(rows: Table, tokenizing: Tokenizing, folder: Path) -> None:
         for size in rows.chunk_sizes(_BYTES_AT_ONCE):
             with tokenizing.prefetched(chunk := list(itertools.islice(remaining, size))):
                 examples = [_example(row, tokenizing, problems) for row in chunk]
-            each = [example.runs if example else () for example in examples]
-            runs = list(itertools.chain(*each))
-            for run in runs:
-                append("ids", run.ids)
-                append("learned", run.learned)
-            append("runs", tokens + np.cumsum([len(run.ids) for run in runs]))
-            append("prompts", [run.learned.argmax() for run in runs])
+            each = [example.sequences if example else () for example in examples]
+            sequences = list(itertools.chain(*each))
+            for seq in sequences:
+                append("ids", seq.ids)
+                append("learned", seq.learned)
+            append("runs", tokens + np.cumsum([len(seq.ids) for seq in sequences]))
+            append("prompts", [seq.learned.argmax() for seq in sequences])
             append("rows", count + np.cumsum(list(map(len, each))))
             append("labels", [example.labels if example else 0 for example in examples])
             append("traits", [_traits(one) if one else Trait.BAD for one in examples])
-            tokens, count = tokens + sum(len(run.ids) for run in runs), count + len(runs)
+            tokens, count = tokens + sum(len(seq.ids) for seq in sequences), count + len(sequences)
     (folder / _NOTES).write_text(json.dumps(problems.settle(len(rows))))
 
 
-def _example(row: Row, tokenizing: Tokenizing, problems: Problems) -> Example | None:
+def _example(row: Row, tokenizing: Tokenizing, problems: BadRows) -> Example | None:
     try:
         return tokenizing.example(row)
     except DataError as error:
@@ -237,9 +237,9 @@ def _example(row: Row, tokenizing: Tokenizing, problems: Problems) -> Example | 
 
 
 def _traits(example: Example) -> int:
-    if not (runs := example.runs):
+    if not (sequences := example.sequences):
         return Trait.DROPPED
-    is_same = len(runs) == 2 and np.array_equal(runs[0].ids, runs[1].ids)
+    is_same = len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids)
     return (
         Trait.TRUNCATED * example.truncated
         + Trait.QUOTED * example.quoted

@@ -23,7 +23,7 @@ class Example:
     A preference pair has two, the chosen one first.
     """
 
-    runs: tuple[Tokens, ...]
+    sequences: tuple[Tokens, ...]
     truncated: bool
     # Whether a message spells a special token.
     quoted: bool = False
@@ -35,21 +35,21 @@ class Example:
     @classmethod
     def of_ids(cls, ids: npt.ArrayLike, *, learned_from: int = 1, truncated: bool = False) -> Self:
         """One run, of which every token from an index on is learned."""
-        run = np.asarray(ids, np.int32)
-        return cls((Tokens(run, np.arange(len(run)) >= learned_from),), truncated)
+        seq = np.asarray(ids, np.int32)
+        return cls((Tokens(seq, np.arange(len(seq)) >= learned_from),), truncated)
 
     def head(self, length: int) -> Self:
         """Each run's first tokens, to size a pass by. They need not end with a learned one."""
-        runs = tuple(Tokens(run.ids[:length], run.learned[:length]) for run in self.runs)
-        return dataclasses.replace(self, runs=runs)
+        sequences = tuple(Tokens(seq.ids[:length], seq.learned[:length]) for seq in self.sequences)
+        return dataclasses.replace(self, sequences=sequences)
 
     @property
     def tokens(self) -> int:
-        return sum(len(run.ids) for run in self.runs)
+        return sum(len(seq.ids) for seq in self.sequences)
 
     @property
     def labels(self) -> int:
-        return sum(int(np.count_nonzero(run.learned)) for run in self.runs)
+        return sum(int(np.count_nonzero(seq.learned)) for seq in self.sequences)
 
 
 def shared_length(first: npt.ArrayLike, second: npt.ArrayLike) -> int:

@@ -26,7 +26,7 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Site:
+class DeviceSpec:
     name: str
     kind: Kind
     hardware: Hardware

@@ -11,7 +11,7 @@ from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 from remotetune.recipes.distributed.hardware import Hardware
 from remotetune.recipes.models.model_info import Model
-from remotetune.recipes.models.quantization import QUANTISED_BYTES
+from remotetune.recipes.models.quantization import QUANTIZED_BYTES
 
 # Those of the building blocks, and of JAX.
 AXES = ("dp", "fsdp", "tp")
@@ -19,7 +19,7 @@ AXES = ("dp", "fsdp", "tp")
 # The rest of a device is for activations.
 _SHARE_FOR_WEIGHTS = 1 / 3
 # For each parameter. Adafactor's are for each row and column, which is next to nothing.
-MOMENT_BYTES = {
+OPTIMIZER_BYTES = {
     **dict.fromkeys(("adamw", "paged_adamw"), 8),
     **dict.fromkeys(("adamw_8bit", "paged_adamw_8bit"), 2),
     **dict.fromkeys(("adafactor", "sgd"), 0),
@@ -48,7 +48,7 @@ class MeshSizes(NamedTuple):
     pp: int = 1
 
     @property
-    def lanes(self) -> int:
+    def dp_size(self) -> int:
         """How many groups of devices take rows of their own."""
         return self.dp * self.fsdp
 
@@ -113,7 +113,7 @@ class Meshes:
         room = memory * _SHARE_FOR_WEIGHTS if memory else math.inf
 
         def cost(sizes: MeshSizes) -> tuple[float, ...]:
-            without_rows = max(0, sizes.lanes - self.config.train.batch_size)
+            without_rows = max(0, sizes.dp_size - self.config.train.batch_size)
             return (
                 max(room, self.held_bytes(sizes, dtype)),
                 sizes.pp,
@@ -145,12 +145,12 @@ class Meshes:
         """With the gradients and moments, if every weight is trained."""
         linears, others = self.held_parameters(sizes)
         if not self.config.lora.rank:
-            return (linears + others) * (8 + MOMENT_BYTES[self.config.train.optimizer])
+            return (linears + others) * (8 + OPTIMIZER_BYTES[self.config.train.optimizer])
         plain = 4 if dtype == "float32" else 2
-        each = QUANTISED_BYTES.get(self.config.model.quantize, plain)
+        each = QUANTIZED_BYTES.get(self.config.model.quantize, plain)
         if stored := self.model.config.get("quantization_config"):
             has_bytes = stored.get("load_in_8bit") or stored.get("quant_method") == "fp8"
-            each = QUANTISED_BYTES["int8" if has_bytes or stored.get("bits") == 8 else "nf4"]
+            each = QUANTIZED_BYTES["int8" if has_bytes or stored.get("bits") == 8 else "nf4"]
         return linears * each + others * plain
 
     def _workable(self) -> Iterator[MeshSizes]:

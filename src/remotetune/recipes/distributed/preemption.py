@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from remotetune.recipes.distributed.process_group import Team
+from remotetune.recipes.distributed.process_group import ProcessGroup
 
 
 class Stopped(BaseException):
@@ -14,8 +14,8 @@ class Stopped(BaseException):
 
 
 class Stop:
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, process_group: ProcessGroup) -> None:
+        self._process_group = process_group
         self._is_watching = False
         self._is_signalled = False
 
@@ -32,7 +32,7 @@ class Stop:
 
     def check(self) -> None:
         """Every process has to call this at the same points."""
-        if self._is_watching and self._team.any(self._is_signalled):
+        if self._is_watching and self._process_group.any(self._is_signalled):
             raise Stopped
 
     def _note(self, *_: object) -> None:

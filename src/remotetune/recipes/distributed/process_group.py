@@ -18,28 +18,28 @@ MOST_BYTES_AT_ONCE = 2**28
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """Every member has to make the same calls, in the same order."""
 
     rank: int
     size: int
     # Adds up an array over the members.
-    total: Callable[[Vector], Vector]
+    all_reduce: Callable[[Vector], Vector]
     # Gives every member the first one's value.
     broadcast: Callable[[Any], Any]
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def any(self, is_so: bool) -> bool:
         """Whether it is so for some member."""
-        return bool(self.total(np.array([is_so], np.float32))[0])
+        return bool(self.all_reduce(np.array([is_so], np.float32))[0])
 
-    def by_leader(self, work: Callable[[], T]) -> T:
+    def on_main(self, work: Callable[[], T]) -> T:
         """The first member does the work. Every member gets its result, or its error."""
         try:
-            result = work() if self.leads else None
+            result = work() if self.is_main else None
         except RemoteTuneError as error:
             self.broadcast(error)
             raise
@@ -48,25 +48,25 @@ class Team:
             raise shared
         return shared
 
-    def lend(self, tensors: Tensors) -> Mapping[str, Tensor]:
+    def broadcast_tensors(self, tensors: Tensors) -> Mapping[str, Tensor]:
         """The first member's tensors. Every member has to read the same ones, in the same order."""
         is_small = sum(tensor.nbytes for tensor in tensors.values()) <= MOST_BYTES_AT_ONCE
         lent = self.broadcast(tensors if is_small else list(tensors))
-        return lent if isinstance(lent, dict) else _OnLoan(self, lent, tensors)
+        return lent if isinstance(lent, dict) else _LazyBroadcast(self, lent, tensors)
 
 
 @dataclass(frozen=True)
-class _OnLoan(Mapping[str, Tensor]):
+class _LazyBroadcast(Mapping[str, Tensor]):
     """Sends a tensor when it is read, so that only the first member ever holds them all."""
 
-    team: Team
+    process_group: ProcessGroup
     names: list[str]
     tensors: Tensors
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.names:
             raise KeyError(name)
-        tensor: Tensor = self.team.broadcast(self.tensors.get(name))
+        tensor: Tensor = self.process_group.broadcast(self.tensors.get(name))
         return tensor
 
     def __iter__(self) -> Iterator[str]:
@@ -76,16 +76,16 @@ class _OnLoan(Mapping[str, Tensor]):
         return len(self.names)
 
 
-ALONE = Team(0, 1, lambda vector: vector, lambda value: value)
+SINGLE_PROCESS = ProcessGroup(0, 1, lambda vector: vector, lambda value: value)
 
 
-def place_in_launch() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     """This process's rank and their number, as a job on several hosts or torchrun sets them."""
     if "RANK" not in os.environ:
         return 0, 1
     return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def place_on_host() -> tuple[int, int]:
+def local_rank_and_size() -> tuple[int, int]:
     """The same among the processes of this host."""
     return int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

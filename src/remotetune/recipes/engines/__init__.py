@@ -8,8 +8,12 @@ from remotetune.errors import ConfigError, MissingExtraError, ModelError, missin
 from remotetune.recipes.config.sections import TORCH_OPTIMIZERS
 from remotetune.recipes.config.tuning_config import EngineChoice, EngineName, TuningConfig
 from remotetune.recipes.distributed import mesh
-from remotetune.recipes.distributed.hardware import Hardware, Site
-from remotetune.recipes.distributed.process_group import ALONE, Team, place_in_launch
+from remotetune.recipes.distributed.hardware import DeviceSpec, Hardware
+from remotetune.recipes.distributed.process_group import (
+    SINGLE_PROCESS,
+    ProcessGroup,
+    rank_and_world_size,
+)
 from remotetune.recipes.engines.base import Blocks, Engine, EngineSetup
 from remotetune.recipes.engines.jax.architecture import check_supported
 from remotetune.recipes.models.model_info import Model
@@ -89,17 +93,17 @@ def processes_on_host(name: EngineName, config: TuningConfig) -> int:
         return 1
     from remotetune.recipes.engines.torch import process_group
 
-    hardware = Hardware(place_in_launch()[1], process_group.unclaimed_devices(config.device))
+    hardware = Hardware(rank_and_world_size()[1], process_group.unclaimed_devices(config.device))
     if hardware.devices_per_host == 1:
         return 1
     return mesh.fit(config.mesh, hardware)[0].devices // hardware.hosts
 
 
-def join(name: EngineName, device: str, meeting: Path | None = None) -> Team:
+def join(name: EngineName, device: str, meeting: Path | None = None) -> ProcessGroup:
     """The processes that were launched together, which all have to call this."""
-    rank, size = place_in_launch()
+    rank, size = rank_and_world_size()
     if size == 1:
-        return ALONE
+        return SINGLE_PROCESS
     if name == "jax":
         from remotetune.recipes.engines.jax import process_group as on_jax
 
@@ -109,13 +113,13 @@ def join(name: EngineName, device: str, meeting: Path | None = None) -> Team:
     return process_group.join(device, meeting)
 
 
-def site(name: EngineName, config: TuningConfig, team: Team) -> Site:
+def device_spec(name: EngineName, config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec:
     """The devices that the team has."""
     if name == "jax":
-        from remotetune.recipes.engines.jax.devices import site as found
+        from remotetune.recipes.engines.jax.devices import device_spec as found
     else:
-        from remotetune.recipes.engines.torch.devices import site as found
-    return found(config, team)
+        from remotetune.recipes.engines.torch.devices import device_spec as found
+    return found(config, process_group)
 
 
 def load(name: EngineName, setup: EngineSetup) -> Engine:

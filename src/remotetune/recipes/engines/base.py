@@ -12,11 +12,11 @@ import numpy as np
 
 from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.packing import Bin
+from remotetune.recipes.data.packing import Microbatch
 from remotetune.recipes.distributed.mesh import MeshSizes
-from remotetune.recipes.distributed.process_group import ALONE, Team, Vector
+from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup, Vector
 from remotetune.recipes.models.lora import Adapter
-from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
@@ -24,20 +24,20 @@ ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 
 # What a mesh works on at once: a bin for each lane, or None for a lane that has run out of rows.
-Round = Sequence[Bin | None]
+MicrobatchGroup = Sequence[Microbatch | None]
 # The bins that this process answers for, with their labels' scores. No two answer for one bin.
-Scored = list[tuple[Bin, Vector]]
+TokenLogprobs = list[tuple[Microbatch, Vector]]
 
 
 @dataclass(frozen=True)
 class EngineSetup:
     model: Model
     # Makes the adapter to use, if any.
-    make_adapter: Callable[[Outline], Adapter | None]
+    make_adapter: Callable[[LoraTargets], Adapter | None]
     config: TuningConfig = field(default_factory=TuningConfig)
     # With these, the model gets a classifier's head.
     labels: tuple[str, ...] = ()
-    team: Team = ALONE
+    process_group: ProcessGroup = SINGLE_PROCESS
 
     @property
     def trains_every_weight(self) -> bool:
@@ -46,21 +46,21 @@ class EngineSetup:
 
 @dataclass(frozen=True)
 class Loss:
-    """`formula(xp, sums, terms)` is a scalar, computed with the array library `xp`.
+    """`formula(xp, sequence_logprobs, loss_inputs)` is a scalar, in the array library `xp`.
 
-    `sums` has each run's log-probability, and `terms` a line of constants for each run. A line of
-    zeros has to add nothing. JAX compiles once for each formula that compares equal.
+    `loss_inputs` has a row of constants for each sequence, and a row of zeros has to add nothing.
+    JAX compiles once for each formula that compares equal.
     """
 
     formula: Callable[[Any, Any, Any], Any]
-    terms: Vector
+    loss_inputs: Vector
 
-    def within(self, bins: Iterable[Bin | None]) -> Self:
+    def within(self, microbatches: Iterable[Microbatch | None]) -> Self:
         """The part that these bins hold."""
-        is_present = np.zeros((len(self.terms), 1), bool)
-        for batch in filter(None, bins):
-            is_present[batch.runs] = True
-        return replace(self, terms=self.terms * is_present)
+        is_present = np.zeros((len(self.loss_inputs), 1), bool)
+        for batch in filter(None, microbatches):
+            is_present[batch.sequence_ids] = True
+        return replace(self, loss_inputs=self.loss_inputs * is_present)
 
 
 @dataclass(frozen=True)
@@ -99,17 +99,17 @@ class Engine(Protocol):
     device: Device
     dtype: str
     mesh: MeshSizes
-    outline: Outline
+    lora_targets: LoraTargets
     # The adapter as it was before training.
     initial: Adapter | None
 
-    def can_pack(self, bin_tokens: int, longest_row: int) -> bool:
+    def can_pack(self, micro_batch_tokens: int, longest_row: int) -> bool:
         """Whether packed bins of this size give what padded rows give."""
 
-    def forward(self, rounds: Sequence[Round]) -> Scored:
+    def forward(self, rounds: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         """The log-probability of each label, without dropout."""
 
-    def classify(self, rounds: Sequence[Round]) -> Scored:
+    def classify(self, rounds: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         """For each label's node, the log-probability of every class."""
 
     def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[list[int]]:
@@ -117,7 +117,9 @@ class Engine(Protocol):
 
     def seed_dropout(self, seed: int) -> None: ...
 
-    def forward_backward(self, rounds: Sequence[Round], loss: Loss) -> Callable[[], Scored]:
+    def forward_backward(
+        self, rounds: Sequence[MicrobatchGroup], loss: Loss
+    ) -> Callable[[], TokenLogprobs]:
         """Add the loss's gradient. What it returns waits for the labels' log-probabilities."""
 
     def gradient_norm(self) -> float:
@@ -128,16 +130,18 @@ class Engine(Protocol):
 
     def discard_gradient(self) -> None: ...
 
-    def trained(self) -> Tensors:
+    def trainable_state(self) -> Tensors:
         """Whole copies of what is trained, under PEFT's names or else Hugging Face's.
 
-        Only the first process gets them, here and from `moments`.
+        Only the first process gets them, here and from `optimizer_state`.
         """
 
-    def moments(self) -> Tensors:
+    def optimizer_state(self) -> Tensors:
         """The optimizer's state, under each weight's name and then torch's name for the moment."""
 
-    def restore(self, trained: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None: ...
+    def restore(
+        self, trained: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]
+    ) -> None: ...
 
     def save_model(self, folder: Path) -> None:
         """Write the weights and configuration of a model that has no adapter."""
@@ -165,7 +169,7 @@ class Blocks(Protocol):
     def load_model(self, model: Model, mesh: Any, /) -> Any: ...
 
     def apply_lora(
-        self, network: Any, model: Model, make: Callable[[Outline], Adapter], dropout: float, /
+        self, network: Any, model: Model, make: Callable[[LoraTargets], Adapter], dropout: float, /
     ) -> Any: ...
 
     def save_adapter(self, network: Any, model: Model, folder: Path, /) -> None: ...

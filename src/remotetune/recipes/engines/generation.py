@@ -9,10 +9,10 @@ from typing import Any, Self
 from remotetune.errors import ConfigError
 from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.schemas.row_schemas import Row, question
 from remotetune.recipes.data.templates.reasoning import split_inline
-from remotetune.recipes.data.tokenize import Codec
+from remotetune.recipes.data.tokenize import ChatEncoder
 from remotetune.recipes.engines.base import Engine, Sampling
 from remotetune.recipes.models.notes import PromptFormat
 
@@ -38,49 +38,51 @@ class Asking:
     template_kwargs: dict[str, Any]
 
     @classmethod
-    def like(cls, rows: Table, settings: DataConfig, codec: Codec) -> Self:
+    def like(cls, rows: RowDataset, settings: DataConfig, encoder: ChatEncoder) -> Self:
         """As these rows put theirs. What they all have counts as if it were a setting."""
         row, system, kwargs = rows[0], rows.facts.system, rows.facts.template_kwargs
         form: PromptFormat = "chat"
         if row.text is not None:
             opening = row.text[: row.starts[0]].rstrip() if row.starts else ""
-            cue = codec.has_own_template and opening and codec.template.cue.strip()
+            cue = encoder.has_own_template and opening and encoder.template.cue.strip()
             form = "templated" if cue and opening.endswith(cue) else "text"
         return cls(form, system or settings.system, settings.chat_template_kwargs | (kwargs or {}))
 
 
 def choose_prompts(
-    config: TuningConfig, rows: Sequence[Row], codec: Codec, asking: Asking
+    config: TuningConfig, rows: Sequence[Row], encoder: ChatEncoder, asking: Asking
 ) -> list[Prompt]:
     if config.samples is None:
-        prompts = (_from_row(row, codec) for row in rows[: 10 * BY_DEFAULT])
-        return [prompt for prompt in prompts if 0 < len(prompt.ids) < codec.max_length][:BY_DEFAULT]
-    return given(config.samples, codec, asking)
+        prompts = (_from_row(row, encoder) for row in rows[: 10 * BY_DEFAULT])
+        return [prompt for prompt in prompts if 0 < len(prompt.ids) < encoder.max_length][
+            :BY_DEFAULT
+        ]
+    return given(config.samples, encoder, asking)
 
 
-def given(texts: Sequence[str], codec: Codec, asking: Asking) -> list[Prompt]:
+def given(texts: Sequence[str], encoder: ChatEncoder, asking: Asking) -> list[Prompt]:
     def as_prompt(text: str) -> Prompt:
         # A model that learns plain text continues the prompt, and has no turn to answer.
         if asking.form == "text" or (
-            asking.form == "templated" and codec.template.cue.strip() in text
+            asking.form == "templated" and encoder.template.cue.strip() in text
         ):
-            return Prompt(text, codec.text_prompt(text))
-        ids = codec.chat_prompt(question(text, asking.system), None, asking.template_kwargs)
+            return Prompt(text, encoder.text_prompt(text))
+        ids = encoder.chat_prompt(question(text, asking.system), None, asking.template_kwargs)
         return Prompt(text, ids, is_chat=True)
 
     prompts = list(map(as_prompt, texts))
     for prompt in prompts:
-        if not 0 < len(prompt.ids) < codec.context:
+        if not 0 < len(prompt.ids) < encoder.context:
             raise ConfigError(
                 f"The prompt {prompt.shown[:40]!r} has {len(prompt.ids)} tokens, and the model "
-                f"takes 1 to {codec.context - 1}.\n  Change the prompt."
+                f"takes 1 to {encoder.context - 1}.\n  Change the prompt."
             )
     return prompts
 
 
 def answers(
     engine: Engine,
-    codec: Codec,
+    encoder: ChatEncoder,
     prompts: Sequence[Prompt],
     sampling: Sampling,
     *,
@@ -88,11 +90,11 @@ def answers(
 ) -> list[str]:
     def text(prompt: Prompt, ids: Sequence[int]) -> str:
         if prompt.is_chat and not raw:
-            return codec.answer(ids, prompt.ids)
-        return codec.decode(codec.written(ids), special=raw)
+            return encoder.answer(ids, prompt.ids)
+        return encoder.decode(encoder.written(ids), special=raw)
 
     def room(prompt: Prompt) -> int:
-        return min(sampling.max_new_tokens, codec.context - len(prompt.ids))
+        return min(sampling.max_new_tokens, encoder.context - len(prompt.ids))
 
     texts: list[str] = []
     # A prompt near the model's limit goes apart from the others, so that it cuts no other answer.
@@ -105,15 +107,15 @@ def answers(
     return texts
 
 
-def _from_row(row: Row, codec: Codec) -> Prompt:
+def _from_row(row: Row, encoder: ChatEncoder) -> Prompt:
     if row.text is not None and row.starts:
         opening, answer = row.text[: row.starts[-1]], row.text[row.starts[-1] :]
-        return Prompt(opening, codec.text_prompt(opening), answer)
+        return Prompt(opening, encoder.text_prompt(opening), answer)
     if row.text is not None:
         text = row.text[: 2 * _TEXT_SHOWN]
         opening = text[: len(text) // 2].rsplit(" ", 1)[0]
-        return Prompt(opening, codec.text_prompt(opening), text[len(opening) :])
+        return Prompt(opening, encoder.text_prompt(opening), text[len(opening) :])
     last = row.answers[-1]
-    ids = codec.chat_prompt(row.messages[:last], row.tools, row.template_kwargs)
+    ids = encoder.chat_prompt(row.messages[:last], row.tools, row.template_kwargs)
     expected = split_inline(row.messages[last]["content"])[1]
     return Prompt(row.messages[last - 1]["content"], ids, expected, is_chat=True)

@@ -13,8 +13,8 @@ from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed.preemption import Stop
-from remotetune.recipes.distributed.process_group import ALONE, Team, Vector
-from remotetune.recipes.engines.base import Engine, Loss, Round, Scored
+from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup, Vector
+from remotetune.recipes.engines.base import Engine, Loss, MicrobatchGroup, TokenLogprobs
 from remotetune.recipes.messages.notices import notice
 
 # Agreeing whether to stop makes processes wait for each other, and empties a pipeline.
@@ -27,14 +27,14 @@ class Step:
 
     rows: list[int]
     examples: list[Example]
-    rounds: list[Round]
+    rounds: list[MicrobatchGroup]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Microbatcher:
     packing: Packing
-    bin_tokens: int
-    team: Team
+    micro_batch_tokens: int
+    process_group: ProcessGroup
     paired: bool
     stop: Stop
 
@@ -43,23 +43,26 @@ class Layout:
         cls,
         engine: Engine,
         config: TuningConfig,
-        run_lengths: npt.ArrayLike,
-        team: Team = ALONE,
+        sequence_lengths: npt.ArrayLike,
+        process_group: ProcessGroup = SINGLE_PROCESS,
         *,
         paired: bool = False,
     ) -> Self:
-        bin_tokens = tokens_per_bin(config, on_cpu=engine.device.is_cpu)
+        micro_batch_tokens = microbatch_limit(config, on_cpu=engine.device.is_cpu)
         packing = config.data.packing
-        longest, fullest = int(np.max(run_lengths)), min(bin_tokens, int(np.sum(run_lengths)))
-        if packing != "none" and not team.broadcast(engine.can_pack(fullest, longest)):
+        longest, fullest = (
+            int(np.max(sequence_lengths)),
+            min(micro_batch_tokens, int(np.sum(sequence_lengths))),
+        )
+        if packing != "none" and not process_group.broadcast(engine.can_pack(fullest, longest)):
             notice("This kind of model cannot take packed rows, so they are padded instead.")
             packing = "none"
-        return cls(packing, bin_tokens, team, paired, Stop(team))
+        return cls(packing, micro_batch_tokens, process_group, paired, Stop(process_group))
 
     def forward(self, engine: Engine, examples: Sequence[Example]) -> Vector:
         """Each run's log-probability."""
-        runs = sum(len(example.runs) for example in examples)
-        return self._summed(engine.forward, engine, examples, (runs,))
+        sequences = sum(len(example.sequences) for example in examples)
+        return self._summed(engine.forward, engine, examples, (sequences,))
 
     def classify(self, engine: Engine, examples: Sequence[Example], classes: int) -> Vector:
         """The log-probability of each class, for each example."""
@@ -71,19 +74,19 @@ class Layout:
 
     def backward(self, engine: Engine, step: Step, loss: Loss) -> Vector:
         """Add up the loss's gradient, and return each run's log-probability."""
-        sums = np.zeros(len(loss.terms), np.float32)
-        earlier: Callable[[], Scored] = list
+        sums = np.zeros(len(loss.loss_inputs), np.float32)
+        earlier: Callable[[], TokenLogprobs] = list
         for rounds in self._in_turn(engine, step.rounds):
             # The device has its next work before we wait for the last.
             started = engine.forward_backward(rounds, loss)
             _add(sums, earlier())
             earlier = started
         _add(sums, earlier())
-        return self.team.total(sums)
+        return self.process_group.all_reduce(sums)
 
     def _summed(
         self,
-        score: Callable[[list[Round]], Scored],
+        score: Callable[[list[MicrobatchGroup]], TokenLogprobs],
         engine: Engine,
         examples: Sequence[Example],
         shape: tuple[int, ...],
@@ -91,23 +94,25 @@ class Layout:
         sums = np.zeros(shape, np.float32)
         for rounds in self._in_turn(engine, self._rounds(engine, examples)):
             _add(sums, score(rounds))
-        return self.team.total(sums) if examples else sums
+        return self.process_group.all_reduce(sums) if examples else sums
 
-    def _rounds(self, engine: Engine, examples: Sequence[Example]) -> Iterator[Round]:
-        count = engine.mesh.lanes
-        shares = (slice(lane, None, count) for lane in range(count))
-        lanes = [
-            pack(examples, self.packing, self.bin_tokens, paired=self.paired, share=share)
+    def _rounds(self, engine: Engine, examples: Sequence[Example]) -> Iterator[MicrobatchGroup]:
+        count = engine.mesh.dp_size
+        shares = (slice(dp_rank, None, count) for dp_rank in range(count))
+        dp_size = [
+            pack(examples, self.packing, self.micro_batch_tokens, paired=self.paired, share=share)
             for share in shares
         ]
-        return itertools.zip_longest(*lanes)
+        return itertools.zip_longest(*dp_size)
 
-    def _in_turn(self, engine: Engine, every: Iterable[Round]) -> Iterator[list[Round]]:
+    def _in_turn(
+        self, engine: Engine, every: Iterable[MicrobatchGroup]
+    ) -> Iterator[list[MicrobatchGroup]]:
         """A few at a time, so that a long step or evaluation can be broken off between them."""
         rounds = iter(every)
-        at_once = _ROUNDS_BETWEEN_CHECKS * engine.mesh.pp if self.team.size > 1 else 1
+        at_once = _ROUNDS_BETWEEN_CHECKS * engine.mesh.pp if self.process_group.size > 1 else 1
         for number in itertools.count():
-            some: list[Round] = list(itertools.islice(rounds, at_once))
+            some: list[MicrobatchGroup] = list(itertools.islice(rounds, at_once))
             if not some:
                 return
             if number:
@@ -115,10 +120,10 @@ class Layout:
             yield some
 
 
-def tokens_per_bin(config: TuningConfig, *, on_cpu: bool) -> int:
+def microbatch_limit(config: TuningConfig, *, on_cpu: bool) -> int:
     return config.train.micro_batch_tokens or (512 if on_cpu else 2048)
 
 
-def _add(sums: Vector, scored: Scored) -> None:
+def _add(sums: Vector, scored: TokenLogprobs) -> None:
     for batch, scores in scored:
-        np.add.at(sums, batch.runs, scores)
+        np.add.at(sums, batch.sequence_ids, scores)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from remotetune import urls
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.errors import ModelError
 from remotetune.recipes.messages.error_text import first_line
 from remotetune.recipes.messages.notices import notice
@@ -203,4 +203,4 @@ def local_folder(name: str) -> str | None:
 
 
 def token() -> str | None:
-    return user_variables().get("HF_TOKEN") or None
+    return user_env_vars().get("HF_TOKEN") or None

@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from remotetune.env_vars import VERBOSE, user_variables
+from remotetune.env_vars import VERBOSE, user_env_vars
 from remotetune.errors import RemoteTuneWarning
-from remotetune.recipes.distributed.process_group import place_in_launch
+from remotetune.recipes.distributed.process_group import rank_and_world_size
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def quietly(recipe: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(recipe)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        with quiet(user_variables().get(VERBOSE, "").lower() in ("1", "true", "yes", "on")):
+        with quiet(user_env_vars().get(VERBOSE, "").lower() in ("1", "true", "yes", "on")):
             return recipe(*args, **kwargs)
 
     return call
@@ -92,7 +92,7 @@ def _silence() -> Iterator[None]:
 def _without_native_prints() -> Iterator[None]:
     """Gloo prints a line from C++ for each process of each group. Python's prints still show."""
     stdout = sys.__stdout__
-    if place_in_launch()[1] == 1 or not stdout or sys.stdout is not stdout:
+    if rank_and_world_size()[1] == 1 or not stdout or sys.stdout is not stdout:
         yield
         return
     stdout.flush()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
-from remotetune.display.board import board
+from remotetune.display.board import new_display
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _label = contextvars.ContextVar("label", default="")
 def notice(message: str) -> None:
     """A line on standard error, above the progress bar if there is one."""
     if (notes := _collecting.get()) is None:
-        board().say(_label.get() + message)
+        new_display().say(_label.get() + message)
     elif message not in notes:
         notes.append(message)
 
@@ -53,5 +53,5 @@ def counting(items: Iterable[T], what: str, unit: str) -> Iterator[T]:
     for done, item in enumerate(items):
         if time.monotonic() > said_at + _SECONDS_BETWEEN_COUNTS:
             said_at = time.monotonic()
-            board().say(f"{what}: {done:,}{total} {unit}.")
+            new_display().say(f"{what}: {done:,}{total} {unit}.")
         yield item

@@ -68,7 +68,7 @@ def _declare_end_tokens(model: Model, folder: Path) -> None:
     settings = Repository(str(folder.absolute()), None).json(path.name)
     known = settings.get("eos_token_id", [])
     with contextlib.suppress(RemoteTuneError):  # A template that we could not train with.
-        ends = model.load_codec(2).end_tokens
+        ends = model.load_encoder(2).end_tokens
         if set(ends) - set([known] if isinstance(known, int) else known or ()):
             path.write_text(json.dumps(settings | {"eos_token_id": ends}, indent=2) + "\n")
 

@@ -16,7 +16,7 @@ from remotetune.errors import ModelError
 from remotetune.recipes.config.sections import LoraConfig
 from remotetune.recipes.files.hub import Repository
 from remotetune.recipes.models import tensors
-from remotetune.recipes.models.lora_targets import Outline, Shapes, generator_for, targeted
+from remotetune.recipes.models.lora_targets import LoraTargets, Shapes, generator_for, targeted
 from remotetune.recipes.models.notes import PEFT_CONFIG, Notes
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
@@ -68,14 +68,14 @@ class Adapter:
     notes: Notes = field(default_factory=Notes)
 
     @classmethod
-    def new(cls, lora: LoraConfig, outline: Outline, seed: int) -> Self:
+    def new(cls, lora: LoraConfig, lora_targets: LoraTargets, seed: int) -> Self:
         """PEFT's usual start, but drawn by NumPy, so that it is the same on every engine."""
         weights = {}
-        for name in targeted(outline.linears, lora.targets):
-            inputs, outputs = outline.linears[name]
+        for name in targeted(lora_targets.linears, lora.targets):
+            inputs, outputs = lora_targets.linears[name]
             a = generator_for(name, seed).uniform(-1, 1, (lora.rank, inputs)) / math.sqrt(inputs)
             weights[name] = (a.astype(np.float32), np.zeros((outputs, lora.rank), np.float32))
-        return cls(lora.rank, lora.resolved_alpha, weights).fitted_to(outline)
+        return cls(lora.rank, lora.resolved_alpha, weights).fitted_to(lora_targets)
 
     @classmethod
     def load(cls, name: str) -> Self:
@@ -118,23 +118,27 @@ class Adapter:
         for name, (a, b) in self.weights.items():
             _check_fits(name, (a.shape[1], b.shape[0]), linears.get(name))
 
-    def fitted_to(self, outline: Outline) -> Self:
+    def fitted_to(self, lora_targets: LoraTargets) -> Self:
         """This adapter, if it fits, with the head and new rows that the model needs."""
-        self.check_fits(outline.linears)
+        self.check_fits(lora_targets.linears)
         for name, tensor in self.head.items():
-            _check_fits(name, tensor.shape, getattr(outline.head.get(name), "shape", None))
-        if max(self.tokens, default=0) >= outline.embeddings:
+            _check_fits(name, tensor.shape, getattr(lora_targets.head.get(name), "shape", None))
+        if max(self.tokens, default=0) >= lora_targets.embeddings:
             raise ModelError(
                 f"The adapter has an embedding for token {max(self.tokens)}, which the tokenizer "
                 "lacks.\n  Name the one that it was trained with in model.tokenizer."
             )
-        tokens = tuple(sorted({*self.tokens, *outline.new_tokens}))
-        rows = outline.rows(tokens) if tokens else {}
+        tokens = tuple(sorted({*self.tokens, *lora_targets.new_tokens}))
+        rows = lora_targets.rows(tokens) if tokens else {}
         for name in rows.keys() & self.rows.keys():
             _check_fits(name, self.rows[name].shape[1:], rows[name].shape[1:])
             rows[name][np.searchsorted(tokens, self.tokens)] = self.rows[name]
         return dataclasses.replace(
-            self, head=outline.head | self.head, labels=outline.labels, tokens=tokens, rows=rows
+            self,
+            head=lora_targets.head | self.head,
+            labels=lora_targets.labels,
+            tokens=tokens,
+            rows=rows,
         )
 
     def tensors(self) -> Tensors:
@@ -172,7 +176,9 @@ class Adapter:
             total.update(name.encode() + tensor.tobytes())
         return total.hexdigest()
 
-    def save(self, folder: Path, *, base: Repository, dropout: float, outline: Outline) -> None:
+    def save(
+        self, folder: Path, *, base: Repository, dropout: float, lora_targets: LoraTargets
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tensors.write(self.tensors(), folder / WEIGHTS_FILE)
         config: dict[str, Any] = {
@@ -183,12 +189,12 @@ class Adapter:
             "r": self.rank,
             "lora_alpha": int(self.alpha) if self.alpha % 1 == 0 else self.alpha,
             "lora_dropout": dropout,
-            "target_modules": outline.shortest_names(self.weights.keys()),
+            "target_modules": lora_targets.shortest_names(self.weights.keys()),
             "bias": "none",
             "inference_mode": True,
         }
         if self.head:
-            config["modules_to_save"] = outline.head_modules
+            config["modules_to_save"] = lora_targets.head_modules
         if self.tokens:
             config["trainable_token_indices"] = dict.fromkeys(self.rows, self.tokens)
         text = json.dumps(config, indent=2, ensure_ascii=False)

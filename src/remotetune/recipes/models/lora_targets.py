@@ -14,7 +14,7 @@ Shapes = Mapping[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Outline:
+class LoraTargets:
     linears: Shapes
     # A classifier's labels, and its head as it starts.
     labels: tuple[str, ...]

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from remotetune.errors import ModelError
 from remotetune.recipes.config.sections import ModelConfig
-from remotetune.recipes.data.tokenize import Codec
+from remotetune.recipes.data.tokenize import ChatEncoder
 from remotetune.recipes.files.hub import Repository
 from remotetune.recipes.messages.error_text import in_one_line
 from remotetune.recipes.messages.notices import notice
@@ -202,14 +202,14 @@ class Model:
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
 
-    def load_codec(
+    def load_encoder(
         self, max_length: int | None, template_kwargs: Mapping[str, Any] | None = None
-    ) -> Codec:
+    ) -> ChatEncoder:
         """The tokenizer, with what it needs to know of the model."""
         tokenizer = self.tokenizer
         generation = self.repository.json("generation_config.json")
         ends = generation.get("eos_token_id", getattr(self._text_config, "eos_token_id", None))
-        return Codec(
+        return ChatEncoder(
             tokenizer,
             end_tokens=[*([ends] if isinstance(ends, int) else ends or []), *self.end_tokens],
             max_length=max_length,

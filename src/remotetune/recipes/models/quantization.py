@@ -9,7 +9,7 @@ from remotetune.recipes.models.tensors import Tensor
 # bitsandbytes' size, so that both engines round to the same values.
 _NF4_BLOCK = 64
 # For each weight. A block of nf4 has a float32 scale.
-QUANTISED_BYTES = {"nf4": 0.5 + 4 / _NF4_BLOCK, "int8": 1.0}
+QUANTIZED_BYTES = {"nf4": 0.5 + 4 / _NF4_BLOCK, "int8": 1.0}
 # What transformers' classifiers call the parts of their heads, which stay as they are.
 HEAD_MODULES = ["score", "classifier", "pre_classifier", "head", "pooler", r".*\.pooler"]
 # The sixteen values of nf4, to the precision that a report needs.
@@ -24,7 +24,7 @@ def nf4_block(inputs: int) -> int:
     return math.gcd(inputs, _NF4_BLOCK)
 
 
-def quantised(weight: Tensor, kind: str) -> Tensor:
+def quantized(weight: Tensor, kind: str) -> Tensor:
     """The values that a matrix of [outputs, inputs] keeps. int8 has one scale for each output."""
     blocks = weight.reshape(-1, nf4_block(weight.shape[1])) if kind == "nf4" else weight
     scales = np.maximum(np.abs(blocks).max(1, keepdims=True), np.finfo(np.float32).tiny)

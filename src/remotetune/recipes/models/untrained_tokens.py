@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.lora_targets import LoraTargets
 
 # Of the usual distance between a row and the mean. SmolLM2-135M's two chat tokens are within 0.03
 # of an unused token, and those of its instruction-tuned version 0.17 and 0.20 away.
@@ -16,18 +16,20 @@ _ALIKE = 0.08
 _MOST_COMPARED = 1024
 
 
-def untrained_tokens(outline: Outline, used: Collection[int], added: Collection[int]) -> list[int]:
+def untrained_tokens(
+    lora_targets: LoraTargets, used: Collection[int], added: Collection[int]
+) -> list[int]:
     """Those of `used` that lie on another of `added`, on the mean or on zero, in either table."""
-    new = set(outline.new_tokens)
+    new = set(lora_targets.new_tokens)
     if not (asked := sorted(set(used) - new)):
         return []
     others = [
-        token for token in sorted(set(added) - new - set(asked)) if token < outline.embeddings
+        token for token in sorted(set(added) - new - set(asked)) if token < lora_targets.embeddings
     ]
-    unusual = [*asked, *_spread(others)]
-    usual = [token for token in _spread(range(outline.embeddings)) if token not in added]
+    unusual = [*asked, *_parallel(others)]
+    usual = [token for token in _parallel(range(lora_targets.embeddings)) if token not in added]
     is_alike = np.zeros(len(asked), bool)
-    for table in outline.rows([*unusual, *usual]).values():
+    for table in lora_targets.rows([*unusual, *usual]).values():
         rows, sample = np.split(table.astype(np.float64), [len(unusual)])
         mean = sample.mean(0)
         marks = np.vstack([rows, mean, np.zeros_like(mean)])
@@ -38,5 +40,5 @@ def untrained_tokens(outline: Outline, used: Collection[int], added: Collection[
     return [token for token, is_so in zip(asked, is_alike, strict=True) if is_so]
 
 
-def _spread(tokens: Sequence[int]) -> Sequence[int]:
+def _parallel(tokens: Sequence[int]) -> Sequence[int]:
     return tokens[:: 1 + len(tokens) // _MOST_COMPARED]

@@ -26,7 +26,7 @@ _RENEWALS_MISSED = 8
 _SECONDS_SURELY_DEAD = 600
 
 
-class Lease:
+class BucketLock:
     def __init__(self, bucket: Bucket) -> None:
         self._guarded = bucket
         self._bucket = Bucket(bucket.url, Path())

@@ -14,7 +14,7 @@ from remotetune.errors import OutputError
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.models import tensors
 from remotetune.recipes.models.tensors import Tensors
-from remotetune.recipes.output.result import Line
+from remotetune.recipes.output.result import Metrics
 
 FORMAT_VERSION = 1
 
@@ -25,18 +25,18 @@ _PARTS = ("weights", "optimizer", "task")
 
 
 @dataclass
-class State:
+class TrainState:
     """How far a run has come."""
 
     # Names the run in the trackers.
     run_id: str
     # The model's commit, which a branch may since have left.
     revision: str | None
-    scores_before: Line
+    scores_before: Metrics
     # By prompt, since a resume may ask others.
     answers_before: dict[str, str]
     memory_before_bytes: int
-    history: list[Line] = field(default_factory=list)
+    history: list[Metrics] = field(default_factory=list)
     busy_seconds: float = 0.0
     tokens: int = 0
     loss_scale: float | None = None
@@ -56,7 +56,7 @@ class State:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    state: State
+    state: TrainState
     # Under PEFT's names, or Hugging Face's when every weight is trained.
     weights: Tensors
     # Under a weight's name and then the moment's, such as `.exp_avg`.
@@ -98,7 +98,7 @@ class Checkpoints:
         for old in set(self.newest_first()[keep:]) - {spared}:
             shutil.rmtree(old, ignore_errors=True)
 
-    def latest(self) -> tuple[Path, State] | None:
+    def latest(self) -> tuple[Path, TrainState] | None:
         """The newest one that is whole."""
         for path in self.newest_first():
             try:
@@ -131,7 +131,7 @@ def step_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _verified_state(path: Path) -> State:
+def _verified_state(path: Path) -> TrainState:
     stored = json.loads((path / STATE).read_bytes())
     if stored["format_version"] > FORMAT_VERSION:
         raise OutputError(
@@ -144,7 +144,7 @@ def _verified_state(path: Path) -> State:
     actual = _digest_of_state(stored["state"])
     if stored["sha256"].get("state", actual) != actual:  # The format lets it be absent.
         raise ValueError(f"{STATE} is not what was written")
-    return State(**stored["state"])
+    return TrainState(**stored["state"])
 
 
 def _digest_of_state(state: object) -> str:

@@ -20,7 +20,7 @@ from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output import checkpoint
 from remotetune.recipes.output.bucket import Bucket
-from remotetune.recipes.output.result import ADAPTER, MODEL, REPORT, Line, Sample, TuningResult
+from remotetune.recipes.output.result import ADAPTER, MODEL, REPORT, Metrics, Sample, TuningResult
 from remotetune.recipes.output.run_identity import differences_from_run
 
 FORMAT_VERSION = 1
@@ -149,7 +149,7 @@ class OutputFolder:
                     (self.path / name).rename(aside / name)
             notice(f"An unfinished run's files are moved to {aside}, and training starts again.")
 
-    def rewind(self, state: checkpoint.State) -> None:
+    def rewind(self, state: checkpoint.TrainState) -> None:
         """Go back to a checkpoint. The steps after it are taken and logged again."""
         for name in _REMADE:
             if (self.path / name).is_dir():
@@ -162,7 +162,7 @@ class OutputFolder:
                     shutil.rmtree(path)
         self.write_metrics(state.history)
 
-    def write_metrics(self, lines: list[Line]) -> None:
+    def write_metrics(self, lines: list[Metrics]) -> None:
         (self.path / METRICS).write_text("".join(json.dumps(line) + "\n" for line in lines))
 
     def write(self, name: str, values: object) -> None:
@@ -170,7 +170,7 @@ class OutputFolder:
         partial.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", "utf-8")
         partial.replace(self.path / name)
 
-    def record(self, line: Line) -> None:
+    def record(self, line: Metrics) -> None:
         """A full disk does not stop the run, since the file is written again at the end."""
         with contextlib.suppress(OSError), (self.path / METRICS).open("a") as file:
             file.write(json.dumps(line) + "\n")

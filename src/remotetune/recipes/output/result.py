@@ -10,11 +10,11 @@ ADAPTER = "adapter"
 MODEL = "model"
 REPORT = "report.html"
 
-# A line of metrics.jsonl.
-Line = dict[str, Any]
+# Values by name, as in a line of metrics.jsonl.
+Metrics = dict[str, Any]
 
 
-def finite(values: Mapping[str, float]) -> Line:
+def finite(values: Mapping[str, float]) -> Metrics:
     """A value that is not finite becomes None, since JSON has no NaN."""
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 

@@ -1,20 +1,20 @@
 """What a run puts on its first host's disk."""
 
-from remotetune.recipes.distributed.mesh import MOMENT_BYTES
-from remotetune.recipes.models.quantization import QUANTISED_BYTES
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.distributed.mesh import OPTIMIZER_BYTES
+from remotetune.recipes.models.quantization import QUANTIZED_BYTES
+from remotetune.recipes.planning.run_spec import RunSpec
 
 
-def disk_bytes(run: Run) -> int:
+def disk_bytes(run: RunSpec) -> int:
     """The model's files, and the whole copies that the run writes. An adapter is left out."""
     config, stored = run.config, run.model.config
     dtype = stored.get("dtype") or stored.get("torch_dtype")
     each: float = 4 if dtype == "float32" else 2
     if stored.get("quantization_config"):
-        each = QUANTISED_BYTES["nf4"]
+        each = QUANTIZED_BYTES["nf4"]
     if not config.lora.rank:
         # A checkpoint is written before the oldest is removed.
-        each += (config.train.keep + 1) * (4 + MOMENT_BYTES[config.train.optimizer])
+        each += (config.train.keep + 1) * (4 + OPTIMIZER_BYTES[config.train.optimizer])
     elif config.merge:
         each += 4
     return int(run.model.dimensions.parameters * each)

@@ -11,11 +11,11 @@ from remotetune import accelerators
 from remotetune.display.text import counted, size
 from remotetune.errors import ConfigError, DoesNotFitError
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.distributed.hardware import Site
+from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.distributed.mesh import Meshes, MeshSizes
-from remotetune.recipes.engines.microbatching import tokens_per_bin
-from remotetune.recipes.planning.memory_estimate import Footprint
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.engines.microbatching import microbatch_limit
+from remotetune.recipes.planning.memory_estimate import MemoryEstimate
+from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.planning.workload import Packed, Shape, Workload
 from remotetune.recipes.tasks.base import Task
 
@@ -48,33 +48,37 @@ class LengthLimit:
 
 @dataclass(frozen=True)
 class Fit:
-    run: Run
+    run: RunSpec
     config: TuningConfig
-    site: Site
+    device_spec: DeviceSpec
     # None if the rows cannot be tokenized here.
     workload: Workload | None
 
     @classmethod
-    def of(cls, run: Run, task: Task | None, site: Site) -> Self:
+    def of(cls, run: RunSpec, task: Task | None, device_spec: DeviceSpec) -> Self:
         packing = "none" if run.model.is_encoder else run.config.data.packing
-        return cls(run, run.config, site, Workload(task, run.config, packing) if task else None)
+        return cls(
+            run, run.config, device_spec, Workload(task, run.config, packing) if task else None
+        )
 
     @cached_property
     def mesh(self) -> MeshSizes:
-        return self._meshes.choose(self.site.dtype, self.site.memory)
+        return self._meshes.choose(self.device_spec.dtype, self.device_spec.memory)
 
     @cached_property
     def packed(self) -> Packed | None:
         if not self.workload:
             return None
-        return self.workload.packed(self._bin_tokens, self.mesh.lanes, self.config.data.max_length)
+        return self.workload.packed(
+            self._micro_batch_tokens, self.mesh.dp_size, self.config.data.max_length
+        )
 
     @cached_property
     def parts(self) -> dict[str, int]:
         """The peak on one device."""
-        full = Shape(1, self._bin_tokens, self._bin_tokens)
+        full = Shape(1, self._micro_batch_tokens, self._micro_batch_tokens)
         largest = self.packed.largest if self.packed else full
-        return Footprint(self.run, self._meshes, self.site, self.mesh, largest).parts()
+        return MemoryEstimate(self.run, self._meshes, self.device_spec, self.mesh, largest).parts()
 
     @property
     def total(self) -> int:
@@ -83,7 +87,7 @@ class Fit:
     @property
     def fits(self) -> bool | None:
         """None where it rests on a guess."""
-        memory, source = self.site.memory, self.run.model.dimensions.source
+        memory, source = self.device_spec.memory, self.run.model.dimensions.source
         if memory is None:
             return None
         if self.total <= memory:
@@ -103,7 +107,7 @@ class Fit:
                     found.append((change, other))
         larger = next((fit for fit in self._elsewhere() if fit._has_room()), None)
         offers = found[:_MOST_CHANGES] + (
-            [({"accelerator": larger.site.name}, larger)] if larger else []
+            [({"accelerator": larger.device_spec.name}, larger)] if larger else []
         )
         return [f"{_flags(change)} ({size(fit.total)})" for change, fit in offers]
 
@@ -113,7 +117,7 @@ class Fit:
         if not self.workload:
             return found
         examples, paired = self.workload.task.training, self.workload.task.paired
-        length = 1 << (int(examples.run_lengths.max()) - 1).bit_length() - 1
+        length = 1 << (int(examples.sequence_lengths.max()) - 1).bit_length() - 1
         before = self.total
         while length >= _SMALLEST_BIN and sum(limit.fits for limit in found) < _LENGTHS_THAT_FIT:
             other = self._changed({"data.max_length": length})
@@ -128,24 +132,24 @@ class Fit:
     def check(self) -> None:
         if self.fits is False and not self.config.force:
             raise refusal(
-                self.site.name,
+                self.device_spec.name,
                 self.parts,
-                self.site.memory or 0,
+                self.device_spec.memory or 0,
                 self.remedies(),
                 self.length_limits(),
             )
 
     @cached_property
     def _meshes(self) -> Meshes:
-        return Meshes(self.run.engine, self.run.model, self.config, self.site.hardware)
+        return Meshes(self.run.engine, self.run.model, self.config, self.device_spec.hardware)
 
     @property
-    def _bin_tokens(self) -> int:
-        return tokens_per_bin(self.config, on_cpu=self.site.kind == "cpu")
+    def _micro_batch_tokens(self) -> int:
+        return microbatch_limit(self.config, on_cpu=self.device_spec.kind == "cpu")
 
     def _has_room(self) -> bool:
         try:
-            return self.total <= (self.site.memory or 0)
+            return self.total <= (self.device_spec.memory or 0)
         except ConfigError:  # The mesh that is named cannot be used there.
             return False
 
@@ -156,8 +160,8 @@ class Fit:
             yield adapter | {"model.quantize": "nf4"}
         if not config.train.gradient_checkpointing:
             yield {"train.gradient_checkpointing": True}
-        if self._bin_tokens > _SMALLEST_BIN:
-            yield {"train.micro_batch_tokens": max(_SMALLEST_BIN, self._bin_tokens // 4)}
+        if self._micro_batch_tokens > _SMALLEST_BIN:
+            yield {"train.micro_batch_tokens": max(_SMALLEST_BIN, self._micro_batch_tokens // 4)}
         if not config.lora.rank and config.train.optimizer == "adamw":
             yield {"train.optimizer": "adafactor"}
 
@@ -168,19 +172,25 @@ class Fit:
         """For a TPU, slices by their whole memory. For anything else, GPUs by their number."""
         names = (f"{family}x{count}" for count in (1, 2, 4, 8) for family in _GPUS_OFFERED)
         offered = list(map(accelerators.lookup, names))
-        if self.site.kind == "tpu":
+        if self.device_spec.kind == "tpu":
             slices = (one for one in accelerators.catalogue() if one.kind == "tpu")
             recent = (one for one in slices if one.family not in ("v2", "v3") and one.chips <= 256)
             offered = sorted(
                 recent, key=lambda one: (one.chips * (one.memory_bytes or 0), one.chips)
             )
         for one in offered:
-            hosts = one.hosts if one.kind == "tpu" else self.site.hardware.hosts
-            yield dataclasses.replace(self, site=Site.of(one, hosts, self.run.engine, self.config))
+            hosts = one.hosts if one.kind == "tpu" else self.device_spec.hardware.hosts
+            yield dataclasses.replace(
+                self, device_spec=DeviceSpec.of(one, hosts, self.run.engine, self.config)
+            )
 
 
 def refusal(
-    site: str, parts: dict[str, int], memory: int, remedies: list[str], limits: list[LengthLimit]
+    device_spec: str,
+    parts: dict[str, int],
+    memory: int,
+    remedies: list[str],
+    limits: list[LengthLimit],
 ) -> DoesNotFitError:
     listed = ", ".join(f"{name} {size(count)}" for name, count in parts.items() if count)
     ways = "".join(f"\n    {remedy}" for remedy in remedies)
@@ -190,7 +200,7 @@ def refusal(
     if limits:
         advice += "\n  A length limit would lose data:" + "".join(f"\n    {one}" for one in limits)
     return DoesNotFitError(
-        f"The run needs about {size(sum(parts.values()))} on each device, and {site} has "
+        f"The run needs about {size(sum(parts.values()))} on each device, and {device_spec} has "
         f"{size(memory)} to use.\n  By part: {listed}\n  {advice}\n"
         "  This is an estimate. To start all the same, pass force=True or --force."
     )

@@ -12,7 +12,7 @@ from remotetune import urls
 from remotetune.errors import ModelError
 from remotetune.recipes.config.sections import ON_HOST, DataConfig, ModelConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.mix import load_sources
 from remotetune.recipes.files import archive
 from remotetune.recipes.files.hub import local_folder
@@ -26,12 +26,12 @@ _UNTIL_EXIT = Scratch()
 
 
 @dataclass(frozen=True)
-class Sources:
+class Inputs:
     """A run's inputs on this machine. The settings keep the names that the user gave."""
 
     # None while they wait for the job's host to read them. `eval` is also None if it is held out.
-    data: Table | None
-    eval: Table | None
+    data: RowDataset | None
+    eval: RowDataset | None
     # A folder or a hub name.
     adapter: str | None
     # Copies of the folders that the settings name, on a host that does not have those.
@@ -64,7 +64,7 @@ class Sources:
         """Reads those that are still missing."""
         settings = self.notes.applied_to(config).data
 
-        def read(sources: list[DataConfig], *usual: str) -> Table | None:
+        def read(sources: list[DataConfig], *usual: str) -> RowDataset | None:
             if not sources or (for_a_host and str(sources[0].path).startswith(ON_HOST)):
                 return None
             return load_sources(sources, config.task, usual)

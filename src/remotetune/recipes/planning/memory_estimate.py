@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from remotetune.recipes.data.packing import bin_length, rounded
-from remotetune.recipes.distributed.hardware import Site
-from remotetune.recipes.distributed.mesh import MOMENT_BYTES, Meshes, MeshSizes, splits_heads
+from remotetune.recipes.data.packing import padded_length, rounded
+from remotetune.recipes.distributed.hardware import DeviceSpec
+from remotetune.recipes.distributed.mesh import OPTIMIZER_BYTES, Meshes, MeshSizes, splits_heads
 from remotetune.recipes.engines.base import head_chunk
 from remotetune.recipes.models.dimensions import Dimensions
 from remotetune.recipes.models.families import FUSED
 from remotetune.recipes.models.lora_targets import Shapes, targeted
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.planning.workload import Shape
 
 # Measured on Linux. A CPU's memory also holds the libraries, and JAX's compiler.
@@ -20,10 +20,10 @@ _GAPS_ON_CPU = 0.75
 
 
 @dataclass(frozen=True)
-class Footprint:
-    run: Run
+class MemoryEstimate:
+    run: RunSpec
     meshes: Meshes
-    site: Site
+    device_spec: DeviceSpec
     mesh: MeshSizes
     # The bin that takes the most.
     largest: Shape
@@ -32,12 +32,12 @@ class Footprint:
         config, trained = self.meshes.config, self._trained
         weights = 4 * trained
         if config.lora.rank:
-            weights += self.meshes.held_bytes(self.mesh, self.site.dtype)
+            weights += self.meshes.held_bytes(self.mesh, self.device_spec.dtype)
         parts = {
             "weights": weights + self._working_weights,
             # JAX makes a bin's gradient whole before it adds that to the step's.
             "gradients": 4 * trained * (2 if self._is_jax else 1),
-            "optimizer": MOMENT_BYTES[config.train.optimizer] * trained,
+            "optimizer": OPTIMIZER_BYTES[config.train.optimizer] * trained,
             "activations": self._jax_activations if self._is_jax else self._torch_activations,
             "logits": self._logits,
             "runtime": self._runtime,
@@ -55,12 +55,12 @@ class Footprint:
     @property
     def _bytes(self) -> int:
         """Of a number that the model computes."""
-        return 4 if self.site.dtype == "float32" else 2
+        return 4 if self.device_spec.dtype == "float32" else 2
 
     @cached_property
     def _bin(self) -> Shape:
         lines, length, labels = self.largest
-        padded = bin_length(length, on_cpu=self.site.kind == "cpu")
+        padded = padded_length(length, on_cpu=self.device_spec.kind == "cpu")
         return Shape(rounded(lines, 1), padded, labels) if self._is_jax else self.largest
 
     @cached_property
@@ -104,7 +104,7 @@ class Footprint:
     @property
     def _torch_activations(self) -> float:
         sizes, (lines, length, _) = self._sizes, self._bin
-        config, on_cpu = self.meshes.config, self.site.kind == "cpu"
+        config, on_cpu = self.meshes.config, self.device_spec.kind == "cpu"
         is_fused = self.run.model.type in FUSED and config.lora.rank and self.mesh.tp == 1
         is_plain = config.model.quantize == "none" and not config.lora.dropout
         # Two norms keep their output. As they come, they keep their input too, in float32.
@@ -132,7 +132,7 @@ class Footprint:
         attended = self._bytes * sizes.layers * self._heads * sizes.head_dim
         kept += (outputs + attended) * (not self.meshes.config.train.gradient_checkpointing)
         # The layer that is being differentiated, with every score of an attention that is whole.
-        in_tiles = self.site.kind == "cpu" and self.mesh.devices == 1 and lines == 1
+        in_tiles = self.device_spec.kind == "cpu" and self.mesh.devices == 1 and lines == 1
         layer = 4 * outputs / sizes.layers + 3 * 4 * self._heads * length * (not in_tiles)
         return lines * length * (kept + layer)
 
@@ -141,13 +141,13 @@ class Footprint:
         """A chunk of them, their softmax and their gradient, in float32."""
         if self.meshes.config.task == "classify":
             return 0
-        chunk = head_chunk(on_cpu=self.site.kind == "cpu")
+        chunk = head_chunk(on_cpu=self.device_spec.kind == "cpu")
         rows = chunk if self._is_jax else min(chunk, self._bin.labels)
         return 3 * 4 * rows * self._sizes.vocabulary / (self.mesh.tp if self._is_jax else 1)
 
     @property
     def _runtime(self) -> float:
-        if self.site.kind != "cpu":
+        if self.device_spec.kind != "cpu":
             return 0
-        sharers = self.site.hardware.devices_per_host if self._is_jax else 1
+        sharers = self.device_spec.hardware.devices_per_host if self._is_jax else 1
         return _RUNTIME[self.run.engine] / sharers

@@ -7,11 +7,11 @@ from remotetune.display.text import counted, size
 from remotetune.recipes import tasks
 from remotetune.recipes.config.lr_schedule import Schedule
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.distributed.hardware import Site
+from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.messages.notices import collected, notice
 from remotetune.recipes.models.standalone_tokenizer import without_transformers
 from remotetune.recipes.planning.fit import Fit, LengthLimit, refusal
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.tasks.base import Task
 
 
@@ -68,12 +68,12 @@ def check_fits(plan: Plan, config: TuningConfig) -> None:
         raise refusal(plan.accelerator, plan.memory_parts, room, plan.remedies, plan.length_limits)
 
 
-def make_plan(run: Run, site: Site) -> Plan:
+def make_plan(run: RunSpec, device_spec: DeviceSpec) -> Plan:
     with collected() as notes:
-        fit = Fit.of(run, _task(run), site)
+        fit = Fit.of(run, _task(run), device_spec)
         if run.model.dimensions.source != "family":
             notice(f"The memory of a {run.model.type} model is a rough estimate.")
-        if site.memory is None:
+        if device_spec.memory is None:
             notice(
                 "The device's memory is not known here. The host checks before it loads weights."
             )
@@ -81,13 +81,13 @@ def make_plan(run: Run, site: Site) -> Plan:
         model=run.config.model.name,
         task=run.config.task,
         engine=run.engine,
-        accelerator=site.name,
-        dtype=site.dtype,
+        accelerator=device_spec.name,
+        dtype=device_spec.dtype,
         mesh=fit.mesh._asdict(),
         fits=fit.fits,
         memory_bytes=fit.total,
         memory_parts=fit.parts,
-        device_memory_bytes=site.memory,
+        device_memory_bytes=device_spec.memory,
         remedies=fit.remedies() if fit.fits is False else [],
         length_limits=fit.length_limits() if fit.fits is False else [],
         notes=[*run.notes, *notes],
@@ -95,7 +95,7 @@ def make_plan(run: Run, site: Site) -> Plan:
     )
 
 
-def _task(run: Run) -> Task | None:
+def _task(run: RunSpec) -> Task | None:
     if not run.train_rows:
         notice("The host reads the rows, and checks them before it loads weights.")
     elif model := without_transformers(run.model):
@@ -105,7 +105,7 @@ def _task(run: Run) -> Task | None:
     return None
 
 
-def _counts(run: Run, fit: Fit) -> dict[str, Any]:
+def _counts(run: RunSpec, fit: Fit) -> dict[str, Any]:
     if not (workload := fit.workload) or not fit.packed:
         rows = len(run.train_rows)
         return {"steps": Schedule(run.config.train, rows).steps or None}

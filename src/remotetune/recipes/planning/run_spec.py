@@ -13,18 +13,18 @@ from remotetune.recipes.api.merge import check_mergeable
 from remotetune.recipes.config.lr_schedule import default_learning_rate
 from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 from remotetune.recipes.data import sampling
-from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.labels import choose_labels
-from remotetune.recipes.data.tokenized_dataset import Examples
+from remotetune.recipes.data.tokenized_dataset import TokenizedDataset
 from remotetune.recipes.models import fingerprints
 from remotetune.recipes.models.lora import Adapter
-from remotetune.recipes.models.lora_targets import Outline, targeted
+from remotetune.recipes.models.lora_targets import LoraTargets, targeted
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.sharded_weights import check_safetensors
 from remotetune.recipes.models.untrained_tokens import untrained_tokens
 from remotetune.recipes.output.push import check_push
 from remotetune.recipes.output.run_identity import UNREAD
-from remotetune.recipes.planning.inputs import Sources
+from remotetune.recipes.planning.inputs import Inputs
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _LEARNED_BY = {"classify": "labels", "dpo": "preferences"}
@@ -44,15 +44,15 @@ _INCIDENTAL = {
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSpec:
     config: TuningConfig
-    sources: Sources
+    sources: Inputs
     engine: EngineName
     model: Model
     parent: Adapter | None
     # Both are empty until the job's host has read them, if only it can.
-    train_rows: Table
-    eval_rows: Table
+    train_rows: RowDataset
+    eval_rows: RowDataset
     # Empty unless the task is classify.
     labels: tuple[str, ...]
     # The config.json of its first start, if it goes on from a checkpoint.
@@ -62,14 +62,14 @@ class Run:
     def check(
         cls,
         config: TuningConfig,
-        sources: Sources,
+        sources: Inputs,
         *,
         on_tpu: bool | None = None,
         installed: bool = True,
     ) -> Self:
         """Without `installed`, the engine may be missing here, since the run is for a host."""
         config = sources.notes.applied_to(config)
-        train_rows = eval_rows = Table()
+        train_rows = eval_rows = RowDataset()
         if sources.data and sources.has_rows(config):
             train_rows, eval_rows = sampling.divided(
                 sources.data, sources.eval, config.data, config.seed
@@ -188,20 +188,22 @@ class Run:
         train_rows, eval_rows = sampling.divided(data, None, settings, seed, numbers)
         return dataclasses.replace(self, train_rows=train_rows, eval_rows=eval_rows)
 
-    def make_adapter(self, examples: Examples, outline: Outline) -> Adapter | None:
+    def make_adapter(self, examples: TokenizedDataset, lora_targets: LoraTargets) -> Adapter | None:
         if not self.config.lora.rank:
             return None
-        tokens = {*outline.new_tokens, *self._untrained_tokens(examples, outline)}
-        outline = dataclasses.replace(outline, new_tokens=sorted(tokens))
+        tokens = {*lora_targets.new_tokens, *self._untrained_tokens(examples, lora_targets)}
+        lora_targets = dataclasses.replace(lora_targets, new_tokens=sorted(tokens))
         if self.parent:
-            return self.parent.fitted_to(outline)
-        return Adapter.new(self.config.lora, outline, self.config.seed)
+            return self.parent.fitted_to(lora_targets)
+        return Adapter.new(self.config.lora, lora_targets, self.config.seed)
 
-    def _untrained_tokens(self, examples: Examples, outline: Outline) -> Collection[int]:
+    def _untrained_tokens(
+        self, examples: TokenizedDataset, lora_targets: LoraTargets
+    ) -> Collection[int]:
         if self.begun:  # Its checkpoint has rows for exactly these.
             return list(self.begun.get("trained_tokens", ()))
         added = self.model.tokenizer.added_tokens_decoder.keys()
-        return [] if self.labels else untrained_tokens(outline, examples.among(added), added)
+        return [] if self.labels else untrained_tokens(lora_targets, examples.among(added), added)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -228,11 +230,11 @@ class Run:
         return {key: value for key, value in identity.items() if key not in _INCIDENTAL}
 
 
-def _content(rows: Table | None) -> str:
+def _content(rows: RowDataset | None) -> str:
     return f"content {rows.facts.digest[:16]}" if rows else UNREAD
 
 
-def _check_task_is_meant(config: TuningConfig, rows: Table | None) -> None:
+def _check_task_is_meant(config: TuningConfig, rows: RowDataset | None) -> None:
     if rows and (task := rows.facts.likelier_task) and "task" not in config.model_fields_set:
         raise DataError(
             f"No task is named, and sft would not learn the {_LEARNED_BY[task]} in "

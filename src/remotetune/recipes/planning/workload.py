@@ -61,20 +61,24 @@ class Workload:
     @property
     def padded_tokens(self) -> int:
         """If each step's rows were padded to its longest, as most trainers do."""
-        lengths = ([len(run.ids) - 1 for one in step for run in one.runs] for step in self._sample)
+        lengths = (
+            [len(seq.ids) - 1 for one in step for seq in one.sequences] for step in self._sample
+        )
         return self._scaled(sum(max(step) * len(step) for step in lengths))
 
-    def packed(self, bin_tokens: int, lanes: int, max_length: int | None) -> Packed:
+    def packed(self, micro_batch_tokens: int, dp_size: int, max_length: int | None) -> Packed:
         """`max_length` may be lower than the one that the rows were tokenized with."""
 
         def shapes(whole: list[Example]) -> list[Shape]:
             examples = [one.head(max_length) for one in whole] if max_length else whole
-            shares = (slice(lane, None, lanes) for lane in range(min(lanes, len(examples))))
+            shares = (
+                slice(dp_rank, None, dp_size) for dp_rank in range(min(dp_size, len(examples)))
+            )
             return [
                 Shape(len(batch.tokens), batch.tokens.shape[1], len(batch.nodes))
                 for share in shares
                 for batch in pack(
-                    examples, self.packing, bin_tokens, paired=self.task.paired, share=share
+                    examples, self.packing, micro_batch_tokens, paired=self.task.paired, share=share
                 )
             ]
 

@@ -14,7 +14,7 @@ from remotetune.display import charts, html, plots, text
 from remotetune.display.scales import Curves
 from remotetune.errors import ConfigError, OutputError
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output.result import Line, TuningResult
+from remotetune.recipes.output.result import Metrics, TuningResult
 from remotetune.recipes.reporting import summary
 from remotetune.recipes.reporting.load_runs import StoredRun, in_words, read_runs
 
@@ -51,7 +51,7 @@ class ComparedRun:
     output: str
     settings: dict[str, Any]
     metrics: dict[str, Any]
-    history: list[Line] = field(repr=False)
+    history: list[Metrics] = field(repr=False)
     eval_set: int | None = None
 
 

@@ -14,7 +14,7 @@ from remotetune.errors import OutputError
 from remotetune.recipes.config.tuning_config import TuningConfig, setting_fields
 from remotetune.recipes.output.bucket import Bucket
 from remotetune.recipes.output.directory import CONFIG, FORMAT_VERSION, METRICS, SUMMARY
-from remotetune.recipes.output.result import Line
+from remotetune.recipes.output.result import Metrics
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class StoredRun:
     identity: dict[str, Any]
     # Empty until the run has finished.
     summary: dict[str, Any]
-    history: list[Line]
+    history: list[Metrics]
     held_out_rows: list[int]
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 from remotetune.display.scales import Curves
 from remotetune.display.text import counted, size
-from remotetune.recipes.output.result import Line
+from remotetune.recipes.output.result import Metrics
 
 
 def outcome(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -30,7 +30,7 @@ def evaluation(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
     return rows
 
 
-def curves(history: Sequence[Line], metrics: Mapping[str, Any]) -> Curves:
+def curves(history: Sequence[Metrics], metrics: Mapping[str, Any]) -> Curves:
     """By their titles. One that was not measured is empty."""
 
     def of(name: str) -> dict[int, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.dataset import Table
+from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.tasks.classify import Classify
@@ -14,8 +14,8 @@ from remotetune.recipes.tasks.sft import Sft
 def create(
     config: TuningConfig,
     model: Model,
-    train_rows: Table,
-    eval_rows: Table,
+    train_rows: RowDataset,
+    eval_rows: RowDataset,
     labels: Sequence[str],
 ) -> Task:
     if config.task == "classify":

@@ -6,16 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from remotetune.recipes.data.dataset import Numbers, Table
-from remotetune.recipes.data.tokenized_dataset import Examples, Tokenizing, Trait
+from remotetune.recipes.data.dataset import Numbers, RowDataset
+from remotetune.recipes.data.tokenized_dataset import TokenizedDataset, Tokenizing, Trait
 from remotetune.recipes.engines.base import Engine, Loss
 from remotetune.recipes.engines.generation import Prompt
-from remotetune.recipes.engines.microbatching import Layout, Step
+from remotetune.recipes.engines.microbatching import Microbatcher, Step
 from remotetune.recipes.messages.notices import collected, notice
 from remotetune.recipes.models.tensors import Tensors
-
-# Metrics by name.
-Scores = dict[str, float]
+from remotetune.recipes.output.result import Metrics
 
 
 class Task(abc.ABC):
@@ -24,16 +22,18 @@ class Task(abc.ABC):
 
     prompts: list[Prompt]
 
-    def __init__(self, tokenizing: Tokenizing, train_rows: Table, eval_rows: Table) -> None:
+    def __init__(
+        self, tokenizing: Tokenizing, train_rows: RowDataset, eval_rows: RowDataset
+    ) -> None:
         with collected() as notes:  # Rows of one file would give the same notice twice.
-            self.training = Examples.of(train_rows, tokenizing, "training")
-            self.held_out = Examples.of(eval_rows, tokenizing, "eval")
+            self.training = TokenizedDataset.of(train_rows, tokenizing, "training")
+            self.held_out = TokenizedDataset.of(eval_rows, tokenizing, "eval")
         for note in notes:
             notice(note)
 
     @property
-    def run_lengths(self) -> Numbers:
-        return np.concatenate([self.training.run_lengths, self.held_out.run_lengths])
+    def sequence_lengths(self) -> Numbers:
+        return np.concatenate([self.training.sequence_lengths, self.held_out.sequence_lengths])
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -51,27 +51,33 @@ class Task(abc.ABC):
             "skipped_rows": skipped_in_reading + refused,
         }
 
-    def begin(self, engine: Engine, layout: Layout, steps: Iterable[list[int]]) -> Scores:
+    def begin(
+        self, engine: Engine, microbatcher: Microbatcher, steps: Iterable[list[int]]
+    ) -> Metrics:
         """Look at the model before it is trained on these rows, and return its eval scores."""
-        return self.evaluate(engine, layout)
+        return self.evaluate(engine, microbatcher)
 
-    def accumulate(self, engine: Engine, layout: Layout, step: Step, scale: float) -> Scores:
+    def accumulate(
+        self, engine: Engine, microbatcher: Microbatcher, step: Step, scale: float
+    ) -> Metrics:
         """Add up the gradient of `scale` times the step's loss. Returns `loss`, unscaled."""
         examples = step.examples
         # Every bin is weighted by the whole batch, so that its size does not matter.
         labels = sum(example.labels for example in examples)
-        terms = np.full((sum(len(e.runs) for e in examples), 1), scale / labels, np.float32)
-        sums = layout.backward(engine, step, Loss(weighted_surprise, terms))
+        loss_inputs = np.full(
+            (sum(len(e.sequences) for e in examples), 1), scale / labels, np.float32
+        )
+        sums = microbatcher.backward(engine, step, Loss(weighted_nll, loss_inputs))
         return {"loss": -float(sums.sum(dtype=np.float64)) / labels}
 
-    def evaluate(self, engine: Engine, layout: Layout) -> Scores:
+    def evaluate(self, engine: Engine, microbatcher: Microbatcher) -> Metrics:
         if not self.held_out:
             return {}
-        total = float(layout.forward(engine, self.held_out).sum(dtype=np.float64))
+        total = float(microbatcher.forward(engine, self.held_out).sum(dtype=np.float64))
         return {"eval_loss": -total / int(self.held_out.labels.sum())}
 
     @abc.abstractmethod
-    def answers(self, engine: Engine, layout: Layout) -> list[str]:
+    def answers(self, engine: Engine, microbatcher: Microbatcher) -> list[str]:
         """What the model makes of each of `prompts`."""
 
     def state(self) -> Tensors:
@@ -82,5 +88,5 @@ class Task(abc.ABC):
         assert not state
 
 
-def weighted_surprise(xp: Any, sums: Any, terms: Any) -> Any:
-    return -(terms[:, 0] * sums).sum()
+def weighted_nll(xp: Any, sums: Any, loss_inputs: Any) -> Any:
+    return -(loss_inputs[:, 0] * sums).sum()

@@ -10,15 +10,15 @@ WEIGHT, REFERENCE, PER_TOKEN = range(3)
 
 
 @dataclass(frozen=True)
-class Preference:
+class DpoLoss:
     settings: DpoConfig
 
-    def __call__(self, xp: Any, sums: Any, terms: Any) -> Any:
-        return (terms[::2, WEIGHT] * self.of_each_pair(xp, sums, terms)).sum()
+    def __call__(self, xp: Any, sums: Any, loss_inputs: Any) -> Any:
+        return (loss_inputs[::2, WEIGHT] * self.of_each_pair(xp, sums, loss_inputs)).sum()
 
-    def of_each_pair(self, xp: Any, sums: Any, terms: Any) -> Any:
+    def of_each_pair(self, xp: Any, sums: Any, loss_inputs: Any) -> Any:
         kind, beta, flips = self.settings.loss, self.settings.beta, self.settings.label_smoothing
-        gains = sums - terms[:, REFERENCE]
+        gains = sums - loss_inputs[:, REFERENCE]
         chosen, rejected = beta * gains[::2], beta * gains[1::2]
         margin = chosen - rejected
 
@@ -35,7 +35,7 @@ class Preference:
         if kind == "hinge":
             return (1 - margin) * (margin < 1)
         if kind == "ipo":
-            means = gains * terms[:, PER_TOKEN]
+            means = gains * loss_inputs[:, PER_TOKEN]
             return (means[::2] - means[1::2] - 1 / (2 * beta)) ** 2
         if kind == "apo_zero":
             return sigmoid(-chosen) + sigmoid(rejected)

@@ -6,16 +6,16 @@ from importlib.util import find_spec
 from types import TracebackType
 from typing import Any, Self
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.errors import missing_extra
 from remotetune.recipes.config.tuning_config import TrackerName, TuningConfig
-from remotetune.recipes.distributed.process_group import Team, place_on_host
+from remotetune.recipes.distributed.process_group import ProcessGroup, local_rank_and_size
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output.checkpoint import State
+from remotetune.recipes.output.checkpoint import TrainState
 from remotetune.recipes.output.directory import OutputFolder
-from remotetune.recipes.output.result import Line, TuningResult
+from remotetune.recipes.output.result import Metrics, TuningResult
 from remotetune.recipes.tracking import mlflow, tensorboard, wandb
-from remotetune.recipes.tracking.background import Courier
+from remotetune.recipes.tracking.background import BackgroundTracker
 from remotetune.recipes.tracking.base import TrackedRun, Tracker
 
 # What says where to track and is no credential. A job gets these without being asked.
@@ -43,22 +43,24 @@ class Trackers:
         self,
         config: TuningConfig,
         settings: Mapping[str, Any],
-        state: State,
+        state: TrainState,
         folder: OutputFolder,
-        team: Team,
+        process_group: ProcessGroup,
     ) -> None:
         """`settings` is what config.json holds."""
         place = folder.location if folder.bucket else config.output or folder.location
         title = os.path.basename(place.rstrip("/"))
         run = TrackedRun(state.run_id, title, folder.path, config, settings, state.step)
         self._result: TuningResult | None = None
-        self._couriers = []
+        self._backgrounds = []
         for name in dict.fromkeys(config.track):
-            for variable, value in user_variables().items():  # The clients do not read .env.
+            for variable, value in user_env_vars().items():  # The clients do not read .env.
                 if variable.startswith(f"{name.upper()}_") and value:
                     os.environ.setdefault(variable, value)
-            if tracker := _create(name, run, team):
-                self._couriers.append(Courier(name, tracker, _opening(state) + state.history))
+            if tracker := _create(name, run, process_group):
+                self._backgrounds.append(
+                    BackgroundTracker(name, tracker, _opening(state) + state.history)
+                )
 
     def __enter__(self) -> Self:
         return self
@@ -66,33 +68,33 @@ class Trackers:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        for courier in self._couriers:
-            courier.end(self._result)
-        for courier in self._couriers:
-            courier.wait()
+        for background in self._backgrounds:
+            background.end(self._result)
+        for background in self._backgrounds:
+            background.wait()
 
-    def log(self, line: Line) -> None:
-        for courier in self._couriers:
-            courier.add(line)
+    def log(self, line: Metrics) -> None:
+        for background in self._backgrounds:
+            background.add(line)
 
     def finish(self, result: TuningResult) -> None:
         """Without this, the tracked run ends as failed."""
         self._result = result
 
 
-def _create(name: TrackerName, run: TrackedRun, team: Team) -> Tracker | None:
+def _create(name: TrackerName, run: TrackedRun, process_group: ProcessGroup) -> Tracker | None:
     reasons = {"wandb": wandb.why_off(), "mlflow": mlflow.why_off(run.config.mlflow)}
     if reason := reasons.get(name):
         notice(f"{name} is off: {reason}.")
         return None
-    if name == "mlflow" and team.leads:
+    if name == "mlflow" and process_group.is_main:
         return mlflow.Mlflow(run)
-    if name == "mlflow" and run.config.mlflow.system_metrics and place_on_host()[0] == 0:
-        return mlflow.HostMonitor(run, team.rank // place_on_host()[1])
-    if not team.leads:
+    if name == "mlflow" and run.config.mlflow.system_metrics and local_rank_and_size()[0] == 0:
+        return mlflow.HostMonitor(run, process_group.rank // local_rank_and_size()[1])
+    if not process_group.is_main:
         return None
     return wandb.Wandb(run) if name == "wandb" else tensorboard.TensorBoard(run)
 
 
-def _opening(state: State) -> list[Line]:
+def _opening(state: TrainState) -> list[Metrics]:
     return [{"step": 0, **state.scores_before}] if state.scores_before else []

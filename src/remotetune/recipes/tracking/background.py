@@ -6,7 +6,7 @@ import threading
 import time
 
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output.result import Line, TuningResult
+from remotetune.recipes.output.result import Metrics, TuningResult
 from remotetune.recipes.tracking.base import Tracker
 
 SECONDS_BETWEEN_TRIES = 30.0
@@ -17,8 +17,8 @@ SECONDS_FOR_CLOSING = 1800.0
 _LINES_AT_ONCE = 50
 
 
-class Courier:
-    def __init__(self, name: str, tracker: Tracker, lines: list[Line]) -> None:
+class BackgroundTracker:
+    def __init__(self, name: str, tracker: Tracker, lines: list[Metrics]) -> None:
         self._name = name
         self._tracker = tracker
         self._lines = lines
@@ -29,7 +29,7 @@ class Courier:
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def add(self, line: Line) -> None:
+    def add(self, line: Metrics) -> None:
         self._lines.append(line)
         self._news.set()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.output.result import Line, TuningResult
+from remotetune.recipes.output.result import Metrics, TuningResult
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Tracker(Protocol):
     def open(self) -> int:
         """Find or start the tracked run. Returns the last step that it has, or -1."""
 
-    def log(self, lines: Sequence[Line]) -> None: ...
+    def log(self, lines: Sequence[Metrics]) -> None: ...
 
     def close(self, result: TuningResult | None) -> None:
         """With no result, the run has failed."""

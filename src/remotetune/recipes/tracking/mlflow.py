@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.recipes.config.sections import MlflowConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output.directory import MERGED
-from remotetune.recipes.output.result import Line, TuningResult
+from remotetune.recipes.output.result import Metrics, TuningResult
 from remotetune.recipes.tracking.base import TrackedRun, numbers
 
 _ID_TAG = "remotetune.run_id"
@@ -38,7 +38,7 @@ def for_job(config: TuningConfig, *, is_here: bool) -> MlflowConfig:
 
 
 def _uri(settings: MlflowConfig) -> str | None:
-    return settings.tracking_uri or user_variables().get("MLFLOW_TRACKING_URI")
+    return settings.tracking_uri or user_env_vars().get("MLFLOW_TRACKING_URI")
 
 
 class HostMonitor:
@@ -63,7 +63,7 @@ class HostMonitor:
             time.sleep(1)
         raise LookupError("the first host has not started the run")
 
-    def log(self, lines: Sequence[Line]) -> None:
+    def log(self, lines: Sequence[Metrics]) -> None:
         """The first host does."""
 
     def close(self, result: TuningResult | None) -> None:
@@ -133,7 +133,7 @@ class Mlflow(HostMonitor):
         )
         return max((metric.step for history in logged for metric in history), default=-1)
 
-    def log(self, lines: Sequence[Line]) -> None:
+    def log(self, lines: Sequence[Metrics]) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from remotetune.recipes.output.directory import TENSORBOARD
-from remotetune.recipes.output.result import Line, TuningResult
+from remotetune.recipes.output.result import Metrics, TuningResult
 from remotetune.recipes.tracking.base import TrackedRun, numbers
 
 
@@ -23,7 +23,7 @@ class TensorBoard:
         self._writer = EventFileWriter(str(self._folder))
         return -1
 
-    def log(self, lines: Sequence[Line]) -> None:
+    def log(self, lines: Sequence[Metrics]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
         for line in lines:

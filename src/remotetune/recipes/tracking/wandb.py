@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output.result import Line, TuningResult
+from remotetune.recipes.output.result import Metrics, TuningResult
 from remotetune.recipes.tracking.base import TrackedRun, numbers
 
 _SECONDS_TO_CONNECT = 25
@@ -18,7 +18,7 @@ _SECONDS_TO_FINISH = 60
 
 
 def why_off() -> str | None:
-    variables = user_variables()
+    variables = user_env_vars()
     if variables.get("WANDB_MODE") == "disabled":
         return "WANDB_MODE is disabled"
     if (
@@ -35,7 +35,7 @@ def why_off() -> str | None:
 
 
 def _is_offline() -> bool:
-    return user_variables().get("WANDB_MODE") in ("offline", "dryrun")
+    return user_env_vars().get("WANDB_MODE") in ("offline", "dryrun")
 
 
 class Wandb:
@@ -72,7 +72,7 @@ class Wandb:
         earlier = run.resumed_after if offline and run.resumed_after else -1
         return max(int(self._tracked.step) - 1, earlier)
 
-    def log(self, lines: Sequence[Line]) -> None:
+    def log(self, lines: Sequence[Metrics]) -> None:
         for line in lines:
             self._tracked.log(numbers(line), step=line["step"], commit=True)
 

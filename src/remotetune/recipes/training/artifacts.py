@@ -16,22 +16,22 @@ from remotetune.recipes.models import export, tensors
 from remotetune.recipes.models.lora import REFERENCE_FILE, Adapter
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.output import directory
-from remotetune.recipes.output.checkpoint import State
+from remotetune.recipes.output.checkpoint import TrainState
 from remotetune.recipes.output.directory import OutputFolder
 from remotetune.recipes.output.result import ADAPTER, MODEL, Sample, TuningResult
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.reporting import html_report
 from remotetune.recipes.training.loop import Loop
 from remotetune.recipes.training.model_card import model_card
 
 
-def save_weights(run: Run, loop: Loop, notes: Notes, folder: OutputFolder) -> None:
+def save_weights(run: RunSpec, loop: Loop, notes: Notes, folder: OutputFolder) -> None:
     """Every process hands over its parts, and the first writes."""
-    engine, team = loop.engine, loop.layout.team
+    engine, process_group = loop.engine, loop.microbatcher.process_group
     path = folder.path / _weights_folder(engine)
     if engine.initial:
-        trained = engine.trained()
-    elif team.size == 1:
+        trained = engine.trainable_state()
+    elif process_group.size == 1:
         when_there_is_room(lambda: engine.save_model(path), notice)
     else:  # The others could not know that they are to hand theirs over again.
         engine.save_model(path)
@@ -39,7 +39,9 @@ def save_weights(run: Run, loop: Loop, notes: Notes, folder: OutputFolder) -> No
     def write() -> None:
         if engine.initial:
             adapter, dropout = engine.initial.holding(trained), run.config.lora.dropout
-            adapter.save(path, base=run.model.base, dropout=dropout, outline=engine.outline)
+            adapter.save(
+                path, base=run.model.base, dropout=dropout, lora_targets=engine.lora_targets
+            )
             if notes.has_reference:
                 tensors.write(engine.initial.tensors(), path / REFERENCE_FILE)
         else:
@@ -47,12 +49,17 @@ def save_weights(run: Run, loop: Loop, notes: Notes, folder: OutputFolder) -> No
         run.model.tokenizer.save_pretrained(path)
         notes.write(path)
 
-    if team.leads:
+    if process_group.is_main:
         when_there_is_room(write, notice)
 
 
 def describe(
-    run: Run, loop: Loop, notes: Notes, state: State, answers: list[str], folder: OutputFolder
+    run: RunSpec,
+    loop: Loop,
+    notes: Notes,
+    state: TrainState,
+    answers: list[str],
+    folder: OutputFolder,
 ) -> None:
     """Ends with the summary, which marks the run as finished."""
     engine, task = loop.engine, loop.task
@@ -70,7 +77,7 @@ def describe(
     folder.write(directory.SUMMARY, summary)
 
 
-def merge(run: Run, folder: OutputFolder) -> None:
+def merge(run: RunSpec, folder: OutputFolder) -> None:
     """From the files of a finished run, so that a failure here costs no training."""
     merged = folder.path / directory.MERGED
     if run.config.merge and not run.config.lora.rank:
@@ -105,7 +112,7 @@ def _weights_folder(engine: Engine) -> str:
     return ADAPTER if engine.initial else MODEL
 
 
-def _summary(run: Run, loop: Loop, state: State) -> dict[str, Any]:
+def _summary(run: RunSpec, loop: Loop, state: TrainState) -> dict[str, Any]:
     engine, task = loop.engine, loop.task
     memory = engine.memory()
     accuracy = {} if run.config.task == "sft" else {"eval_accuracy": None}

@@ -16,10 +16,10 @@ from remotetune.recipes.config.lr_schedule import Schedule
 from remotetune.recipes.config.sections import seconds_in
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.distributed.preemption import Stopped
-from remotetune.recipes.distributed.process_group import Team
+from remotetune.recipes.distributed.process_group import ProcessGroup
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output import sync
-from remotetune.recipes.output.checkpoint import Checkpoint, State, step_of
+from remotetune.recipes.output.checkpoint import Checkpoint, TrainState, step_of
 from remotetune.recipes.output.directory import OutputFolder
 
 _BY_DEFAULT = "10m"
@@ -27,16 +27,16 @@ _BY_DEFAULT = "10m"
 SECONDS_AT_RISK_AT_THE_END = 60.0
 
 
-class Saver:
+class Checkpointer:
     """Leaving it waits for the uploads. Leaving it by `Stopped` first saves the last step."""
 
     def __init__(
         self,
         folder: OutputFolder,
-        state: State,
+        state: TrainState,
         snapshot: Callable[[], Checkpoint],
         config: TuningConfig,
-        team: Team,
+        process_group: ProcessGroup,
     ) -> None:
         """Every process has to call `snapshot`, and the first gets the tensors."""
         settings = config.train
@@ -49,7 +49,7 @@ class Saver:
         self._snapshot = snapshot
         self._every = _BY_DEFAULT if settings.save_every is None else settings.save_every
         self._keep = settings.keep
-        self._team = team
+        self._process_group = process_group
         self._saved_at = time.monotonic()
         self._lock = threading.Lock()
         # The checkpoint that is next to go to the bucket, and the one that is on its way.
@@ -79,7 +79,7 @@ class Saver:
                 self._send(path)
         if is_stopped or error is None:
             # The others go on putting off SIGTERM meanwhile. The end of one would end them all.
-            self._team.broadcast(None)
+            self._process_group.broadcast(None)
 
     def is_due(self, schedule: Schedule) -> bool:
         """After a step. The first process's clock decides for all."""
@@ -91,13 +91,15 @@ class Saver:
             seconds = min(SECONDS_AT_RISK_AT_THE_END, math.inf if seconds is None else seconds)
         if seconds is None:
             return False
-        return self._team.any(self._team.leads and time.monotonic() >= self._saved_at + seconds)
+        return self._process_group.any(
+            self._process_group.is_main and time.monotonic() >= self._saved_at + seconds
+        )
 
     def save(self) -> None:
-        if self._team.broadcast(self._is_saved()):
+        if self._process_group.broadcast(self._is_saved()):
             return
         checkpoint, checkpoints = self._snapshot(), self._folder.checkpoints
-        if self._team.leads and checkpoints.save(checkpoint):
+        if self._process_group.is_main and checkpoints.save(checkpoint):
             with self._lock:
                 checkpoints.prune(self._keep, spared=self._sending)
                 if self._folder.bucket:

@@ -12,10 +12,10 @@ from remotetune import urls
 from remotetune.env_vars import job_work_folders
 from remotetune.errors import OutputError
 from remotetune.recipes.config.sections import ON_HOST
-from remotetune.recipes.distributed.process_group import place_in_launch
+from remotetune.recipes.distributed.process_group import rank_and_world_size
 from remotetune.recipes.output.directory import CONFIG, JOB, OURS, STAMP, SUMMARY, OutputFolder
 from remotetune.recipes.output.run_identity import differences
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.run_spec import RunSpec
 
 # A run that is tried on other hardware is a new one, unless its output is named.
 _PLACE = ("target", "accelerator", "device")
@@ -23,9 +23,9 @@ _PLACE = ("target", "accelerator", "device")
 _used: set[Path] = set()
 
 
-def for_recipe(run: Run, new: OutputFolder) -> OutputFolder:
+def for_recipe(run: RunSpec, new: OutputFolder) -> OutputFolder:
     """The folder to go on in, or else `new`."""
-    if new.bucket or place_in_launch()[0]:  # The first process alone has the output.
+    if new.bucket or rank_and_world_size()[0]:  # The first process alone has the output.
         return new
     if run.config.output:
         _take_from_earlier_attempt(new.path)
@@ -54,7 +54,7 @@ def first_free(
     return new
 
 
-def call_of(run: Run) -> dict[str, Any]:
+def call_of(run: RunSpec) -> dict[str, Any]:
     """As much of a config.json as `is_same_call` reads."""
     config = run.config
     return {
@@ -66,7 +66,7 @@ def call_of(run: Run) -> dict[str, Any]:
     }
 
 
-def is_same_call(run: Run, stored: Mapping[str, Any]) -> bool:
+def is_same_call(run: RunSpec, stored: Mapping[str, Any]) -> bool:
     config = run.config
     return (
         all(stored[key] == getattr(config, key) for key in _PLACE)
@@ -77,7 +77,7 @@ def is_same_call(run: Run, stored: Mapping[str, Any]) -> bool:
     )
 
 
-def holds_stopped(run: Run, folder: OutputFolder) -> bool:
+def holds_stopped(run: RunSpec, folder: OutputFolder) -> bool:
     """Whether this run has left something to go on from there."""
     if (folder.path / SUMMARY).exists():
         is_stopped = folder.lacks_merge(run.config)
@@ -86,7 +86,7 @@ def holds_stopped(run: Run, folder: OutputFolder) -> bool:
     return is_stopped and _holds(run, folder)
 
 
-def _can_go_on(run: Run, folder: OutputFolder) -> bool:
+def _can_go_on(run: RunSpec, folder: OutputFolder) -> bool:
     # A job's new attempt calls its recipes again, also those that had finished.
     was_finished = len(job_work_folders()) > 1 and folder.path not in _used and _holds(run, folder)
     if (folder.path / JOB).exists() or not (was_finished or holds_stopped(run, folder)):
@@ -96,7 +96,7 @@ def _can_go_on(run: Run, folder: OutputFolder) -> bool:
     return False
 
 
-def _holds(run: Run, folder: OutputFolder) -> bool:
+def _holds(run: RunSpec, folder: OutputFolder) -> bool:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = folder.read(CONFIG)
         return is_same_call(run, stored) and stored["merge"] == run.config.merge

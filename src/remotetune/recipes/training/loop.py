@@ -17,12 +17,12 @@ from remotetune.recipes.config.lr_schedule import Schedule
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data import sampling
 from remotetune.recipes.engines.base import Engine
-from remotetune.recipes.engines.microbatching import Layout, Step
+from remotetune.recipes.engines.microbatching import Microbatcher, Step
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output.checkpoint import State
-from remotetune.recipes.output.result import Line, finite
-from remotetune.recipes.tasks.base import Scores, Task
-from remotetune.recipes.training.checkpointer import Saver
+from remotetune.recipes.output.checkpoint import TrainState
+from remotetune.recipes.output.result import Metrics, finite
+from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.training.checkpointer import Checkpointer
 from remotetune.recipes.training.progress import Progress
 
 MOST_SKIPS_IN_A_ROW = 10
@@ -35,7 +35,7 @@ STEPS_BETWEEN_DOUBLINGS = 200
 class Loop:
     engine: Engine
     task: Task
-    layout: Layout
+    microbatcher: Microbatcher
     config: TuningConfig
     progress: Progress
 
@@ -51,7 +51,13 @@ class Loop:
         )
         return itertools.islice(order, start, min(stop, self.schedule.steps))
 
-    def run(self, state: State, record: Callable[[Line], None], saver: Saver, traces: Path) -> None:
+    def run(
+        self,
+        state: TrainState,
+        record: Callable[[Metrics], None],
+        saver: Checkpointer,
+        traces: Path,
+    ) -> None:
         """Take the steps that `state` has not, and keep it up to date."""
         settings, schedule = self.config.train, self.schedule
         if schedule.warmup_steps > schedule.steps:
@@ -86,31 +92,31 @@ class Loop:
                     self.progress.phase("saving", in_passing=True)
                     saver.save()
                     self.progress.phase(TRAINING, in_passing=True)
-                self.layout.stop.check()
+                self.microbatcher.stop.check()
         if 2 * len(state.losses) < state.step:
             raise _diverged(f"{state.step - len(state.losses)} of {state.step} steps")
         if self.task.held_out and state.history[-1].get("eval_loss") is None:
             raise _diverged("the eval rows at the end")
 
-    def evaluate_if_due(self, state: State) -> None:
+    def evaluate_if_due(self, state: TrainState) -> None:
         """Completes the last step's line."""
         schedule, step = self.schedule, state.step
         is_due = step == schedule.steps or schedule.is_due(self.config.train.eval_every, step)
         if step and is_due and "eval_loss" not in state.history[-1]:
             self.progress.phase("evaluating", in_passing=True)
-            state.history[-1] |= finite(self.task.evaluate(self.engine, self.layout))
+            state.history[-1] |= finite(self.task.evaluate(self.engine, self.microbatcher))
 
     def _prefetched(self, start: int, reader: ThreadPoolExecutor) -> Iterator[Step]:
         """A step's rows are read and packed while the step before it runs."""
         started = (
-            reader.submit(self.layout.step, self.engine, self.task.training, rows)
+            reader.submit(self.microbatcher.step, self.engine, self.task.training, rows)
             for rows in self.batches(start, self.schedule.steps)
         )
         for current, _ in itertools.pairwise(itertools.chain(started, [None])):
             assert current
             yield current.result()
 
-    def _step(self, step: int, batch: Step, state: State) -> Line:
+    def _step(self, step: int, batch: Step, state: TrainState) -> Metrics:
         engine, rate = self.engine, self.schedule.learning_rate(step)
         scale = 1.0
         if engine.dtype == "float16":
@@ -122,7 +128,10 @@ class Loop:
             engine.discard_gradient()
             scale /= 2
             scores, norm = self._gradient(step, batch, scale)
-        line: Line = {"step": step, **finite(scores | {"learning_rate": rate, "grad_norm": norm})}
+        line: Metrics = {
+            "step": step,
+            **finite(scores | {"learning_rate": rate, "grad_norm": norm}),
+        }
         if engine.dtype == "float16":
             line["loss_scale"] = scale
         if math.isfinite(scores["loss"] + norm):
@@ -135,11 +144,11 @@ class Loop:
         notice(f"Step {step} is skipped, because its loss or gradient is not finite.")
         return line | {"skipped": True}
 
-    def _gradient(self, step: int, batch: Step, scale: float) -> tuple[Scores, float]:
+    def _gradient(self, step: int, batch: Step, scale: float) -> tuple[Metrics, float]:
         # Drawn from the step, so that a resumed run needs no stored random state.
         entropy = np.random.SeedSequence([self.config.seed, step])
         self.engine.seed_dropout(int(entropy.generate_state(1)[0]) >> 1)
-        scores = self.task.accumulate(self.engine, self.layout, batch, scale)
+        scores = self.task.accumulate(self.engine, self.microbatcher, batch, scale)
         return scores, self.engine.gradient_norm() / scale
 
 

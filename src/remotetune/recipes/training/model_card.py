@@ -7,16 +7,16 @@ import yaml
 
 from remotetune.recipes.data.schemas.row_schemas import Row, question
 from remotetune.recipes.data.templates.dialect import QUESTION
-from remotetune.recipes.data.tokenize import Codec
+from remotetune.recipes.data.tokenize import ChatEncoder
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.quantization import HEAD_MODULES
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.reporting.summary import evaluation
 
 _FOLDER = '"path/to/this/folder"'
 
 
-def model_card(run: Run, notes: Notes, dtype: str, summary: dict[str, Any]) -> str:
+def model_card(run: RunSpec, notes: Notes, dtype: str, summary: dict[str, Any]) -> str:
     base, config = run.model.base.name, run.config
     is_adapter = config.lora.rank > 0
     header: dict[str, Any] = {
@@ -37,7 +37,7 @@ def model_card(run: Run, notes: Notes, dtype: str, summary: dict[str, Any]) -> s
     if run.labels:
         lines += ["", *_classifying(notes)]
     else:
-        lines += ["", *_answering(run.model.load_codec(None, notes.chat_template_kwargs), notes)]
+        lines += ["", *_answering(run.model.load_encoder(None, notes.chat_template_kwargs), notes)]
     # Only a string can hold a backtick here, and three would end the block.
     code = "\n".join(lines).replace("`", r"\x60")
     return (
@@ -48,7 +48,7 @@ def model_card(run: Run, notes: Notes, dtype: str, summary: dict[str, Any]) -> s
     )
 
 
-def _loading(run: Run, notes: Notes, dtype: str) -> list[str]:
+def _loading(run: RunSpec, notes: Notes, dtype: str) -> list[str]:
     kind = "SequenceClassification" if run.labels else "CausalLM"
     is_adapter = run.config.lora.rank > 0
     loader = f"AutoPeftModelFor{kind}" if is_adapter else f"AutoModelFor{kind}"
@@ -95,11 +95,11 @@ def _classifying(notes: Notes) -> list[str]:
     ]
 
 
-def _answering(codec: Codec, notes: Notes) -> list[str]:
+def _answering(encoder: ChatEncoder, notes: Notes) -> list[str]:
     inputs = ["inputs = tokenizer(prompt, return_tensors='pt')"]
     answer = ["answer = tokenizer.decode(written, skip_special_tokens=True)"]
     if notes.prompt_format != "text":
-        template = codec.template
+        template = encoder.template
         asked = template.fit(Row("", messages=question(QUESTION, notes.prompt_system))).messages
         # The question may have the system prompt joined to it.
         messages = repr(list(map(template.dialect.spelled, asked)))
@@ -119,7 +119,7 @@ def _answering(codec: Codec, notes: Notes) -> list[str]:
             "text = tokenizer.decode([token for token in written if token not in ends])",
             f"answer = text.split({mark!r})[-1].lstrip()  # without any reasoning",
         ]
-        if closing := codec.before_end(special=True):
+        if closing := encoder.before_end(special=True):
             answer.append(f"answer = answer.removesuffix({closing!r})")
     return [
         "prompt = 'Your text here'",

@@ -21,7 +21,7 @@ import cloudpickle
 from remotetune.cores import usable_cores
 from remotetune.errors import RemoteTuneError, TrainingError, WorkerLostError
 from remotetune.recipes.distributed.preemption import Stopped, handling_sigterm
-from remotetune.recipes.distributed.process_group import place_in_launch
+from remotetune.recipes.distributed.process_group import rank_and_world_size
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ def on_each_device(work: Callable[[Path | None], T], count: int) -> T:
 
 @contextlib.contextmanager
 def _started(folder: Path, index: int, count: int) -> Iterator[subprocess.Popen[bytes]]:
-    host, hosts = place_in_launch()
+    host, hosts = rank_and_world_size()
     cores = int(os.environ.get("OMP_NUM_THREADS", "0").partition(",")[0]) or usable_cores()
     variables = {
         "RANK": host * count + index,

@@ -8,10 +8,10 @@ import time
 from types import TracebackType
 from typing import Any, Self
 
-from remotetune.display.board import board
+from remotetune.display.board import new_display
 from remotetune.display.status import FINISHED, TRAINING, Points, Status
-from remotetune.recipes.output.checkpoint import State
-from remotetune.recipes.output.result import Line
+from remotetune.recipes.output.checkpoint import TrainState
+from remotetune.recipes.output.result import Metrics
 
 _SECONDS_BETWEEN_STATUSES = 0.2
 _SECONDS_BETWEEN_LINES = 5
@@ -21,7 +21,7 @@ _RECENT_STEPS = 30
 
 class Progress:
     def __init__(self) -> None:
-        self._board = board()
+        self._display = new_display()
         self._status = Status("")
         self._losses: Points = []
         self._eval_losses: Points = []
@@ -37,13 +37,13 @@ class Progress:
         if error is None:
             self._show(phase=FINISHED, seconds_left=None)
         with contextlib.suppress(OSError):
-            self._board.end()
+            self._display.end()
 
     def phase(self, name: str, *, in_passing: bool = False) -> None:
         """One that comes `in_passing`, between two steps, is not worth a line."""
         self._show(phase=name, line="" if in_passing else f"{name.capitalize()}...")
 
-    def begin(self, steps: int, state: State) -> None:
+    def begin(self, steps: int, state: TrainState) -> None:
         """Training starts, or goes on after the steps of `state`."""
         self._note(0, state.scores_before)
         for line in state.history:
@@ -51,7 +51,7 @@ class Progress:
         self._step_ends.append(time.monotonic())
         self._show(phase=TRAINING, step=state.step, steps=steps)
 
-    def stepped(self, state: State) -> None:
+    def stepped(self, state: TrainState) -> None:
         line, now, ends = state.history[-1], time.monotonic(), self._step_ends
         self._note(state.step, line)
         steps_left = self._status.steps - state.step
@@ -75,7 +75,7 @@ class Progress:
         elif now > self._shown_at + _SECONDS_BETWEEN_STATUSES:
             self._show()
 
-    def _note(self, step: int, scores: Line) -> None:
+    def _note(self, step: int, scores: Metrics) -> None:
         for name, points in (("loss", self._losses), ("eval_loss", self._eval_losses)):
             if name in scores:
                 self._status = dataclasses.replace(self._status, **{name: scores[name]})
@@ -84,7 +84,7 @@ class Progress:
 
     def _show(self, *, line: str = "", **changes: Any) -> None:
         self._status = dataclasses.replace(self._status, **changes)
-        self._board.show(
+        self._display.show(
             dataclasses.replace(
                 self._status, losses=self._losses, eval_losses=self._eval_losses, line=line
             )

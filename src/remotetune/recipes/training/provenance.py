@@ -9,7 +9,7 @@ from remotetune import urls
 from remotetune.recipes.models.notes import FORMER_MAX_LENGTH, Notes
 from remotetune.recipes.output.directory import FORMAT_VERSION
 from remotetune.recipes.output.run_identity import is_former
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.loop import Loop
 from remotetune.version import __version__
@@ -20,20 +20,20 @@ _PACKAGES = {
 }
 
 
-def stored_config(run: Run, loop: Loop) -> dict[str, Any]:
+def stored_config(run: RunSpec, loop: Loop) -> dict[str, Any]:
     """The settings, with what the run made of those that were left open."""
     # This file is meant to be shared, and a variable or an index's URL may be private.
     settings = run.config.model_dump(mode="json", exclude={"env", "requirements"})
-    engine, layout = loop.engine, loop.layout
+    engine, microbatcher = loop.engine, loop.microbatcher
     settings["engine"] = run.engine
     settings["model"] |= {"dtype": engine.dtype, "revision": run.model.base.revision}
-    settings["data"]["packing"] = layout.packing
+    settings["data"]["packing"] = microbatcher.packing
     if engine.initial:
         settings["lora"] |= {"rank": engine.initial.rank, "alpha": engine.initial.alpha}
     settings["train"] |= {
         "steps": loop.schedule.steps,
         "epochs": None,
-        "micro_batch_tokens": layout.bin_tokens,
+        "micro_batch_tokens": microbatcher.micro_batch_tokens,
     }
     locations = [(settings, "output"), (settings["model"], "adapter"), (settings["data"], "eval")]
     locations += [(source, "path") for source in (settings["data"], *settings["data"]["mix"])]
@@ -56,7 +56,7 @@ def stored_config(run: Run, loop: Loop) -> dict[str, Any]:
     }
 
 
-def notes(run: Run, task: Task) -> Notes:
+def notes(run: RunSpec, task: Task) -> Notes:
     """To be taken as the run starts, since the base's files may change while it trains."""
     config, is_dpo = run.config, run.config.task == "dpo"
     own: dict[str, Any] = {

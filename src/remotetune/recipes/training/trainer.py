@@ -14,48 +14,48 @@ from remotetune.recipes import engines, tasks, tracking
 from remotetune.recipes.config import example
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.distributed.preemption import Stopped, exit_as_terminated
-from remotetune.recipes.distributed.process_group import Team, place_on_host
+from remotetune.recipes.distributed.process_group import ProcessGroup, local_rank_and_size
 from remotetune.recipes.engines.base import Engine, EngineSetup
-from remotetune.recipes.engines.microbatching import Layout
+from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quiet
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.messages.oom import explaining_memory_errors
 from remotetune.recipes.models import export
 from remotetune.recipes.output import directory, sync
-from remotetune.recipes.output.bucket_lock import Lease
-from remotetune.recipes.output.checkpoint import Checkpoint, State
+from remotetune.recipes.output.bucket_lock import BucketLock
+from remotetune.recipes.output.checkpoint import Checkpoint, TrainState
 from remotetune.recipes.output.directory import OutputFolder
 from remotetune.recipes.output.push import push_result
-from remotetune.recipes.output.result import Line, TuningResult, finite
+from remotetune.recipes.output.result import Metrics, TuningResult, finite
 from remotetune.recipes.output.run_identity import is_former
 from remotetune.recipes.planning.fit import Fit
-from remotetune.recipes.planning.run_spec import Run
+from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training import artifacts, multiprocess, provenance
-from remotetune.recipes.training.checkpointer import Saver
+from remotetune.recipes.training.checkpointer import Checkpointer
 from remotetune.recipes.training.loop import Loop
 from remotetune.recipes.training.progress import Progress
 
 _TOKENS_SHOWN = 20
 
 
-def carry_out(run: Run, folder: OutputFolder) -> TuningResult:
+def train(run: RunSpec, folder: OutputFolder) -> TuningResult:
     """Of several processes, the first alone speaks and writes. All return its result."""
     count = engines.processes_on_host(run.engine, run.config)
     try:
         if count > 1:
-            return multiprocess.on_each_device(functools.partial(_take_part, run, folder), count)
-        return _take_part(run, folder)
+            return multiprocess.on_each_device(functools.partial(train_on_rank, run, folder), count)
+        return train_on_rank(run, folder)
     except Stopped:
         exit_as_terminated()
 
 
-def _take_part(run: Run, folder: OutputFolder, meeting: Path | None = None) -> TuningResult:
+def train_on_rank(run: RunSpec, folder: OutputFolder, meeting: Path | None = None) -> TuningResult:
     with contextlib.ExitStack() as stack:
         stack.enter_context(quiet(run.config.verbose))
-        team = engines.join(run.engine, run.config.device, meeting)
+        process_group = engines.join(run.engine, run.config.device, meeting)
         stack.enter_context(explaining_memory_errors())
-        if not team.leads:
+        if not process_group.is_main:
             folder = OutputFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         stack.enter_context(folder.explaining_a_full_disk())
@@ -67,43 +67,49 @@ def _take_part(run: Run, folder: OutputFolder, meeting: Path | None = None) -> T
                 return True
             when_there_is_room(lambda: claim.enter_context(folder.claimed()), notice)
             if folder.bucket:
-                claim.enter_context(Lease(folder.bucket))
+                claim.enter_context(BucketLock(folder.bucket))
             # Another run may have come and gone before the claim.
             sync.fetch(folder, run.identity, checkpoints=True)
             return bool(folder.check(run.identity))
 
         try:
-            if team.by_leader(is_finished):
-                team.by_leader(lambda: _merge_later(run, folder, claim))
+            if process_group.on_main(is_finished):
+                process_group.on_main(lambda: _merge_later(run, folder, claim))
             else:
                 with Progress() as progress:
-                    _train(run, folder, team, progress)
+                    _train(run, folder, process_group, progress)
         except Stopped:
             # Once one process has gone, a launcher soon ends the rest.
-            team.by_leader(claim.close)
+            process_group.on_main(claim.close)
             raise
-        return team.by_leader(lambda: _publish(run, folder))
+        return process_group.on_main(lambda: _publish(run, folder))
 
 
-def _merge_later(run: Run, folder: OutputFolder, claim: contextlib.ExitStack) -> None:
+def _merge_later(run: RunSpec, folder: OutputFolder, claim: contextlib.ExitStack) -> None:
     claim.close()
     if folder.lacks_merge(run.config):
         with folder.claimed():
             artifacts.merge(run, folder)
 
 
-def _publish(run: Run, folder: OutputFolder) -> TuningResult:
+def _publish(run: RunSpec, folder: OutputFolder) -> TuningResult:
     sync.publish(folder)
     result = folder.result()
     push_result(result, run.config.push_to_hub)
     return result
 
 
-def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> None:
-    saved = _last_checkpoint(folder, team)
-    run = run.as_begun(team.by_leader(lambda: folder.read(directory.CONFIG))) if saved else run
+def _train(
+    run: RunSpec, folder: OutputFolder, process_group: ProcessGroup, progress: Progress
+) -> None:
+    saved = _last_checkpoint(folder, process_group)
+    run = (
+        run.as_begun(process_group.on_main(lambda: folder.read(directory.CONFIG))) if saved else run
+    )
     # The hosts' clocks may show different days.
-    run = dataclasses.replace(run, model=run.model.dated(team.broadcast(run.model.template_date)))
+    run = dataclasses.replace(
+        run, model=run.model.dated(process_group.broadcast(run.model.template_date))
+    )
     config = run.config
     data = "the built-in example" if config.data.path == example.DATA else run.train_rows.facts.name
     notice(
@@ -114,22 +120,27 @@ def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> No
         notice(note)
     progress.phase("tokenizing")
     task = tasks.create(config, run.model, run.train_rows, run.eval_rows, run.labels)
-    Fit.of(run, task, engines.site(run.engine, config, team)).check()
+    Fit.of(run, task, engines.device_spec(run.engine, config, process_group)).check()
     progress.phase("loading")
     notes = provenance.notes(run, task)
     if not config.lora.rank:  # Fetched now, so that a hub that fails later costs no training.
         export.companions(run.model)
-    engine = _load_engine(run, task, team)
-    layout = Layout.choose(engine, config, task.run_lengths, team, paired=task.paired)
-    loop = Loop(engine, task, layout, config, progress)
+    engine = _load_engine(run, task, process_group)
+    microbatcher = Microbatcher.choose(
+        engine, config, task.sequence_lengths, process_group, paired=task.paired
+    )
+    loop = Loop(engine, task, microbatcher, config, progress)
     settings = provenance.stored_config(run, loop)
     if saved:
         if task.state() and run.begun and is_former(run.begun["identity"]):
             # Its reference was scored on tokens that the template may now give otherwise.
-            task.begin(engine, layout, loop.batches(0, loop.schedule.steps_per_epoch))
+            task.begin(engine, microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
         else:
             task.restore(saved.task)
-        engine.restore(team.lend(saved.weights), team.lend(saved.optimizer))
+        engine.restore(
+            process_group.broadcast_tensors(saved.weights),
+            process_group.broadcast_tensors(saved.optimizer),
+        )
         state, saved = saved.state, None  # Its arrays may be as large as the model.
         loop.evaluate_if_due(state)
         when_there_is_room(lambda: folder.rewind(state), notice)
@@ -137,27 +148,29 @@ def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> No
     else:
         folder.set_aside_unfinished()
         when_there_is_room(lambda: folder.write(directory.CONFIG, settings), notice)
-        team.by_leader(lambda: sync.publish(folder))  # A bucket that cannot be written shows now.
+        process_group.on_main(
+            lambda: sync.publish(folder)
+        )  # A bucket that cannot be written shows now.
         state = _begin(run, loop)
 
     def snapshot() -> Checkpoint:
-        return Checkpoint(state, engine.trained(), engine.moments(), task.state())
+        return Checkpoint(state, engine.trainable_state(), engine.optimizer_state(), task.state())
 
-    with tracking.Trackers(config, settings, state, folder, team) as trackers:
+    with tracking.Trackers(config, settings, state, folder, process_group) as trackers:
 
-        def record(line: Line) -> None:
+        def record(line: Metrics) -> None:
             folder.record(line)
             trackers.log(line)
 
         with (
-            loop.layout.stop.watching(),
-            Saver(folder, state, snapshot, config, team) as saver,
+            loop.microbatcher.stop.watching(),
+            Checkpointer(folder, state, snapshot, config, process_group) as saver,
         ):
             loop.run(state, record, saver, folder.path / directory.PROFILE)
         # Saved before anything else can fail.
         progress.phase("saving")
         artifacts.save_weights(run, loop, notes, folder)
-        team.by_leader(lambda: sync.try_publishing(folder))
+        process_group.on_main(lambda: sync.try_publishing(folder))
         answers = _answers(loop)
 
         def conclude() -> None:
@@ -171,10 +184,10 @@ def _train(run: Run, folder: OutputFolder, team: Team, progress: Progress) -> No
             finally:
                 sync.try_publishing(folder)
 
-        team.by_leader(conclude)
+        process_group.on_main(conclude)
 
 
-def _last_checkpoint(folder: OutputFolder, team: Team) -> Checkpoint | None:
+def _last_checkpoint(folder: OutputFolder, process_group: ProcessGroup) -> Checkpoint | None:
     """Only the first process gets its weights and moments."""
     loaded: list[Checkpoint] = []
 
@@ -182,32 +195,32 @@ def _last_checkpoint(folder: OutputFolder, team: Team) -> Checkpoint | None:
         loaded.extend(filter(None, [folder.checkpoints.load()]))
         return dataclasses.replace(loaded[0], weights={}, optimizer={}) if loaded else None
 
-    shared = team.by_leader(load)
+    shared = process_group.on_main(load)
     return loaded[0] if loaded else shared
 
 
-def _begin(run: Run, loop: Loop) -> State:
-    task, engine, layout = loop.task, loop.engine, loop.layout
+def _begin(run: RunSpec, loop: Loop) -> TrainState:
+    task, engine, microbatcher = loop.task, loop.engine, loop.microbatcher
     used = engine.memory().used_bytes
-    run_id = layout.team.broadcast(os.urandom(8).hex())
+    run_id = microbatcher.process_group.broadcast(os.urandom(8).hex())
     loop.progress.phase("evaluating", in_passing=not task.held_out)
-    scores = task.begin(engine, layout, loop.batches(0, loop.schedule.steps_per_epoch))
+    scores = task.begin(engine, microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
     if scores:
         notice(f"Before tuning, the eval loss is {scores['eval_loss']:.4f}.")
     answers = dict(zip((prompt.shown for prompt in task.prompts), _answers(loop), strict=True))
-    return State(run_id, run.model.repository.revision, finite(scores), answers, used)
+    return TrainState(run_id, run.model.repository.revision, finite(scores), answers, used)
 
 
 def _answers(loop: Loop) -> list[str]:
     if loop.task.prompts:
         loop.progress.phase("sampling")
-    return loop.task.answers(loop.engine, loop.layout)
+    return loop.task.answers(loop.engine, loop.microbatcher)
 
 
-def _load_engine(run: Run, task: Task, team: Team) -> Engine:
+def _load_engine(run: RunSpec, task: Task, process_group: ProcessGroup) -> Engine:
     config, make_adapter = run.config, functools.partial(run.make_adapter, task.training)
     engine = engines.load(
-        run.engine, EngineSetup(run.model, make_adapter, config, run.labels, team)
+        run.engine, EngineSetup(run.model, make_adapter, config, run.labels, process_group)
     )
     stored = config.model.quantize if config.model.quantize != "none" else engine.dtype
     notice(
@@ -220,13 +233,13 @@ def _load_engine(run: Run, task: Task, team: Team) -> Engine:
     if engine.initial and (others := [n for n in engine.initial.tokens if n not in new]):
         shown = " ".join(run.model.tokenizer.convert_ids_to_tokens(others[:_TOKENS_SHOWN]))
         notice(f"The embeddings of {shown} are trained too, since the base never trained them.")
-    _describe_mesh(run, engine, team)
+    _describe_mesh(run, engine, process_group)
     return engine
 
 
-def _describe_mesh(run: Run, engine: Engine, team: Team) -> None:
+def _describe_mesh(run: RunSpec, engine: Engine, process_group: ProcessGroup) -> None:
     sizes, rows = engine.mesh, run.config.train.batch_size
-    hosts = max(1, team.size // place_on_host()[1])
+    hosts = max(1, process_group.size // local_rank_and_size()[1])
     if sizes.devices > 1:
         notice(
             f"The mesh is {sizes}, on {sizes.devices} devices{f' of {hosts} hosts' * (hosts > 1)}. "
@@ -234,9 +247,9 @@ def _describe_mesh(run: Run, engine: Engine, team: Team) -> None:
         )
     if not mesh.splits_heads(run.model, sizes.tp):
         notice(f"tp={sizes.tp} does not divide the attention heads, so it splits only the MLPs.")
-    if sizes.lanes > rows:
+    if sizes.dp_size > rows:
         notice(
-            f"Warning: the mesh takes {sizes.lanes} rows at once, and a step has {rows}. "
+            f"Warning: the mesh takes {sizes.dp_size} rows at once, and a step has {rows}. "
             "Raise train.batch_size to give every device work."
         )
     if (idle := engine.device.on_host - sizes.devices // hosts) > 0:

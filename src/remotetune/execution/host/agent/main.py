@@ -27,9 +27,9 @@ from remotetune.execution.host.system import slurm_commands, warm_pool
 from remotetune.execution.host.system.hardware import Chip, find_chips
 from remotetune.execution.jobs import outputs, protocol, secret_split
 from remotetune.execution.jobs.failures import Failure
-from remotetune.execution.jobs.protocol import JobStatus, Packages, Spec, State, Variables
+from remotetune.execution.jobs.protocol import EnvVars, JobState, JobStatus, Packages, Spec
 from remotetune.execution.storage import atomic, locks
-from remotetune.execution.storage.file_service import Disk, Entry
+from remotetune.execution.storage.file_service import Entry, FileService
 from remotetune.execution.transport import interpreter, rpc
 
 # Every caller and every new connection waits for this module, so it imports little at first.
@@ -53,7 +53,7 @@ def main() -> None:
     rpc.serve_streams(agent, sys.stdin.buffer, sys.stdout.buffer)
 
 
-class Agent(Disk):
+class Agent(FileService):
     def __init__(self, home: Path, environ: Mapping[str, str], *, is_login: bool = False) -> None:
         """`is_login` says that the caller has logged in for this, and will log out."""
         super().__init__(home)
@@ -102,9 +102,7 @@ class Agent(Disk):
         if listener := self._listeners.pop(location, None):
             listener.close()
 
-    def join(
-        self, addresses: list[tuple[str, int]], key: bytes, variables: Variables | None
-    ) -> None:
+    def join(self, addresses: list[tuple[str, int]], key: bytes, variables: EnvVars | None) -> None:
         """Start a node for a job on another host. With no variables, only try the connection."""
         from remotetune.execution.host.supervisor.allocators import ssh
 
@@ -118,7 +116,7 @@ class Agent(Disk):
     def leave_pad(self, location: str, pad: bytes) -> None:
         Path(location, secret_split.PAD).write_bytes(pad)
 
-    def hand_over(self, location: str, variables: Variables | str) -> bool:
+    def hand_over(self, location: str, variables: EnvVars | str) -> bool:
         """Give the job to warm workers, if any wait for its like. Text is sealed variables."""
         folder = Path(location)
         if (folder / protocol.STATE).exists():
@@ -133,7 +131,7 @@ class Agent(Disk):
     def free_chips(self) -> None:
         warm_pool.dismiss(self._home, with_chips=True)
 
-    def launch(self, location: str, variables: Variables, keys: Sequence[bytes] = ()) -> None:
+    def launch(self, location: str, variables: EnvVars, keys: Sequence[bytes] = ()) -> None:
         """Start the supervisor, with a key for each other host."""
         if os.path.exists(Path(location, protocol.STATE)):
             return
@@ -145,7 +143,7 @@ class Agent(Disk):
             message = (variables, list(zip(links, keys, strict=True)))
             self._start(self.shelter(), Path(location), "main", message, links)
 
-    def submit(self, location: str, variables: Variables, options: list[str]) -> None:
+    def submit(self, location: str, variables: EnvVars, options: list[str]) -> None:
         """Have the job queued on Slurm."""
         if os.path.exists(Path(location, protocol.STATE)):
             return
@@ -161,26 +159,26 @@ class Agent(Disk):
     def entrypoint(self, location: str, pad: bytes, request: str) -> list[str]:
         """The command with which Ray starts the supervisor."""
         self.leave_pad(location, pad)
-        State(JobStatus.QUEUED).save(Path(location, protocol.STATE))
+        JobState(JobStatus.QUEUED).save(Path(location, protocol.STATE))
         arguments = (location, self._environ["REMOTETUNE_RAY_PYTHON"], request)
         return interpreter.python_command(
             "remotetune.execution.host.supervisor.allocators.ray", *arguments
         )
 
-    def state(self, location: str) -> State:
+    def state(self, location: str) -> JobState:
         return job_state.state(Path(location), self._queue)
 
     def exists(self, location: str) -> bool:
         return os.path.isdir(location)
 
-    def give_up(self, location: str, failure: Failure) -> State:
+    def give_up(self, location: str, failure: Failure) -> JobState:
         return job_state.give_up(Path(location), failure)
 
     def stop(self, location: str) -> None:
         Path(location, protocol.CANCEL).touch()
         if os.path.exists(Path(location, slurm_commands.NUMBER)):
             # A finished job's allocation may be running the next.
-            if State.load(Path(location, protocol.STATE)).finished:
+            if JobState.load(Path(location, protocol.STATE)).finished:
                 return
             with contextlib.suppress(TargetError):  # It may just have ended.
                 slurm_commands.cancel(Path(location))
@@ -210,7 +208,7 @@ class Agent(Disk):
         cleanup = Cleanup(self._home, seconds=seconds, dry_run=dry_run)
         return cleanup.run(self.state, force=force)
 
-    def rehearse(self, packages: Packages, variables: Variables) -> None:
+    def rehearse(self, packages: Packages, variables: EnvVars) -> None:
         from remotetune.execution.host.node.installer import Installer
 
         Installer(self._home, packages, variables, self._environ).rehearse()
@@ -233,7 +231,7 @@ class Agent(Disk):
         with locks.holding(folder / protocol.SUPERVISOR_LOG) as errors:
             if (folder / protocol.STATE).exists():  # A warm worker had it before a reconnection.
                 return None
-            State(JobStatus.QUEUED).save(folder / protocol.STATE)
+            JobState(JobStatus.QUEUED).save(folder / protocol.STATE)
             return self._detach(shelter, command, message, errors.fileno(), links)
 
     def _detach(

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from remotetune.errors import RemoteTuneError
 from remotetune.execution.jobs import outputs, protocol
-from remotetune.execution.jobs.protocol import Spec, State
+from remotetune.execution.jobs.protocol import JobState, Spec
 from remotetune.execution.storage import digests, locks
-from remotetune.execution.storage.blob_store import Shelf
+from remotetune.execution.storage.blob_store import BlobStore
 
 # A folder with no state is an upload, which a slow connection may keep going for this long.
 _UPLOAD_SECONDS = 24 * 3600
@@ -54,7 +54,7 @@ class Cleanup:
         self._counted: set[int] = set()
         self._result = Pruned()
 
-    def run(self, state: Callable[[str], State], *, force: Force) -> Pruned:
+    def run(self, state: Callable[[str], JobState], *, force: Force) -> Pruned:
         remaining = []
         ranks = list(self._home.glob("ranks/*"))
         if isinstance(force, list):  # A rank's folder is named ID-RANK.
@@ -73,7 +73,7 @@ class Cleanup:
             self._remove(path for path in copies if self._is_old(path, at_least=_UPLOAD_SECONDS))
         return self._result
 
-    def _remove_job(self, folder: Path, state: Callable[[str], State], force: Force) -> bool:
+    def _remove_job(self, folder: Path, state: Callable[[str], JobState], force: Force) -> bool:
         stored = folder / protocol.STATE
         due = is_named(folder.name, force) or self._is_old(stored if stored.exists() else folder)
         if not due or not _has_ended(folder, state):
@@ -97,19 +97,19 @@ class Cleanup:
                     self._remove([ready, folder] if ready.exists() else [folder])
 
     def _remove_content(self, needed: set[str]) -> None:
-        shelf = Shelf(self._home)
-        manifests = {path.stem: path for path in shelf.path.glob("*.json")}
+        store = BlobStore(self._home)
+        manifests = {path.stem: path for path in store.path.glob("*.json")}
         kept = {
             name for name, path in manifests.items() if name in needed or not self._is_old(path)
         }
-        blobs = {blob for digest in kept for blob in shelf.manifest(digest).values()}
+        blobs = {blob for digest in kept for blob in store.manifest(digest).values()}
         # A blob's own time is its stamp. Its change time is when it last arrived or was linked.
         loose = [
             path
-            for path in shelf.blobs.glob("[!.]*")
+            for path in store.blobs.glob("[!.]*")
             if path.name not in blobs and path.stat().st_ctime <= self._before
         ]
-        sets = (path for path in shelf.path.glob("[!.]*") if path != shelf.blobs)
+        sets = (path for path in store.path.glob("[!.]*") if path != store.blobs)
         self._remove([*(path for path in sets if path.stem.partition("-")[0] not in kept), *loose])
 
     def _is_old(self, path: Path, at_least: float = 0) -> bool:
@@ -129,7 +129,7 @@ class Cleanup:
                 path.unlink()
 
 
-def _has_ended(folder: Path, state: Callable[[str], State]) -> bool:
+def _has_ended(folder: Path, state: Callable[[str], JobState]) -> bool:
     if folder.parent.name == "ranks":
         return not locks.is_held(folder / protocol.SUPERVISOR_LOG)
     if not (folder / protocol.STATE).exists():

@@ -33,9 +33,9 @@ from remotetune.execution.host.supervisor.main import supervise
 from remotetune.execution.jobs import failures, protocol
 from remotetune.execution.jobs.failures import Failure
 from remotetune.execution.jobs.logs import notice
-from remotetune.execution.jobs.protocol import JobStatus, State, Variables
+from remotetune.execution.jobs.protocol import EnvVars, JobState, JobStatus
 from remotetune.execution.storage import atomic
-from remotetune.execution.storage.blob_store import Shelf
+from remotetune.execution.storage.blob_store import BlobStore
 
 # Where the kubelet shows the job's Secret.
 SECRET = Path("/var/run/secrets/remotetune")
@@ -99,7 +99,7 @@ class _Pod:
     def _lead(self, own: Pod) -> None:
         self._job.put(HOLDER, own.uid.encode())
         was_running = self._job.state().status == JobStatus.RUNNING
-        self._job.publish(State(JobStatus.QUEUED, message="its pods to fetch its files"))
+        self._job.publish(JobState(JobStatus.QUEUED, message="its pods to fetch its files"))
         folder = atomic.private(self._home / "jobs", self._job.id)
         publisher = Publisher(self._job, folder)
         publisher.restore()
@@ -111,10 +111,10 @@ class _Pod:
         variables, key = self._prepare()
         # Before the attempt, so that a pod which is lost in the queue uses none up.
         links = self._await_peers(own, key)
-        fleet = gke.PodFleet(self._job, self.workload, publisher, links)
+        allocator = gke.PodAllocator(self._job, self.workload, publisher, links)
         publisher.start(while_running=self.workload.renew)
         with contextlib.suppress(SystemExit):
-            supervise(folder, variables, fleet)
+            supervise(folder, variables, allocator)
         if not publisher.finish().finished:
             _make_way()
 
@@ -141,14 +141,14 @@ class _Pod:
             time.sleep(0.1)
         _make_way()
 
-    def _prepare(self) -> tuple[Variables, bytes]:
+    def _prepare(self) -> tuple[EnvVars, bytes]:
         for digest in self._spec.content:
-            uploads.fetch(self._job.bucket, digest, Shelf(self._home))
+            uploads.fetch(self._job.bucket, digest, BlobStore(self._home))
         for name, folder in _DRIVER.items():
             if os.path.isdir(folder):
                 os.environ[name] = os.pathsep.join(filter(None, [os.getenv(name), folder]))
         os.environ["REMOTETUNE_UV"] = shutil.which("uv") or self._fetch_uv()
-        return Variables.from_json((SECRET / VARIABLES).read_bytes()), (SECRET / KEY).read_bytes()
+        return EnvVars.from_json((SECRET / VARIABLES).read_bytes()), (SECRET / KEY).read_bytes()
 
     def _fetch_uv(self) -> str:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", self._home / "tools"]

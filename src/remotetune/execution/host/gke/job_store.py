@@ -15,7 +15,7 @@ from typing import IO, Any, TypeVar
 from remotetune.errors import JobNotFoundError
 from remotetune.execution.host.gke.bucket import Bucket
 from remotetune.execution.jobs import failures, protocol
-from remotetune.execution.jobs.protocol import Message, Progress, Spec, State
+from remotetune.execution.jobs.protocol import JobState, Message, Progress, Spec
 from remotetune.execution.storage.file_service import Entry
 from remotetune.execution.transport import transfer
 
@@ -97,10 +97,10 @@ class StoredJob:
     def is_cancelled(self) -> bool:
         return self.get(protocol.CANCEL) is not None
 
-    def state(self) -> State:
+    def state(self) -> JobState:
         return self._state_in(self.get(protocol.STATE))
 
-    def publish(self, state: State) -> State:
+    def publish(self, state: JobState) -> JobState:
         """Any pod or caller may conclude a job. The first conclusion stands, and is returned."""
         standing = self.bucket.put_unless(
             self.key(protocol.STATE), state.to_json(), lambda held: self._state_in(held).finished
@@ -120,8 +120,8 @@ class StoredJob:
             "  Kinetic's bucket keeps an object for 30 days."
         )
 
-    def _state_in(self, raw: bytes | None) -> State:
-        return State.from_json(raw) if raw else failures.removed(self.location).as_state()
+    def _state_in(self, raw: bytes | None) -> JobState:
+        return JobState.from_json(raw) if raw else failures.removed(self.location).as_state()
 
     def _required(self, kind: type[M], name: str) -> M:
         if (raw := self.get(name)) is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from remotetune.execution.host.gke.bucket import together
 from remotetune.execution.host.gke.job_store import FILES, OUTPUTS, File, Outputs, StoredJob
 from remotetune.execution.jobs import outputs, protocol
-from remotetune.execution.storage.file_service import Disk, Entry
+from remotetune.execution.storage.file_service import Entry, FileService
 
 # How long a replaced file stays, for a download that has already read its name.
 _LINGER_SECONDS = 120
@@ -20,7 +20,7 @@ class OutputCopy:
     def __init__(self, job: StoredJob, folder: Path) -> None:
         self._job = job
         self._folder = folder
-        self._disk = Disk(folder.parents[1])
+        self._disk = FileService(folder.parents[1])
         self._stored = Outputs()
         self._copied: Tree | None = None
         # For each hash in the bucket, when a file last had it.

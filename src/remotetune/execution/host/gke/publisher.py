@@ -13,7 +13,7 @@ from remotetune.execution.host.gke.job_store import StoredJob
 from remotetune.execution.host.gke.output_copy import OutputCopy
 from remotetune.execution.host.supervisor.attempt import MIRROR_SECONDS
 from remotetune.execution.jobs import protocol
-from remotetune.execution.jobs.protocol import JobStatus, State
+from remotetune.execution.jobs.protocol import JobState, JobStatus
 
 _LOG_SECONDS = 0.5
 _CANCEL_SECONDS = 5
@@ -47,7 +47,7 @@ class Publisher:
             self._log_end = log.tell()
 
     def start(self, while_running: Callable[[], object]) -> None:
-        running = State(JobStatus.RUNNING).to_json()
+        running = JobState(JobStatus.RUNNING).to_json()
         self._repeat(_LOG_SECONDS, self.flush)
         self._repeat(MIRROR_SECONDS, self._output.update)
         # For a caller that could reach the bucket, and not the cluster.
@@ -62,7 +62,7 @@ class Publisher:
             self._send(protocol.STATE, self._publish_unfinished)
             self._send_log(end)
 
-    def finish(self) -> State:
+    def finish(self) -> JobState:
         """The state goes last, so that whoever sees it final finds all the rest."""
         self._done.set()
         self.flush()
@@ -74,7 +74,7 @@ class Publisher:
                 self._job.bucket.upload(
                     self._job.key(name), file, (self._folder / name).stat().st_size
                 )
-        return self._job.publish(State.load(self._folder / protocol.STATE))
+        return self._job.publish(JobState.load(self._folder / protocol.STATE))
 
     def _repeat(self, seconds: float, action: Callable[[], object]) -> None:
         """Until `finish`. What takes long is done less often, and what fails is tried again."""
@@ -104,7 +104,7 @@ class Publisher:
             self._sent[name] = raw
 
     def _publish_unfinished(self, raw: bytes) -> None:
-        if not (state := State.from_json(raw)).finished:
+        if not (state := JobState.from_json(raw)).finished:
             self._job.publish(state)
 
     def _send_log(self, end: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from remotetune.errors import TargetError
 from remotetune.execution.host.gke.bucket import Bucket, Stored, together
 from remotetune.execution.storage import digests
-from remotetune.execution.storage.blob_store import Part, Shelf
+from remotetune.execution.storage.blob_store import BlobStore, Part
 from remotetune.execution.transport import transfer
 
 _SETS = "remotetune/content/sets"
@@ -42,19 +42,19 @@ def stage(bucket: Bucket, files: digests.Files) -> str:
     raise transfer.changing(files, listed)
 
 
-def fetch(bucket: Bucket, digest: str, shelf: Shelf) -> None:
+def fetch(bucket: Bucket, digest: str, store: BlobStore) -> None:
     def receive(blob: str) -> None:
-        bucket.download(f"{_BLOBS}/{blob.removesuffix('x')}", shelf.partial(blob))
-        shelf.receive([Part(blob, shelf.partial(blob).stat().st_size, b"", is_last=True)])
+        bucket.download(f"{_BLOBS}/{blob.removesuffix('x')}", store.partial(blob))
+        store.receive([Part(blob, store.partial(blob).stat().st_size, b"", is_last=True)])
 
     try:
         listed = _manifest(bucket, f"{_SETS}/{digest}")
-        together(receive, shelf.wanted(listed))
+        together(receive, store.wanted(listed))
     except FileNotFoundError as error:
         raise TargetError(
             f"a file that was sent for it has gone: {error}.\n  Submit it again."
         ) from None
-    shelf.keep(listed)
+    store.keep(listed)
 
 
 def unused(bucket: Bucket, needed: Collection[str], before: float) -> list[list[Stored]]:

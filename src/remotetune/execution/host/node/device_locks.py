@@ -13,7 +13,7 @@ from remotetune.execution.jobs.protocol import Claim
 LOCKS = Path("/tmp")
 
 
-class Claims:
+class DeviceLocks:
     """The chips that this process holds. They are free again when it ends."""
 
     def __init__(self, claim: Claim, visible: str | None) -> None:

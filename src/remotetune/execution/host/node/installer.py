@@ -17,10 +17,10 @@ from pathlib import Path
 
 from remotetune.errors import InstallError
 from remotetune.execution.host.node import package_indexes, torch_builds
-from remotetune.execution.jobs.protocol import READY, Packages, Variables
+from remotetune.execution.jobs.protocol import READY, EnvVars, Packages
 from remotetune.execution.jobs.secrets import Masker
 from remotetune.execution.storage import atomic, digests, locks
-from remotetune.execution.storage.blob_store import Shelf
+from remotetune.execution.storage.blob_store import BlobStore
 from remotetune.execution.transport import interpreter
 
 
@@ -29,7 +29,7 @@ class Installer:
         self,
         home: Path,
         packages: Packages,
-        variables: Variables,
+        variables: EnvVars,
         environ: Mapping[str, str],
         *,
         layered: bool = False,
@@ -152,7 +152,7 @@ class Installer:
         self, folder: Path, scratch: Path, lines: list[str], flags: tuple[str, ...]
     ) -> None:
         for digest in self._packages.content:
-            staged = Shelf(self._home).folder(digest)
+            staged = BlobStore(self._home).folder(digest)
             if staged and not (scratch / digest).exists():  # A build writes beside its source.
                 digests.copy(digests.everything(staged), scratch / digest)
         requirements, constraints = scratch / "requirements.txt", scratch / "constraints.txt"

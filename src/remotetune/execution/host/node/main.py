@@ -17,15 +17,15 @@ from typing import IO, TYPE_CHECKING
 
 from remotetune.errors import TargetError
 from remotetune.execution.host.node import workdir_cleanup, worker_process
-from remotetune.execution.host.node.device_locks import Claims
+from remotetune.execution.host.node.device_locks import DeviceLocks
 from remotetune.execution.host.node.script_outputs import WrittenFiles
 from remotetune.execution.host.node.worker_process import WorkerProcess
 from remotetune.execution.host.system import process_tree, rendezvous, warm_pool
 from remotetune.execution.jobs import outputs, protocol
 from remotetune.execution.jobs.failures import RankEnd
-from remotetune.execution.jobs.protocol import AttemptFolder, Briefing, Report, Spec, Variables
+from remotetune.execution.jobs.protocol import AttemptFolder, EnvVars, Report, Spec, WorkerRequest
 from remotetune.execution.storage import atomic, digests, locks
-from remotetune.execution.storage.file_service import Disk
+from remotetune.execution.storage.file_service import FileService
 from remotetune.execution.transport import interpreter, rpc
 from remotetune.full_disk import when_there_is_room
 from remotetune.installation import PACKAGE
@@ -39,7 +39,7 @@ EXIT_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankDir:
     """Where a rank works. If `shared`, that is the job's own folder, and nothing is copied."""
 
     host: str
@@ -68,13 +68,13 @@ def in_charge(node: "Node") -> Iterator[None]:
         process_tree.end(GRACE_SECONDS)
 
 
-class Node(Disk):
-    def __init__(self, home: Path, variables: Variables | None = None) -> None:
+class Node(FileService):
+    def __init__(self, home: Path, variables: EnvVars | None = None) -> None:
         super().__init__(home)
-        self._variables = variables or Variables({}, {})
+        self._variables = variables or EnvVars({}, {})
         self._holding = contextlib.ExitStack()
         self._installer: Installer | None = None
-        self._claims: Claims | None = None
+        self._claims: DeviceLocks | None = None
         self._worker: WorkerProcess | None = None
         # The worker between two jobs, and the files that it has loaded code from.
         self._waiting: WorkerProcess | None = None
@@ -83,7 +83,7 @@ class Node(Disk):
         self._shutting_down = False
         self._moved = 0
 
-    def enter(self, spec: Spec, rank: int, mark: str, variables: Variables | None) -> Seat:
+    def enter(self, spec: Spec, rank: int, mark: str, variables: EnvVars | None) -> RankDir:
         """`mark` names a file that the supervisor has just made in the job's folder."""
         self._spec, self._rank = spec, rank
         self._installer = self._written = None
@@ -95,7 +95,7 @@ class Node(Disk):
             self._holding.close()
             self._holding.enter_context(locks.holding(self._folder / protocol.SUPERVISOR_LOG))
             spec.save(self._folder / protocol.SPEC)
-        return Seat(platform.node(), str(self._folder), shared)
+        return RankDir(platform.node(), str(self._folder), shared)
 
     def install(self) -> bool:
         """Start on the environment, and say whether it is ready."""
@@ -116,7 +116,7 @@ class Node(Disk):
         """Try to take the rank's chips."""
         if not self._spec.claim:
             return True
-        self._claims = self._claims or Claims(
+        self._claims = self._claims or DeviceLocks(
             self._spec.claim, self._variables.plain.get("CUDA_VISIBLE_DEVICES")
         )
         if not (taken := self._claims.take()):
@@ -150,12 +150,10 @@ class Node(Disk):
             worker.dismiss(EXIT_SECONDS)
             worker.finish(GRACE_SECONDS)
 
-    def meeting_point(self, address: str) -> rendezvous.MeetingPoint:
+    def meeting_point(self, address: str) -> rendezvous.Rendezvous:
         return rendezvous.meeting_point(address)
 
-    def start(
-        self, number: int, meeting: rendezvous.MeetingPoint, address: str, output: str
-    ) -> None:
+    def start(self, number: int, meeting: rendezvous.Rendezvous, address: str, output: str) -> None:
         spec, rank = self._spec, self._rank
         self._attempt, self._output = AttemptFolder(self._folder, number), Path(output)
         python, environ = self._interpreter()
@@ -174,7 +172,9 @@ class Node(Disk):
         folders = {digest: str(path) for digest, path in places.items()}
         secrets = self._variables.secret, self._variables.stray
         worker.brief(
-            Briefing(str(self._folder), number, rank, environ, *secrets, folders, output, address)
+            WorkerRequest(
+                str(self._folder), number, rank, environ, *secrets, folders, output, address
+            )
         )
         self._worker, self._waiting = worker, None
 
@@ -233,7 +233,7 @@ class Node(Disk):
         digests.copy(self._project, self._attempt.work(self._rank))
 
     def _staged(self, digest: str) -> Path:
-        if folder := self._shelf.folder(digest):
+        if folder := self._store.folder(digest):
             return folder
         raise TargetError(
             "a file that was sent for it has since been overwritten by a job, or pruned.\n"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from remotetune.execution.host.system import process_tree
 from remotetune.execution.jobs.logs import Piece, Stream
-from remotetune.execution.jobs.protocol import Briefing
+from remotetune.execution.jobs.protocol import WorkerRequest
 from remotetune.execution.jobs.secrets import Masker
 
 VMSTAT = Path("/proc/vmstat")
@@ -48,13 +48,13 @@ class WorkerProcess:
         for stream, pipe in (("stdout", process.stdout), ("stderr", process.stderr)):
             self._selector.register(pipe, selectors.EVENT_READ, stream)
 
-    def brief(self, briefing: Briefing) -> None:
+    def brief(self, request: WorkerRequest) -> None:
         """Start a call."""
         self._kills, self._counted_at = [memory_kills()] * 3, time.monotonic()
-        self._secrets.update(briefing.secret.values(), briefing.stray.values())
+        self._secrets.update(request.secret.values(), request.stray.values())
         for stream in ("stdout", "stderr"):
-            self._pipes[stream] = _Pipe(briefing.rank, stream, self._secrets)
-        self._tell(briefing.to_json())
+            self._pipes[stream] = _Pipe(request.rank, stream, self._secrets)
+        self._tell(request.to_json())
 
     def dismiss(self, seconds: float) -> None:
         """Let a waiting worker exit by itself, and so run its exit handlers."""

@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from remotetune.execution.host.node.main import EXIT_SECONDS, GRACE_SECONDS, Node, Seat
-from remotetune.execution.host.supervisor.allocators.base import Member, Wait
+from remotetune.execution.host.node.main import EXIT_SECONDS, GRACE_SECONDS, Node, RankDir
+from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, Wait
 from remotetune.execution.host.supervisor.job_log import JobLog
 from remotetune.execution.jobs import protocol
 from remotetune.execution.jobs.failures import Failure, RankEnd, diagnose
 from remotetune.execution.jobs.logs import notice
-from remotetune.execution.jobs.protocol import AttemptFolder, Spec, Variables
+from remotetune.execution.jobs.protocol import AttemptFolder, EnvVars, Spec
 from remotetune.execution.storage import digests
-from remotetune.execution.storage.blob_store import Shelf
-from remotetune.execution.storage.file_service import Disk
+from remotetune.execution.storage.blob_store import BlobStore
+from remotetune.execution.storage.file_service import FileService
 from remotetune.execution.transport import rpc, transfer
 from remotetune.full_disk import when_there_is_room
 
@@ -38,7 +38,7 @@ Interruption = Callable[[], Failure | None]
 class _Rank:
     node: Node
     address: str
-    seat: Seat
+    rank_dir: RankDir
     # The name of its output folder, both in its seat and in the job's folder.
     output: str
 
@@ -57,24 +57,24 @@ class Attempt:
         self._spec = spec
         self._log = log
         self._home = folder.job.parents[1]
-        self._disk = Disk(self._home)
+        self._disk = FileService(self._home)
         self._ranks: list[_Rank] = []
         self._ends = [RankEnd(rank, None, None) for rank in range(spec.hosts)]
         # Whether every worker has stayed for the next job.
         self.is_warm = False
 
-    def prepare(self, members: Sequence[Member], variables: Variables, wait: Wait) -> None:
-        when_there_is_room(lambda: self._seat(members, variables))
+    def prepare(self, members: Sequence[AllocatedNode], variables: EnvVars, wait: Wait) -> None:
+        when_there_is_room(lambda: self._rank_dir(members, variables))
         for rank in self._ranks:
-            if not rank.seat.shared:
+            if not rank.rank_dir.shared:
                 pause = functools.partial(wait, "its files to reach every host")
                 when_there_is_room(functools.partial(self._equip, rank, pause))
         while not all([rank.node.install() for rank in self._ranks]):  # noqa: C419
             wait(protocol.INSTALLING)
         # All jobs take hosts in one order, so that no two hold what the other waits for.
-        for rank in sorted(self._ranks, key=lambda rank: (rank.seat.host, rank.address)):
+        for rank in sorted(self._ranks, key=lambda rank: (rank.rank_dir.host, rank.address)):
             while not rank.node.claim():
-                wait(f"another job to free the accelerator of {rank.seat.host}")
+                wait(f"another job to free the accelerator of {rank.rank_dir.host}")
                 time.sleep(0.1)
 
     def run(self, interruption: Interruption) -> Failure | None:
@@ -87,7 +87,7 @@ class Attempt:
         keep = False
         try:
             for rank in self._ranks:
-                output = f"{rank.seat.folder}/{rank.output}"
+                output = f"{rank.rank_dir.folder}/{rank.output}"
                 rank.node.start(self._folder.number, meeting, rank.address, output)
             with self._mirroring():
                 failure = self._watch(interruption)
@@ -113,11 +113,11 @@ class Attempt:
             with self._minding(number):
                 rank.node.leave()
 
-    def _seat(self, members: Sequence[Member], variables: Variables) -> None:
+    def _rank_dir(self, members: Sequence[AllocatedNode], variables: EnvVars) -> None:
         mark = self._folder.job / f".mark-{os.urandom(8).hex()}"
         mark.touch()
         try:
-            seats = [
+            rank_dirs = [
                 member.node.enter(
                     self._spec, number, mark.name, None if member.has_variables else variables
                 )
@@ -125,21 +125,21 @@ class Attempt:
             ]
         finally:
             mark.unlink()
-        together = all(seat.shared for seat in seats)
-        for number, (member, seat) in enumerate(zip(members, seats, strict=True)):
+        together = all(rank_dir.shared for rank_dir in rank_dirs)
+        for number, (member, rank_dir) in enumerate(zip(members, rank_dirs, strict=True)):
             output = protocol.OUTPUT + ("" if together or number == 0 else f"-{number}")
-            self._ranks.append(_Rank(member.node, member.address, seat, output))
+            self._ranks.append(_Rank(member.node, member.address, rank_dir, output))
 
     def _equip(self, rank: _Rank, pause: transfer.Pause) -> None:
         """Give a host the job's files, and the output of the attempts before."""
         for digest in self._spec.content:
-            if not rank.node.holds(digest) and (folder := Shelf(self._home).folder(digest)):
+            if not rank.node.holds(digest) and (folder := BlobStore(self._home).folder(digest)):
                 transfer.stage(digests.everything(folder), rank.node, pause)
-        job, seat = self._folder.job, rank.seat.folder
+        job, rank_dir = self._folder.job, rank.rank_dir.folder
         with (job / protocol.CALL).open("rb") as call:
-            transfer.put(call, rank.node, f"{seat}/{protocol.CALL}", pause=pause)
+            transfer.put(call, rank.node, f"{rank_dir}/{protocol.CALL}", pause=pause)
         transfer.mirror(
-            self._disk, f"{job}/{rank.output}", rank.node, f"{seat}/{rank.output}", pause
+            self._disk, f"{job}/{rank.output}", rank.node, f"{rank_dir}/{rank.output}", pause
         )
 
     def _watch(self, interruption: Interruption) -> Failure | None:
@@ -217,17 +217,19 @@ class Attempt:
             thread.join()
 
     def _mirror(self, rank: _Rank) -> None:
-        if not rank.seat.shared:
-            theirs, ours = (f"{top}/{rank.output}" for top in (rank.seat.folder, self._folder.job))
+        if not rank.rank_dir.shared:
+            theirs, ours = (
+                f"{top}/{rank.output}" for top in (rank.rank_dir.folder, self._folder.job)
+            )
             transfer.mirror(rank.node, theirs, self._disk, ours)
 
     def _collect(self, number: int, rank: _Rank, failure: Failure | None) -> None:
         self._mirror(rank)
         raised = failure and failure.cause == "exception" and failure.rank == number
         if raised or (failure is None and number == 0):
-            result = AttemptFolder(Path(rank.seat.folder), self._folder.number).result(number)
+            result = AttemptFolder(Path(rank.rank_dir.folder), self._folder.number).result(number)
             kept = self._folder.job / (protocol.EXCEPTION if raised else protocol.VALUE)
-            if rank.seat.shared:
+            if rank.rank_dir.shared:
                 result.rename(kept)
             else:
                 with transfer.reader(rank.node, str(result)) as file:

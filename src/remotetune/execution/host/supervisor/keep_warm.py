@@ -8,14 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from remotetune.execution.host.node.main import GRACE_SECONDS
-from remotetune.execution.host.supervisor.allocators.base import Fleet, Member
+from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, NodeAllocator
 from remotetune.execution.host.supervisor.attempt import retire
 from remotetune.execution.host.supervisor.job_log import JobLog
 from remotetune.execution.host.system import process_tree
-from remotetune.execution.host.system.warm_pool import Door
+from remotetune.execution.host.system.warm_pool import WarmSocket
 from remotetune.execution.jobs import protocol
 from remotetune.execution.jobs.logs import notice
-from remotetune.execution.jobs.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.jobs.protocol import EnvVars, JobState, JobStatus, Spec
 from remotetune.execution.storage import locks
 from remotetune.execution.transport import rpc
 
@@ -23,21 +23,21 @@ from remotetune.execution.transport import rpc
 _IDLE_POLL_SECONDS = 0.5
 
 
-def clear_out(fleet: Fleet, warm: list[Member]) -> None:
+def clear_out(allocator: NodeAllocator, warm: list[AllocatedNode]) -> None:
     if warm:
         retire([member.node for member in warm])
-        fleet.release()
-    fleet.close()
+        allocator.release()
+    allocator.close()
     process_tree.end(GRACE_SECONDS)  # What a killed node has left.
 
 
 def stay(
     folder: Path,
-    state: State,
-    fleet: Fleet,
-    warm: list[Member],
+    state: JobState,
+    allocator: NodeAllocator,
+    warm: list[AllocatedNode],
     is_told_to_stop: Callable[[], bool],
-) -> tuple[Path, Variables] | None:
+) -> tuple[Path, EnvVars] | None:
     """Store the job's final state, and wait for the next job. If none comes, end the workers."""
 
     def is_warm() -> bool:
@@ -49,34 +49,34 @@ def stay(
     deadline = time.monotonic() + spec.keep_warm
     try:
         # Before the final state, so that a caller who has seen that finds the offer.
-        door = Door(folder.parents[1], spec.warm_key, fleet.approach())
+        warm_socket = WarmSocket(folder.parents[1], spec.warm_key, allocator.approach())
     except OSError as error:
         with contextlib.closing(JobLog(folder)) as log:
             log.write(notice(f"the worker is not kept warm: {error}"))
-        clear_out(fleet, warm)
+        clear_out(allocator, warm)
         state.insist(folder / protocol.STATE)
         return None
-    with contextlib.closing(door):
+    with contextlib.closing(warm_socket):
         state.insist(folder / protocol.STATE)
         while (left := deadline - time.monotonic()) > 0:
-            knock = door.knock(min(left, _IDLE_POLL_SECONDS))
+            accept = warm_socket.accept(min(left, _IDLE_POLL_SECONDS))
             # With the home gone, no job could find the offer, nor ask for the chips.
             if not is_warm() or not folder.parent.exists():
                 break
-            if knock:
-                following, variables = knock
-                if not (following and _take(following, variables, fleet)):
+            if accept:
+                following, variables = accept
+                if not (following and _take(following, variables, allocator)):
                     break
-                door.confirm()
+                warm_socket.confirm()
                 return following, variables
-        door.shut()
-        clear_out(fleet, warm)
+        warm_socket.shut()
+        clear_out(allocator, warm)
     return None
 
 
-def _take(folder: Path, variables: Variables, fleet: Fleet) -> bool:
+def _take(folder: Path, variables: EnvVars, allocator: NodeAllocator) -> bool:
     try:
-        if not fleet.admit(folder, Spec.load(folder / protocol.SPEC), variables):
+        if not allocator.admit(folder, Spec.load(folder / protocol.SPEC), variables):
             return False
         with locks.holding(folder / protocol.SUPERVISOR_LOG, wait=False) as errors:
             if (folder / protocol.STATE).exists():
@@ -84,7 +84,7 @@ def _take(folder: Path, variables: Variables, fleet: Fleet) -> bool:
             # The lock lasts as long as these descriptors, and the last job's ends here.
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(errors.fileno(), stream.fileno())
-        State(JobStatus.QUEUED, message=protocol.WARMING).save(folder / protocol.STATE)
+        JobState(JobStatus.QUEUED, message=protocol.WARMING).save(folder / protocol.STATE)
     except OSError:  # Its caller has taken it back, or has reconnected and started it anew.
         return False
     return True

@@ -17,8 +17,8 @@ from typing import IO
 
 from remotetune.errors import InstallError, RemoteTuneError
 from remotetune.execution.host.supervisor import keep_warm
-from remotetune.execution.host.supervisor.allocators.base import Fleet, Member
-from remotetune.execution.host.supervisor.allocators.ssh import PeerFleet
+from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, NodeAllocator
+from remotetune.execution.host.supervisor.allocators.ssh import SshAllocator
 from remotetune.execution.host.supervisor.attempt import Attempt
 from remotetune.execution.host.supervisor.job_log import JobLog
 from remotetune.execution.host.system import process_tree
@@ -27,11 +27,11 @@ from remotetune.execution.jobs.failures import Failure, Halt
 from remotetune.execution.jobs.logs import notice
 from remotetune.execution.jobs.protocol import (
     AttemptFolder,
+    EnvVars,
+    JobState,
     JobStatus,
     Progress,
     Spec,
-    State,
-    Variables,
 )
 from remotetune.execution.transport import rpc
 
@@ -39,33 +39,33 @@ from remotetune.execution.transport import rpc
 def main() -> None:
     """For a supervisor that the host's agent starts."""
     variables, connections = pickle.load(sys.stdin.buffer)
-    fleet = PeerFleet(connections, variables=variables) if connections else Fleet()
-    supervise(Path(sys.argv[1]), variables, fleet)
+    allocator = SshAllocator(connections, variables=variables) if connections else NodeAllocator()
+    supervise(Path(sys.argv[1]), variables, allocator)
 
 
-def supervise(folder: Path, variables: Variables, fleet: Fleet) -> None:
+def supervise(folder: Path, variables: EnvVars, allocator: NodeAllocator) -> None:
     """Exits with the status that a scheduler should show."""
     process_tree.adopt_orphans()
-    warm: list[Member] = []
+    warm: list[AllocatedNode] = []
     while True:
         with contextlib.closing(JobLog(folder)) as log:
-            supervisor = _Supervisor(folder, variables, fleet, log, warm)
+            supervisor = _Supervisor(folder, variables, allocator, log, warm)
             state = supervisor.run()
         if not state.finished:
             break
         (folder / secret_split.PAD).unlink(missing_ok=True)
         if not (warm := supervisor.warm) or _is_removed(folder):
-            keep_warm.clear_out(fleet, warm)
+            keep_warm.clear_out(allocator, warm)
             if _is_removed(folder):  # The function may have made part of it anew.
                 shutil.rmtree(folder, ignore_errors=True)
             else:
                 state.insist(folder / protocol.STATE)
-            fleet.withdraw()
+            allocator.withdraw()
             break
         if not (
-            following := keep_warm.stay(folder, state, fleet, warm, supervisor.is_told_to_stop)
+            following := keep_warm.stay(folder, state, allocator, warm, supervisor.is_told_to_stop)
         ):
-            fleet.withdraw()
+            allocator.withdraw()
             break
         folder, variables = following
     sys.exit(state.status != JobStatus.SUCCEEDED)
@@ -79,41 +79,46 @@ def _is_removed(folder: Path) -> bool:
     return False
 
 
-def conclude(failure: Failure, log: JobLog | IO[bytes], prefix: str = "") -> State:
+def conclude(failure: Failure, log: JobLog | IO[bytes], prefix: str = "") -> JobState:
     log.write(notice(failure.message.rstrip(), "verdict"))
     return failure.as_state(prefix)
 
 
 class _Supervisor:
     def __init__(
-        self, folder: Path, variables: Variables, fleet: Fleet, log: JobLog, warm: list[Member]
+        self,
+        folder: Path,
+        variables: EnvVars,
+        allocator: NodeAllocator,
+        log: JobLog,
+        warm: list[AllocatedNode],
     ) -> None:
         # The nodes whose workers wait: from the job before, and later from this one.
         self.warm = warm
         self._folder = folder
         self._variables = variables
-        self._fleet = fleet
+        self._allocator = allocator
         self._log = log
         self._spec = Spec.load(folder / protocol.SPEC)
         stored = folder / protocol.PROGRESS
         self._progress = Progress.load(stored) if stored.exists() else Progress()
-        self._state: State | None = None
+        self._state: JobState | None = None
         self._deadline = math.inf
         self._signals: set[int] = set()
         # SIGUSR1 is a cancel that does not wait for a network file system to show the file.
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda received, _: self._signals.add(received))
 
-    def run(self) -> State:
+    def run(self) -> JobState:
         attempts = self._spec.retries + 1
         # This stands if a scheduler has started us anew with no attempt left.
         failure: Failure | None = failures.lost("its host was lost, and the job was requeued.")
         while self._progress.attempts < attempts:
             if not (failure := self._attempt()):
-                return State(JobStatus.SUCCEEDED)
+                return JobState(JobStatus.SUCCEEDED)
             # An eviction can look like anything: a rank's peers raise when it is stopped.
             signalled = self.is_told_to_stop()
-            eviction = self._fleet.eviction(signalled) if failure.cause != "cancelled" else None
+            eviction = self._allocator.eviction(signalled) if failure.cause != "cancelled" else None
             failure = eviction or failure
             shutting_down = self.is_told_to_stop() and not eviction
             if not failure.may_retry or shutting_down or self._progress.attempts == attempts:
@@ -122,9 +127,9 @@ class _Supervisor:
             following = f"attempt {self._progress.attempts + 1} of {attempts}"
             self._log.write(notice(f"{reason} Starting {following}."))
             if eviction:
-                self._publish(State(JobStatus.QUEUED))
-                if self._fleet.requeue():
-                    return State(JobStatus.QUEUED)
+                self._publish(JobState(JobStatus.QUEUED))
+                if self._allocator.requeue():
+                    return JobState(JobStatus.QUEUED)
                 break
         assert failure
         return conclude(failure, self._log, failures.on_attempt(self._progress.attempts, attempts))
@@ -137,10 +142,10 @@ class _Supervisor:
             AttemptFolder(self._folder, self._progress.attempts), self._spec, self._log
         )
         self._spend(attempts=1)
-        kept: list[Member] = []
+        kept: list[AllocatedNode] = []
         try:
             self._wait("")
-            members = self.warm or self._fleet.gather(
+            members = self.warm or self._allocator.gather(
                 self._folder.parents[1], self._spec, self._wait
             )
             attempt.prepare(members, self._variables, self._wait)
@@ -163,12 +168,12 @@ class _Supervisor:
         finally:
             self.warm = kept
             if not kept:
-                self._fleet.release()
+                self._allocator.release()
 
     def _run(self, attempt: Attempt) -> Failure | None:
         """The time limit counts only this part, and not the queue or the install."""
         self._wait("")
-        self._publish(State(JobStatus.RUNNING))
+        self._publish(JobState(JobStatus.RUNNING))
         started = time.monotonic()
         self._deadline = started + (self._spec.timeout or math.inf) - self._progress.seconds
         try:
@@ -181,7 +186,7 @@ class _Supervisor:
         if failure := self._interruption():
             raise Halt(failure)
         if reason:
-            self._publish(State(JobStatus.QUEUED, message=reason))
+            self._publish(JobState(JobStatus.QUEUED, message=reason))
 
     def _interruption(self) -> Failure | None:
         if signal.SIGUSR1 in self._signals or os.path.exists(self._folder / protocol.CANCEL):
@@ -198,7 +203,7 @@ class _Supervisor:
             return Failure("lost", "its supervisor received SIGTERM, as at a shutdown.")
         return None
 
-    def _publish(self, state: State) -> None:
+    def _publish(self, state: JobState) -> None:
         if state != self._state:
             self._state = state
             state.insist(self._folder / protocol.STATE)

@@ -17,7 +17,7 @@ from remotetune.execution.host.supervisor.main import conclude
 from remotetune.execution.host.system import process_tree, slurm_commands
 from remotetune.execution.jobs import failures, protocol, secret_split
 from remotetune.execution.jobs.failures import Failure
-from remotetune.execution.jobs.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.jobs.protocol import EnvVars, JobState, JobStatus, Spec
 from remotetune.execution.storage import atomic
 from remotetune.execution.transport import interpreter
 
@@ -39,7 +39,7 @@ def main() -> None:
         state.save(folder / protocol.STATE)
 
 
-def _submit(folder: Path, variables: Variables) -> Failure | None:
+def _submit(folder: Path, variables: EnvVars) -> Failure | None:
     packages = Spec.load(folder / protocol.SPEC).packages
     assert packages
     # A warm allocation that admitted the job, and then could not lock its folder, has left these.
@@ -48,10 +48,10 @@ def _submit(folder: Path, variables: Variables) -> Failure | None:
     installer = Installer(folder.parents[1], packages, variables, os.environ)
     while not installer.wait(1):
         # Saved each time, as the sign of life that other login nodes go by.
-        State(JobStatus.QUEUED, message=protocol.INSTALLING).save(folder / protocol.STATE)
+        JobState(JobStatus.QUEUED, message=protocol.INSTALLING).save(folder / protocol.STATE)
         if (folder / protocol.CANCEL).exists():
             return failures.CANCELLED
-    State(JobStatus.QUEUED).save(folder / protocol.STATE)
+    JobState(JobStatus.QUEUED).save(folder / protocol.STATE)
     pad, sealed = secret_split.split(variables)
     (folder / secret_split.PAD).write_bytes(pad)
     command = interpreter.python_command(

@@ -16,7 +16,7 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class MeetingPoint:
+class Rendezvous:
     """Where rank 0 waits for the others."""
 
     address: str
@@ -24,17 +24,17 @@ class MeetingPoint:
     jax_port: int
 
 
-def meeting_point(host: str) -> MeetingPoint:
+def meeting_point(host: str) -> Rendezvous:
     """Ports that are free now on this machine, which the other ranks know as `host`."""
     family, address = _resolve(host)
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket(family)) for _ in range(2)]
         for unused in sockets:
             unused.bind((address, 0))
-        return MeetingPoint(address, *(unused.getsockname()[1] for unused in sockets))
+        return Rendezvous(address, *(unused.getsockname()[1] for unused in sockets))
 
 
-def rank_variables(meeting: MeetingPoint, rank: int, hosts: int, *, gang: bool) -> dict[str, str]:
+def rank_variables(meeting: Rendezvous, rank: int, hosts: int, *, gang: bool) -> dict[str, str]:
     host = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
     for_jax = {
         "JAX_COORDINATOR_ADDRESS": f"{host}:{meeting.jax_port}",

@@ -10,7 +10,7 @@ from pathlib import Path
 from remotetune.errors import TargetError
 from remotetune.execution.jobs import failures
 from remotetune.execution.jobs.failures import Failure
-from remotetune.execution.jobs.protocol import JobStatus, State
+from remotetune.execution.jobs.protocol import JobState, JobStatus
 
 # In the job's folder: sbatch's options, and Slurm's number for the job once it has one.
 OPTIONS = "sbatch.json"
@@ -81,9 +81,9 @@ def cancel(folder: Path) -> None:
 
 class Queue:
     def __init__(self) -> None:
-        self._seen: dict[tuple[Path, State], tuple[float, list[str]]] = {}
+        self._seen: dict[tuple[Path, JobState], tuple[float, list[str]]] = {}
 
-    def state(self, folder: Path, stored: State) -> State | str:
+    def state(self, folder: Path, stored: JobState) -> JobState | str:
         """The state of a job that Slurm still holds, or else Slurm's word for how it ended."""
         try:
             word, reason, start = self._entry(folder, stored) or ("", "", "")
@@ -98,9 +98,9 @@ class Queue:
         why = f"{word.lower()}{f': {reason}' * (reason != 'None')}"
         expected = f", expected to start at {start}" * (word == "PENDING" and start != "N/A")
         number = (folder / NUMBER).read_text()
-        return State(JobStatus.QUEUED, message=f"Slurm job {number} ({why}{expected})")
+        return JobState(JobStatus.QUEUED, message=f"Slurm job {number} ({why}{expected})")
 
-    def _entry(self, folder: Path, stored: State) -> list[str]:
+    def _entry(self, folder: Path, stored: JobState) -> list[str]:
         """An answer is stale once the job itself has said something new."""
         asked, entry = self._seen.get((folder, stored), (-_FRESH_SECONDS, []))
         if time.monotonic() - asked >= _FRESH_SECONDS:

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from remotetune.errors import TargetError
 from remotetune.execution.jobs import protocol
-from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.storage import atomic
 from remotetune.execution.transport import interpreter
 
@@ -31,7 +31,7 @@ _TAKEN = b"taken"
 _ANSWER_SECONDS = 120
 
 
-class Door:
+class WarmSocket:
     """The supervisor's side."""
 
     def __init__(self, home: Path, key: str, approach: Sequence[str]) -> None:
@@ -46,7 +46,7 @@ class Door:
         with atomic.replacing(self._offer) as file:
             file.write(json.dumps([platform.node(), path, list(approach)]).encode())
 
-    def knock(self, seconds: float) -> tuple[Path | None, Variables] | None:
+    def accept(self, seconds: float) -> tuple[Path | None, EnvVars] | None:
         """The next job's folder and variables, if one comes. With no folder, it is time to go."""
         self._socket.settimeout(seconds)
         try:
@@ -75,7 +75,7 @@ class Door:
             self._caller.close()
 
 
-def hand_over(folder: Path, variables: Variables) -> bool:
+def hand_over(folder: Path, variables: EnvVars) -> bool:
     """Whether a waiting supervisor has taken the job."""
     key = Spec.load(folder / protocol.SPEC).warm_key
     message = pickle.dumps((str(folder), variables), 4)
@@ -89,7 +89,7 @@ def hand_over(folder: Path, variables: Variables) -> bool:
 def dismiss(home: Path, *, with_chips: bool) -> None:
     """Have the waiting workers exit, or only those on an accelerator, for a job that needs room."""
     for send in _offers(home, "[gt]pu-*" if with_chips else "[!.]*"):
-        send(pickle.dumps((None, Variables({}, {})), 4))
+        send(pickle.dumps((None, EnvVars({}, {})), 4))
 
 
 def _offers(home: Path, pattern: str) -> Iterator[Callable[[bytes], bool]]:

@@ -23,10 +23,10 @@ from remotetune.env_vars import JOB_OUTPUT, JOB_WORK
 from remotetune.errors import TargetError, WorkerLostError
 from remotetune.execution.host.system import context, rendezvous
 from remotetune.execution.host.worker import accelerator_check
-from remotetune.execution.host.worker.process_setup import Surroundings
-from remotetune.execution.host.worker.reset import Residue, flush_open_files
+from remotetune.execution.host.worker.process_setup import ProcessSetup
+from remotetune.execution.host.worker.reset import WorkerReset, flush_open_files
 from remotetune.execution.jobs import protocol
-from remotetune.execution.jobs.protocol import AttemptFolder, Briefing, Report, Spec
+from remotetune.execution.jobs.protocol import AttemptFolder, Report, Spec, WorkerRequest
 from remotetune.execution.jobs.secrets import Masker
 from remotetune.execution.serialization import exceptions, pickling
 from remotetune.execution.storage import atomic
@@ -40,23 +40,23 @@ _DEVICE_ERROR = r"CUDA|CUBLAS|CUDNN|NCCL|(Xla|Jax)RuntimeError|^has a [GT]PU|^as
 def main() -> None:
     gc.freeze()  # Neither a warm worker's collections nor the exit need look at our own modules.
     line = _Line()
-    residue, surroundings = Residue(), Surroundings()
+    residue, surroundings = WorkerReset(), ProcessSetup()
     # A process pool ends its children with SIGTERM.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     # A library may remember an earlier call's secrets, which no later result may store either.
     earlier: dict[str, str] = {}
     pid, is_first = os.getpid(), True
-    while briefing := line.next_briefing():
-        folder = AttemptFolder(Path(briefing.job), briefing.attempt)
+    while request := line.next_request():
+        folder = AttemptFolder(Path(request.job), request.attempt)
         spec = Spec.load(folder.job / protocol.SPEC)
         # Set only now, secrets do not show in the process list's view of the environment.
-        residue.set_variables(briefing.environ | briefing.secret)
+        residue.set_variables(request.environ | request.secret)
         if is_first:
-            rendezvous.prepare_jax(briefing.rank, spec.hosts)
+            rendezvous.prepare_jax(request.rank, spec.hosts)
         stop = context.StopSignal()
-        own = briefing.stray | briefing.secret
+        own = request.stray | request.secret
         secrets = {name: value for name, value in earlier.items() if value not in own.values()}
-        report = _serve(spec, folder, briefing, stop, secrets | own, surroundings)
+        report = _serve(spec, folder, request, stop, secrets | own, surroundings)
         # Exit handlers may block in native code, where a Python signal handler never runs.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if os.getpid() != pid:
@@ -64,12 +64,12 @@ def main() -> None:
         if spec.keep_warm or spec.script:
             flush_open_files()
         if spec.keep_warm and not stop.event.is_set() and _is_unharmed(report):
-            if obstacle := residue.clear([briefing.job, *briefing.content.values()]):
+            if obstacle := residue.clear([request.job, *request.content.values()]):
                 print(f"remotetune: the worker is not kept warm: {obstacle}.", file=sys.stderr)
             else:
                 surroundings.leave()
                 report = dataclasses.replace(report, stays=True, sources=residue.sources())
-        report.insist(folder.report(briefing.rank))
+        report.insist(folder.report(request.rank))
         if not report.stays:
             return
         line.ring()
@@ -86,25 +86,25 @@ def _is_unharmed(report: Report) -> bool:
 def _serve(
     spec: Spec,
     folder: AttemptFolder,
-    briefing: Briefing,
+    request: WorkerRequest,
     stop: context.StopSignal,
     secrets: dict[str, str],
-    surroundings: Surroundings,
+    surroundings: ProcessSetup,
 ) -> Report:
-    rank, output = briefing.rank, Path(briefing.output)
+    rank, output = request.rank, Path(request.output)
     context.enter(context.Context(spec.job_id, rank, spec.hosts, folder.number, output, stop))
     os.environ[JOB_OUTPUT] = str(output)
     os.environ[JOB_WORK] = "\n".join(map(str, folder.work_folders(rank, output)))
     declare_job_log()
     signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(stop))
     if spec.gang:
-        rendezvous.prepare_gloo(briefing.address)
+        rendezvous.prepare_gloo(request.address)
     _enter_project(spec, folder.work(rank))
 
     pid = os.getpid()
     try:
         accelerator_check.prepare(spec)
-        value = _run(spec, folder, briefing, surroundings)
+        value = _run(spec, folder, request, surroundings)
         if rank == 0 and os.getpid() == pid:
             when_there_is_room(lambda: _store(value, folder.result(rank), secrets))
         return Report(time.time())
@@ -125,7 +125,9 @@ def _store(value: object, path: Path, secrets: dict[str, str]) -> None:
         pickling.dump(value, file, roots={"result": value}, secrets=secrets)
 
 
-def _run(spec: Spec, folder: AttemptFolder, briefing: Briefing, surroundings: Surroundings) -> Any:
+def _run(
+    spec: Spec, folder: AttemptFolder, request: WorkerRequest, surroundings: ProcessSetup
+) -> Any:
     if spec.python != interpreter.python_version():
         raise TargetError(
             f"The function was sent from Python {spec.python}, and the host runs Python "
@@ -139,17 +141,17 @@ def _run(spec: Spec, folder: AttemptFolder, briefing: Briefing, surroundings: Su
 
             from remotetune import urls
 
-            scratch = tempfile.mkdtemp(dir=folder.path, prefix=f"data-{briefing.rank}-")
+            scratch = tempfile.mkdtemp(dir=folder.path, prefix=f"data-{request.rank}-")
             return urls.download(location, Path(scratch))
         digest, _, name = location.partition("/")
-        return Path(briefing.content[digest], name)
+        return Path(request.content[digest], name)
 
     os.environ[protocol.LOADING_VARIABLE] = "1"
     with (folder.job / protocol.CALL).open("rb") as file:
-        secrets = briefing.stray | briefing.secret
+        secrets = request.stray | request.secret
         call, definitions = pickling.load_call(file, secrets, locate, surroundings.enter)
     del os.environ[protocol.LOADING_VARIABLE]
-    definitions.settle(spec.project, folder.work(briefing.rank))
+    definitions.settle(spec.project, folder.work(request.rank))
     surroundings.settle()
     function, args, kwargs = call
     value = function(*args, **kwargs)
@@ -231,10 +233,10 @@ class _Line:
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("500")
 
-    def next_briefing(self) -> Briefing | None:
+    def next_request(self) -> WorkerRequest | None:
         """None if the worker is to exit."""
         line = self._lines.get()
-        return Briefing.from_json(line) if line else None
+        return WorkerRequest.from_json(line) if line else None
 
     def ring(self) -> None:
         """Wake the node, which otherwise learns of a call's end from the worker's."""

@@ -20,7 +20,7 @@ _GENERATORS = ("random", "numpy.random", "torch")
 _TALKATIVE = ("transformers", "datasets", "huggingface_hub", "absl", "jax", "torch")
 
 
-class Surroundings:
+class ProcessSetup:
     def __init__(self) -> None:
         """Notes how the worker is before its first call, and each library when it is imported."""
         self._state = ProcessState.for_a_program()

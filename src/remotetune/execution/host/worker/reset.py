@@ -18,7 +18,7 @@ from remotetune.execution.serialization import definitions
 _SET_BY_JAX = ("TPU_", "LIBTPU_", "TF_")
 
 
-class Residue:
+class WorkerReset:
     def __init__(self) -> None:
         """Notes how the worker is before its first call."""
         self._path = sys.path[:]

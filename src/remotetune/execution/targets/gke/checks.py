@@ -8,7 +8,7 @@ from remotetune.execution.host.gke.bucket import LOG_IN
 from remotetune.execution.host.gke.job_store import JOBS
 from remotetune.execution.host.gke.workload import LWS_GROUP
 from remotetune.execution.targets.gke import pools
-from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI
 from remotetune.execution.targets.gke.manifests import ACCOUNT, RBAC
 from remotetune.execution.targets.gke.permissions import objection
@@ -27,7 +27,7 @@ _RIGHTS = {
 _GRANT = "  Ask for roles/container.admin on the project, or for these rights in the namespace."
 
 
-def credentials(site: Site) -> str:
+def credentials(cluster: ClusterUrl) -> str:
     import google.auth
     from google.auth.exceptions import GoogleAuthError
     from google.auth.transport.requests import Request
@@ -47,63 +47,67 @@ def credentials(site: Site) -> str:
     return f"Google gives a token to {getattr(found, 'service_account_email', 'your account')}"
 
 
-def cluster(site: Site) -> str:
-    version = (site.api.find("/version") or {}).get("gitVersion")
-    require_account(site)
-    require_gangs(site)
-    return f"Kubernetes {version}, with LeaderWorkerSets and Kinetic's account in {site.namespace}"
+def cluster(cluster: ClusterUrl) -> str:
+    version = (cluster.api.find("/version") or {}).get("gitVersion")
+    require_account(cluster)
+    require_multi_host(cluster)
+    return (
+        f"Kubernetes {version}, with LeaderWorkerSets and Kinetic's account in {cluster.namespace}"
+    )
 
 
-def require_account(site: Site) -> None:
-    if not site.api.find(f"/api/v1/namespaces/{site.namespace}/serviceaccounts/{ACCOUNT}"):
+def require_account(cluster: ClusterUrl) -> None:
+    if not cluster.api.find(f"/api/v1/namespaces/{cluster.namespace}/serviceaccounts/{ACCOUNT}"):
         raise TargetError(
-            f"The cluster has no namespace {site.namespace!r} with a service account {ACCOUNT!r}.\n"
-            f"  `kinetic up {site.flags}` makes one in 'default'. One in another namespace needs "
-            f"the same Workload Identity binding.\n{WHICH_CLI}"
+            f"The cluster has no namespace {cluster.namespace!r} with a service account "
+            f"{ACCOUNT!r}.\n  `kinetic up {cluster.flags}` makes one in 'default'. One in another "
+            f"namespace needs the same Workload Identity binding.\n{WHICH_CLI}"
         )
 
 
-def require_gangs(site: Site) -> None:
-    if not site.api.find(f"/apis/{LWS_GROUP}/v1"):
+def require_multi_host(cluster: ClusterUrl) -> None:
+    if not cluster.api.find(f"/apis/{LWS_GROUP}/v1"):
         raise TargetError(
             "The cluster has no LeaderWorkerSet API, which a job on several hosts needs.\n"
-            f"  `kinetic up {site.flags}` installs it.\n{WHICH_CLI}"
+            f"  `kinetic up {cluster.flags}` installs it.\n{WHICH_CLI}"
         )
 
 
-def node_pools(site: Site) -> str:
-    return "; ".join(f"{pool.name} has {pool}" for pool in pools.read(site).pools) or "none yet"
+def node_pools(cluster: ClusterUrl) -> str:
+    return "; ".join(f"{pool.name} has {pool}" for pool in pools.read(cluster).pools) or "none yet"
 
 
-def require_bucket(site: Site) -> None:
+def require_bucket(cluster: ClusterUrl) -> None:
     try:
-        site.bucket.listing(f"{JOBS}/", most=1)
+        cluster.bucket.listing(f"{JOBS}/", most=1)
     except FileNotFoundError:
         raise TargetError(
-            f"The bucket {site.bucket.url()} does not exist.\n"
-            f"  `kinetic up {site.flags}` makes the cluster's own. ?bucket=NAME names another.\n"
+            f"The bucket {cluster.bucket.url()} does not exist.\n"
+            f"  `kinetic up {cluster.flags}` makes the cluster's own. ?bucket=NAME names another.\n"
             f"{WHICH_CLI}"
         ) from None
 
 
-def bucket(site: Site) -> str:
-    require_bucket(site)
+def bucket(cluster: ClusterUrl) -> str:
+    require_bucket(cluster)
     key = f"remotetune/trial-{os.urandom(8).hex()}"
-    site.bucket.put(key, b"trial")
-    site.bucket.get(key)
-    site.bucket.remove([key])
-    found = f"{site.bucket.url()} can be listed, written, read and deleted from"
-    refusal = objection(site, site.bucket.name, writes=True, may_ask=True)
+    cluster.bucket.put(key, b"trial")
+    cluster.bucket.get(key)
+    cluster.bucket.remove([key])
+    found = f"{cluster.bucket.url()} can be listed, written, read and deleted from"
+    refusal = objection(cluster, cluster.bucket.name, writes=True, may_ask=True)
     if refusal and refusal.is_certain:
         raise TargetError(refusal.message)
     return f"{found}. {refusal.message}" if refusal else found
 
 
-def permissions(site: Site) -> str:
+def permissions(cluster: ClusterUrl) -> str:
     def is_allowed(group: str, plural: str, verb: str) -> bool:
-        asked = {"namespace": site.namespace, "group": group, "resource": plural, "verb": verb}
+        asked = {"namespace": cluster.namespace, "group": group, "resource": plural, "verb": verb}
         review = {"kind": "SelfSubjectAccessReview", "spec": {"resourceAttributes": asked}}
-        answer = site.api.create("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+        answer = cluster.api.create(
+            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review
+        )
         return bool(answer["status"]["allowed"])
 
     lacking = [
@@ -114,6 +118,6 @@ def permissions(site: Site) -> str:
     ]
     if lacking:
         raise TargetError(
-            f"In {site.namespace}, this account may not: {', '.join(lacking)}.\n{_GRANT}"
+            f"In {cluster.namespace}, this account may not: {', '.join(lacking)}.\n{_GRANT}"
         )
-    return f"this account may run jobs in {site.namespace}"
+    return f"this account may run jobs in {cluster.namespace}"

@@ -9,7 +9,7 @@ from remotetune.execution.host.gke import uploads
 from remotetune.execution.host.gke.bucket import Bucket, Stored, together
 from remotetune.execution.host.gke.job_store import JOBS, StoredJob
 from remotetune.execution.jobs import outputs, protocol, records
-from remotetune.execution.jobs.protocol import State
+from remotetune.execution.jobs.protocol import JobState
 
 
 def objects_of(job: StoredJob) -> list[Stored]:
@@ -18,7 +18,7 @@ def objects_of(job: StoredJob) -> list[Stored]:
 
 
 def prune(
-    bucket: Bucket, state: Callable[[str], State], seconds: float, *, force: Force, dry_run: bool
+    bucket: Bucket, state: Callable[[str], JobState], seconds: float, *, force: Force, dry_run: bool
 ) -> Pruned:
     """Of the jobs, only those that were submitted from here."""
     pruned, before = Pruned(bucket.url()), time.time() - seconds

@@ -4,13 +4,13 @@ import functools
 import re
 from typing import Any
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.errors import TargetError
 from remotetune.execution.host.gke.bucket import Bucket
 from remotetune.execution.host.gke.kubernetes_api import Api
 from remotetune.execution.targets.gke import auth
 from remotetune.execution.targets.gke.kinetic_imports import kinetic
-from remotetune.execution.targets.url import Address, malformed
+from remotetune.execution.targets.url import TargetUrl, malformed
 
 _FORM = (
     "gke://project/zone/cluster[?namespace=NAME&bucket=NAME&image=IMAGE&auto=NAME&patience=SECONDS]"
@@ -19,9 +19,9 @@ _OPTIONS = ("namespace", "bucket", "image", "auto", "patience")
 _PARTS = ("project", "zone", "cluster")
 
 
-class Site:
+class ClusterUrl:
     def __init__(self, url: str) -> None:
-        address = Address.parse(url, form=_FORM, options=_OPTIONS)
+        address = TargetUrl.parse(url, form=_FORM, options=_OPTIONS)
         options = address.options
         parts = [address.machines, *address.path.split("/"), ""]
         if any(parts[3:]):
@@ -76,7 +76,7 @@ class Site:
     @functools.cached_property
     def _resolved(self) -> Any:
         # Kinetic reads its variables from the environment, and not from .env.
-        variables = user_variables()
+        variables = user_env_vars()
         known = {
             part: given or variables.get(f"KINETIC_{part.upper()}") or None
             for part, given in self._given.items()

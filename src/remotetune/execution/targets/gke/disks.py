@@ -6,7 +6,7 @@ from remotetune.accelerators import GIB, Accelerator
 from remotetune.errors import UnreachableError
 from remotetune.execution.targets.gke import pools
 from remotetune.execution.targets.gke.accelerators import Shape
-from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.host_limits import Objection
 
 # Kinetic sets the size of its CPU nodes' disks, and leaves the others at GKE's default.
@@ -16,9 +16,9 @@ _SHARE, _PACKAGES_GIB = 0.85, 10
 
 
 def objection(
-    site: Site, needed: int, accelerator: Accelerator | None, placed: Shape | None
+    cluster: ClusterUrl, needed: int, accelerator: Accelerator | None, placed: Shape | None
 ) -> Objection | None:
-    pool = _largest(site, placed) if placed else None
+    pool = _largest(cluster, placed) if placed else None
     accelerator = placed.accelerator if placed else accelerator
     usual = _CPU_GIB if accelerator and accelerator.kind == "cpu" else _USUAL_GIB
     size = pool.disk_gib if pool else usual
@@ -31,19 +31,19 @@ def objection(
         f"The job puts about {needed / GIB:,.0f} GiB on its node, and {disk} of {size} GB, with "
         f"about {room:,.0f} GiB to use.\n"
         f"  For larger ones: gcloud container node-pools update {pool.name if pool else 'POOL'} "
-        f"--disk-size={enough:.0f} --cluster={site.cluster} {site.gcloud_flags}",
+        f"--disk-size={enough:.0f} --cluster={cluster.cluster} {cluster.gcloud_flags}",
         is_certain=bool(pool),
     )
 
 
-def _largest(site: Site, shape: Shape) -> pools.Pool | None:
+def _largest(cluster: ClusterUrl, shape: Shape) -> pools.Pool | None:
     """Of the pools that the job may land in, if the cluster says."""
     is_cpu = shape.accelerator.kind == "cpu"
     with contextlib.suppress(UnreachableError):
         return max(
             (
                 pool
-                for pool in pools.read(site).pools
+                for pool in pools.read(cluster).pools
                 if pool.disk_gib and (not pool.provides if is_cpu else shape in pool.provides)
             ),
             key=lambda pool: pool.disk_gib,

@@ -8,14 +8,14 @@ import tempfile
 import threading
 from pathlib import Path
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.errors import InstallError, TargetError
 from remotetune.execution.host.node import installer, package_indexes
 from remotetune.execution.jobs import records
 from remotetune.execution.jobs.protocol import Packages
 from remotetune.execution.packaging.env_vars import machine_settings
 from remotetune.execution.storage import atomic
-from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.gke.kinetic_imports import keeping_logging, kinetic
 
 # What Kinetic adds to every image, in versions that a pod can work with.
@@ -25,11 +25,11 @@ _BUILDING = (
 )
 
 
-def base_repository(site: Site) -> str | None:
+def base_repository(cluster: ClusterUrl) -> str | None:
     """Where the prebuilt images are, if the target takes one."""
-    if site.image != "prebuilt":
+    if cluster.image != "prebuilt":
         return None
-    if not (repository := user_variables().get("KINETIC_BASE_IMAGE_REPO")):
+    if not (repository := user_env_vars().get("KINETIC_BASE_IMAGE_REPO")):
         raise TargetError(
             "image=prebuilt needs KINETIC_BASE_IMAGE_REPO, since Kinetic publishes no images.\n"
             "  Publish them with `kinetic build-image --repo REPO` and set it to REPO, or leave "
@@ -38,18 +38,20 @@ def base_repository(site: Site) -> str | None:
     return repository
 
 
-def image_for(site: Site, packages: Packages) -> str:
-    if repository := base_repository(site):
+def image_for(cluster: ClusterUrl, packages: Packages) -> str:
+    if repository := base_repository(cluster):
         return str(kinetic("infra.container_builder").get_prebuilt_image(packages.kind, repository))
-    if site.image not in ("built", "bundled"):  # The second is Kinetic's word.
-        return site.image
+    if cluster.image not in ("built", "bundled"):  # The second is Kinetic's word.
+        return cluster.image
     kept = records.private_folder("images") / f"{packages.digest}.txt"
     if not kept.exists():
         lines = _to_build_in(packages)
         with atomic.replacing(kept) as file:
             # Kinetic drops a line for JAX unless it is marked.
             file.write("".join(f"{line}  # kn:keep\n" for line in lines).encode())
-    return _built(site.project, site.zone, site.cluster, packages.python, packages.kind, kept)
+    return _built(
+        cluster.project, cluster.zone, cluster.cluster, packages.python, packages.kind, kept
+    )
 
 
 def _to_build_in(packages: Packages) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from remotetune.execution.host.gke import entrypoint
 from remotetune.execution.host.gke.kubernetes_api import Json
 from remotetune.execution.host.gke.workload import Workload
-from remotetune.execution.jobs.protocol import Variables
+from remotetune.execution.jobs.protocol import EnvVars
 from remotetune.execution.targets.gke.accelerators import SPOT, Shape
 from remotetune.execution.targets.gke.kinetic_imports import kinetic
 
@@ -50,7 +50,7 @@ def lease(workload: Workload, image: str, patience: int) -> Json:
     }
 
 
-def secret(workload: Workload, variables: Variables) -> Json:
+def secret(workload: Workload, variables: EnvVars) -> Json:
     """The kubelet shows it to the pods, so no account needs the right to read it."""
     data = {entrypoint.VARIABLES: variables.to_json(), entrypoint.KEY: os.urandom(32)}
     encoded = {name: base64.b64encode(raw).decode() for name, raw in data.items()}

@@ -5,7 +5,7 @@ from typing import Any
 
 from remotetune.errors import TargetError
 from remotetune.execution.targets.gke import auth
-from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.gke.manifests import ACCOUNT
 from remotetune.execution.targets.host_limits import Objection
 
@@ -17,14 +17,14 @@ _EVERYONE = {"allUsers", "allAuthenticatedUsers"}
 _SETS = ("group:", "principal:", "principalSet:")
 
 
-def objection(site: Site, bucket: str, *, writes: bool, may_ask: bool) -> Objection | None:
-    if bucket in (f"{site.project}-kn-{site.cluster}-{use}" for use in ("jobs", "builds")):
+def objection(cluster: ClusterUrl, bucket: str, *, writes: bool, may_ask: bool) -> Objection | None:
+    if bucket in (f"{cluster.project}-kn-{cluster.cluster}-{use}" for use in ("jobs", "builds")):
         return None
-    account = f"kn-{site.cluster}-nodes@{site.project}.iam.gserviceaccount.com"
+    account = f"kn-{cluster.cluster}-nodes@{cluster.project}.iam.gserviceaccount.com"
     is_granted = None
     if may_ask:
-        account = _account(site)
-        is_granted = _is_granted(site, bucket, f"serviceAccount:{account}", writes)
+        account = _account(cluster)
+        is_granted = _is_granted(cluster, bucket, f"serviceAccount:{account}", writes)
     if is_granted:
         return None
     verb = "write to" if writes else "read"
@@ -37,16 +37,18 @@ def objection(site: Site, bucket: str, *, writes: bool, may_ask: bool) -> Object
     )
 
 
-def _account(site: Site) -> str:
-    found = site.api.find(f"/api/v1/namespaces/{site.namespace}/serviceaccounts/{ACCOUNT}") or {}
+def _account(cluster: ClusterUrl) -> str:
+    found = (
+        cluster.api.find(f"/api/v1/namespaces/{cluster.namespace}/serviceaccounts/{ACCOUNT}") or {}
+    )
     bound = found.get("metadata", {}).get("annotations", {}).get("iam.gke.io/gcp-service-account")
-    return str(bound or f"{site.project}.svc.id.goog[{site.namespace}/{ACCOUNT}]")
+    return str(bound or f"{cluster.project}.svc.id.goog[{cluster.namespace}/{ACCOUNT}]")
 
 
-def _is_granted(site: Site, bucket: str, member: str, writes: bool) -> bool | None:
+def _is_granted(cluster: ClusterUrl, bucket: str, member: str, writes: bool) -> bool | None:
     """None if the policies cannot be read, or leave it open."""
     enough, is_open = _WRITERS if writes else _READERS, False
-    for group, name in (("storage buckets", f"gs://{bucket}"), ("projects", site.project)):
+    for group, name in (("storage buckets", f"gs://{bucket}"), ("projects", cluster.project)):
         if (bindings := _bindings(group, name)) is None:
             is_open = True
         for binding in bindings or []:

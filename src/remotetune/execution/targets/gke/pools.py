@@ -12,7 +12,7 @@ from remotetune.errors import TargetError, UnreachableError
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.targets.gke import auth
 from remotetune.execution.targets.gke.accelerators import Shape, offered
-from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI
 from remotetune.execution.targets.hosted import lacking
 
@@ -40,16 +40,16 @@ class Pools:
     self_made: bool
 
 
-def read(site: Site) -> Pools:
-    return _read(site.project, site.zone, site.cluster)
+def read(cluster: ClusterUrl) -> Pools:
+    return _read(cluster.project, cluster.zone, cluster.cluster)
 
 
-def automatic(site: Site, spot: bool) -> Accelerator:
+def automatic(cluster: ClusterUrl, spot: bool) -> Accelerator:
     """What `auto` is: one GPU, else the smallest slice, else the CPU."""
-    if site.auto:
-        return accelerators.lookup(site.auto)
+    if cluster.auto:
+        return accelerators.lookup(cluster.auto)
     try:
-        pools = read(site).pools
+        pools = read(cluster).pools
     except UnreachableError as error:
         raise TargetError(
             f"{error}\n  Or name the accelerator, since 'auto' needs the node pools."
@@ -59,13 +59,13 @@ def automatic(site: Site, spot: bool) -> Accelerator:
     return offers[0][1].accelerator if offers else accelerators.CPU
 
 
-def require(site: Site, shape: Shape, spot: bool) -> bool:
+def require(cluster: ClusterUrl, shape: Shape, spot: bool) -> bool:
     """Refuse a shape that no pool provides. Returns whether the job can keep off spot nodes."""
     try:
-        found = read(site)
+        found = read(cluster)
         if not found.self_made and spot not in _capacities(found, shape):
             _read.cache_clear()  # The pool may have been added since.
-            found = read(site)
+            found = read(cluster)
     except UnreachableError:  # Should there be no pool, the job will say so while it waits.
         return False
     capacities = _capacities(found, shape)
@@ -76,10 +76,10 @@ def require(site: Site, shape: Shape, spot: bool) -> bool:
         warn(f"The cluster has {name} only as spot nodes, so the job may be preempted.")
         return False
     has = ", ".join(dict.fromkeys(str(pool) for pool in found.pools if pool.provides))
-    add = f"kinetic pool add --accelerator {shape.kinetic_name}{' --spot' * spot} {site.flags}"
+    add = f"kinetic pool add --accelerator {shape.kinetic_name}{' --spot' * spot} {cluster.flags}"
     ways = [f"  To add a node pool{' of spot nodes' * spot}: {add}", WHICH_CLI]
     asked = dataclasses.replace(shape.accelerator, name=name + " (spot)" * spot)
-    raise lacking(asked, f"the cluster {site.cluster}", has, *ways)
+    raise lacking(asked, f"the cluster {cluster.cluster}", has, *ways)
 
 
 def _capacities(found: Pools, shape: Shape) -> set[bool]:

@@ -6,15 +6,15 @@ import pickle
 import time
 from datetime import UTC, datetime
 
-from remotetune.env_vars import user_variables
+from remotetune.env_vars import user_env_vars
 from remotetune.execution.host.gke import entrypoint
 from remotetune.execution.host.gke.bucket import together
 from remotetune.execution.host.gke.job_store import StoredJob
 from remotetune.execution.host.gke.kubernetes_api import Json, RefusedError
 from remotetune.execution.host.gke.workload import Workload
-from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.targets.gke import manifests
-from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.gke.kinetic_imports import kinetic
 from remotetune.execution.targets.gke.manifests import RBAC, Request
 from remotetune.execution.transport import bootstrap
@@ -28,21 +28,21 @@ def handle_key(job_id: str) -> str:
 
 
 def submit(
-    site: Site,
+    cluster: ClusterUrl,
     job: StoredJob,
     workload: Workload,
     spec: Spec,
     request: Request,
     image: str,
-    variables: Variables,
+    variables: EnvVars,
 ) -> None:
     hashes = _send_launcher(job)
     settings = {"container_uri": image, "bucket_name": job.bucket.name, **hashes}
     # Whatever happens from here on, the lease takes the rest with it.
-    lease = site.api.create(
-        workload.path("batch", "jobs"), manifests.lease(workload, image, site.patience)
+    lease = cluster.api.create(
+        workload.path("batch", "jobs"), manifests.lease(workload, image, cluster.patience)
     )
-    owner = _owner(site, workload, lease)
+    owner = _owner(cluster, workload, lease)
     for group, plural, manifest in (
         ("", "secrets", manifests.secret(workload, variables)),
         (RBAC, "roles", manifests.role(workload)),
@@ -53,13 +53,13 @@ def submit(
             manifests.kinetics(workload, request, spec.retries, settings),
         ),
     ):
-        site.api.create(workload.path(group, plural), manifests.owned(manifest, owner))
+        cluster.api.create(workload.path(group, plural), manifests.owned(manifest, owner))
     handle = kinetic("jobs").JobHandle(
         job_id=job.id,
         backend="gke" if workload.hosts == 1 else "pathways",
-        project=site.project,
-        cluster_name=site.cluster,
-        zone=site.zone,
+        project=cluster.project,
+        cluster_name=cluster.cluster,
+        zone=cluster.zone,
         namespace=workload.namespace,
         bucket_name=job.bucket.name,
         k8s_name=workload.name,
@@ -72,7 +72,7 @@ def submit(
     job.bucket.put(handle_key(job.id), json.dumps(handle.to_dict()).encode())
 
 
-def _owner(site: Site, workload: Workload, lease: Json) -> Json:
+def _owner(cluster: ClusterUrl, workload: Workload, lease: Json) -> Json:
     """The lease, or for several hosts its pod.
 
     Kubernetes deletes a Job that has run out in the foreground, and with it all that it owns. Until
@@ -84,12 +84,13 @@ def _owner(site: Site, workload: Workload, lease: Json) -> Json:
     deadline = time.monotonic() + _POD_SECONDS
     while time.monotonic() < deadline:
         selector = f"job-name={workload.own_name}"
-        if found := site.api.items(workload.path("", "pods"), labelSelector=selector):
+        if found := cluster.api.items(workload.path("", "pods"), labelSelector=selector):
             return found[0] | {"apiVersion": "v1", "kind": "Pod"}
         time.sleep(0.1)
     about = f"involvedObject.name={workload.own_name}"
     said = [
-        each["message"] for each in site.api.items(workload.path("", "events"), fieldSelector=about)
+        each["message"]
+        for each in cluster.api.items(workload.path("", "events"), fieldSelector=about)
     ]
     raise RefusedError(f"Kubernetes makes no pod in {workload.namespace}. {' '.join(said[-1:])}")
 
@@ -100,7 +101,7 @@ def _send_launcher(job: StoredJob) -> dict[str, str]:
     So its context is remotetune alone, and its payload names our function, in any Python.
     """
     # A script that was written for Kinetic may save its checkpoints there.
-    output = user_variables().get("KINETIC_OUTPUT_DIR") or job.bucket.url(f"outputs/{job.id}")
+    output = user_env_vars().get("KINETIC_OUTPUT_DIR") or job.bucket.url(f"outputs/{job.id}")
     call = {"func": entrypoint.main, "args": (job.bucket.name, job.id), "kwargs": {}}
     files = {
         "context.zip": bootstrap.runtime_archive(),

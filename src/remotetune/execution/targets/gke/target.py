@@ -19,7 +19,7 @@ from remotetune.execution.host.gke.bucket import together
 from remotetune.execution.host.gke.job_store import Outputs, Settings, StoredJob
 from remotetune.execution.host.gke.kubernetes_api import RefusedError
 from remotetune.execution.jobs import outputs, protocol
-from remotetune.execution.jobs.protocol import JobStatus, Spec, State, Variables
+from remotetune.execution.jobs.protocol import EnvVars, JobState, JobStatus, Spec
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.storage import digests
 from remotetune.execution.storage.file_service import Entry
@@ -34,7 +34,7 @@ from remotetune.execution.targets.gke import (
     pools,
     submission,
 )
-from remotetune.execution.targets.gke.cluster_url import Site
+from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI
 from remotetune.execution.targets.gke.manifests import Request
 from remotetune.execution.targets.gke.watcher import Watcher
@@ -52,16 +52,16 @@ class GkeTarget:
     poll_seconds = 0.25
 
     def __init__(self, url: str) -> None:
-        self._site = Site(url)
-        self.name = self._site.url
+        self._cluster = ClusterUrl(url)
+        self.name = self._cluster.url
         self._watchers: dict[str, Watcher] = {}
         self._ask_again_at = 0.0
 
     def place(
         self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
     ) -> Placement:
-        images.base_repository(self._site)
-        shape = accelerators.shape_of(accelerator or pools.automatic(self._site, spot))
+        images.base_repository(self._cluster)
+        shape = accelerators.shape_of(accelerator or pools.automatic(self._cluster, spot))
         kind = shape.accelerator.kind
         if kind == "tpu" and hosts not in (None, shape.accelerator.hosts, shape.hosts):
             raise TargetError(
@@ -69,29 +69,29 @@ class GkeTarget:
                 "cluster.\n  Name the accelerator."
             )
         count = shape.hosts if kind == "tpu" else hosts or 1
-        checks.require_account(self._site)
-        checks.require_bucket(self._site)
+        checks.require_account(self._cluster)
+        checks.require_bucket(self._cluster)
         if count > 1:
-            checks.require_gangs(self._site)
-        request = Request(shape, spot, kind != "cpu" and pools.require(self._site, shape, spot))
+            checks.require_multi_host(self._cluster)
+        request = Request(shape, spot, kind != "cpu" and pools.require(self._cluster, shape, spot))
         imposed = CPU_ONLY if kind == "cpu" else {}
         return Placement(
             kind, count, QUEUED_AT_ONCE, imposed=imposed, container=True, request=request
         )
 
     def stated_auto(self) -> Accelerator | None:
-        return lookup(self._site.auto) if self._site.auto else None
+        return lookup(self._cluster.auto) if self._cluster.auto else None
 
     def objections(self, needs: Needs, placement: Placement | None) -> Iterator[Objection]:
         shape = placement.request.shape if placement else None
-        found = [disks.objection(self._site, needs.disk_bytes, needs.accelerator, shape)]
+        found = [disks.objection(self._cluster, needs.disk_bytes, needs.accelerator, shape)]
         buckets: dict[str, bool] = {}
         for url, writes in needs.urls.items():
             if (parts := urlsplit(url)).scheme in ("gs", "gcs"):
                 buckets[parts.netloc] = writes or buckets.get(parts.netloc, False)
         for name, writes in buckets.items():
             found.append(
-                permissions.objection(self._site, name, writes=writes, may_ask=bool(placement))
+                permissions.objection(self._cluster, name, writes=writes, may_ask=bool(placement))
             )
         return filter(None, found)
 
@@ -103,31 +103,33 @@ class GkeTarget:
         )
 
     def stage(self, files: digests.Files) -> str:
-        return uploads.stage(self._site.bucket, files)
+        return uploads.stage(self._cluster.bucket, files)
 
     def create(self, spec: Spec, call: IO[bytes]) -> str:
         self._image(spec)  # First, since a build may take minutes, or fail.
-        job = StoredJob(self._site.bucket, spec.job_id)
+        job = StoredJob(self._cluster.bucket, spec.job_id)
         # Below the ports that the kernel hands out.
         settings = Settings(
-            self._site.namespace, random.SystemRandom().randrange(20000, 30000), self._site.patience
+            self._cluster.namespace,
+            random.SystemRandom().randrange(20000, 30000),
+            self._cluster.patience,
         )
         first = {
             protocol.SPEC: spec,
             job_store.SETTINGS: settings,
             job_store.OUTPUTS: Outputs(),
-            protocol.STATE: State(JobStatus.QUEUED, message=protocol.SUBMITTING),
+            protocol.STATE: JobState(JobStatus.QUEUED, message=protocol.SUBMITTING),
         }
         job.bucket.upload(job.key(protocol.CALL), call, call.seek(0, os.SEEK_END))
         job.put_log(0, b"\n")
         together(lambda name: job.put(name, first[name].to_json()), first)
         return job.location
 
-    def launch(self, location: str, spec: Spec, placement: Placement, variables: Variables) -> None:
+    def launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         job, workload = self._job(location), self._watcher(location).workload
         try:
             submission.submit(
-                self._site, job, workload, spec, placement.request, self._image(spec), variables
+                self._cluster, job, workload, spec, placement.request, self._image(spec), variables
             )
         except RefusedError as error:
             remedy = "`remotetune doctor` checks the cluster and your rights."
@@ -138,9 +140,9 @@ class GkeTarget:
     def discard(self, location: str) -> None:
         with contextlib.suppress(RefusedError):  # Then nothing was made either.
             self._watcher(location).workload.remove()
-        self._site.bucket.remove(each.key for each in cleanup.objects_of(self._job(location)))
+        self._cluster.bucket.remove(each.key for each in cleanup.objects_of(self._job(location)))
 
-    def state(self, location: str) -> State:
+    def state(self, location: str) -> JobState:
         state = self._job(location).state()
         if time.monotonic() < self._ask_again_at:
             return state
@@ -174,9 +176,11 @@ class GkeTarget:
 
     def open(self, path: str) -> IO[bytes]:
         job_id, _, name = (
-            path.removeprefix(self._site.bucket.url(f"{job_store.JOBS}/")).strip("/").partition("/")
+            path.removeprefix(self._cluster.bucket.url(f"{job_store.JOBS}/"))
+            .strip("/")
+            .partition("/")
         )
-        job = StoredJob(self._site.bucket, job_id)
+        job = StoredJob(self._cluster.bucket, job_id)
         if name == protocol.LOG:
             return job.open_log()
         if name in (protocol.VALUE, protocol.EXCEPTION) and not self.exists(job.location):
@@ -215,8 +219,8 @@ class GkeTarget:
         return {}
 
     def prune(self, seconds: float, *, force: Force, dry_run: bool) -> Iterator[Pruned]:
-        checks.require_bucket(self._site)
-        yield cleanup.prune(self._site.bucket, self.state, seconds, force=force, dry_run=dry_run)
+        checks.require_bucket(self._cluster)
+        yield cleanup.prune(self._cluster.bucket, self.state, seconds, force=force, dry_run=dry_run)
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         for check in (
@@ -226,16 +230,16 @@ class GkeTarget:
             checks.bucket,
             checks.permissions,
         ):
-            yield check.__name__.replace("_", " "), functools.partial(check, self._site)
+            yield check.__name__.replace("_", " "), functools.partial(check, self._cluster)
 
     def _image(self, spec: Spec) -> str:
         assert spec.packages
-        return images.image_for(self._site, spec.packages)
+        return images.image_for(self._cluster, spec.packages)
 
     def _job(self, location: str) -> StoredJob:
-        return StoredJob(self._site.bucket, location.rpartition("/")[2])
+        return StoredJob(self._cluster.bucket, location.rpartition("/")[2])
 
     def _watcher(self, location: str) -> Watcher:
         if location not in self._watchers:
-            self._watchers[location] = Watcher(self._job(location), self._site.api)
+            self._watchers[location] = Watcher(self._job(location), self._cluster.api)
         return self._watchers[location]

@@ -14,7 +14,7 @@ from remotetune.execution.host.gke.workload import Workload, failed
 from remotetune.execution.host.supervisor.allocators import gke
 from remotetune.execution.jobs import failures, protocol
 from remotetune.execution.jobs.failures import Failure
-from remotetune.execution.jobs.protocol import JobStatus, State
+from remotetune.execution.jobs.protocol import JobState, JobStatus
 from remotetune.execution.targets.gke import pending_reasons
 from remotetune.execution.targets.gke.submission import handle_key
 
@@ -34,10 +34,10 @@ class Watcher:
         self._spec, self._settings = job.spec(), job.settings()
         self.workload = Workload(api, job.id, self._spec.hosts, self._settings)
         self._looked_at = -math.inf
-        self._last: tuple[State, State] | None = None
+        self._last: tuple[JobState, JobState] | None = None
         self._crashes: set[tuple[int, str, int]] = set()
 
-    def correct(self, stored: State) -> State:
+    def correct(self, stored: JobState) -> JobState:
         pause = _RUNNING_SECONDS if stored.status == JobStatus.RUNNING else _QUEUED_SECONDS
         if not self._last or time.monotonic() > self._looked_at + pause:
             found = self._look(stored)
@@ -46,7 +46,7 @@ class Watcher:
         # A state that has changed since is a supervisor's own word.
         return self._last[1] if self._last[0] == stored else stored
 
-    def _look(self, stored: State) -> State | Failure:
+    def _look(self, stored: JobState) -> JobState | Failure:
         # In this order, so that attempts are never counted against a pod that has only just come.
         used = self._job.progress()
         holder = (self._job.get(HOLDER) or b"").decode()
@@ -71,9 +71,9 @@ class Watcher:
         reason = pending_reasons.reason(self.workload, pods) or (
             stored.message if supervised else ""
         )
-        return State(JobStatus.QUEUED, message=reason or "its pod to start")
+        return JobState(JobStatus.QUEUED, message=reason or "its pod to start")
 
-    def _without_workload(self, stored: State, submitted: bool) -> State | Failure:
+    def _without_workload(self, stored: JobState, submitted: bool) -> JobState | Failure:
         if self._job.is_cancelled():
             return failures.CANCELLED
         if not submitted:

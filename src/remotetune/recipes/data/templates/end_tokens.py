@@ -17,7 +17,7 @@ from remotetune.recipes.data.templates.reasoning import Frame
 
 
 @dataclass(frozen=True)
-class TurnEnds:
+class EndTokens:
     dialect: Dialect
     frame: Frame
     encode: Callable[[str], list[int]]

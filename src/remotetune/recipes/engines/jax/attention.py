@@ -14,7 +14,7 @@ from flax import nnx
 
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.attention_kernels import Kernel
-from remotetune.recipes.engines.jax.lora_linear import Projection
+from remotetune.recipes.engines.jax.lora_linear import LoraLinear
 from remotetune.recipes.engines.jax.tunix_imports import qwen3
 
 
@@ -43,9 +43,9 @@ def rms_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> nnx.Module:
     )
 
 
-def linear(shape: Architecture, projection: str, rngs: nnx.Rngs) -> Projection:
+def linear(shape: Architecture, projection: str, rngs: nnx.Rngs) -> LoraLinear:
     biased = projection.partition(".")[2] in shape.biased
-    return Projection(
+    return LoraLinear(
         *shape.projections[projection], use_bias=biased, param_dtype=shape.dtype, rngs=rngs
     )
 

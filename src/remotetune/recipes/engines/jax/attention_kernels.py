@@ -81,7 +81,7 @@ def _compare(kernel: Kernel, shape: Architecture) -> list[float]:
         index = jnp.arange(3 * kernel.block)
         row = index // (kernel.block + 9)
         mask = (index <= index[:, None]) & (row == row[:, None])
-        *inputs, slope = (
+        *inputs, grad_output = (
             jax.random.normal(
                 jax.random.key(seed), (len(index), count, shape.head_dim), shape.dtype
             )
@@ -91,7 +91,7 @@ def _compare(kernel: Kernel, shape: Architecture) -> list[float]:
 
         def results(attend: Callable[..., jax.Array]) -> list[jax.Array]:
             mixed, pull_back = jax.vjp(lambda *parts: attend(*parts, mask), *inputs)
-            return [x.astype(jnp.float32) for x in (mixed, *pull_back(slope))]
+            return [x.astype(jnp.float32) for x in (mixed, *pull_back(grad_output))]
 
         pairs = zip(results(plain), results(kernel.attend), strict=True)
         return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(a) for a, b in pairs])

@@ -17,7 +17,7 @@ from remotetune.recipes.engines.jax import devices, process_group, sharding, sta
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.models.lora import Adapter
-from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.tensors import Tensors
 
@@ -48,7 +48,7 @@ def load_model(model: Model, mesh: Any) -> Decoder:
 
 
 def apply_lora(
-    decoder: Decoder, model: Model, make: Callable[[Outline], Adapter], dropout: float
+    decoder: Decoder, model: Model, make: Callable[[LoraTargets], Adapter], dropout: float
 ) -> Decoder:
     if decoder in _adapters:
         raise ModelError("This model has an adapter already.\n  Pass the one from load_model().")
@@ -57,7 +57,7 @@ def apply_lora(
             "Qwix's dropout would stay on in evaluation and sampling.\n"
             "  Leave dropout out, or tune with recipes.sft(), which turns it off there."
         )
-    adapter = make(weights.outline(decoder, (), model.new_tokens))
+    adapter = make(weights.lora_targets(decoder, (), model.new_tokens))
     adapted = weights.with_adapter(decoder, adapter, 0)
     _adapters[adapted] = adapter
     return adapted
@@ -69,9 +69,9 @@ def save_adapter(decoder: Decoder, model: Model, folder: Path) -> None:
     values: Tensors = {}
     for slot in state_dict_map.adapter_slots(decoder.config, decoder.rules):
         values |= slot.split(sharding.fetch(weights.array_at(decoder, slot)))
-    outline = weights.outline(decoder, (), model.new_tokens)
+    lora_targets = weights.lora_targets(decoder, (), model.new_tokens)
     adapter = _adapters[decoder].holding(values)
-    adapter.save(folder, base=model.base, dropout=0, outline=outline)
+    adapter.save(folder, base=model.base, dropout=0, lora_targets=lora_targets)
 
 
 def memory_usage() -> list[DeviceMemory]:

@@ -75,13 +75,13 @@ def _backward(kept: Any, slopes: jax.Array) -> tuple[jax.Array | None, ...]:
     queries, keys, values, masks, mixed, norms = kept
 
     def of_queries(sums: Any, parts: Any) -> Any:
-        asked, own, slope, norm, mean = parts
-        asked_across, slope_across = jax.lax.optimization_barrier((asked.mT, slope.mT))
+        asked, own, grad_output, norm, mean = parts
+        asked_across, slope_across = jax.lax.optimization_barrier((asked.mT, grad_output.mT))
 
         def visit(number: jax.Array, carried: Any) -> Any:
             (of_keys, of_values), of_asked = carried
             weights = jnp.exp(_scores(asked, keys[number], own[number]) - norm)
-            of_scores = weights * (slope @ values[number].mT - mean)
+            of_scores = weights * (grad_output @ values[number].mT - mean)
             of_keys = _added(of_keys, number, asked_across @ of_scores)
             of_values = _added(of_values, number, slope_across @ weights)
             return (of_keys, of_values), of_asked + of_scores @ keys[number]

@@ -8,8 +8,8 @@ import psutil
 
 from remotetune.accelerators import Kind
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.distributed.hardware import Hardware, Site
-from remotetune.recipes.distributed.process_group import Team
+from remotetune.recipes.distributed.hardware import DeviceSpec, Hardware
+from remotetune.recipes.distributed.process_group import ProcessGroup
 from remotetune.recipes.engines import base
 
 
@@ -44,14 +44,14 @@ def memory() -> list[base.DeviceMemory]:
     return usage
 
 
-def site(config: TuningConfig, team: Team) -> Site:
+def device_spec(config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec:
     local, limit = jax.local_devices(), memory()[0].limit_bytes
     kind: Kind = local[0].platform if local[0].platform in ("cpu", "tpu") else "gpu"
-    return Site(
+    return DeviceSpec(
         "this machine" if kind == "cpu" else local[0].device_kind,
         kind,
-        Hardware(team.size, len(local)),
+        Hardware(process_group.size, len(local)),
         choose_dtype(config.model.dtype),
         # Devices that stand in for chips on a CPU share the host's memory.
-        team.broadcast(limit and limit // (len(local) if kind == "cpu" else 1)),
+        process_group.broadcast(limit and limit // (len(local) if kind == "cpu" else 1)),
     )

@@ -48,9 +48,13 @@ class JaxEngine:
         self._chunk = base.head_chunk(on_cpu=self.device.is_cpu)
 
         shape = Architecture.of(model, self.dtype, len(setup.labels))
-        site = devices.site(config, setup.team)
-        self.mesh = mesh.Meshes("jax", model, config, site.hardware).choose(self.dtype, site.memory)
-        self._mesh = sharding.make_mesh(self.mesh, jax.devices() if setup.team.size > 1 else local)
+        device_spec = devices.device_spec(config, setup.process_group)
+        self.mesh = mesh.Meshes("jax", model, config, device_spec.hardware).choose(
+            self.dtype, device_spec.memory
+        )
+        self._mesh = sharding.make_mesh(
+            self.mesh, jax.devices() if setup.process_group.size > 1 else local
+        )
         # Whatever is trained is kept in float32, and computes in the narrow type.
         stored = "float32" if setup.trains_every_weight else None
         self.decoder = weights.load_decoder(
@@ -59,8 +63,8 @@ class JaxEngine:
         self._weight_bytes, self._device_weight_bytes = sharding.held_bytes(
             jax.tree.leaves(nnx.state(self.decoder))
         )
-        self.outline = weights.outline(self.decoder, setup.labels, model.new_tokens)
-        self.initial = setup.make_adapter(self.outline)
+        self.lora_targets = weights.lora_targets(self.decoder, setup.labels, model.new_tokens)
+        self.initial = setup.make_adapter(self.lora_targets)
         if self.initial:
             self.decoder = weights.with_adapter(self.decoder, self.initial, config.lora.dropout)
         self._split(nnx.Param if setup.trains_every_weight else nnx.LoRAParam)
@@ -74,23 +78,26 @@ class JaxEngine:
         options = {"xla_gpu_deterministic_ops": True} if config.train.deterministic else None
         jit = functools.partial(jax.jit, compiler_options=options)
         placed = jax.tree.map(lambda array: array.sharding, (self._weights, self._moments))
-        lanes = sharding.by_lane(self._mesh)
-        self._score = jit(self._score_labels, out_shardings=lanes)
-        self._classify = jit(self._score_classes, out_shardings=lanes)
+        by_rank = sharding.by_dp_rank(self._mesh)
+        self._score = jit(self._score_labels, out_shardings=by_rank)
+        self._classify = jit(self._score_classes, out_shardings=by_rank)
         self._accumulate = jit(
-            self._add_gradient, static_argnums=0, donate_argnums=1, out_shardings=(placed[0], lanes)
+            self._add_gradient,
+            static_argnums=0,
+            donate_argnums=1,
+            out_shardings=(placed[0], by_rank),
         )
         self._update = jit(
             self._apply_gradient, donate_argnums=(0, 1, 2), out_shardings=(placed[0], *placed)
         )
 
-    def can_pack(self, bin_tokens: int, longest_row: int) -> bool:
+    def can_pack(self, micro_batch_tokens: int, longest_row: int) -> bool:
         return True
 
-    def forward(self, rounds: Sequence[base.Round]) -> base.Scored:
+    def forward(self, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
         return self._run(self._score, rounds)
 
-    def classify(self, rounds: Sequence[base.Round]) -> base.Scored:
+    def classify(self, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
         return self._run(self._classify, rounds)
 
     def generate(self, prompts: Sequence[list[int]], sampling: base.Sampling) -> list[list[int]]:
@@ -101,11 +108,11 @@ class JaxEngine:
         self._seed, self._passes = seed, 0
 
     def forward_backward(
-        self, rounds: Sequence[base.Round], loss: base.Loss
-    ) -> Callable[[], base.Scored]:
-        spare = rounded(len(loss.terms)) - len(loss.terms)
+        self, rounds: Sequence[base.MicrobatchGroup], loss: base.Loss
+    ) -> Callable[[], base.TokenLogprobs]:
+        spare = rounded(len(loss.loss_inputs)) - len(loss.loss_inputs)
         started = []
-        for bins in rounds:
+        for group in rounds:
             self._passes += 1
             with jax.default_matmul_precision(self._precision):
                 self._gradient, scores = self._accumulate(
@@ -113,11 +120,11 @@ class JaxEngine:
                     self._gradient,
                     self._weights,
                     self._frozen,
-                    microbatches.feed(bins, self._chunk, self._mesh),
-                    np.pad(loss.within(bins).terms, ((0, spare), (0, 0))),
+                    microbatches.feed(group, self._chunk, self._mesh),
+                    np.pad(loss.within(group).loss_inputs, ((0, spare), (0, 0))),
                     np.array([self._seed, self._passes], np.int32),
                 )
-            started.append((bins, scores))
+            started.append((group, scores))
         return lambda: [pair for one in started for pair in microbatches.collect(*one)]
 
     def gradient_norm(self) -> float:
@@ -131,26 +138,26 @@ class JaxEngine:
     def discard_gradient(self) -> None:
         self._gradient = [jnp.zeros_like(array) for array in self._weights]
 
-    def trained(self) -> Tensors:
+    def trainable_state(self) -> Tensors:
         return self._named(self._weights)
 
-    def moments(self) -> Tensors:
+    def optimizer_state(self) -> Tensors:
         return {
             key: value
-            for key, value in self._optimizer.moments(self._moments)
-            if self._setup.team.leads and key.rpartition(".")[0] in self._names
+            for key, value in self._optimizer.optimizer_state(self._moments)
+            if self._setup.process_group.is_main and key.rpartition(".")[0] in self._names
         }
 
-    def restore(self, trained: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
+    def restore(self, trained: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
         for index, slot in enumerate(self._slots):
             where = self._weights[index].sharding
             self._weights[index] = sharding.place(slot.join(trained), where)
         nnx.update(self.decoder, self._tree.unflatten(self._weights))  # Lets the old ones go.
-        self._moments = self._optimizer.restored(self._moments, moments)
+        self._moments = self._optimizer.restored(self._moments, optimizer_state)
 
     def save_model(self, folder: Path) -> None:
-        changes = export.replacements(self.trained())
-        if self._setup.team.leads:
+        changes = export.replacements(self.trainable_state())
+        if self._setup.process_group.is_main:
             export.write_model(self._setup.model, changes, self._setup.labels, "float32", folder)
 
     @contextlib.contextmanager
@@ -196,11 +203,11 @@ class JaxEngine:
 
     def _named(self, arrays: Arrays) -> Tensors:
         parts = (slot.split(sharding.fetch(x)) for slot, x in zip(self._slots, arrays, strict=True))
-        kept = self._names if self._setup.team.leads else ()
+        kept = self._names if self._setup.process_group.is_main else ()
         return {name: x for part in parts for name, x in part.items() if name in kept}
 
-    def _run(self, function: Any, rounds: Sequence[base.Round]) -> base.Scored:
-        fed = (microbatches.feed(bins, self._chunk, self._mesh) for bins in rounds)
+    def _run(self, function: Any, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
+        fed = (microbatches.feed(group, self._chunk, self._mesh) for group in rounds)
         with jax.default_matmul_precision(self._precision):
             scores = [function(self._weights, self._frozen, batch) for batch in fed]
         return [
@@ -232,7 +239,7 @@ class JaxEngine:
         trained: Arrays,
         frozen: nnx.State,
         batch: microbatches.Batch,
-        terms: jax.Array,
+        loss_inputs: jax.Array,
         draw: jax.Array,
     ) -> tuple[Arrays, jax.Array]:
         setup, config = self._setup, self._setup.config
@@ -251,16 +258,23 @@ class JaxEngine:
                 kernel=self._kernel,
             )
             scores = score(decoder, hidden, batch, self._chunk)
-            sums = jax.ops.segment_sum(scores.ravel(), batch.runs.ravel(), len(terms))
-            return formula(jnp, sums, terms), scores
+            sums = jax.ops.segment_sum(scores.ravel(), batch.sequence_ids.ravel(), len(loss_inputs))
+            return formula(jnp, sums, loss_inputs), scores
 
         gradient, scores = jax.grad(value, has_aux=True)(trained)
         return optax.tree.add(total, gradient), scores
 
     def _apply_gradient(
-        self, gradient: Arrays, trained: Arrays, moments: list[Any], rate: float, scale: float
+        self,
+        gradient: Arrays,
+        trained: Arrays,
+        optimizer_state: list[Any],
+        rate: float,
+        scale: float,
     ) -> tuple[Arrays, Arrays, list[Any]]:
-        stepped = self._optimizer.step(optax.tree.scale(scale, gradient), moments, trained, rate)
+        stepped = self._optimizer.step(
+            optax.tree.scale(scale, gradient), optimizer_state, trained, rate
+        )
         return jax.tree.map(jnp.zeros_like, gradient), *stepped
 
 

@@ -11,14 +11,14 @@ from remotetune.recipes.engines.jax.microbatches import Batch
 
 def states(decoder: Decoder, batch: Batch, **options: Any) -> jax.Array:
     """The hidden state of each label's node, by lane. `options` are those of `Decoder.hidden`."""
-    lanes, _, length = batch.tokens.shape
+    dp_size, _, length = batch.tokens.shape
     tokens, positions, subtree_end = (x.reshape(-1, length) for x in batch[:3])
     index = jnp.arange(length)
     query, key = index[None, :, None], index[None, None, :]
     mask = (key <= query) & (query < subtree_end[:, None, :])
     hidden, _ = decoder.hidden(tokens, positions, mask, **options)
     return jax.vmap(lambda x, nodes: x[nodes])(
-        hidden.reshape(lanes, -1, hidden.shape[-1]), batch.nodes
+        hidden.reshape(dp_size, -1, hidden.shape[-1]), batch.nodes
     )
 
 
@@ -52,7 +52,7 @@ def with_frozen_head(
 
 def with_trained_head(decoder: Decoder, hidden: jax.Array, batch: Batch, chunk: int) -> jax.Array:
     """A head that is trained needs each chunk's logits again in the backward pass."""
-    lanes, slots, _ = hidden.shape
+    dp_size, slots, _ = hidden.shape
     most = batch.labels.max()
 
     def run_chunk(parts: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
@@ -60,16 +60,16 @@ def with_trained_head(decoder: Decoder, hidden: jax.Array, batch: Batch, chunk: 
         return jax.lax.cond(
             start < most,
             lambda: _scores(decoder, inputs, targets),
-            lambda: jnp.zeros((lanes, chunk), jnp.float32),
+            lambda: jnp.zeros((dp_size, chunk), jnp.float32),
         )
 
     chunks = (
-        x.reshape(lanes, -1, chunk, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, batch.targets)
+        x.reshape(dp_size, -1, chunk, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, batch.targets)
     )
     scores = jax.lax.map(
         jax.checkpoint(run_chunk, prevent_cse=False), (jnp.arange(0, slots, chunk), *chunks)
     )
-    return _of_labels(scores.swapaxes(0, 1).reshape(lanes, slots), batch)
+    return _of_labels(scores.swapaxes(0, 1).reshape(dp_size, slots), batch)
 
 
 def _of_labels(scores: jax.Array, batch: Batch) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 
-class Projection(nnx.Linear):
+class LoraLinear(nnx.Linear):
     """Qwix adds the adapter. JAX's own gradient for it transposes the wide input and output.
 
     On a CPU those copies take a fifth of a step. With `adapter_scale` set, the gradient is taken
@@ -35,13 +35,13 @@ def _forward(result: jax.Array, *kept: jax.Array) -> tuple[jax.Array, Any]:
     return result, kept
 
 
-def _backward(kept: Any, slope: jax.Array) -> tuple[jax.Array | None, ...]:
+def _backward(kept: Any, grad_output: jax.Array) -> tuple[jax.Array | None, ...]:
     x, a, b = kept
-    rows, slopes = (wide.reshape(-1, wide.shape[-1]) for wide in (x, slope))
+    rows, slopes = (wide.reshape(-1, wide.shape[-1]) for wide in (x, grad_output))
     # XLA would swap the operands back, to save the transposes on either side.
     hold = jax.lax.optimization_barrier
     of_a = hold(hold((slopes @ b.T).T) @ rows).T
-    return slope, None, of_a, hold(hold((rows @ a).T) @ slopes)
+    return grad_output, None, of_a, hold(hold((rows @ a).T) @ slopes)
 
 
 _depending_on.defvjp(_forward, _backward)

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from remotetune.recipes.data.packing import Bin, bin_length, rounded
-from remotetune.recipes.engines.base import Round, Scored
+from remotetune.recipes.data.packing import Microbatch, padded_length, rounded
+from remotetune.recipes.engines.base import MicrobatchGroup, TokenLogprobs
 from remotetune.recipes.engines.jax import sharding
 
-_NOTHING = Bin(*np.zeros((3, 1, 1), np.int32), *np.zeros((3, 0), np.int32))
+_NOTHING = Microbatch(*np.zeros((3, 1, 1), np.int32), *np.zeros((3, 0), np.int32))
 
 
 class Batch(NamedTuple):
@@ -22,28 +22,28 @@ class Batch(NamedTuple):
     subtree_end: Any
     nodes: Any
     targets: Any
-    runs: Any
+    sequence_ids: Any
     labels: Any
 
 
-def feed(bins: Round, chunk: int, mesh: Mesh) -> Batch:
+def feed(microbatches: MicrobatchGroup, chunk: int, mesh: Mesh) -> Batch:
     """Every host finds the same shape, and fills only the lanes of its own devices."""
-    every = [batch or _NOTHING for batch in bins]
+    every = [batch or _NOTHING for batch in microbatches]
     lines = rounded(max(len(batch.tokens) for batch in every), least=1)
     longest = max(batch.tokens.shape[1] for batch in every)
-    length = bin_length(longest, on_cpu=jax.default_backend() == "cpu")
+    length = padded_length(longest, on_cpu=jax.default_backend() == "cpu")
     # Unused label slots cost nothing, and this many keep the labels from adding shapes.
     labels = rounded(max(len(batch.nodes) for batch in every), least=lines * length)
     slots = -(-labels // chunk) * chunk
 
     @functools.cache
-    def of_lane(lane: int) -> Batch:
-        return _padded(every[lane], lines, length, slots)
+    def of_lane(dp_rank: int) -> Batch:
+        return _padded(every[dp_rank], lines, length, slots)
 
     def placed(field: int, shape: tuple[int, ...]) -> jax.Array:
         return jax.make_array_from_callback(
             (len(every), *shape),
-            sharding.by_lane(mesh),
+            sharding.by_dp_rank(mesh),
             lambda index: of_lane(index[0].start or 0)[field][None],
         )
 
@@ -51,16 +51,16 @@ def feed(bins: Round, chunk: int, mesh: Mesh) -> Batch:
     return Batch(*(placed(field, shape) for field, shape in enumerate(shapes)))
 
 
-def collect(bins: Round, scores: jax.Array) -> Scored:
+def collect(microbatches: MicrobatchGroup, scores: jax.Array) -> TokenLogprobs:
     """Of the devices that share a lane, the host of the first answers for it."""
     return [
         (batch, np.asarray(shard.data)[0, : len(batch.nodes)])
         for shard in scores.addressable_shards
-        if shard.replica_id == 0 and (batch := bins[shard.index[0].start or 0])
+        if shard.replica_id == 0 and (batch := microbatches[shard.index[0].start or 0])
     ]
 
 
-def _padded(batch: Bin, lines: int, length: int, slots: int) -> Batch:
+def _padded(batch: Microbatch, lines: int, length: int, slots: int) -> Batch:
     height, width = batch.tokens.shape
     padding = ((0, lines - height), (0, length - width))
     spare = (0, slots - len(batch.nodes))
@@ -70,6 +70,6 @@ def _padded(batch: Bin, lines: int, length: int, slots: int) -> Batch:
         np.maximum(np.pad(batch.subtree_end, padding), np.arange(1, length + 1, dtype=np.int32)),
         np.pad(batch.nodes // width * length + batch.nodes % width, spare),
         np.pad(batch.targets, spare),
-        np.pad(batch.runs, spare),
+        np.pad(batch.sequence_ids, spare),
         np.int32(len(batch.nodes)),
     )

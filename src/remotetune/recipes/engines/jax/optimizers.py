@@ -57,7 +57,7 @@ class Optimizer:
         done = [self._by_layer(slot, one)(*rest) for slot, *rest in parts]
         return [weight for weight, _ in done], [state for _, state in done]
 
-    def moments(self, states: list[Any]) -> Iterator[tuple[str, Tensor]]:
+    def optimizer_state(self, states: list[Any]) -> Iterator[tuple[str, Tensor]]:
         for slot, state in zip(self._slots, states, strict=True):
             for ours, theirs in self._fields(slot).items():
                 array = sharding.fetch(getattr(state, ours))
@@ -66,10 +66,10 @@ class Optimizer:
                 ):
                     yield f"{name}.{theirs}", part.T if slot.is_transposed else part
 
-    def restored(self, states: list[Any], moments: Mapping[str, Tensor]) -> list[Any]:
+    def restored(self, states: list[Any], optimizer_state: Mapping[str, Tensor]) -> list[Any]:
         def field(slot: Slot, like: jax.Array, theirs: str) -> jax.Array:
             blank = np.zeros(like.shape[slot.is_stacked :], like.dtype)
-            stored = (moments.get(f"{name}.{theirs}") for name in slot.names)
+            stored = (optimizer_state.get(f"{name}.{theirs}") for name in slot.names)
             parts = [blank if x is None else x.T if slot.is_transposed else x for x in stored]
             array = np.stack(parts) if slot.is_stacked else np.asarray(parts[0])
             return sharding.place(array.astype(like.dtype), like.sharding)

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from jax.experimental import multihost_utils
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.distributed.process_group import Team, Vector, place_in_launch
+from remotetune.recipes.distributed.process_group import ProcessGroup, Vector, rank_and_world_size
 
 # How many 4-byte values pass through the devices at once.
 CHUNK = 2**24
@@ -21,7 +21,7 @@ CHUNK = 2**24
 
 def start() -> None:
     """Has to come before any other use of the devices."""
-    if place_in_launch()[1] == 1 or jax.distributed.is_initialized():
+    if rank_and_world_size()[1] == 1 or jax.distributed.is_initialized():
         return
     if "JAX_COORDINATOR_ADDRESS" not in os.environ:
         raise ConfigError(
@@ -35,10 +35,10 @@ def start() -> None:
     jax.distributed.initialize()
 
 
-def join(rank: int, size: int) -> Team:
+def join(rank: int, size: int) -> ProcessGroup:
     """On a TPU `jax.process_index()` follows the wiring, and need not be the job's `rank`."""
     start()
-    return Team(rank, size, _total, functools.partial(_broadcast, rank == 0))
+    return ProcessGroup(rank, size, _total, functools.partial(_broadcast, rank == 0))
 
 
 def _total(vector: Vector) -> Vector:

@@ -53,7 +53,7 @@ def weight_spec(
     return PartitionSpec(*(axes or None for axes in spec))
 
 
-def by_lane(mesh: Mesh) -> NamedSharding:
+def by_dp_rank(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(LANES))
 
 
@@ -61,7 +61,7 @@ def by_line(mesh: Mesh, x: jax.Array) -> jax.Array:
     """Keeps each lane's lines on its own devices, so that it is the weights that travel."""
     if mesh.size == 1 or len(x) % math.prod(mesh.shape[axis] for axis in LANES):
         return x
-    return jax.lax.with_sharding_constraint(x, by_lane(mesh))
+    return jax.lax.with_sharding_constraint(x, by_dp_rank(mesh))
 
 
 def everywhere(mesh: Mesh, x: jax.Array) -> jax.Array:

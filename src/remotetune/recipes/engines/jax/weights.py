@@ -15,7 +15,7 @@ from remotetune.recipes.engines.jax import compile_cache, lora, sharding, state_
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.models.lora import Adapter
-from remotetune.recipes.models.lora_targets import Outline, new_head_tensor
+from remotetune.recipes.models.lora_targets import LoraTargets, new_head_tensor
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.sharded_weights import Shards
 from remotetune.recipes.models.tensors import Tensor, Tensors, grown
@@ -64,7 +64,9 @@ def load_decoder(
     return decoder
 
 
-def outline(decoder: Decoder, labels: tuple[str, ...], new_tokens: Sequence[int]) -> Outline:
+def lora_targets(
+    decoder: Decoder, labels: tuple[str, ...], new_tokens: Sequence[int]
+) -> LoraTargets:
     shape = decoder.config
 
     def rows(tokens: Sequence[int]) -> Tensors:
@@ -79,7 +81,7 @@ def outline(decoder: Decoder, labels: tuple[str, ...], new_tokens: Sequence[int]
         }
 
     head = {state_dict_map.HEAD: np.array(decoder.score[...])} if labels else {}
-    return Outline(shape.shapes, labels, head, shape.vocabulary, new_tokens, rows)
+    return LoraTargets(shape.shapes, labels, head, shape.vocabulary, new_tokens, rows)
 
 
 def with_adapter(decoder: Decoder, adapter: Adapter, dropout: float) -> Decoder:

@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from remotetune.recipes.data import block_mask
-from remotetune.recipes.data.packing import Bin
+from remotetune.recipes.data.packing import Microbatch
 from remotetune.recipes.engines.torch import flex_attention
 from remotetune.recipes.engines.torch.devices import send
 
@@ -34,7 +34,9 @@ def install(network: Any) -> None:
         config._attn_implementation = _NAME
 
 
-def tree_mask(batch: Bin, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+def tree_mask(
+    batch: Microbatch, window: int | None, dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """It is additive, since eager attention would add a boolean one and be silently wrong."""
     subtree_end = send(batch.subtree_end[0], device)
     index = torch.arange(len(subtree_end), device=device)
@@ -76,7 +78,7 @@ class _Block(NamedTuple):
     mask: Tensor
 
 
-def _blocks(batch: Bin, window: int | None, mask: Tensor) -> list[_Block]:
+def _blocks(batch: Microbatch, window: int | None, mask: Tensor) -> list[_Block]:
     found = []
     for queries in block_mask.stretches(batch.subtree_end[0]):
         keys = torch.from_numpy(block_mask.seen_from(batch, queries, window))
@@ -106,13 +108,13 @@ class _InBlocks(torch.autograd.Function):
         return mixed
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values = context.saved_tensors
         of_queries = torch.empty_like(queries)
         of_keys, of_values = torch.zeros(2, *keys.shape)
         for block in context.blocks:
             asked, offered, seen, weights = _weigh(block, queries, keys, values, context.scale)
-            of_mixed = _take(slope.transpose(1, 2), block, len(seen))
+            of_mixed = _take(grad_output.transpose(1, 2), block, len(seen))
             of_values[0].index_add_(1, block.keys, weights.mT @ of_mixed)
             of_scores = (of_mixed @ seen.mT).mul_(weights)
             of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)

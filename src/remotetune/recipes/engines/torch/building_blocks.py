@@ -12,16 +12,16 @@ from remotetune.errors import ModelError
 from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.distributed import mesh as meshes
 from remotetune.recipes.distributed.hardware import Hardware
-from remotetune.recipes.distributed.process_group import place_in_launch
+from remotetune.recipes.distributed.process_group import rank_and_world_size
 from remotetune.recipes.engines.base import DeviceMemory
 from remotetune.recipes.engines.torch import devices, loading, lora, process_group
 from remotetune.recipes.models.lora import Adapter
-from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.model_info import Model
 
 
 def build_mesh(settings: MeshConfig) -> Any:
-    sizes = meshes.fit(settings, Hardware(1, place_in_launch()[1]))[-1]
+    sizes = meshes.fit(settings, Hardware(1, rank_and_world_size()[1]))[-1]
     device = devices.find("auto")
     process_group.start(device)
     return init_device_mesh(device.type, sizes[: len(meshes.AXES)], mesh_dim_names=meshes.AXES)
@@ -36,11 +36,11 @@ def load_model(model: Model, mesh: None) -> Any:
 
 
 def apply_lora(
-    network: Any, model: Model, make: Callable[[Outline], Adapter], dropout: float
+    network: Any, model: Model, make: Callable[[LoraTargets], Adapter], dropout: float
 ) -> Any:
     if hasattr(network, "peft_config"):
         raise ModelError("This model has an adapter already.\n  Load it again for another.")
-    adapter = make(lora.outline(network, (), model.new_tokens))
+    adapter = make(lora.lora_targets(network, (), model.new_tokens))
     made = []
 
     def wrap(config: Any) -> None:

@@ -14,7 +14,7 @@ from remotetune.recipes.distributed.mesh import MeshSizes
 AXES = ("pp", "dp", "fsdp", "tp")
 
 
-class Grid:
+class RankMesh:
     def __init__(self, sizes: MeshSizes, device: torch.device) -> None:
         self.sizes = sizes
         self.device = device
@@ -30,11 +30,11 @@ class Grid:
         return int(self.mesh.get_local_rank(axis)) if self.mesh else 0
 
     @property
-    def lane(self) -> int:
+    def dp_rank(self) -> int:
         return self.place("dp") * self.sizes.fsdp + self.place("fsdp")
 
     @property
-    def answers_for_lane(self) -> bool:
+    def reports_dp_rank(self) -> bool:
         return self.place("tp") == 0 and self.place("pp") == self.sizes.pp - 1
 
     def is_first(self, axes: Iterable[str]) -> bool:

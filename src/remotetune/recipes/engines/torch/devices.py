@@ -16,8 +16,8 @@ from remotetune.accelerators import Kind
 from remotetune.env_vars import SIMULATED_DEVICES
 from remotetune.errors import ConfigError
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.distributed.hardware import USABLE, Hardware, Site
-from remotetune.recipes.distributed.process_group import Team, place_on_host
+from remotetune.recipes.distributed.hardware import USABLE, DeviceSpec, Hardware
+from remotetune.recipes.distributed.process_group import ProcessGroup, local_rank_and_size
 from remotetune.recipes.engines import base
 from remotetune.recipes.messages.error_text import first_line
 from remotetune.recipes.models.tensors import Tensor
@@ -63,20 +63,20 @@ def describe(device: torch.device) -> base.Device:
     return base.Device(name, device.type == "cpu", count(device.type))
 
 
-def site(config: TuningConfig, team: Team) -> Site:
+def device_spec(config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec:
     device = find(config.device)
     # A launcher may start other numbers of processes on other hosts.
-    on_host = math.gcd(team.broadcast(place_on_host()[1]), team.size)
+    on_host = math.gcd(process_group.broadcast(local_rank_and_size()[1]), process_group.size)
     kind: Kind = "cpu" if device.type == "cpu" else "gpu"
     limit = memory(device).limit_bytes
     # Processes on a CPU share the host's memory.
     room = limit and int(limit / on_host if kind == "cpu" else limit * USABLE["gpu", "torch"])
-    return Site(
+    return DeviceSpec(
         "this machine" if kind == "cpu" else describe(device).name,
         kind,
-        Hardware(team.size // on_host, on_host),
+        Hardware(process_group.size // on_host, on_host),
         choose_dtype(config.model.dtype, device),
-        team.broadcast(room),
+        process_group.broadcast(room),
     )
 
 

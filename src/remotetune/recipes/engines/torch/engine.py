@@ -11,7 +11,7 @@ import torch
 from transformers import GenerationConfig
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.data.packing import Bin, pack
+from remotetune.recipes.data.packing import Microbatch, pack
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
@@ -25,10 +25,10 @@ from remotetune.recipes.engines.torch import (
     process_group,
     token_rows,
 )
-from remotetune.recipes.engines.torch.classifier import ClassScorer
-from remotetune.recipes.engines.torch.device_mesh import Grid
-from remotetune.recipes.engines.torch.logprobs import Scorer
-from remotetune.recipes.engines.torch.parallel_model import Spread
+from remotetune.recipes.engines.torch.classifier import ClassHead
+from remotetune.recipes.engines.torch.device_mesh import RankMesh
+from remotetune.recipes.engines.torch.logprobs import TokenHead
+from remotetune.recipes.engines.torch.parallel_model import ParallelModel
 from remotetune.recipes.engines.torch.trainable_params import gathered
 from remotetune.recipes.messages.library_logs import without_loading_bars
 from remotetune.recipes.messages.notices import notice
@@ -56,15 +56,15 @@ class TorchEngine:
         self.dtype = devices.choose_dtype(model.settings.dtype, self._device)
         self._tolerance = _TOLERANCES.get(model.settings.quantize, _TOLERANCES[self.dtype])
 
-        site = devices.site(config, setup.team)
-        meshes = mesh.Meshes("torch", model, config, site.hardware)
-        self.mesh = meshes.choose(self.dtype, site.memory)
-        if self.mesh.devices < setup.team.size:
+        device_spec = devices.device_spec(config, setup.process_group)
+        meshes = mesh.Meshes("torch", model, config, device_spec.hardware)
+        self.mesh = meshes.choose(self.dtype, device_spec.memory)
+        if self.mesh.devices < setup.process_group.size:
             raise ConfigError(
-                f"The mesh {self.mesh} has no place for all {setup.team.size} processes.\n"
+                f"The mesh {self.mesh} has no place for all {setup.process_group.size} processes.\n"
                 "  Start one for each of its devices, or leave mesh out."
             )
-        self._grid = Grid(self.mesh, self._device)
+        self._rank_mesh = RankMesh(self.mesh, self._device)
 
         # Whatever is trained is kept in float32, and computes in the narrow type.
         stored = torch.float32 if setup.trains_every_weight else getattr(torch, self.dtype)
@@ -76,8 +76,8 @@ class TorchEngine:
         # A model's own defaults, such as a repetition penalty, would set the engines apart.
         network.generation_config = GenerationConfig()
         self._weight_bytes = loading.weight_bytes(network)
-        self.outline = lora.outline(network, setup.labels, model.new_tokens)
-        self.initial = setup.make_adapter(self.outline)
+        self.lora_targets = lora.lora_targets(network, setup.labels, model.new_tokens)
+        self.initial = setup.make_adapter(self.lora_targets)
         # A new adapter adds zero until its first step, as it does while DPO's reference is scored.
         self._is_blank = bool(
             self.initial and not any(b.any() for _, b in self.initial.weights.values())
@@ -90,16 +90,16 @@ class TorchEngine:
         if self.mesh.tp == 1:  # That splits products through hooks on their modules.
             fused.install(network)
         self._trainable = sum(network.get_parameter(path).numel() for path in trained.values())
-        self._spread = Spread(
+        self._parallel = ParallelModel(
             network,
             trained,
-            self._grid,
+            self._rank_mesh,
             config.train,
             splits_heads=mesh.splits_heads(model, self.mesh.tp),
             shards_trained=setup.trains_every_weight,
         )
-        added = self._spread.trained.parameters.values() if self.initial else ()
-        self._device_weight_bytes = self._grid.largest(loading.weight_bytes(network, added))
+        added = self._parallel.trained.parameters.values() if self.initial else ()
+        self._device_weight_bytes = self._rank_mesh.largest(loading.weight_bytes(network, added))
         # The model's own dropout stays off. Only these modules ever enter training mode.
         self._trained = [
             module
@@ -107,63 +107,67 @@ class TorchEngine:
             if ".lora_dropout" in name or getattr(module, "gradient_checkpointing", False)
         ]
         network.eval()
-        self._scorer = ClassScorer(network) if setup.labels else self._token_scorer()
+        self._head = ClassHead(network) if setup.labels else self._token_head()
 
-    def can_pack(self, bin_tokens: int, longest_row: int) -> bool:
-        if isinstance(self._scorer, ClassScorer) and not self._scorer.is_decoder:
+    def can_pack(self, micro_batch_tokens: int, longest_row: int) -> bool:
+        if isinstance(self._head, ClassHead) and not self._head.is_decoder:
             return False
-        arguments = self.network, self._scorer, bin_tokens, longest_row, self._tolerance
+        arguments = self.network, self._head, micro_batch_tokens, longest_row, self._tolerance
         return self._run(probe.packing_matches, *arguments)
 
-    def forward(self, rounds: Sequence[base.Round]) -> base.Scored:
-        return self._scored(self._scorer.log_probabilities, rounds)
+    def forward(self, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
+        return self._scored(self._head.logprobs, rounds)
 
-    def classify(self, rounds: Sequence[base.Round]) -> base.Scored:
-        assert isinstance(self._scorer, ClassScorer)
-        return self._scored(self._scorer.classes, rounds)
+    def classify(self, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
+        assert isinstance(self._head, ClassHead)
+        return self._scored(self._head.classes, rounds)
 
     def seed_dropout(self, seed: int) -> None:
         # The processes that split a product share its input, and have to drop the same of it.
-        torch.manual_seed(seed + self._grid.lane * self.mesh.pp + self._grid.place("pp"))
+        torch.manual_seed(
+            seed + self._rank_mesh.dp_rank * self.mesh.pp + self._rank_mesh.place("pp")
+        )
 
     def forward_backward(
-        self, rounds: Sequence[base.Round], loss: base.Loss
-    ) -> Callable[[], base.Scored]:
+        self, rounds: Sequence[base.MicrobatchGroup], loss: base.Loss
+    ) -> Callable[[], base.TokenLogprobs]:
         scored = []
 
-        def value(batch: Bin) -> torch.Tensor:
+        def value(batch: Microbatch) -> torch.Tensor:
             with self._mode(training=True):
-                scores = self._scorer.log_probabilities(batch).float()
+                scores = self._head.logprobs(batch).float()
             scored.append((batch, devices.fetch(scores.detach())))
             part = loss.within([] if batch is _FILLER else [batch])
-            terms, runs = (devices.send(x, self._device) for x in (part.terms, batch.runs))
-            sums = scores.new_zeros(len(terms)).index_add(0, runs, scores)
-            result: torch.Tensor = loss.formula(torch, sums, terms)
+            loss_inputs, runs = (
+                devices.send(x, self._device) for x in (part.loss_inputs, batch.sequence_ids)
+            )
+            sums = scores.new_zeros(len(loss_inputs)).index_add(0, runs, scores)
+            result: torch.Tensor = loss.formula(torch, sums, loss_inputs)
             return result
 
         with self._repeatable(), torch.enable_grad():
-            self._spread.train(self._own(rounds), value)
+            self._parallel.train(self._own(rounds), value)
         return lambda: self._answer(scored)
 
     def gradient_norm(self) -> float:
-        return self._spread.trained.gradient_norm()
+        return self._parallel.trained.gradient_norm()
 
     def optim_step(self, learning_rate: float, gradient_scale: float) -> None:
         self._is_blank = False
-        self._spread.trained.step(learning_rate, gradient_scale)
+        self._parallel.trained.step(learning_rate, gradient_scale)
 
     def discard_gradient(self) -> None:
-        self._spread.trained.discard_gradient()
+        self._parallel.trained.discard_gradient()
 
-    def trained(self) -> Tensors:
-        return self._spread.trained.values()
+    def trainable_state(self) -> Tensors:
+        return self._parallel.trained.values()
 
-    def moments(self) -> Tensors:
-        return self._spread.trained.moments()
+    def optimizer_state(self) -> Tensors:
+        return self._parallel.trained.optimizer_state()
 
-    def restore(self, trained: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
+    def restore(self, trained: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
         self._is_blank = False
-        self._spread.trained.restore(trained, moments)
+        self._parallel.trained.restore(trained, optimizer_state)
 
     def save_model(self, folder: Path) -> None:
         network, whole = self.network, None
@@ -171,9 +175,9 @@ class TorchEngine:
             stored = network.state_dict(keep_vars=True)
             # A tied head is stored once, under its first name.
             names = {tensor: name for name, tensor in reversed(stored.items())}
-            found = gathered(((name, tensor) for tensor, name in names.items()), self._grid)
+            found = gathered(((name, tensor) for tensor, name in names.items()), self._rank_mesh)
             whole = {name: torch.from_numpy(value) for name, value in found.items()}
-        if not self._setup.team.leads:
+        if not self._setup.process_group.is_main:
             return
         if network.can_generate():  # Ours is blank.
             network.generation_config = GenerationConfig.from_model_config(network.config)
@@ -238,31 +242,37 @@ class TorchEngine:
                 network.get_submodule(name).cast_input_dtype_enabled = False
         return lora.paths(network, trained)
 
-    def _token_scorer(self) -> Scorer:
-        scorer = Scorer(self.network, base.head_chunk(on_cpu=self.device.is_cpu))
+    def _token_head(self) -> TokenHead:
+        scorer = TokenHead(self.network, base.head_chunk(on_cpu=self.device.is_cpu))
         matches = scorer.chunked and self._run(probe.head_matches, self.network, scorer)
-        scorer.chunked = self._setup.team.broadcast(matches)
+        scorer.chunked = self._setup.process_group.broadcast(matches)
         if not scorer.chunked:
             notice("This model's head cannot be applied in chunks, so its logits take more memory.")
         return scorer
 
-    def _own(self, rounds: Sequence[base.Round]) -> list[Bin]:
+    def _own(self, rounds: Sequence[base.MicrobatchGroup]) -> list[Microbatch]:
         """Under FSDP a lane with no rows still has to lend its shards."""
         filler = _FILLER if self.mesh.fsdp > 1 else None
-        return [batch for bins in rounds if (batch := bins[self._grid.lane] or filler)]
+        return [
+            batch
+            for microbatches in rounds
+            if (batch := microbatches[self._rank_mesh.dp_rank] or filler)
+        ]
 
-    def _scored(self, score: Callable[[Bin], Any], rounds: Sequence[base.Round]) -> base.Scored:
+    def _scored(
+        self, score: Callable[[Microbatch], Any], rounds: Sequence[base.MicrobatchGroup]
+    ) -> base.TokenLogprobs:
         with fused.without_adapters(self.network) if self._is_blank else contextlib.nullcontext():
             started = [(x, devices.fetch(self._run(score, x).float())) for x in self._own(rounds)]
         return self._answer(started)
 
-    def _answer(self, scored: list[tuple[Bin, Callable[[], Any]]]) -> base.Scored:
-        own = scored if self._grid.answers_for_lane else []
+    def _answer(self, scored: list[tuple[Microbatch, Callable[[], Any]]]) -> base.TokenLogprobs:
+        own = scored if self._rank_mesh.reports_dp_rank else []
         return [(batch, wait()) for batch, wait in own if batch is not _FILLER]
 
     def _run(self, function: Callable[..., T], *arguments: Any) -> T:
         with self._mode(training=False):
-            return self._spread.run(lambda: function(*arguments))
+            return self._parallel.run(lambda: function(*arguments))
 
     @contextlib.contextmanager
     def _mode(self, *, training: bool) -> Iterator[None]:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from remotetune.recipes.data.block_mask import blocks
-from remotetune.recipes.data.packing import Bin, pack
+from remotetune.recipes.data.packing import Microbatch, pack
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.engines import kernel_check
 from remotetune.recipes.engines.torch.devices import send
@@ -24,7 +24,7 @@ _SHORTEST = 2 * BLOCK + 1
 _Heads = tuple[int, int, int]
 
 
-def over(batch: Bin, window: int | None, device: torch.device) -> Callable[..., Any] | None:
+def over(batch: Microbatch, window: int | None, device: torch.device) -> Callable[..., Any] | None:
     """Attention for this bin. It returns None for heads that the kernel cannot take."""
     if batch.tokens.shape[1] < _SHORTEST:
         return None
@@ -38,7 +38,7 @@ def over(batch: Bin, window: int | None, device: torch.device) -> Callable[..., 
     return attend_if_able
 
 
-def block_mask(batch: Bin, window: int | None, device: torch.device) -> BlockMask:
+def block_mask(batch: Microbatch, window: int | None, device: torch.device) -> BlockMask:
     """For the bin padded to whole blocks, where padding sees itself alone."""
     spare = -batch.tokens.shape[1] % BLOCK
     places = np.pad(batch.positions[0], (0, spare))
@@ -86,7 +86,7 @@ def _compare(
     length = BLOCK - 9
     [batch] = pack([Example.of_ids([0] * (length + 1))] * rows, "concat", rows * length)
     draw = torch.Generator().manual_seed(0)
-    *inputs, slope = (
+    *inputs, grad_output = (
         torch.randn(1, count, rows * length, heads[2], generator=draw).mul(0.5).to(device, dtype)
         for count in (heads[0], heads[1], heads[1], heads[0])
     )
@@ -96,7 +96,7 @@ def _compare(
     )
     ours = attend(kernel, block_mask(batch, None, device), inputs, scale)
     expected, found = (
-        (mixed, *torch.autograd.grad(mixed, inputs, slope))
+        (mixed, *torch.autograd.grad(mixed, inputs, grad_output))
         for mixed in (plain.transpose(0, 1).flatten(1, 2)[None], ours.transpose(1, 2))
     )
     pairs = zip(expected, found, strict=True)

@@ -150,25 +150,25 @@ class _Projection(torch.autograd.Function):
         return result.view(*x.shape[:-1], len(weight)).detach()
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, a, b, weight, narrow = context.saved_tensors
-        activation, shape = context.activation, (*slope.shape[:-1], weight.shape[1])
-        slope = slope.reshape(-1, slope.shape[-1])
+        activation, shape = context.activation, (*grad_output.shape[:-1], weight.shape[1])
+        grad_output = grad_output.reshape(-1, grad_output.shape[-1])
         opened = activation.value(gate) if activation else None
-        of_x = times(slope, weight) if any(context.needs_input_grad[:2]) else None
+        grad_x = times(grad_output, weight) if any(context.needs_input_grad[:2]) else None
         of_gate = of_a = of_b = None
         if a is not None:
-            of_narrow = (slope @ b).mul_(context.scale)
+            of_narrow = (grad_output @ b).mul_(context.scale)
             of_a = ((opened * x if activation else x).reshape(-1, shape[-1]).T @ of_narrow).T
-            of_b = (slope.T @ narrow).mul_(context.scale)
-            if of_x is not None:
-                of_x.addmm_(of_narrow, a)
-        if of_x is not None:
-            of_x = of_x.view(shape)
+            of_b = (grad_output.T @ narrow).mul_(context.scale)
+            if grad_x is not None:
+                grad_x.addmm_(of_narrow, a)
+        if grad_x is not None:
+            grad_x = grad_x.view(shape)
             if opened is not None:
-                opened.mul_(of_x)
-                of_x, of_gate = opened, activation.gradient(of_x.mul_(x), gate)
-        return of_x, of_gate, of_a, of_b, None, None, None, None
+                opened.mul_(grad_x)
+                grad_x, of_gate = opened, activation.gradient(grad_x.mul_(x), gate)
+        return grad_x, of_gate, of_a, of_b, None, None, None, None
 
 
 class _Norm(torch.autograd.Function):
@@ -189,10 +189,10 @@ class _Norm(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         kept, weight, factor = context.saved_tensors
         unit = kept / weight if context.is_reversible else kept * factor
-        weighted = slope * weight
+        weighted = grad_output * weight
         along = (weighted * unit).mean(-1, keepdim=True)
         return (
             weighted.addcmul_(unit, along, value=-1).mul_(factor).to(kept.dtype),

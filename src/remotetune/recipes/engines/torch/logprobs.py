@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from remotetune.recipes.data.packing import Bin
+from remotetune.recipes.data.packing import Microbatch
 from remotetune.recipes.engines.torch import attention
 from remotetune.recipes.engines.torch.devices import send
 from remotetune.recipes.engines.torch.token_rows import input_table
 
 
-class Scorer:
+class TokenHead:
     def __init__(self, network: Any, chunk: int) -> None:
         self._network = network
         self._config = network.config.get_text_config()
@@ -24,7 +24,7 @@ class Scorer:
     def window(self) -> int | None:
         return getattr(self._config, "sliding_window", None) or None
 
-    def log_probabilities(self, batch: Bin) -> torch.Tensor:
+    def logprobs(self, batch: Microbatch) -> torch.Tensor:
         nodes, targets = self._tensor(batch.nodes), self._tensor(batch.targets)
         if not self.chunked:
             logits = self._network(**self._inputs(batch)).logits
@@ -45,11 +45,11 @@ class Scorer:
         # Adds zero, with the right gradient.
         return torch.cat(scores) + ((hidden - hidden.detach()) * torch.cat(slopes)).sum(1)
 
-    def signature(self, batch: Bin) -> torch.Tensor:
+    def signature(self, batch: Microbatch) -> torch.Tensor:
         """Something for each label that shows what its node has seen."""
-        return self.log_probabilities(batch)
+        return self.logprobs(batch)
 
-    def hidden(self, batch: Bin) -> torch.Tensor:
+    def hidden(self, batch: Microbatch) -> torch.Tensor:
         """What the model gives its head, whatever it does to get there."""
         caught = []
 
@@ -83,7 +83,7 @@ class Scorer:
         errors = every.div_(total).scatter_(1, targets[:, None], scores[:, None].expm1())
         return scores, -torch.autograd.grad(logits, hidden, errors.to(logits.dtype))[0]
 
-    def _inputs(self, batch: Bin) -> dict[str, Any]:
+    def _inputs(self, batch: Microbatch) -> dict[str, Any]:
         inputs = {"input_ids": self._tensor(batch.tokens), "use_cache": False}
         if batch.lengths is not None:
             return inputs | {
@@ -94,7 +94,7 @@ class Scorer:
             "attention_mask": self._tree_mask(batch),
         }
 
-    def _tree_mask(self, batch: Bin) -> Any:
+    def _tree_mask(self, batch: Microbatch) -> Any:
         def mask(window: int | None) -> torch.Tensor:
             return attention.tree_mask(batch, window, self._dtype, self._network.device)
 

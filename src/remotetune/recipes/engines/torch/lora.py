@@ -11,13 +11,13 @@ from remotetune.errors import ConfigError
 from remotetune.recipes.engines.torch.devices import as_numpy
 from remotetune.recipes.engines.torch.loading import head_parameters
 from remotetune.recipes.models.lora import Adapter, head_key, matrix_key, rows_key
-from remotetune.recipes.models.lora_targets import Outline
+from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.tensors import Tensors
 
 Parameters = dict[str, torch.Tensor]
 
 
-def outline(network: Any, labels: tuple[str, ...], new_tokens: Sequence[int]) -> Outline:
+def lora_targets(network: Any, labels: tuple[str, ...], new_tokens: Sequence[int]) -> LoraTargets:
     head = head_parameters(network) if labels else {}
     embeddings, output = network.get_input_embeddings(), network.get_output_embeddings()
     is_apart = not labels and output is not None and output.weight is not embeddings.weight
@@ -29,7 +29,7 @@ def outline(network: Any, labels: tuple[str, ...], new_tokens: Sequence[int]) ->
 
     inner = {k: v for k, v in linears(network).items() if f"{k}.weight" not in head}
     initial = {name: as_numpy(parameter) for name, parameter in head.items()}
-    return Outline(inner, labels, initial, len(embeddings.weight), new_tokens, rows)
+    return LoraTargets(inner, labels, initial, len(embeddings.weight), new_tokens, rows)
 
 
 def attach(

@@ -33,7 +33,7 @@ class Optimizer:
         self._inner.step()
         self._inner.zero_grad()
 
-    def moments(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+    def optimizer_state(self) -> Iterator[tuple[str, str, torch.Tensor]]:
         """Each with the name of its weight, and its own."""
         for name, parameter in self._parameters.items():
             assert self._inner

@@ -6,21 +6,21 @@ from typing import Any, TypeVar
 import torch
 
 from remotetune.recipes.config.sections import TrainConfig
-from remotetune.recipes.data.packing import Bin
+from remotetune.recipes.data.packing import Microbatch
 from remotetune.recipes.engines.torch import tp_fsdp
-from remotetune.recipes.engines.torch.device_mesh import Grid
+from remotetune.recipes.engines.torch.device_mesh import RankMesh
 from remotetune.recipes.engines.torch.pipeline_parallel import Pipeline
-from remotetune.recipes.engines.torch.trainable_params import Trained
+from remotetune.recipes.engines.torch.trainable_params import TrainableParams
 
 T = TypeVar("T")
 
 
-class Spread:
+class ParallelModel:
     def __init__(
         self,
         network: Any,
         trained: Mapping[str, str],
-        grid: Grid,
+        rank_mesh: RankMesh,
         settings: TrainConfig,
         *,
         splits_heads: bool,
@@ -31,38 +31,40 @@ class Spread:
         Nothing else may refer to those, or the device would go on holding them whole. An adapter
         is small, so FSDP leaves it whole and it travels once a step.
         """
-        sizes = grid.sizes
-        self._grid = grid
+        sizes = rank_mesh.sizes
+        self._rank_mesh = rank_mesh
         self._root = tp_fsdp.Root(network)
-        self._pipeline = Pipeline(network, grid) if sizes.pp > 1 else None
+        self._pipeline = Pipeline(network, rank_mesh) if sizes.pp > 1 else None
         if sizes.fsdp > 1:
             network.apply(tp_fsdp.expose_scales)
         # A layer at a time, so that the device never has more than one that is whole.
         for unit in (*tp_fsdp.layers(network), self._root) if sizes.splits_weights else ():
             if sizes.tp > 1 and unit in network.get_decoder().layers:
-                tp_fsdp.split_products(unit, grid, attention=splits_heads)
-            tp_fsdp.move(unit, grid.device)
+                tp_fsdp.split_products(unit, rank_mesh, attention=splits_heads)
+            tp_fsdp.move(unit, rank_mesh.device)
             if sizes.fsdp > 1:
-                tp_fsdp.shard_weights(unit, grid, trained_too=shards_trained)
+                tp_fsdp.shard_weights(unit, rank_mesh, trained_too=shards_trained)
         present = dict(network.named_parameters())
         parameters = {name: present[path] for name, path in trained.items() if path in present}
         in_layers = set(self._pipeline.layers.parameters()) if self._pipeline else set()
         staged = {name for name, parameter in parameters.items() if parameter in in_layers}
         head_norms = (".q_norm.weight", ".k_norm.weight") if splits_heads else ()
         by_head = {name for name in parameters if name.endswith(head_norms)}
-        self.trained = Trained(parameters, staged, by_head, grid, settings)
+        self.trained = TrainableParams(parameters, staged, by_head, rank_mesh, settings)
 
     def run(self, work: Callable[[], T]) -> T:
         """Any use of the model that needs no gradient."""
         result: T = self._root(work)
-        if self._grid.sizes.fsdp > 1:
+        if self._rank_mesh.sizes.fsdp > 1:
             self._root.reshard()
         return result
 
-    def train(self, bins: Sequence[Bin], loss: Callable[[Bin], torch.Tensor]) -> None:
+    def train(
+        self, microbatches: Sequence[Microbatch], loss: Callable[[Microbatch], torch.Tensor]
+    ) -> None:
         """Add up the gradient of each bin's loss."""
         if self._pipeline:
-            self._pipeline.train(bins, self._root, loss)
+            self._pipeline.train(microbatches, self._root, loss)
             return
-        for batch in bins:
+        for batch in microbatches:
             self._root(lambda batch=batch: loss(batch)).backward()

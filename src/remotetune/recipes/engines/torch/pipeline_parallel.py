@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from remotetune.recipes.data.packing import Bin
-from remotetune.recipes.engines.torch.device_mesh import Grid
+from remotetune.recipes.data.packing import Microbatch
+from remotetune.recipes.engines.torch.device_mesh import RankMesh
 from remotetune.recipes.engines.torch.token_rows import input_table
 
 
@@ -30,15 +30,17 @@ class Pipeline:
     sampling call the model as they would a whole one.
     """
 
-    def __init__(self, network: Any, grid: Grid) -> None:
-        self._grid = grid
-        self._stage, self._stages = grid.place("pp"), grid.sizes.pp
+    def __init__(self, network: Any, rank_mesh: RankMesh) -> None:
+        self._rank_mesh = rank_mesh
+        self._stage, self._stages = rank_mesh.place("pp"), rank_mesh.sizes.pp
         self._width = network.config.get_text_config().hidden_size
         self._dtype = input_table(network).dtype
         self._is_training = False
         self._received: torch.Tensor | None = None
         # NCCL wants a group's first operation to be one that all its members join.
-        distributed.all_reduce(torch.zeros(1, device=grid.device), group=grid.mesh.get_group("pp"))
+        distributed.all_reduce(
+            torch.zeros(1, device=rank_mesh.device), group=rank_mesh.mesh.get_group("pp")
+        )
         self.layers = layers = network.get_decoder().layers
         owners = [number * self._stages // len(layers) for number in range(len(layers))]
         for number, (layer, owner) in enumerate(zip(layers, owners, strict=True)):
@@ -52,9 +54,9 @@ class Pipeline:
 
     def train(
         self,
-        bins: Sequence[Bin],
+        microbatches: Sequence[Microbatch],
         forward: Callable[[Callable[[], Any]], Any],
-        loss: Callable[[Bin], torch.Tensor],
+        loss: Callable[[Microbatch], torch.Tensor],
     ) -> None:
         """Each stage starts a bin for each stage after it, then alternates forward and backward.
 
@@ -62,51 +64,54 @@ class Pipeline:
         """
         running: deque[tuple[torch.Tensor | None, torch.Tensor]] = deque()
 
-        def up_to_the_next_stage(batch: Bin) -> torch.Tensor:
+        def up_to_the_next_stage(batch: Microbatch) -> torch.Tensor:
             try:
                 return loss(batch)
             except _HandOver as handed:
                 return handed.hidden
 
-        def start(batch: Bin, received: torch.Tensor | None) -> torch.Tensor:
+        def start(batch: Microbatch, received: torch.Tensor | None) -> torch.Tensor:
             self._received = None if received is None else received.requires_grad_()
             output: torch.Tensor = forward(lambda: up_to_the_next_stage(batch))
             running.append((received, output))
             return output
 
-        def finish(slope: torch.Tensor | None) -> torch.Tensor | None:
+        def finish(grad_output: torch.Tensor | None) -> torch.Tensor | None:
             received, output = running.popleft()
             if output.requires_grad:  # The first stages may hold nothing that is trained.
-                torch.autograd.backward(output, slope)
+                torch.autograd.backward(output, grad_output)
             return None if received is None else received.grad
 
-        ahead = min(self._stages - 1 - self._stage, len(bins))
+        ahead = min(self._stages - 1 - self._stage, len(microbatches))
         self._is_training = True
         try:
-            for batch in bins[:ahead]:
+            for batch in microbatches[:ahead]:
                 self._swap(1, start(batch, self._swap(-1, None, batch)), None)
-            slope = None
-            for batch, oldest in zip(bins[ahead:], bins, strict=False):
-                output = start(batch, self._swap(-1, slope, batch))
-                slope = finish(self._swap(1, output, oldest))
-            self._swap(-1, slope, None)
-            for oldest in bins[len(bins) - ahead :]:
+            grad_output = None
+            for batch, oldest in zip(microbatches[ahead:], microbatches, strict=False):
+                output = start(batch, self._swap(-1, grad_output, batch))
+                grad_output = finish(self._swap(1, output, oldest))
+            self._swap(-1, grad_output, None)
+            for oldest in microbatches[len(microbatches) - ahead :]:
                 self._swap(-1, finish(self._swap(1, None, oldest)), None)
         finally:
             self._is_training, self._received = False, None
 
-    def _swap(self, side: int, sent: torch.Tensor | None, wanted: Bin | None) -> Any:
+    def _swap(self, side: int, sent: torch.Tensor | None, wanted: Microbatch | None) -> Any:
         """Send to a neighbour and receive from it at once, as either alone could wait for ever."""
         if not 0 <= self._stage + side < self._stages:
             return None
-        peer, group = self._grid.rank_at("pp", self._stage + side), self._grid.mesh.get_group("pp")
+        peer, group = (
+            self._rank_mesh.rank_at("pp", self._stage + side),
+            self._rank_mesh.mesh.get_group("pp"),
+        )
         operations, received = [], None
         if sent is not None:
             sent = sent.detach().to(self._dtype).contiguous()
             operations.append(distributed.P2POp(distributed.isend, sent, peer, group))
         if wanted:
             shape = (*wanted.tokens.shape, self._width)
-            received = torch.empty(shape, dtype=self._dtype, device=self._grid.device)
+            received = torch.empty(shape, dtype=self._dtype, device=self._rank_mesh.device)
             operations.append(distributed.P2POp(distributed.irecv, received, peer, group))
         for work in distributed.batch_isend_irecv(operations) if operations else ():
             work.wait()
@@ -126,6 +131,6 @@ class Pipeline:
     def _announce(self, owner: int, layer: Any, _: Any, hidden: torch.Tensor) -> torch.Tensor:
         if not self._is_training:
             hidden = hidden.to(self._dtype).contiguous()
-            source = self._grid.rank_at("pp", owner)
-            distributed.broadcast(hidden, source, self._grid.mesh.get_group("pp"))
+            source = self._rank_mesh.rank_at("pp", owner)
+            distributed.broadcast(hidden, source, self._rank_mesh.mesh.get_group("pp"))
         return hidden

@@ -11,7 +11,7 @@ import torch
 
 from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example
-from remotetune.recipes.engines.torch.logprobs import Scorer
+from remotetune.recipes.engines.torch.logprobs import TokenHead
 from remotetune.recipes.engines.torch.token_rows import input_table
 from remotetune.recipes.messages.oom import is_out_of_memory
 
@@ -19,7 +19,7 @@ _PREFIX = 3
 _ROW = 48
 
 
-def head_matches(network: Any, scorer: Scorer) -> bool:
+def head_matches(network: Any, scorer: TokenHead) -> bool:
     ids = _random_ids(network, np.random.default_rng(0), 9)
     [batch] = pack([Example.of_ids(ids)], "none", len(ids))
     own = network(
@@ -35,7 +35,7 @@ def head_matches(network: Any, scorer: Scorer) -> bool:
 
 
 def packing_matches(
-    network: Any, scorer: Scorer, bin_tokens: int, longest_row: int, tolerance: float
+    network: Any, scorer: TokenHead, micro_batch_tokens: int, longest_row: int, tolerance: float
 ) -> bool:
     """Compare a row alone with the same row at the far end of a full bin, far from its prefix."""
     # A short convolution leaks into so few tokens that rounding could hide it.
@@ -46,14 +46,14 @@ def packing_matches(
     crosses_window = scorer.window and longest_row > scorer.window
     length = max(_PREFIX + 3, min(longest_row, (scorer.window or 0) * bool(crosses_window) + _ROW))
     prefix = _random_ids(network, generator, _PREFIX)
-    count = max(2, bin_tokens // length)
+    count = max(2, micro_batch_tokens // length)
     rows = [
         Example.of_ids(np.concatenate([prefix, _random_ids(network, generator, length - _PREFIX)]))
         for _ in range(count)
     ]
     [packed] = pack(rows, "tree", count * length)
-    last = packed.runs == packed.runs[-1]
-    [alone] = pack([rows[packed.runs[-1]]], "none", length)
+    last = packed.sequence_ids == packed.sequence_ids[-1]
+    [alone] = pack([rows[packed.sequence_ids[-1]]], "none", length)
     try:
         together = scorer.signature(packed).cpu()[last]
     except (

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from remotetune.recipes.distributed.process_group import Team, Vector, place_in_launch
+from remotetune.recipes.distributed.process_group import ProcessGroup, Vector, rank_and_world_size
 from remotetune.recipes.engines.torch import devices
 
 # The others wait while the first process merges, uploads or pushes.
@@ -20,7 +20,7 @@ def start(device: torch.device, meeting: Path | None = None) -> None:
     """The processes of one host can meet in a file. Otherwise MASTER_ADDR says where."""
     if distributed.is_initialized():
         return
-    rank, size = place_in_launch()
+    rank, size = rank_and_world_size()
     where: dict[str, Any] = {}
     if size == 1 or meeting:
         store = distributed.FileStore(str(meeting), size) if meeting else distributed.HashStore()
@@ -38,7 +38,7 @@ def unclaimed_devices(name: str) -> int:
     return 1 if is_launched or distributed.is_initialized() else devices.count(name)
 
 
-def join(name: str, meeting: Path | None) -> Team:
+def join(name: str, meeting: Path | None) -> ProcessGroup:
     device = devices.find(name)
     start(device, meeting)
 
@@ -53,7 +53,7 @@ def join(name: str, meeting: Path | None) -> Team:
         distributed.broadcast_object_list(box, src=0, device=device)
         return box[0]
 
-    return Team(distributed.get_rank(), distributed.get_world_size(), total, broadcast)
+    return ProcessGroup(distributed.get_rank(), distributed.get_world_size(), total, broadcast)
 
 
 def as_the_first_has(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed.tensor import DTensor
 
-from remotetune.recipes.engines.torch.device_mesh import Grid
+from remotetune.recipes.engines.torch.device_mesh import RankMesh
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Root(torch.nn.Module):
         return work()
 
 
-def split_products(layer: Any, grid: Grid, *, attention: bool) -> None:
+def split_products(layer: Any, rank_mesh: RankMesh, *, attention: bool) -> None:
     from torch.distributed.tensor.parallel import (
         ColwiseParallel,
         RowwiseParallel,
@@ -43,7 +43,7 @@ def split_products(layer: Any, grid: Grid, *, attention: bool) -> None:
         names = ["base_layer", f"{matrix}.default"] if hasattr(projection, matrix) else [""]
         for module in map(projection.get_submodule, names):
             # Every process has loaded the weights, so none has to be sent.
-            parallelize_module(module, grid.mesh["tp"], style(), src_data_rank=None)
+            parallelize_module(module, rank_mesh.mesh["tp"], style(), src_data_rank=None)
             module.register_forward_hook(_arrived)
 
     for name, (firsts, last) in _BLOCKS.items():
@@ -54,13 +54,13 @@ def split_products(layer: Any, grid: Grid, *, attention: bool) -> None:
             split(getattr(block, last), RowwiseParallel, "lora_A")
 
 
-def shard_weights(unit: torch.nn.Module, grid: Grid, *, trained_too: bool) -> None:
+def shard_weights(unit: torch.nn.Module, rank_mesh: RankMesh, *, trained_too: bool) -> None:
     """Those of `unit` that are not sharded yet."""
     from torch.distributed.fsdp import FSDPModule, fully_shard
 
     fully_shard(
         unit,
-        mesh=grid.mesh["fsdp"],
+        mesh=rank_mesh.mesh["fsdp"],
         # The head is needed again as soon as the backward pass begins.
         reshard_after_forward=not isinstance(unit, Root),
         ignored_params={p for p in unit.parameters() if p.requires_grad and not trained_too},

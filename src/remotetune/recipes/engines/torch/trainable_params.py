@@ -9,7 +9,7 @@ from torch import distributed
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from remotetune.recipes.config.sections import TrainConfig
-from remotetune.recipes.engines.torch.device_mesh import AXES, Grid
+from remotetune.recipes.engines.torch.device_mesh import AXES, RankMesh
 from remotetune.recipes.engines.torch.devices import as_numpy
 from remotetune.recipes.engines.torch.optimizers import Optimizer
 from remotetune.recipes.engines.torch.tp_fsdp import local
@@ -19,18 +19,18 @@ from remotetune.recipes.models.tensors import Tensor, Tensors
 _BUCKET = 2**23
 
 
-class Trained:
+class TrainableParams:
     def __init__(
         self,
         parameters: Mapping[str, torch.Tensor],
         staged: Collection[str],
         by_head: Collection[str],
-        grid: Grid,
+        rank_mesh: RankMesh,
         settings: TrainConfig,
     ) -> None:
         """Those `staged` are on this stage alone, and those `by_head` see only its heads."""
         self.parameters = parameters
-        self._grid = grid
+        self._rank_mesh = rank_mesh
         self._settings = settings
         # For each, the axes along which it has copies, and those of them whose gradients differ.
         self._copied: dict[str, list[str]] = {}
@@ -44,8 +44,8 @@ class Trained:
 
     def gradient_norm(self) -> float:
         """Adds up the processes' gradients first."""
-        grid = self._grid
-        if not grid.mesh:
+        rank_mesh = self._rank_mesh
+        if not rank_mesh.mesh:
             return float(torch.nn.utils.get_total_norm(self._gradients().values()))
         for parameter in self.parameters.values():
             if parameter.grad is None:  # This process had no row in the step.
@@ -54,11 +54,11 @@ class Trained:
                 parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         gradients = self._gradients()
         for axis in AXES:
-            if grid.size(axis) > 1:
+            if rank_mesh.size(axis) > 1:
                 chosen = (x for name, x in gradients.items() if axis in self._partial[name])
-                _add_up(chosen, grid.mesh.get_group(axis))
-        own = [x for name, x in gradients.items() if grid.is_first(self._copied[name])]
-        squares = torch.nn.utils.get_total_norm(own).to(grid.device).square()
+                _add_up(chosen, rank_mesh.mesh.get_group(axis))
+        own = [x for name, x in gradients.items() if rank_mesh.is_first(self._copied[name])]
+        squares = torch.nn.utils.get_total_norm(own).to(rank_mesh.device).square()
         distributed.all_reduce(squares)
         return float(squares.sqrt())
 
@@ -74,30 +74,30 @@ class Trained:
             parameter.grad = None
 
     def values(self) -> Tensors:
-        return gathered(self.parameters.items(), self._grid)
+        return gathered(self.parameters.items(), self._rank_mesh)
 
-    def moments(self) -> Tensors:
+    def optimizer_state(self) -> Tensors:
         def like(parameter: torch.Tensor, moment: torch.Tensor) -> torch.Tensor:
             if not (isinstance(parameter, DTensor) and moment.ndim):
                 return moment
-            layout = parameter.device_mesh, parameter.placements
+            microbatcher = parameter.device_mesh, parameter.placements
             return DTensor.from_local(
-                moment, *layout, shape=parameter.shape, stride=parameter.stride()
+                moment, *microbatcher, shape=parameter.shape, stride=parameter.stride()
             )
 
         named = (
             (f"{name}.{key}", like(self.parameters[name], moment))
-            for name, key, moment in self._optimizer.moments()
+            for name, key, moment in self._optimizer.optimizer_state()
         )
-        return gathered(named, self._grid)
+        return gathered(named, self._rank_mesh)
 
-    def restore(self, values: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
+    def restore(self, values: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
         # Every process reads every tensor, also those of other stages.
         for name, value in values.items():
             if name in self.parameters:
                 local(self.parameters[name]).data.copy_(self._own_part(name, value))
         stored: dict[str, dict[str, torch.Tensor]] = {}
-        for key, value in moments.items():
+        for key, value in optimizer_state.items():
             name, _, moment = key.rpartition(".")
             if name in self.parameters:
                 stored.setdefault(name, {})[moment] = self._own_part(name, value)
@@ -115,30 +115,30 @@ class Trained:
         parameter, tensor = self.parameters[name], torch.tensor(value)
         if not (isinstance(parameter, DTensor) and value.ndim):
             return tensor
-        layout = parameter.device_mesh, parameter.placements
-        return distribute_tensor(tensor, *layout, src_data_rank=None).to_local().clone()
+        microbatcher = parameter.device_mesh, parameter.placements
+        return distribute_tensor(tensor, *microbatcher, src_data_rank=None).to_local().clone()
 
 
-def gathered(named: Iterable[tuple[str, torch.Tensor]], grid: Grid) -> Tensors:
+def gathered(named: Iterable[tuple[str, torch.Tensor]], rank_mesh: RankMesh) -> Tensors:
     """Whole copies in the first process's memory, made one at a time. The others get none."""
-    keeps = grid.is_first(set(AXES) - {"pp"})
+    keeps = rank_mesh.is_first(set(AXES) - {"pp"})
     found = {}
     for name, tensor in named:
         whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor
         if keeps:
             found[name] = as_numpy(whole)
-    if not keeps or grid.sizes.pp == 1:
+    if not keeps or rank_mesh.sizes.pp == 1:
         return found
     # They pass through the device, which may not have room for a stage's at once.
-    group = grid.mesh.get_group("pp")
-    if grid.place("pp"):
+    group = rank_mesh.mesh.get_group("pp")
+    if rank_mesh.place("pp"):
         for entry in (*found.items(), None):
             distributed.send_object_list([entry], 0, group)
         return {}
     box: list[Any] = [None]
-    for stage in range(1, grid.sizes.pp):
+    for stage in range(1, rank_mesh.sizes.pp):
         while True:
-            distributed.recv_object_list(box, grid.rank_at("pp", stage), group)
+            distributed.recv_object_list(box, rank_mesh.rank_at("pp", stage), group)
             if box[0] is None:
                 break
             found.setdefault(*box[0])

@@ -9,7 +9,7 @@ from pathlib import Path
 from remotetune.execution.host.node.main import GRACE_SECONDS, Node, serve
 from remotetune.execution.host.system.rendezvous import LOOPBACK
 from remotetune.execution.jobs.failures import Failure
-from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.transport import interpreter, rpc
 from remotetune.execution.transport.fork import Forked
 
@@ -20,7 +20,7 @@ Wait = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Member:
+class AllocatedNode:
     node: Node
     # Where the other hosts reach it.
     address: str
@@ -28,12 +28,12 @@ class Member:
     has_variables: bool = False
 
 
-class Fleet:
+class NodeAllocator:
     _pipes: Sequence[rpc.Pipes] = ()
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         """A node for each rank of one attempt."""
-        return [Member(self._start_node(home), LOOPBACK) for _ in range(spec.hosts)]
+        return [AllocatedNode(self._start_node(home), LOOPBACK) for _ in range(spec.hosts)]
 
     def release(self) -> None:
         """The attempt is over."""
@@ -45,7 +45,7 @@ class Fleet:
         """What runs a command on the supervisor's host, if the agent is on another."""
         return []
 
-    def admit(self, folder: Path, spec: Spec, variables: Variables) -> bool:
+    def admit(self, folder: Path, spec: Spec, variables: EnvVars) -> bool:
         """Whether the nodes that are warm from the last job can serve this one."""
         return True
 

@@ -11,8 +11,8 @@ from remotetune.execution.host.gke.job_store import StoredJob
 from remotetune.execution.host.gke.kubernetes_api import RefusedError
 from remotetune.execution.host.gke.publisher import Publisher
 from remotetune.execution.host.gke.workload import Workload
-from remotetune.execution.host.supervisor.allocators.base import Fleet, Member, Wait
-from remotetune.execution.host.supervisor.allocators.ssh import PeerFleet
+from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, NodeAllocator, Wait
+from remotetune.execution.host.supervisor.allocators.ssh import SshAllocator
 from remotetune.execution.jobs import failures
 from remotetune.execution.jobs.failures import Failure
 from remotetune.execution.jobs.protocol import Progress, Spec
@@ -35,7 +35,7 @@ def aftermath(spec: Spec, workload: Workload, used: Progress) -> Failure | None:
     )
 
 
-class PodFleet(Fleet):
+class PodAllocator(NodeAllocator):
     def __init__(
         self,
         job: StoredJob,
@@ -46,12 +46,12 @@ class PodFleet(Fleet):
         self._job = job
         self._workload = workload
         self._publisher = publisher
-        self._nodes = PeerFleet(links, self._explain_drop) if links else Fleet()
-        self._peers: list[Member] = []
+        self._nodes = SshAllocator(links, self._explain_drop) if links else NodeAllocator()
+        self._peers: list[AllocatedNode] = []
         self._has_dropped = False
         self._loss: Failure | None = None
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         self._publisher.flush()  # The attempt counts, even if this pod is lost without a word.
         members = self._nodes.gather(home, spec, wait)
         self._peers = members[1:]
@@ -97,7 +97,7 @@ def _loss(workload: Workload) -> Failure | None:
     return pod_status.loss(workload.pods(), workload.events(pod_status.EVICTIONS), workload.hosts)
 
 
-def _is_going(peer: Member) -> bool:
+def _is_going(peer: AllocatedNode) -> bool:
     try:
         return peer.node.is_shutting_down()
     except rpc.Dropped:

@@ -9,7 +9,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from remotetune.execution.host.supervisor.allocators.base import NODE, Fleet, Member, Wait
+from remotetune.execution.host.supervisor.allocators.base import (
+    NODE,
+    AllocatedNode,
+    NodeAllocator,
+    Wait,
+)
 from remotetune.execution.host.supervisor.main import supervise
 from remotetune.execution.host.system import warm_pool
 from remotetune.execution.host.system.rendezvous import LOOPBACK
@@ -44,7 +49,7 @@ def main() -> None:
     # Locked before it is in place, so that there is no moment at which the job looks dead.
     with locks.holding(folder / f".{protocol.SUPERVISOR_LOG}") as lock:
         os.rename(lock.name, folder / protocol.SUPERVISOR_LOG)
-        supervise(folder, variables, RayFleet(ray_python, Request(**request)))
+        supervise(folder, variables, RayAllocator(ray_python, Request(**request)))
 
 
 class BridgedShell:
@@ -60,13 +65,13 @@ class BridgedShell:
             raise rpc.Dropped(str(error)) from None
 
 
-class RayFleet(Fleet):
+class RayAllocator(NodeAllocator):
     def __init__(self, python: str, request: Request) -> None:
         self._request = request
         self._bridge = rpc.Pipes([python, str(BRIDGE), "gang"])
         self._gang = rpc.proxy(rpc.over(self._bridge))
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         bundle = self._request.bundle
         needs = ", ".join(
             f"{name}={count:g}" if count >= 1 else name for name, count in bundle.items()
@@ -89,8 +94,8 @@ class RayFleet(Fleet):
     def close(self) -> None:
         self._bridge.close()
 
-    def _member(self, rank: int, spec: Spec) -> Member:
+    def _member(self, rank: int, spec: Spec) -> AllocatedNode:
         shell = BridgedShell(lambda *words: self._gang.call(rank, *words))
         bootstrap.start(shell, NODE, home=self._request.home, python=spec.python)
         address = self._gang.call(rank, "address") if spec.hosts > 1 else LOOPBACK
-        return Member(rpc.proxy(rpc.over(shell)), address)
+        return AllocatedNode(rpc.proxy(rpc.over(shell)), address)

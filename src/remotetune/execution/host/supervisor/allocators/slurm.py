@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution.host.supervisor.allocators.base import Fleet, Member, Wait
+from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, NodeAllocator, Wait
 from remotetune.execution.host.supervisor.main import supervise
 from remotetune.execution.host.system import slurm_commands
 from remotetune.execution.host.system.rendezvous import LOOPBACK
 from remotetune.execution.jobs import failures, protocol, secret_split
 from remotetune.execution.jobs.failures import Failure
-from remotetune.execution.jobs.protocol import Spec, State, Variables
+from remotetune.execution.jobs.protocol import EnvVars, JobState, Spec
 
 _SRUN = ("srun", "--nodes=1", "--ntasks=1", "--overlap", "--export=ALL", "--mpi=none")
 # A job with no timeout takes over an allocation only while this share of its time is left.
@@ -22,16 +22,16 @@ _NEARLY_NEW = 0.9
 def main() -> None:
     folder = Path(sys.argv[1])
     # An administrator may requeue a job that has ended.
-    if not State.load(folder / protocol.STATE).finished:
-        supervise(folder, secret_split.join(folder), SlurmFleet())
+    if not JobState.load(folder / protocol.STATE).finished:
+        supervise(folder, secret_split.join(folder), SlurmAllocator())
 
 
-class SlurmFleet(Fleet):
+class SlurmAllocator(NodeAllocator):
     def __init__(self) -> None:
         self._job = os.environ["SLURM_JOB_ID"]
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         names = slurm_commands.run(
             "scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]
         ).split()
@@ -39,7 +39,7 @@ class SlurmFleet(Fleet):
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Some versions do not hand it down.
             srun.append(f"--cpus-per-task={cpus}")
         return [
-            Member(
+            AllocatedNode(
                 self._start_node(home, [*srun, f"--nodelist={name}"]),
                 slurm_commands.fields("node", name).get("NodeAddr", name)
                 if spec.hosts > 1
@@ -51,7 +51,7 @@ class SlurmFleet(Fleet):
     def approach(self) -> list[str]:
         return [*_SRUN, f"--jobid={self._job}", f"--nodelist={os.environ['SLURMD_NODENAME']}"]
 
-    def admit(self, folder: Path, spec: Spec, variables: Variables) -> bool:
+    def admit(self, folder: Path, spec: Spec, variables: EnvVars) -> bool:
         job = self._shown()
         if job.get("JobState") != "RUNNING" or job.get("PreemptTime", "None") != "None":
             return False

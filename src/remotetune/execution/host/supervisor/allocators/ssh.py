@@ -21,10 +21,10 @@ from pathlib import Path
 
 from remotetune.errors import TargetError
 from remotetune.execution.host.node.main import Node, in_charge
-from remotetune.execution.host.supervisor.allocators.base import Fleet, Member, Wait
+from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, NodeAllocator, Wait
 from remotetune.execution.host.system.rendezvous import LOOPBACK
 from remotetune.execution.jobs.failures import Failure, Halt
-from remotetune.execution.jobs.protocol import Spec, Variables
+from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.transport import rpc
 
 _CONNECT_SECONDS = 10
@@ -132,32 +132,32 @@ class _Link:
         return hmac.digest(self._key, next(self._turns).to_bytes(8) + message, "sha256")
 
 
-class PeerFleet(Fleet):
+class SshAllocator(NodeAllocator):
     """Rank 0 beside the supervisor, and the others over their connections, for all attempts."""
 
     def __init__(
         self,
         connections: Sequence[tuple[int, bytes]],
         on_drop: Callable[[], object] = lambda: None,
-        variables: Variables | None = None,
+        variables: EnvVars | None = None,
     ) -> None:
         """`variables` are those that the other hosts got from the caller."""
         self._variables = variables
         self._on_drop = on_drop
         self._links = [_Link(*connection) for connection in connections]
-        self._members: list[Member] = []
+        self._members: list[AllocatedNode] = []
         self._broken = False
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[Member]:
+    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         if self._broken:
             message = "contact with one of its hosts is lost, and only the caller can log in there."
             raise Halt(Failure("lost", f"{message}\n  Submit it again.", final=True))
         if not self._members:
-            own = Member(self._start_node(home), self._links[0].socket.getsockname()[0])
+            own = AllocatedNode(self._start_node(home), self._links[0].socket.getsockname()[0])
             self._members = [own, *map(self._member, self._links)]
         return self._members
 
-    def admit(self, folder: Path, spec: Spec, variables: Variables) -> bool:
+    def admit(self, folder: Path, spec: Spec, variables: EnvVars) -> bool:
         """Others would have to cross the connections, which are not encrypted."""
         return variables == self._variables
 
@@ -170,7 +170,7 @@ class PeerFleet(Fleet):
                 link.socket.shutdown(socket.SHUT_RDWR)
         super().release()
 
-    def _member(self, link: _Link) -> Member:
+    def _member(self, link: _Link) -> AllocatedNode:
         def ask(request: bytes) -> bytes:
             try:
                 link.send(request)
@@ -181,7 +181,7 @@ class PeerFleet(Fleet):
                 raise rpc.Dropped(str(error) or "it closed the connection") from None
 
         address = link.socket.getpeername()[0]
-        return Member(rpc.proxy(rpc.one_at_a_time(ask)), address, has_variables=True)
+        return AllocatedNode(rpc.proxy(rpc.one_at_a_time(ask)), address, has_variables=True)
 
 
 def main() -> None:
