@@ -45,6 +45,7 @@ def test_importing_loads_nothing_else():
     loaded = set(programs.python("-c", code).split())
     assert {name for name in loaded if name.partition(".")[0] not in sys.stdlib_module_names} == {
         "remotetune",
+        "remotetune.lazy_names",
         "remotetune.version",
     }
 

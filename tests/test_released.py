@@ -1,7 +1,10 @@
 """What commit 19aa389 stored, under /tmp/fixture, has to open as it is."""
 
+import dataclasses
+import importlib
+import io
 import json
-import pickle
+import pickletools
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +12,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from remotetune import TuningResult, attach, compare, errors, plan, recipes, run_tuning
+from remotetune import (
+    Data,
+    TuningConfig,
+    TuningResult,
+    attach,
+    compare,
+    errors,
+    plan,
+    recipes,
+    run_tuning,
+)
+from remotetune.execution.serialization import pickling
+from remotetune.recipes.config.tuning_config import setting_fields
 from remotetune.recipes.models import tensors
 from remotetune.recipes.models.lora import WEIGHTS_FILE
 from tests import tiny
@@ -152,5 +167,57 @@ def test_a_result_and_an_exception_of_a_scripts_own_classes_open(ids):
 
 
 def test_a_pickled_job_opens(ids, home):
-    job = pickle.loads((home / "job.pkl").read_bytes())
+    with (home / "job.pkl").open("rb") as file:
+        job = pickling.load(file, secrets=dict)
     assert (job.id, job.function, job.target) == (ids["result"], "score", "local")
+
+
+@pytest.fixture
+def public(ids):
+    """One of each public type, and each public name. They hold 3.11's bytecode."""
+    if sys.version_info[:2] != (3, 11):
+        pytest.skip("the functions hold 3.11's bytecode")
+    return attach(ids["public"]).result()
+
+
+def test_every_public_name_of_the_release_is_still_what_its_pickle_gives(public):
+    assert len(public["names"]) == 40
+    for name, stored in public["names"].items():
+        package, _, last = name.rpartition(".")
+        now = getattr(importlib.import_module(package), last)
+        assert stored is now or (last, type(stored)) == ("run_tuning", type(now))
+
+
+def test_a_result_that_holds_public_types_opens_whole(public):
+    assert public["config"] == TuningConfig(model="gpt2", lora={"rank": 4}, track="wandb")
+    assert dataclasses.asdict(public["plan"])["tokens"] == 7608
+    assert "finished" in str(public["comparison"])
+    assert (public["job"].result(), public["status"]) == (2, "succeeded")
+    assert public["data"] == Data("gs://bucket/rows")
+    assert public["prediction"].probability == 0.75
+    assert public["memory"] == recipes.DeviceMemory("cpu", 1, 2, 3)
+    assert public["remote"](4) == 8
+    assert public["function"]() == (recipes.sample, recipes.merge, 0)
+
+
+def test_results_are_stored_under_public_names_or_those_that_a_migration_has_to_follow(public, ids):
+    del public["names"]["remotetune.run_tuning"]
+    value = [*public.pop("names").values(), *public.values()]
+    value += [attach(ids[name]).result() for name in ("tuning", "result")]
+    pickling.dump(value, file := io.BytesIO(), roots={}, secrets={})
+    texts = {text for _, text, _ in pickletools.genops(file.getvalue()) if isinstance(text, str)}
+    # A module that leaves this list needs its row in migration.py.
+    assert {text for text in texts if text.startswith("remotetune.")} == {
+        "remotetune.errors",
+        "remotetune.execution.jobs.options",
+        "remotetune.execution.serialization.definitions",
+        "remotetune.recipes",
+        "remotetune.recipes.config.sections",
+        "remotetune.recipes.reporting.comparison",
+        "remotetune.targets",
+    }
+
+
+def test_every_setting_of_the_release_remains():
+    released = json.loads((FIXTURES / "settings-1.json").read_text())
+    assert set(released) <= set(setting_fields())

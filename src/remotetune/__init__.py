@@ -5,8 +5,10 @@ Every other module is private. Names load on first use, which keeps the import q
 """
 
 import importlib
+from types import FunctionType
 from typing import TYPE_CHECKING
 
+from remotetune.lazy_names import loader
 from remotetune.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -69,14 +71,9 @@ _HOMES = {
     "run_tuning": "tuning.run_tuning",
 }
 
-if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelt name.
 
-    def __getattr__(name: str) -> object:
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-        if name in __all__:
-            return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelt name.
+    __getattr__ = loader(__name__, _HOMES, __all__)
 
 
 def __dir__() -> list[str]:

@@ -45,3 +45,15 @@ def _read(path: Path) -> dict[str, str]:
             "  Save it as UTF-8."
         )
     return {name: value for name, value in values.items() if value is not None}
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """This process's rank and their number, as a job on several hosts or torchrun sets them."""
+    if "RANK" not in os.environ:
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_rank_and_size() -> tuple[int, int]:
+    """The same among the processes of this host."""
+    return int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

@@ -9,3 +9,6 @@ from remotetune.execution.targets.base import Target
 from remotetune.execution.targets.shell import ShellTarget
 
 __all__ = ["ShellTarget", "Target", "named"]
+
+# Pickles then hold the public names.
+ShellTarget.__module__ = Target.__module__ = named.__module__ = __name__

@@ -56,19 +56,19 @@ def test_jobs_keep_a_row_each_below_their_output_on_a_narrow_terminal():
         import time
         from pathlib import Path
         from remotetune import remote
-        from remotetune.display.board import board
+        from remotetune.display.choice import new_display
         from remotetune.display.status import Status
 
         @remote
         def work(name):
-            board().show(Status("training", 1, 2, 0.5, 0.25, 1e6, 4000))
+            new_display().show(Status("training", 1, 2, 0.5, 0.25, 1e6, 4000))
             Path(FOLDER, name).touch()
             while not Path(FOLDER, "a").exists() or not Path(FOLDER, "b").exists():
                 time.sleep(0.01)
             time.sleep(0.5)
             print("said", name)
             if name == "a":
-                board().show(Status("finished", 2, 2, 0.25))
+                new_display().show(Status("finished", 2, 2, 0.25))
 
         FOLDER = Path.cwd()
         work.map("ab", max_parallel=2)
@@ -86,9 +86,9 @@ def test_jobs_keep_a_row_each_below_their_output_on_a_narrow_terminal():
 
 def test_a_long_name_leaves_room_for_the_step_and_the_loss():
     program = """
-from remotetune.display.board import board
+from remotetune.display.choice import new_display
 from remotetune.display.status import Status
-board().show(Status("finished", 40, 40, 0.5), "[rank=8," + "x" * 70 + "-0a1b2c] ")
+new_display().show(Status("finished", 40, 40, 0.5), "[rank=8," + "x" * 70 + "-0a1b2c] ")
 """
     [row] = screens("-c", program, columns=80)[-1]
     assert re.fullmatch(r"\[rank=8,x+\.\.x+-0a1b2c\] finished \|█+\| 40/40  loss 0.5000", row)

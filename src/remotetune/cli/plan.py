@@ -32,8 +32,8 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _show(plan: "remotetune.Plan") -> None:
-    from remotetune.recipes.planning.plan_table import rows
+    from remotetune.recipes.planning.plan import table_rows
 
-    print_table(rows(plan))
+    print_table(table_rows(plan))
     if plan.notes:
         print("", *map(as_text, plan.notes), sep="\n")

@@ -23,7 +23,7 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    from remotetune.recipes.distributed.process_group import rank_and_world_size
+    from remotetune.env_vars import rank_and_world_size
     from remotetune.sagemaker.job import train
 
     with contextlib.redirect_stdout(sys.stderr):

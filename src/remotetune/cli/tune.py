@@ -55,7 +55,7 @@ def _tune(arguments: argparse.Namespace) -> None:
 
 def _print_result(result: "remotetune.TuningResult") -> None:
     from remotetune.recipes.output.directory import MERGED
-    from remotetune.recipes.reporting import summary
+    from remotetune.recipes.output.metrics import outcome
 
     for sample in result.samples:
         print()
@@ -63,7 +63,7 @@ def _print_result(result: "remotetune.TuningResult") -> None:
             name: text for name, text in dataclasses.asdict(sample).items() if text is not None
         }
         print_table([(name.capitalize(), text) for name, text in texts.items()])
-    rows: list[tuple[str, object]] = [*summary.outcome(result.metrics)]
+    rows: list[tuple[str, object]] = [*outcome(result.metrics)]
     rows += [(result.adapter.name.capitalize(), result.adapter), ("Report", result.report)]
     if (merged := result.output / MERGED).is_dir():
         rows.append(("Merged", merged))

@@ -12,7 +12,7 @@ from typing import Any
 from markupsafe import Markup
 
 from remotetune.display import charts, html
-from remotetune.display.board import Display
+from remotetune.display.base import Display
 from remotetune.display.status import FINISHED, RunHistory, Status
 from remotetune.display.text import as_text
 

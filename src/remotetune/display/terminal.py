@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from typing import TYPE_CHECKING, TextIO
 
-from remotetune.display.board import Display
+from remotetune.display.base import Display
 from remotetune.display.status import FINISHED, Status
 
 if TYPE_CHECKING:

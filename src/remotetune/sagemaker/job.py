@@ -8,13 +8,13 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from remotetune.env_vars import rank_and_world_size
 from remotetune.errors import RemoteTuneError
 from remotetune.recipes import engines
 from remotetune.recipes.config.loading import resolve
 from remotetune.recipes.config.sections import TaskName
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.loading import fitting_task
-from remotetune.recipes.distributed.process_group import rank_and_world_size
 from remotetune.recipes.files import archive
 from remotetune.recipes.output import sync
 from remotetune.recipes.output.directory import MERGED, OutputFolder

@@ -138,7 +138,7 @@ def test_jaxs_kernels_give_plain_attention(checkpoint, name):
     for window in (None, 40):
         allowed = visible(window)[:LENGTH, :LENGTH]
         with jax.default_matmul_precision("highest"):
-            found = seq(
+            found = run(
                 allowed, *(x.detach().transpose(1, 2).numpy() for x in (grad_output, *parts))
             )
         for got, wanted in zip(found, plainly(parts, grad_output, allowed), strict=True):

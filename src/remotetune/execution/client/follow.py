@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from remotetune.display.board import Display, new_display
+from remotetune.display.base import Display
+from remotetune.display.choice import new_display
 from remotetune.errors import (
     ConfigError,
     DisconnectedError,

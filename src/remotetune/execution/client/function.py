@@ -23,6 +23,8 @@ T = TypeVar("T")
 class RemoteFunction(Generic[P, T]):
     """A function that runs on a target when it is called."""
 
+    __module__ = "remotetune"
+
     def __init__(self, function: Callable[P, T], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function

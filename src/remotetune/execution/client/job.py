@@ -37,6 +37,8 @@ _ERRORS: dict[protocol.Cause | None, type[errors.JobError]] = {
 class Job(Generic[T]):
     """A submitted call. It outlives this process; `attach(job.id)` finds it again."""
 
+    __module__ = "remotetune"
+
     def __init__(self, record: records.Record, secrets: Mapping[str, str] | None = None) -> None:
         """`secrets` are given by the call that starts the job."""
         self._record = record
@@ -60,8 +62,11 @@ class Job(Generic[T]):
 
         return notebook_view.as_html(self._record, self._state, log_reader(self))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Job, (self._record,)  # Without the secrets.
+    def __getstate__(self) -> bytes:
+        return self._record.to_json()  # Without the secrets.
+
+    def __setstate__(self, record: bytes) -> None:
+        vars(self).update(vars(Job(records.Record.from_json(record))))
 
     @property
     def id(self) -> str:

@@ -102,7 +102,9 @@ class Launcher(Generic[T]):
         secrets = self._variables.secret
         content = {self._staged_bundle, *(self._packages.content if self._packages else ())}
 
-        def stage(data: Data) -> str:
+        def stage(data: object) -> str | None:
+            if not isinstance(data, Data):
+                return None
             if data.is_url:
                 return data.source
             if data not in self._staged_data:
@@ -155,7 +157,7 @@ class Launcher(Generic[T]):
             raise
         return Job(record, stray | secrets)
 
-    def _sending(self, stage: Callable[[Data], str]) -> pickling.Sending:
+    def _sending(self, stage: Callable[[object], str | None]) -> pickling.Sending:
         stray = SecretScan(self._variables.secret)
         if self._is_program:
             return pickling.Sending(stage, ProcessState.for_a_program(), stray, None)

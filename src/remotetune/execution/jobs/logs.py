@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Literal
 
-from remotetune.display.board import Display
+from remotetune.display.base import Display
 from remotetune.display.status import MARK, Status, unmarked
 from remotetune.display.text import as_text
 

@@ -49,6 +49,8 @@ LOADING_VARIABLE = "REMOTETUNE_LOADING_CALL"
 
 
 class JobStatus(enum.StrEnum):
+    __module__ = "remotetune"
+
     QUEUED = "queued"
     RUNNING = "running"
     SUCCEEDED = "succeeded"

@@ -18,6 +18,8 @@ class Data:
     by the host.
     """
 
+    __module__ = "remotetune"
+
     source: str
 
     def __init__(self, path_or_url: str | os.PathLike[str]) -> None:

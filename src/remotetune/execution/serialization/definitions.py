@@ -1,7 +1,6 @@
-"""Mends how cloudpickle sends the functions and classes that cannot be imported by name.
+"""Fixes how cloudpickle sends the functions and classes that cannot be imported by name.
 
-Stored results refer to `_complete_class`, `_cached`, `_stage` and `_if_importable`, so those keep
-their names and place.
+Stored results name `_complete_class`, `_cached`, `_stage` and `_if_importable`; see `migration.py`.
 """
 
 import contextlib

@@ -14,10 +14,10 @@ from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
 
+from remotetune import migration
 from remotetune.errors import RemoteTuneError, SerializationError
 from remotetune.execution.jobs.secrets import MASK
 from remotetune.execution.jobs.warning import warn
-from remotetune.execution.packaging.data import Data
 from remotetune.execution.serialization.definitions import Definitions, reduce_code
 from remotetune.execution.serialization.object_path import names_used_by, path_to
 from remotetune.execution.serialization.process_state import ProcessState
@@ -37,8 +37,8 @@ _MANY = 16
 class Sending:
     """What only a call needs, and a result does not."""
 
-    # Ships a `Data` and says where it will be.
-    stage: Callable[[Data], str]
+    # Ships a `Data` and says where it will be. None for any other object.
+    stage: Callable[[object], str | None]
     state: ProcessState
     stray: "SecretScan"
     # None where the host has the caller's own devices.
@@ -114,8 +114,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         self.latest = value
-        if isinstance(value, Data) and self._sending:
-            return _arrived, (self._sending.stage(value),)
+        if self._sending and (location := self._sending.stage(value)):
+            return _arrived, (location,)
         if id(value) in self._generators:
             return pkgutil.resolve_name, (self._generators[id(value)],)
         if isinstance(value, types.CodeType):
@@ -195,7 +195,9 @@ class _Unpickler(pickle.Unpickler):
         self._locate = locate
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        found = super().find_class(migration.current_module(module), name)
+        if found is cloudpickle.cloudpickle.subimport:
+            return migration.import_module
         return self._locate if found is _arrived else found
 
     def persistent_load(self, reference: Any) -> Any:

@@ -3,7 +3,7 @@
 import re
 import time
 
-from remotetune.display.board import new_display
+from remotetune.display.choice import new_display
 from remotetune.errors import DisconnectedError
 
 # The first pause and the longest. Hosts lock out a user whose logins keep failing.

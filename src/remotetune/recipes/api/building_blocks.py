@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from remotetune.env_vars import rank_and_world_size
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import engines
 from remotetune.recipes.api.inference import Location, Section
 from remotetune.recipes.config.tuning_config import EngineChoice, EngineName, TuningConfig
-from remotetune.recipes.distributed.process_group import rank_and_world_size
 from remotetune.recipes.engines.base import DeviceMemory
 from remotetune.recipes.files import atomic
 from remotetune.recipes.files.temporary import Scratch

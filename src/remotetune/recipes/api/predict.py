@@ -20,6 +20,8 @@ from remotetune.recipes.tasks.classify import Classify
 class Prediction:
     """The likeliest label with its probability, and every label's."""
 
+    __module__ = "remotetune.recipes"
+
     label: str
     probability: float
     probabilities: dict[str, float] = field(repr=False)

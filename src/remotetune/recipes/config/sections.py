@@ -145,6 +145,11 @@ SaveInterval = Annotated[
 class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle of an earlier release lacks the settings that have been added since."""
+        defaults = {name: field.default for name, field in type(self).model_fields.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
 
 class ModelConfig(Section):
     name: Location = Field(default=DEFAULT_MODEL, description="a Hugging Face name or a folder")

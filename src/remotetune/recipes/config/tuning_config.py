@@ -90,6 +90,8 @@ class RemoteOptions(Section):
 class TuningConfig(RemoteOptions):
     """The settings of a tuning run. Sections may be given as dictionaries."""
 
+    __module__ = "remotetune"
+
     task: TaskName = Field(default="sft", description="what to train")
     engine: EngineChoice = Field(
         default="auto", description="auto is JAX on TPUs, else torch if installed"

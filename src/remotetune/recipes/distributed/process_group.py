@@ -1,6 +1,5 @@
 """The processes of a run, and what they do together."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -77,15 +76,3 @@ class _LazyBroadcast(Mapping[str, Tensor]):
 
 
 SINGLE_PROCESS = ProcessGroup(0, 1, lambda vector: vector, lambda value: value)
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    """This process's rank and their number, as a job on several hosts or torchrun sets them."""
-    if "RANK" not in os.environ:
-        return 0, 1
-    return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def local_rank_and_size() -> tuple[int, int]:
-    """The same among the processes of this host."""
-    return int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

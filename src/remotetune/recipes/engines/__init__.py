@@ -4,16 +4,13 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from remotetune.env_vars import rank_and_world_size
 from remotetune.errors import ConfigError, MissingExtraError, ModelError, missing_extra
 from remotetune.recipes.config.sections import TORCH_OPTIMIZERS
 from remotetune.recipes.config.tuning_config import EngineChoice, EngineName, TuningConfig
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.distributed.hardware import DeviceSpec, Hardware
-from remotetune.recipes.distributed.process_group import (
-    SINGLE_PROCESS,
-    ProcessGroup,
-    rank_and_world_size,
-)
+from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from remotetune.recipes.engines.base import Blocks, Engine, EngineSetup
 from remotetune.recipes.engines.jax.architecture import check_supported
 from remotetune.recipes.models.model_info import Model

@@ -87,6 +87,8 @@ class Device:
 class DeviceMemory:
     """On a CPU, the peak is the whole process's, and the limit is the machine's memory."""
 
+    __module__ = "remotetune.recipes"
+
     device: str
     used_bytes: int
     peak_bytes: int

@@ -10,9 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from remotetune.env_vars import VERBOSE, user_env_vars
+from remotetune.env_vars import VERBOSE, rank_and_world_size, user_env_vars
 from remotetune.errors import RemoteTuneWarning
-from remotetune.recipes.distributed.process_group import rank_and_world_size
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
-from remotetune.display.board import new_display
+from remotetune.display.choice import new_display
 
 T = TypeVar("T")
 

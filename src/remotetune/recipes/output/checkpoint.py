@@ -14,7 +14,7 @@ from remotetune.errors import OutputError
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.models import tensors
 from remotetune.recipes.models.tensors import Tensors
-from remotetune.recipes.output.result import Metrics
+from remotetune.recipes.output.metrics import Metrics
 
 FORMAT_VERSION = 1
 

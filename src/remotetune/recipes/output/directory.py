@@ -20,7 +20,8 @@ from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output import checkpoint
 from remotetune.recipes.output.bucket import Bucket
-from remotetune.recipes.output.result import ADAPTER, MODEL, REPORT, Metrics, Sample, TuningResult
+from remotetune.recipes.output.metrics import Metrics
+from remotetune.recipes.output.result import ADAPTER, MODEL, REPORT, Sample, TuningResult
 from remotetune.recipes.output.run_identity import differences_from_run
 
 FORMAT_VERSION = 1

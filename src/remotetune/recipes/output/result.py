@@ -1,7 +1,5 @@
 """What a run gives back."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,18 +8,12 @@ ADAPTER = "adapter"
 MODEL = "model"
 REPORT = "report.html"
 
-# Values by name, as in a line of metrics.jsonl.
-Metrics = dict[str, Any]
-
-
-def finite(values: Mapping[str, float]) -> Metrics:
-    """A value that is not finite becomes None, since JSON has no NaN."""
-    return {name: value if math.isfinite(value) else None for name, value in values.items()}
-
 
 @dataclass(frozen=True)
 class Sample:
     """The model's answer to a prompt, before and after tuning. `expected` is the data's own."""
+
+    __module__ = "remotetune"
 
     prompt: str
     before: str
@@ -32,6 +24,8 @@ class Sample:
 @dataclass(frozen=True)
 class TuningResult:
     """A finished run. `metrics` is summary.json, and `history` is metrics.jsonl."""
+
+    __module__ = "remotetune"
 
     output: Path
     metrics: dict[str, Any]
@@ -50,6 +44,13 @@ class TuningResult:
         return self.output / REPORT
 
     def _repr_html_(self) -> str:
-        from remotetune.recipes.reporting.html_report import as_cell
+        from remotetune.display import html
+        from remotetune.recipes.output.metrics import outcome
+        from remotetune.recipes.output.result_html import RESULTS, curve_charts, sample_table
 
-        return as_cell(self)
+        places = [(self.adapter.name.capitalize(), self.adapter), ("Report", self.report)]
+        return html.fragment(
+            html.table([*outcome(self.metrics), *places]),
+            curve_charts(self.history, self.metrics, *RESULTS),
+            sample_table(self.samples),
+        )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -190,7 +190,7 @@ def refusal(
     parts: dict[str, int],
     memory: int,
     remedies: list[str],
-    limits: list[LengthLimit],
+    limits: Sequence[LengthLimit],
 ) -> DoesNotFitError:
     listed = ", ".join(f"{name} {size(count)}" for name, count in parts.items() if count)
     ways = "".join(f"\n    {remedy}" for remedy in remedies)

@@ -1,5 +1,6 @@
 """`Plan`: what a run will do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ from remotetune.recipes import tasks
 from remotetune.recipes.config.lr_schedule import Schedule
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.distributed.hardware import DeviceSpec
+from remotetune.recipes.distributed.mesh import MeshSizes
 from remotetune.recipes.messages.notices import collected, notice
 from remotetune.recipes.models.standalone_tokenizer import without_transformers
 from remotetune.recipes.planning.fit import Fit, LengthLimit, refusal
@@ -18,6 +20,8 @@ from remotetune.recipes.tasks.base import Task
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """A figure is None if only the job's host can find it. Tokens count over the whole run."""
+
+    __module__ = "remotetune"
 
     model: str
     task: str
@@ -33,7 +37,7 @@ class Plan:
     # If it does not fit, flags that would make it.
     remedies: list[str]
     # If it does not fit and has long rows, what each lower `data.max_length` would lose.
-    length_limits: list[LengthLimit] = field(default_factory=list)
+    length_limits: Sequence[LengthLimit] = ()
     steps: int | None
     train_rows: int | None = None
     eval_rows: int | None = None
@@ -57,9 +61,47 @@ class Plan:
         return ", ".join([*work, f"about {size(self.memory_bytes)}{room} on each device"])
 
     def _repr_html_(self) -> str:
-        from remotetune.recipes.planning.plan_table import as_cell
+        from remotetune.display import charts, html
 
-        return as_cell(self)
+        parts = {
+            f"{part}, {size(count)}": count for part, count in self.memory_parts.items() if count
+        }
+        remedies = [("To make it fit", "\n".join(self.remedies))] * bool(self.remedies)
+        limits = "\n".join(map(str, self.length_limits))
+        remedies += [("With shorter rows", limits)] * bool(limits)
+        return html.fragment(
+            html.table([*table_rows(self, with_parts=False), *remedies]),
+            charts.row(charts.shares("Memory on each device", parts, self.device_memory_bytes)),
+            *(html.element("p", note) for note in self.notes),
+        )
+
+
+def table_rows(plan: Plan, *, with_parts: bool = True) -> list[tuple[str, str]]:
+    found = [
+        ("Run", f"{plan.task} on {plan.model}, with {plan.engine} in {plan.dtype}"),
+        ("Steps", f"{plan.steps:,}" if plan.steps else "known once the host has read the rows"),
+    ]
+    if plan.tokens:
+        lost = f"{plan.truncated_rows:,} truncated, {plan.dropped_rows:,} left without an answer"
+        found += [
+            ("Rows", f"{plan.train_rows:,} to train on, {plan.eval_rows:,} to evaluate on"),
+            ("", f"{lost}, {plan.skipped_rows:,} skipped"),
+            ("Tokens", f"{plan.tokens:,}, of which {plan.learned_tokens:,} are learned"),
+            (
+                "Packing",
+                f"computes {plan.packed_tokens:,} where padding takes {plan.padded_tokens:,}: "
+                f"{plan.packing_saving:.0%} saved",
+            ),
+        ]
+    room = f" of {size(plan.device_memory_bytes)}" if plan.device_memory_bytes else ""
+    parts = plan.memory_parts if with_parts else {}
+    return [
+        *found,
+        ("Mesh", f"{MeshSizes(**plan.mesh)} on {plan.accelerator}"),
+        ("Memory", f"about {size(plan.memory_bytes)}{room} on each device"),
+        *(("", f"{size(count):>11}  {part}") for part, count in parts.items() if count),
+        ("Fits", {True: "yes", False: "no", None: "not known here"}[plan.fits]),
+    ]
 
 
 def check_fits(plan: Plan, config: TuningConfig) -> None:

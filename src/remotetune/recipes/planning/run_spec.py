@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from remotetune.errors import ConfigError, DataError, ModelError
 from remotetune.recipes import engines, tracking
-from remotetune.recipes.api.merge import check_mergeable
 from remotetune.recipes.config.lr_schedule import default_learning_rate
 from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 from remotetune.recipes.data import sampling
@@ -19,6 +18,7 @@ from remotetune.recipes.data.tokenized_dataset import TokenizedDataset
 from remotetune.recipes.models import fingerprints
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.lora_targets import LoraTargets, targeted
+from remotetune.recipes.models.merge import check_mergeable
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.sharded_weights import check_safetensors
 from remotetune.recipes.models.untrained_tokens import untrained_tokens

@@ -14,8 +14,8 @@ from remotetune.display import charts, html, plots, text
 from remotetune.display.scales import Curves
 from remotetune.errors import ConfigError, OutputError
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output.result import Metrics, TuningResult
-from remotetune.recipes.reporting import summary
+from remotetune.recipes.output.metrics import Metrics, curves
+from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.reporting.load_runs import StoredRun, in_words, read_runs
 
 Named = TuningResult | str | os.PathLike[str]
@@ -58,6 +58,8 @@ class ComparedRun:
 @dataclass(frozen=True)
 class Comparison:
     """Prints as a table and curves, and a notebook draws them."""
+
+    __module__ = "remotetune"
 
     runs: list[ComparedRun]
 
@@ -118,7 +120,7 @@ class Comparison:
         return ["run", *self.runs[0].settings, *(key.removesuffix("_bytes") for key in shown)], rows
 
     def _curves(self, title: str, names: Sequence[str]) -> Curves:
-        each = (summary.curves(run.history, run.metrics)[title] for run in self.runs)
+        each = (curves(run.history, run.metrics)[title] for run in self.runs)
         return dict(zip(names, each, strict=True))
 
 

@@ -1,19 +1,20 @@
-"""A finished run as report.html, and as a notebook shows it."""
+"""A finished run as report.html."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from markupsafe import Markup
 
-from remotetune.display import charts, html
+from remotetune.display import html
 from remotetune.display.text import clock, counted, size
 from remotetune.recipes.distributed.mesh import MeshSizes
+from remotetune.recipes.output.metrics import outcome
 from remotetune.recipes.output.result import TuningResult
-from remotetune.recipes.reporting import summary
+from remotetune.recipes.output.result_html import RESULTS, curve_charts, sample_table
 from remotetune.recipes.reporting.load_runs import in_words, settings_of
 
 _UNSET: tuple[object, ...] = (None, [], {})
-_SCORES = ("Loss", "Eval loss", "Eval accuracy")
+_COSTS = ("Seconds per step, with any evaluation", "Gradient norm")
 
 
 def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
@@ -28,42 +29,18 @@ def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
     ]
     return html.page(
         f"{model}, tuned with {config['task']}",
-        html.tiles(summary.outcome(result.metrics)),
-        _charts(result, *_SCORES, "Learning rate"),
+        html.tiles(outcome(result.metrics)),
+        curve_charts(result.history, result.metrics, *RESULTS, "Learning rate"),
         html.element("h2", "Samples") if result.samples else Markup(),
-        _samples(result),
+        sample_table(result.samples),
         html.element("h2", "Speed, memory and gradients"),
         html.table(_costs(result)),
-        _charts(result, "Seconds per step, with any evaluation", "Gradient norm"),
+        curve_charts(result.history, result.metrics, *_COSTS),
         html.element("h2", "Settings"),
         html.table(given),
         html.element("h2", "Versions"),
         html.table(list(config["versions"].items())),
     )
-
-
-def as_cell(result: TuningResult) -> str:
-    places = [(result.adapter.name.capitalize(), result.adapter), ("Report", result.report)]
-    return html.fragment(
-        html.table([*summary.outcome(result.metrics), *places]),
-        _charts(result, *_SCORES),
-        _samples(result),
-    )
-
-
-def _charts(result: TuningResult, *titles: str) -> Markup:
-    curves = summary.curves(result.history, result.metrics)
-    return charts.row(*(charts.chart(title, {title: curves[title]}) for title in titles))
-
-
-def _samples(result: TuningResult) -> Markup:
-    if not result.samples:
-        return Markup()
-    count = 3 + any(sample.expected is not None for sample in result.samples)
-    rows = [
-        [one.prompt, one.before, one.after, one.expected or ""][:count] for one in result.samples
-    ]
-    return html.table(rows, ["Prompt", "Before", "After", "Expected"][:count], of_texts=True)
 
 
 def _costs(result: TuningResult) -> list[tuple[str, str]]:

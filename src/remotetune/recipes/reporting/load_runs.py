@@ -14,7 +14,7 @@ from remotetune.errors import OutputError
 from remotetune.recipes.config.tuning_config import TuningConfig, setting_fields
 from remotetune.recipes.output.bucket import Bucket
 from remotetune.recipes.output.directory import CONFIG, FORMAT_VERSION, METRICS, SUMMARY
-from remotetune.recipes.output.result import Metrics
+from remotetune.recipes.output.metrics import Metrics
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from remotetune.recipes.engines.generation import Prompt
 from remotetune.recipes.engines.microbatching import Microbatcher, Step
 from remotetune.recipes.messages.notices import collected, notice
 from remotetune.recipes.models.tensors import Tensors
-from remotetune.recipes.output.result import Metrics
+from remotetune.recipes.output.metrics import Metrics
 
 
 class Task(abc.ABC):

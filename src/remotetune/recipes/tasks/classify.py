@@ -15,7 +15,7 @@ from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.tensors import Tensor
-from remotetune.recipes.output.result import Metrics
+from remotetune.recipes.output.metrics import Metrics
 from remotetune.recipes.tasks.base import Task
 
 

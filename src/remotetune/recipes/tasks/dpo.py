@@ -19,7 +19,7 @@ from remotetune.recipes.engines.microbatching import Microbatcher, Step
 from remotetune.recipes.messages.notices import counting, notice
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.tensors import Tensor, Tensors
-from remotetune.recipes.output.result import Metrics
+from remotetune.recipes.output.metrics import Metrics
 from remotetune.recipes.tasks.dpo_losses import REFERENCE, DpoLoss
 from remotetune.recipes.tasks.sft import Sft
 

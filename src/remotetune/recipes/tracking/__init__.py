@@ -6,14 +6,15 @@ from importlib.util import find_spec
 from types import TracebackType
 from typing import Any, Self
 
-from remotetune.env_vars import user_env_vars
+from remotetune.env_vars import local_rank_and_size, user_env_vars
 from remotetune.errors import missing_extra
 from remotetune.recipes.config.tuning_config import TrackerName, TuningConfig
-from remotetune.recipes.distributed.process_group import ProcessGroup, local_rank_and_size
+from remotetune.recipes.distributed.process_group import ProcessGroup
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output.checkpoint import TrainState
 from remotetune.recipes.output.directory import OutputFolder
-from remotetune.recipes.output.result import Metrics, TuningResult
+from remotetune.recipes.output.metrics import Metrics
+from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.tracking import mlflow, tensorboard, wandb
 from remotetune.recipes.tracking.background import BackgroundTracker
 from remotetune.recipes.tracking.base import TrackedRun, Tracker

@@ -6,7 +6,8 @@ import threading
 import time
 
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output.result import Metrics, TuningResult
+from remotetune.recipes.output.metrics import Metrics
+from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.tracking.base import Tracker
 
 SECONDS_BETWEEN_TRIES = 30.0

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.output.result import Metrics, TuningResult
+from remotetune.recipes.output.metrics import Metrics
+from remotetune.recipes.output.result import TuningResult
 
 
 @dataclass(frozen=True)

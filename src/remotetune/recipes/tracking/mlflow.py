@@ -11,7 +11,8 @@ from remotetune.recipes.config.sections import MlflowConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output.directory import MERGED
-from remotetune.recipes.output.result import Metrics, TuningResult
+from remotetune.recipes.output.metrics import Metrics
+from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.tracking.base import TrackedRun, numbers
 
 _ID_TAG = "remotetune.run_id"

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from remotetune.recipes.output.directory import TENSORBOARD
-from remotetune.recipes.output.result import Metrics, TuningResult
+from remotetune.recipes.output.metrics import Metrics
+from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.tracking.base import TrackedRun, numbers
 
 

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from remotetune.env_vars import user_env_vars
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output.result import Metrics, TuningResult
+from remotetune.recipes.output.metrics import Metrics
+from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.tracking.base import TrackedRun, numbers
 
 _SECONDS_TO_CONNECT = 25

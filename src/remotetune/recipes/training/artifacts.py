@@ -7,13 +7,13 @@ from typing import Any
 
 from remotetune.errors import RemoteTuneError
 from remotetune.full_disk import when_there_is_room
-from remotetune.recipes.api.merge import write_merged
 from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.files import atomic
 from remotetune.recipes.files.hub import Repository
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.models import export, tensors
 from remotetune.recipes.models.lora import REFERENCE_FILE, Adapter
+from remotetune.recipes.models.merge import write_merged
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.output import directory
 from remotetune.recipes.output.checkpoint import TrainState

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from remotetune import urls
-from remotetune.env_vars import job_work_folders
+from remotetune.env_vars import job_work_folders, rank_and_world_size
 from remotetune.errors import OutputError
 from remotetune.recipes.config.sections import ON_HOST
-from remotetune.recipes.distributed.process_group import rank_and_world_size
 from remotetune.recipes.output.directory import CONFIG, JOB, OURS, STAMP, SUMMARY, OutputFolder
 from remotetune.recipes.output.run_identity import differences
 from remotetune.recipes.planning.run_spec import RunSpec

@@ -20,7 +20,7 @@ from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.engines.microbatching import Microbatcher, Step
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output.checkpoint import TrainState
-from remotetune.recipes.output.result import Metrics, finite
+from remotetune.recipes.output.metrics import Metrics, finite
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.checkpointer import Checkpointer
 from remotetune.recipes.training.progress import Progress

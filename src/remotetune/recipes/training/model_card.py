@@ -10,8 +10,8 @@ from remotetune.recipes.data.templates.dialect import QUESTION
 from remotetune.recipes.data.tokenize import ChatEncoder
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.quantization import HEAD_MODULES
+from remotetune.recipes.output.metrics import evaluation
 from remotetune.recipes.planning.run_spec import RunSpec
-from remotetune.recipes.reporting.summary import evaluation
 
 _FOLDER = '"path/to/this/folder"'
 

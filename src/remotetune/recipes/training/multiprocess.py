@@ -19,9 +19,9 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from remotetune.cores import usable_cores
+from remotetune.env_vars import rank_and_world_size
 from remotetune.errors import RemoteTuneError, TrainingError, WorkerLostError
 from remotetune.recipes.distributed.preemption import Stopped, handling_sigterm
-from remotetune.recipes.distributed.process_group import rank_and_world_size
 
 T = TypeVar("T")
 

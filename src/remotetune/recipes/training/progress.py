@@ -8,10 +8,10 @@ import time
 from types import TracebackType
 from typing import Any, Self
 
-from remotetune.display.board import new_display
+from remotetune.display.choice import new_display
 from remotetune.display.status import FINISHED, TRAINING, Points, Status
 from remotetune.recipes.output.checkpoint import TrainState
-from remotetune.recipes.output.result import Metrics
+from remotetune.recipes.output.metrics import Metrics
 
 _SECONDS_BETWEEN_STATUSES = 0.2
 _SECONDS_BETWEEN_LINES = 5

@@ -9,12 +9,13 @@ import tempfile
 from pathlib import Path
 
 from remotetune.display.text import size
+from remotetune.env_vars import local_rank_and_size
 from remotetune.full_disk import when_there_is_room
 from remotetune.recipes import engines, tasks, tracking
 from remotetune.recipes.config import example
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.distributed.preemption import Stopped, exit_as_terminated
-from remotetune.recipes.distributed.process_group import ProcessGroup, local_rank_and_size
+from remotetune.recipes.distributed.process_group import ProcessGroup
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quiet
@@ -25,8 +26,9 @@ from remotetune.recipes.output import directory, sync
 from remotetune.recipes.output.bucket_lock import BucketLock
 from remotetune.recipes.output.checkpoint import Checkpoint, TrainState
 from remotetune.recipes.output.directory import OutputFolder
+from remotetune.recipes.output.metrics import Metrics, finite
 from remotetune.recipes.output.push import push_result
-from remotetune.recipes.output.result import Metrics, TuningResult, finite
+from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.output.run_identity import is_former
 from remotetune.recipes.planning.fit import Fit
 from remotetune.recipes.planning.run_spec import RunSpec

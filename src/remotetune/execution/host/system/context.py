@@ -16,6 +16,8 @@ class StopSignal:
 class Context:
     """One rank's view of its job. `attempt` counts from 0, and `output_dir` survives retries."""
 
+    __module__ = "remotetune"
+
     job_id: str | None
     rank: int
     world_size: int

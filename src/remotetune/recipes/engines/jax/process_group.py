@@ -12,8 +12,9 @@ import numpy as np
 import numpy.typing as npt
 from jax.experimental import multihost_utils
 
+from remotetune.env_vars import rank_and_world_size
 from remotetune.errors import ConfigError
-from remotetune.recipes.distributed.process_group import ProcessGroup, Vector, rank_and_world_size
+from remotetune.recipes.distributed.process_group import ProcessGroup, Vector
 
 # How many 4-byte values pass through the devices at once.
 CHUNK = 2**24

@@ -8,11 +8,11 @@ import peft
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
+from remotetune.env_vars import rank_and_world_size
 from remotetune.errors import ModelError
 from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.distributed import mesh as meshes
 from remotetune.recipes.distributed.hardware import Hardware
-from remotetune.recipes.distributed.process_group import rank_and_world_size
 from remotetune.recipes.engines.base import DeviceMemory
 from remotetune.recipes.engines.torch import devices, loading, lora, process_group
 from remotetune.recipes.models.lora import Adapter

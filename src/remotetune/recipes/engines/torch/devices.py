@@ -13,11 +13,11 @@ import torch
 from accelerate import utils as accelerate
 
 from remotetune.accelerators import Kind
-from remotetune.env_vars import SIMULATED_DEVICES
+from remotetune.env_vars import SIMULATED_DEVICES, local_rank_and_size
 from remotetune.errors import ConfigError
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.distributed.hardware import USABLE, DeviceSpec, Hardware
-from remotetune.recipes.distributed.process_group import ProcessGroup, local_rank_and_size
+from remotetune.recipes.distributed.process_group import ProcessGroup
 from remotetune.recipes.engines import base
 from remotetune.recipes.messages.error_text import first_line
 from remotetune.recipes.models.tensors import Tensor

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from remotetune.recipes.distributed.process_group import ProcessGroup, Vector, rank_and_world_size
+from remotetune.env_vars import rank_and_world_size
+from remotetune.recipes.distributed.process_group import ProcessGroup, Vector
 from remotetune.recipes.engines.torch import devices
 
 # The others wait while the first process merges, uploads or pushes.

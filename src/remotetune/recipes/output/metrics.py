@@ -1,12 +1,20 @@
-"""A run's summary and history in words and curves, the same wherever they are shown."""
+"""A run's metrics, and their words and curves, which are the same wherever they are shown."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from remotetune.display.scales import Curves
 from remotetune.display.text import counted, size
-from remotetune.recipes.output.result import Metrics
+
+# Values by name, as in a line of metrics.jsonl.
+Metrics = dict[str, Any]
+
+
+def finite(values: Mapping[str, float]) -> Metrics:
+    """A value that is not finite becomes None, since JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 def outcome(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:

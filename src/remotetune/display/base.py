@@ -1,11 +1,9 @@
-"""Where runs say what they do. The plain board prints lines, and the others redraw."""
+"""Where runs say what they do. The plain display prints lines, and the others redraw."""
 
-import contextlib
-import os
 import sys
 from typing import TextIO
 
-from remotetune.display.status import Status, marked, writes_to_job_log
+from remotetune.display.status import Status, marked
 from remotetune.display.text import as_text
 
 
@@ -32,7 +30,7 @@ class Display:
         """That run has ended, in whatever way."""
 
 
-class _JobLog(Display):
+class JobLogDisplay(Display):
     """Leaves the drawing to the job's caller."""
 
     def show(self, status: Status, label: str = "") -> None:
@@ -43,30 +41,3 @@ class _JobLog(Display):
 
     def say(self, text: str) -> None:
         self.write(marked(text), sys.stderr)
-
-
-def new_display() -> Display:
-    """A new one, of the kind that suits this process."""
-    if writes_to_job_log():
-        return _JobLog()
-    if _is_notebook():
-        from remotetune.display.notebook import NotebookDisplay
-
-        return NotebookDisplay()
-    if _is_terminal():
-        from remotetune.display.terminal import TerminalDisplay
-
-        return TerminalDisplay()
-    return Display()
-
-
-def _is_notebook() -> bool:
-    """Jupyter, Colab and VS Code all give IPython a kernel, whose streams stand in for ours."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel") and hasattr(sys.stderr, "pub_thread")
-
-
-def _is_terminal() -> bool:
-    with contextlib.suppress(AttributeError, ValueError):
-        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    return False
