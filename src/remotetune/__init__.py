@@ -4,8 +4,6 @@ The names in `__all__`, in the `__all__` of `recipes` and `targets`, and in `err
 Every other module is private. Names load on first use, which keeps the import quick.
 """
 
-import importlib
-from types import FunctionType
 from typing import TYPE_CHECKING
 
 from remotetune.lazy_names import loader
