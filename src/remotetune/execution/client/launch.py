@@ -47,7 +47,7 @@ class Launcher(Generic[T]):
         script: str | None = None,
         placement: Placement | None = None,
     ) -> None:
-        """`project` is by default the function's own. `extras` are remotetune's, for the host.
+        """`project` is by default the function's own. `extras` are those that a tuning run needs.
 
         `script` names the script that the function runs, whose files then count as output.
         `placement` is the target's answer to these options, if it has been asked already.

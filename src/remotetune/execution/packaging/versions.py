@@ -20,15 +20,21 @@ from remotetune.installation import PACKAGE
 _TESTED = PACKAGE / "constraints.txt"
 # Larger than the rest of the core together, and only the recipes read with it.
 _ONLY_BESIDE_AN_EXTRA = ("pyarrow",)
+# The torch extra has it for the user's own trainers. No recipe imports it, or what it brings.
+_NOT_FOR_TUNING = {"trl"}
 
 
 def choose(
     users: Requirements, extras: Collection[str], kind: Kind, secrets: Mapping[str, str]
 ) -> Packages:
+    """`extras` are those of a tuning run. Any other job has only those that `users` name."""
     core = _own_requirements(frozenset())
     ours = _own_requirements(frozenset({*users.own_extras, *extras}))
     if ours == core:
         ours = [needed for needed in core if needed.name not in _ONLY_BESIDE_AN_EXTRA]
+    if extras:
+        unused = _NOT_FOR_TUNING - {canonicalize_name(needed.name) for needed in users.named}
+        ours = [needed for needed in ours if needed.name not in unused]
     lines = [*users.lines, *map(str, ours)]
     # Options keep their order, which ranks the indexes. That of the packages means nothing.
     lines = sorted(dict.fromkeys(lines), key=lambda line: "" if line.startswith("-") else line)
