@@ -1,5 +1,6 @@
 """Reads what a job needs installed: from `requirements=`, pyproject.toml or requirements.txt."""
 
+import functools
 import os
 import re
 import tempfile
@@ -55,7 +56,8 @@ class Requirements:
         self._places: dict[Path, str] = {}
         # The local packages, each with an extra, whose dependencies are being read.
         self._within: list[tuple[Path, str]] = []
-        self._project = Project(self._root / "pyproject.toml", _toml)
+        self._read = functools.cache(_toml)  # Each member of a workspace reads all the others.
+        self._project = Project(self._root / "pyproject.toml", self._read)
         self._members = dict(self._project.members)
         self._sent: set[str] = set()
         if source is None:
@@ -99,7 +101,7 @@ class Requirements:
 
     def _pyproject(self, path: Path, extras: Iterable[str] = ()) -> None:
         _text(path)  # It has to be there.
-        project = Project(path, _toml)
+        project = Project(path, self._read)
         self._members |= project.members
         self.uv.add_settings(project)
         for extra in ("", *extras):
@@ -197,7 +199,7 @@ class Requirements:
     def _folder_or_archive(
         self, path: Path, extras: list[str], origin: str, marker: Marker | None = None
     ) -> None:
-        package = Project(path / "pyproject.toml", _toml)
+        package = Project(path / "pyproject.toml", self._read)
         is_static = package.metadata and "dependencies" not in package.metadata.get("dynamic", [])
         if package.name == "remotetune" or re.match(r"remotetune-\d", path.name):
             self.own_extras |= set(extras)
