@@ -7,13 +7,13 @@ places only when all have come.
 import contextlib
 import errno
 import io
-import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
+from remotetune import pending_job
 from remotetune.errors import OutputError
 from remotetune.execution.jobs import records
 from remotetune.execution.jobs.records import Record
@@ -21,10 +21,6 @@ from remotetune.execution.storage import digests
 from remotetune.execution.storage.file_service import Entry
 from remotetune.execution.targets.base import Target
 from remotetune.execution.transport.transfer import CHUNK_BYTES
-
-# In a folder that waits for a job's output, until all of that is there. It has the job's `id`.
-# `replaces` names what is there only in an earlier state, and with `keeps` all that is there stays.
-AWAITED = ".job.json"
 
 # What to do where the folder has another file of the same name.
 Clash = Literal["refuse", "replace", "keep"]
@@ -37,18 +33,19 @@ def download(
         f"  The job's output is kept: `remotetune download {record.id} FOLDER` copies it elsewhere."
     )
     with records.held(record.id):  # Two callers may wait for one job.
-        awaited = _awaited(folder, record.id)
+        pending = pending_job.read(folder)
+        pending = pending if pending.get("id") == record.id else {}
         listed = files = target.outputs(record.location)
         if record.deliver_to:  # A tuning run's hidden files are its lock, and halves of others.
             files = {name: entry for name, entry in listed.items() if "/." not in f"/{name}"}
-        if awaited.get("keeps") and clash == "refuse":
+        if pending.get("keeps") and clash == "refuse":
             clash = "keep"
         if clash == "keep":
             files = {name: entry for name, entry in files.items() if not (folder / name).exists()}
         begun = _begun(target, files, folder)
         # A copy that is only the start of its source, like a log fetched earlier, may be replaced.
         clashes = [name for name in files if (folder / name).exists() and name not in begun]
-        clashes = [x for x in clashes if x.partition("/")[0] not in awaited.get("replaces", ())]
+        clashes = [x for x in clashes if x.partition("/")[0] not in pending.get("replaces", ())]
         if clashes and clash == "refuse":
             raise OutputError(
                 f"{folder} already holds a different {', '.join(clashes[:3])}.\n{remedy}\n"
@@ -60,8 +57,8 @@ def download(
         try:
             _gather(target, wanted, incoming)
             _move_in(wanted, incoming, folder)
-            if awaited and has_ended:
-                (folder / AWAITED).unlink(missing_ok=True)
+            if pending and has_ended:
+                (folder / pending_job.NAME).unlink(missing_ok=True)
         except OSError as error:
             raise OutputError(
                 f"Cannot copy the output to {folder}: {error}\n"
@@ -72,13 +69,6 @@ def download(
 
 def incoming_folder(folder: Path, job_id: str) -> Path:
     return folder / f".incoming-{job_id}"
-
-
-def _awaited(folder: Path, job_id: str) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if (awaited := json.loads((folder / AWAITED).read_bytes()))["id"] == job_id:
-            return dict(awaited)
-    return {}
 
 
 def _gather(target: Target, files: Mapping[str, Entry], incoming: Path) -> None:

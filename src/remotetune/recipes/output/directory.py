@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import filelock
 
-from remotetune import full_disk, urls
+from remotetune import full_disk, pending_job, urls
 from remotetune.env_vars import JOB_OUTPUT
 from remotetune.errors import OutputError
 from remotetune.recipes.config.tuning_config import TuningConfig
@@ -34,8 +34,6 @@ PROFILE = "profile"
 TENSORBOARD = "tensorboard"
 # Written last, so that it marks the run as finished.
 SUMMARY = "summary.json"
-# Names the job that has yet to deliver to the folder.
-JOB = ".job.json"
 _LOCK = ".lock"
 OTHER_SETTINGS = "holds a run with other settings"
 # The end of the name of a folder that we have named, as a pattern for glob.
@@ -84,8 +82,10 @@ class OutputFolder:
     def is_finished(self, identity: Mapping[str, Any]) -> bool:
         """Refuses a folder that the run with this identity may not write to."""
         if not os.path.exists(self.path / CONFIG):
-            if not os.path.exists(self.path / JOB):  # Otherwise a delivery may have broken off.
-                self._check_unused()
+            taken = [name for name in OURS if os.path.exists(self.path / name)]
+            # With a pending job, they may be from a download that broke off.
+            if taken and not os.path.exists(self.path / pending_job.NAME):
+                raise self.foreign(taken[0])
         else:
             self.check_same_run(identity)
             if (self.path / SUMMARY).exists():
@@ -104,11 +104,12 @@ class OutputFolder:
         return bool(config.merge and config.lora.rank) and not _is_whole(self.path / MERGED)
 
     def check_no_job_is_awaited(self) -> None:
-        if (self.path / JOB).exists() and not (self.path / SUMMARY).exists():
+        marker = self.path / pending_job.NAME
+        if marker.exists() and not (self.path / SUMMARY).exists():
             raise OutputError(
-                f"{self.location} waits for the output of a job of run_tuning.\n"
-                f"  Fetch that with `remotetune download {self.read(JOB)['id']} {self.path}` once "
-                f"the job has ended, or give it up by removing {self.path / JOB}."
+                f"{self.location} waits for the output of a job of run_tuning.\n  Fetch that "
+                f"with `remotetune download {self.read(marker.name)['id']} {self.path}` once "
+                f"the job has ended, or give it up by removing {marker}."
             )
 
     @contextlib.contextmanager
@@ -203,10 +204,6 @@ class OutputFolder:
 
     def read(self, name: str) -> Any:
         return json.loads((self.path / name).read_bytes())
-
-    def _check_unused(self) -> None:
-        if taken := [name for name in OURS if os.path.exists(self.path / name)]:
-            raise self.foreign(taken[0])
 
     def check_same_run(self, identity: Mapping[str, Any]) -> None:
         try:

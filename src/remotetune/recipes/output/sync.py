@@ -7,19 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from remotetune import pending_job
 from remotetune.errors import OutputError
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output import checkpoint
+from remotetune.recipes.output import checkpoint, directory
 from remotetune.recipes.output.bucket import Bucket
-from remotetune.recipes.output.directory import (
-    CONFIG,
-    JOB,
-    MERGED,
-    OURS,
-    SUMMARY,
-    TENSORBOARD,
-    OutputFolder,
-)
+from remotetune.recipes.output.directory import CONFIG, MERGED, OURS, SUMMARY, OutputFolder
 
 # A later call may add the merged model to a finished run, so that has a last file of its own.
 _WHOLE_MERGE = f"{MERGED}/config.json"
@@ -52,7 +45,7 @@ def publish(folder: OutputFolder) -> None:
     ]
     try:
         # A resumed run writes its events anew.
-        stale = {name for name in folder.bucket.names() if name.startswith(f"{TENSORBOARD}/")}
+        stale = {x for x in folder.bucket.names() if x.startswith(f"{directory.TENSORBOARD}/")}
         folder.bucket.push(sorted(names, key=_in_order))
         folder.bucket.remove(stale.difference(names))
     except OutputError as error:
@@ -110,7 +103,7 @@ def inherits(folder: OutputFolder) -> bool:
             with _with_config(folder.bucket) as copy:
                 stored = copy.read(CONFIG)
         else:
-            stored = folder.read(CONFIG if (folder.path / CONFIG).exists() else JOB)
+            stored = folder.read(CONFIG if (folder.path / CONFIG).exists() else pending_job.NAME)
         return bool(stored["identity"].get("inherits"))
     return True
 

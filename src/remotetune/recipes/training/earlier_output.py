@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from remotetune import urls
+from remotetune import pending_job, urls
 from remotetune.env_vars import job_work_folders, rank_and_world_size
 from remotetune.errors import OutputError
 from remotetune.recipes.config.sections import ON_HOST
-from remotetune.recipes.output.directory import CONFIG, JOB, OURS, STAMP, SUMMARY, OutputFolder
+from remotetune.recipes.output.directory import CONFIG, OURS, STAMP, SUMMARY, OutputFolder
 from remotetune.recipes.output.run_identity import differences
 from remotetune.recipes.planning.run_spec import RunSpec
 
@@ -88,7 +88,8 @@ def holds_stopped(run: RunSpec, folder: OutputFolder) -> bool:
 def _can_go_on(run: RunSpec, folder: OutputFolder) -> bool:
     # A job's new attempt calls its recipes again, also those that had finished.
     was_finished = len(job_work_folders()) > 1 and folder.path not in _used and _holds(run, folder)
-    if (folder.path / JOB).exists() or not (was_finished or holds_stopped(run, folder)):
+    is_pending = (folder.path / pending_job.NAME).exists()
+    if is_pending or not (was_finished or holds_stopped(run, folder)):
         return False
     with contextlib.suppress(OutputError), folder.claimed():
         return True
