@@ -21,7 +21,6 @@ from remotetune.execution.targets.base import Placement
 from remotetune.full_disk import when_there_is_room
 from remotetune.recipes import tracking
 from remotetune.recipes.config.loading import ConfigSource
-from remotetune.recipes.config.sections import ON_HOST
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.files.hub import local_folder
@@ -39,57 +38,37 @@ from remotetune.recipes.planning.plan import check_fits
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.training.trainer import train
 from remotetune.tuning import delivery
-from remotetune.tuning.preflight import Preflight
+from remotetune.tuning.preflight import Preflight, host_paths
 
 
-class Dispatch:
+class Dispatch(Preflight):
     """Closing it tells other calls that this one no longer waits for its run."""
 
     def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
-        self._checks = checks = Preflight(source, settings)
-        self._config, self._target = checks.config, checks.target
-        self._options = _with_tracker_variables(checks.options, checks.config)
+        super().__init__(source, settings)
+        self.options = _with_tracker_variables(self.options, self.config)
         self._held = contextlib.ExitStack()
-        with quiet(checks.config.verbose):
-            self.run = checks.run()
-
-    @property
-    def folder(self) -> OutputFolder:
-        return self._checks.folder
+        with quiet(self.config.verbose):
+            self.run = self.run_spec()
 
     def close(self) -> None:
         self._held.close()
 
-    def move_to(self, path: Path) -> None:
-        self._checks.folder = self.folder.at(path)
-
     def finished(self) -> TuningResult | None:
         """The result, if all of it is here. Refuses an output that is another run's."""
         with self._deciding():
-            if delivery.job_at_work(self.run, self.folder) or not self._is_complete():
-                return None
-            if result := self.folder.check(self.run.identity):
-                push_result(result, self._config.push_to_hub)
-            return result
+            return None if delivery.job_at_work(self.run, self.folder) else self._stored_result()
 
     def job(self, *, detached: bool = False) -> Job[TuningResult]:
-        """The job that is already at work for this output, or else a new one."""
-        with self._deciding():
-            if job := delivery.job_at_work(self.run, self.folder):
-                notice(f"Job {job.id} is already this run, so no other is started.")
-                return job
-            if self._is_complete():
-                here = Options(target="local", accelerator="cpu")
-                return Launcher(self.folder.result, here, project=without_project()).start((), {})
-            # A folder that we have named is claimed already.
-            with self.folder.claimed() if self._config.output else contextlib.nullcontext():
-                if self.folder.bucket:
-                    BucketLock(self.folder.bucket).wait_until_free()
-                with quiet(self._config.verbose):
-                    return self._start(detached)
+        """For a finished run, a local job that only returns the result."""
+        if isinstance(job := self._job_or_result(detached), Job):
+            return job
+        here = Options(target="local", accelerator="cpu")
+        return Launcher(self.folder.result, here, project=without_project()).start((), {})
 
     def wait(self) -> TuningResult:
-        job = self.job()
+        if not isinstance(job := self._job_or_result(detached=False), Job):
+            return job
         try:
             result = follow.wait(job)
         except KeyboardInterrupt:
@@ -101,7 +80,22 @@ class Dispatch:
         finally:
             delivery.release(job, self.folder)
         # The job of another call may have had no merge to make.
-        return result if job._is_own or not self.folder.lacks_merge(self._config) else self.wait()
+        return result if job._is_own or not self.folder.lacks_merge(self.config) else self.wait()
+
+    def _job_or_result(self, detached: bool) -> Job[TuningResult] | TuningResult:
+        """This output's active job, or else its finished run, or else a new job."""
+        with self._deciding():
+            if job := delivery.job_at_work(self.run, self.folder):
+                notice(f"Job {job.id} is already this run, so no other is started.")
+                return job
+            if result := self._stored_result():
+                return result
+            # A folder that we have named is locked already.
+            with self.folder.claimed() if self.config.output else contextlib.nullcontext():
+                if self.folder.bucket:
+                    BucketLock(self.folder.bucket).wait_until_free()
+                with quiet(self.config.verbose):
+                    return self._start(detached)
 
     @functools.cached_property
     def _adopted(self) -> OutputFolder:
@@ -109,41 +103,44 @@ class Dispatch:
 
     @contextlib.contextmanager
     def _deciding(self) -> Iterator[None]:
-        if not self._config.output:
-            self._checks.folder = self._adopted
+        if not self.config.output:
+            self.folder = self._adopted
             yield
             return
         with delivery.one_call_at_a_time(self.folder):
             if self.folder.bucket:
-                self._checks.folder = delivery.copy_of_bucket(self.run, self.folder)
+                self.folder = delivery.copy_of_bucket(self.run, self.folder)
             yield
 
-    def _is_complete(self) -> bool:
+    def _stored_result(self) -> TuningResult | None:
         sync.fetch(self.folder, self.run.identity, checkpoints=False)
-        is_finished = self.folder.is_finished(self.run.identity)
-        return is_finished and not self.folder.lacks_merge(self._config)
+        if not self.folder.is_finished(self.run.identity) or self.folder.lacks_merge(self.config):
+            return None
+        if result := self.folder.check(self.run.identity):
+            push_result(result, self.config.push_to_hub)
+        return result
 
     def runs_at_once(self) -> int:
         """Without a scheduler, nothing shares out a CPU's cores and memory among runs."""
-        is_shared = self._target.is_local or self._target.name.startswith("ssh://")
+        is_shared = self.target.is_local or self.target.name.startswith("ssh://")
         return 1 if is_shared and self._placement.kind == "cpu" else self._placement.jobs_at_once
 
     @functools.cached_property
     def _placement(self) -> Placement:
         """Only the target knows what `auto` is, and which hosts a list of them means."""
-        return place(self._target, self._options)
+        return place(self.target, self.options)
 
     def _start(self, detached: bool) -> Job[TuningResult]:
-        run, options = self.run, self._options
-        placement = self._placement
+        run, options, placement = self.run, self.options, self._placement
         if placement.kind == "tpu" and run.engine != "jax":
-            run = self._checks.run(on_tpu=True)
-        plan = self._checks.plan(run, placement)
+            run = self.run_spec(on_tpu=True)
+        plan = self.plan(run, placement)
         check_fits(plan, run.config)
         run.check_weights()
         notice(f"The plan: {plan}.")
         bucket = self.folder.bucket
-        extras = [run.engine, *run.config.track, *_storage_extras(run.config)]
+        clients = map(urls.extra_for, [run.config.output or "", *host_paths(run.config)])
+        extras = [run.engine, *run.config.track, *filter(None, clients)]
         launcher = Launcher(
             tune, options, project=without_project(), extras=extras, placement=placement
         )
@@ -154,7 +151,7 @@ class Dispatch:
             "output": bucket.url if bucket else str(self.folder.path),
             "model": model,
             "env": {},
-            "mlflow": tracking.mlflow.for_job(run.config, is_here=self._target.is_local),
+            "mlflow": tracking.mlflow.for_job(run.config, is_here=self.target.is_local),
         }
         adapter = run.sources.adapter
         arguments: dict[str, Any] = {
@@ -185,7 +182,7 @@ class Dispatch:
             return [self.folder.result().adapter.name, METRICS, SAMPLES, SUMMARY, CONFIG]
         if latest := self.folder.checkpoints.latest():
             self.folder.rewind(latest[1])
-            self.folder.checkpoints.prune(self._config.train.keep)
+            self.folder.checkpoints.prune(self.config.train.keep)
             return [f"{checkpoint.FOLDER}/{latest[0].name}", CONFIG]
         self.folder.set_aside_unfinished()
         return []
@@ -194,18 +191,11 @@ class Dispatch:
         """A folder of weights is read in place where it can be. A hub's name needs nothing."""
         if not (folder := name and local_folder(name)):
             return None
-        return Path(folder) if self._target.is_local else Data(folder)
+        return Path(folder) if self.target.is_local else Data(folder)
 
 
 def _shipped(rows: RowDataset | None) -> Data | None:
     return OwnData(rows.folder) if rows and rows.folder else None
-
-
-def _storage_extras(config: TuningConfig) -> list[str]:
-    """The clients that the host needs for its URLs."""
-    sources = (str(source.path) for source in (*config.data.sources, *config.data.eval_sources))
-    read = [source.removeprefix(ON_HOST) for source in sources if source.startswith(ON_HOST)]
-    return sorted(set(filter(None, map(urls.extra_for, [config.output or "", *read]))))
 
 
 def _with_tracker_variables(options: Options, config: TuningConfig) -> Options:

@@ -47,7 +47,7 @@ def plan(config: ConfigSource = None, /, **settings: Any) -> Plan:
     with collected() as notes, contextlib.ExitStack() as stack:
         checks = Preflight(config, settings)
         stack.enter_context(quiet(checks.config.verbose))
-        run = checks.run(needs_engine=False)
+        run = checks.run_spec(needs_engine=False)
         # Only a folder that is named can hold a run, and an identity reads local weights whole.
         sync.check_room(checks.folder, run.identity if checks.config.output else {})
         if checks.runs_here and not engines.is_installed(run.engine):
@@ -77,7 +77,7 @@ class Preflight:
             config, for_a_host=True, inherits=lambda: sync.inherits(self.folder)
         )
 
-    def run(self, *, on_tpu: bool | None = None, needs_engine: bool = True) -> RunSpec:
+    def run_spec(self, *, on_tpu: bool | None = None, needs_engine: bool = True) -> RunSpec:
         """`on_tpu` is for when the target has said what `auto` means."""
         if on_tpu is None and (accelerator := self._accelerator()):
             on_tpu = accelerator.kind == "tpu"
@@ -117,9 +117,7 @@ class Preflight:
     def _check_hosts(self, run: RunSpec, placement: base.Placement | None) -> None:
         if not isinstance(self.target, LimitedHosts):
             return
-        data = run.config.data
-        paths = (str(source.path) for source in (*data.sources, *data.eval_sources))
-        urls = {path.removeprefix(ON_HOST): False for path in paths if path.startswith(ON_HOST)}
+        urls = dict.fromkeys(host_paths(run.config), False)
         urls |= {self.folder.bucket.url: True} if self.folder.bucket else {}
         needs = Needs(self._accelerator(), disk_bytes(run), urls)
         for objection in self.target.objections(needs, placement):
@@ -175,6 +173,12 @@ class Preflight:
         memory = psutil.virtual_memory().total // hardware.devices if is_here else None
         name = "this machine" if is_here else device_spec.name if accelerator else "auto"
         return dataclasses.replace(device_spec, name=name, hardware=hardware, memory=memory)
+
+
+def host_paths(config: TuningConfig) -> list[str]:
+    """The data's paths and URLs that only the job's host reads."""
+    paths = (str(source.path) for source in (*config.data.sources, *config.data.eval_sources))
+    return [path.removeprefix(ON_HOST) for path in paths if path.startswith(ON_HOST)]
 
 
 def _without_chips(options: Options) -> Options:

@@ -27,12 +27,11 @@ class _RunTuning:
         example.
         """
         with contextlib.closing(Dispatch(config, settings)) as run:
-            return run.finished() or run.wait()
+            return run.wait()
 
     def submit(self, config: ConfigSource = None, /, **settings: Any) -> Job[TuningResult]:
         """Check the run and start it. The job's `result()` brings the output folder back."""
         with contextlib.closing(Dispatch(config, settings)) as run:
-            run.finished()
             return run.job(detached=True)
 
     @overload
@@ -121,7 +120,7 @@ def _carry_out(
             }
             parent = stack.enter_context(going_on(unnamed, calls, results.values()))
             for run in inside:
-                run.move_to(parent / run.folder.path.name)
+                run.folder = run.folder.at(parent / run.folder.path.name)
         for index, run in runs.items():
             with checking(index):
                 results[index] = run.finished()
