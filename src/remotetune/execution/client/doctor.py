@@ -22,7 +22,7 @@ from remotetune.execution.transport.transfer import stage
 class Finding:
     check: str
     ok: bool
-    # What was found, or what is wrong and how to mend it.
+    # What was found, or what is wrong and how to fix it.
     detail: str
 
 
@@ -46,13 +46,12 @@ def examine(options: Options) -> Iterator[Finding]:
 
     def try_placing() -> str:
         placed.append(place(target, options))
-        return (
-            f"{options.accelerator} gives a {placed[0].kind.upper()} on {placed[0].hosts} host(s)"
-        )
+        kind, count = placed[0].kind.upper(), placed[0].hosts
+        return f"{options.accelerator} gives a {kind} on {count} host(s)"
 
     yield _try("accelerator", try_placing)
     if options.capture_env_vars:
-        yield _try("variables", functools.partial(_captured, options))
+        yield _try("environment variables", functools.partial(_captured, options))
     if builds_environment(target, options):
         placement = placed[0] if placed else Placement("cpu", 1, 1)
         for name, agent in hosts.items():
@@ -87,12 +86,9 @@ def _captured(options: Options) -> str:
 
 
 def _resolve(agent: Agent, options: Options, placement: Placement) -> str:
-    needed = Requirements(
-        options.requirements, project.root_here(), functools.partial(stage, host=agent)
-    )
-    variables = env_vars.worker_variables(options, defaults=placement.defaults, imposed={})
-    wanted, logins = url_passwords.take_out(
-        versions.choose(needed, (), placement.kind, variables.secret)
-    )
-    agent.rehearse(wanted, dataclasses.replace(variables, stray=logins))
+    stage_there = functools.partial(stage, host=agent)
+    needed = Requirements(options.requirements, project.root_here(), stage_there)
+    env = env_vars.for_worker(options, defaults=placement.defaults, imposed={})
+    wanted, logins = url_passwords.take_out(versions.choose(needed, (), placement.kind, env.secret))
+    agent.rehearse(wanted, dataclasses.replace(env, stray=logins))
     return f"uv resolves remotetune's own and {len(needed.lines)} more"

@@ -1,11 +1,12 @@
 """Brings a job's output folder to this machine, whole, and replaces nothing unasked.
 
-Files first gather in a hidden folder, where a download that broke off goes on. They take their
-places only when all have come.
+Files are first copied to a hidden folder, where an interrupted download resumes. They are moved
+into place only when all have arrived.
 """
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import shutil
@@ -36,15 +37,15 @@ def download(
         pending = pending_job.read(folder)
         pending = pending if pending.get("id") == record.id else {}
         listed = files = target.outputs(record.location)
-        if record.deliver_to:  # A tuning run's hidden files are its lock, and halves of others.
+        if record.deliver_to:  # A tuning run's hidden files are its lock, and partial files.
             files = {name: entry for name, entry in listed.items() if "/." not in f"/{name}"}
         if pending.get("keeps") and clash == "refuse":
             clash = "keep"
         if clash == "keep":
             files = {name: entry for name, entry in files.items() if not (folder / name).exists()}
-        begun = _begun(target, files, folder)
+        copied = _matching_sizes(target, files, folder)
         # A copy that is only the start of its source, like a log fetched earlier, may be replaced.
-        clashes = [name for name in files if (folder / name).exists() and name not in begun]
+        clashes = [name for name in files if (folder / name).exists() and name not in copied]
         clashes = [x for x in clashes if x.partition("/")[0] not in pending.get("replaces", ())]
         if clashes and clash == "refuse":
             raise OutputError(
@@ -52,10 +53,10 @@ def download(
                 f"  `remotetune download {record.id} FOLDER --overwrite`, or "
                 "download(overwrite=True), replaces files."
             )
-        wanted = {name: entry for name, entry in files.items() if begun.get(name) != entry.size}
+        wanted = {name: entry for name, entry in files.items() if copied.get(name) != entry.size}
         incoming = incoming_folder(folder, record.id)
         try:
-            _gather(target, wanted, incoming)
+            _fetch(target, wanted, incoming)
             _move_in(wanted, incoming, folder)
             if pending and has_ended:
                 (folder / pending_job.NAME).unlink(missing_ok=True)
@@ -71,17 +72,17 @@ def incoming_folder(folder: Path, job_id: str) -> Path:
     return folder / f".incoming-{job_id}"
 
 
-def _gather(target: Target, files: Mapping[str, Entry], incoming: Path) -> None:
+def _fetch(target: Target, files: Mapping[str, Entry], incoming: Path) -> None:
     incoming.mkdir(parents=True, exist_ok=True)
-    begun = _begun(target, files, incoming)
+    copied = _matching_sizes(target, files, incoming)
     for path in digests.entries(incoming):
-        if path.relative_to(incoming).as_posix() not in begun:
+        if path.relative_to(incoming).as_posix() not in copied:
             path.unlink()
-    missing = {name: entry for name, entry in files.items() if begun.get(name) != entry.size}
-    for name, source in _opened(target, missing):
+    missing = {name: entry for name, entry in files.items() if copied.get(name) != entry.size}
+    for name, source in _open_all(target, missing):
         (incoming / name).parent.mkdir(parents=True, exist_ok=True)
         # Nobody else may read it until it has its own mode.
-        opener = _privately if files[name].mode else None
+        opener = functools.partial(os.open, mode=0o600) if files[name].mode else None
         with source, open(incoming / name, "ab", opener=opener) as copy:
             source.seek(copy.tell())
             shutil.copyfileobj(source, copy)
@@ -91,12 +92,8 @@ def _gather(target: Target, files: Mapping[str, Entry], incoming: Path) -> None:
                 (incoming / name).chmod(entry.mode)
 
 
-def _privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
 def _move_in(files: Mapping[str, Entry], incoming: Path, folder: Path) -> None:
-    """A new folder comes as one. The top's own files come last, since one may vouch for all."""
+    """A new folder moves as one. Top-level files come last, since one may mark all as complete."""
     for name in sorted(files, key=lambda name: "/" not in name):
         if (incoming / name).exists():
             new = (each for each in Path(name).parents[-2::-1] if not (folder / each).exists())
@@ -119,7 +116,7 @@ def _move(source: Path, place: Path) -> None:
     beside.replace(place)
 
 
-def _begun(target: Target, files: Mapping[str, Entry], folder: Path) -> dict[str, int]:
+def _matching_sizes(target: Target, files: Mapping[str, Entry], folder: Path) -> dict[str, int]:
     """The sizes of the copies in `folder` that are their source, or the start of it."""
     sizes = {name: (folder / name).stat().st_size for name in files if (folder / name).is_file()}
     sizes = {name: size for name, size in sizes.items() if size <= files[name].size}
@@ -131,7 +128,7 @@ def _begun(target: Target, files: Mapping[str, Entry], folder: Path) -> dict[str
     }
 
 
-def _opened(target: Target, files: Mapping[str, Entry]) -> Iterator[tuple[str, IO[bytes]]]:
+def _open_all(target: Target, files: Mapping[str, Entry]) -> Iterator[tuple[str, IO[bytes]]]:
     """In their order. Small files come together, since each request costs a round trip."""
     batches: list[list[str]] = []
     room = 0
@@ -145,5 +142,5 @@ def _opened(target: Target, files: Mapping[str, Entry]) -> Iterator[tuple[str, I
         if len(names) == 1:
             yield names[0], target.open(files[names[0]].path)
         else:
-            held = target.read_whole([files[name].path for name in names])
-            yield from zip(names, map(io.BytesIO, held), strict=True)
+            contents = target.read_whole([files[name].path for name in names])
+            yield from zip(names, map(io.BytesIO, contents), strict=True)

@@ -1,4 +1,4 @@
-"""Waits for jobs on the caller's behalf: shows their output, and ends them if the wait ends."""
+"""Waits for jobs: shows their output, and cancels them if interrupted."""
 
 import contextlib
 import itertools
@@ -18,7 +18,6 @@ from remotetune.errors import (
     UnreachableError,
 )
 from remotetune.execution.client.job import Job, log_reader, wait_for_ends, waiting_for
-from remotetune.execution.client.polling import pause
 from remotetune.execution.jobs.protocol import JobStatus
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.serialization.exceptions import add_note
@@ -26,30 +25,27 @@ from remotetune.execution.targets.reconnect import Outage
 
 T = TypeVar("T")
 
-
 # A shorter wait is not worth a line.
 _QUIET_SECONDS = 2
 # For this long, another Ctrl-C does not keep a cancel from being sent.
-_INSISTING_SECONDS = 5
+_CANCEL_GRACE_SECONDS = 5
 
 
 class _Follower:
     """Shows a job's output, and what it waits for."""
 
-    def __init__(
-        self, job: Job[Any], on: Display, label: str = "", outage: Outage | None = None
-    ) -> None:
+    def __init__(self, job: Job[Any], display: Display, outage: Outage, label: str = "") -> None:
         self.job = job
-        self._display = on
+        self._display = display
         self._since = time.monotonic()
         self._label = label
         self._reader = log_reader(job, label)
         self._reason: str | None = None
         self._tell_at = math.inf
-        self._outage = outage or Outage()
+        self._outage = outage
 
     def pause(self) -> float:
-        return pause(self._since, self.job._target.poll_seconds)
+        return self.job._poll_interval(self._since)
 
     def show(self) -> bool:
         """Echo what is new, and say whether that was the last."""
@@ -68,19 +64,19 @@ class _Follower:
             self._tell_at = math.inf
             self._display.say(f"{self._label}remotetune: waiting for {reason}.")
         if state.finished:
-            self.leave()
+            self.close()
         return state.finished
 
-    def leave(self) -> None:
+    def close(self) -> None:
         with contextlib.suppress(OSError):  # A closed terminal must not keep a job from ending.
             self._display.end(self._label)
 
 
 def wait(job: Job[T]) -> T:
     with contextlib.ExitStack() as unless_finished:
-        unless_finished.callback(_end, [job])
-        follower = _Follower(job, new_display())
-        unless_finished.callback(follower.leave)
+        unless_finished.callback(_cancel, [job])
+        follower = _Follower(job, new_display(), Outage())
+        unless_finished.callback(follower.close)
         while not follower.show():
             time.sleep(follower.pause())
         unless_finished.pop_all()
@@ -94,14 +90,14 @@ async def wait_async(start: Callable[[], Job[T]]) -> T:
     try:
         # Shielded, so that a job which starts while the task is being cancelled is still ended.
         job = await asyncio.shield(starting)
-        follower = _Follower(job, new_display())
+        follower = _Follower(job, new_display(), Outage())
         try:
             while not await asyncio.to_thread(follower.show):
                 await asyncio.sleep(follower.pause())
         finally:
-            follower.leave()
+            follower.close()
     except BaseException:
-        await asyncio.to_thread(_end, [await starting])
+        await asyncio.to_thread(_cancel, [await starting])
         raise
     return await asyncio.to_thread(_result_for_future, job)
 
@@ -122,7 +118,7 @@ def wait_all(
     start: Callable[[Any], Job[T]],
     inputs: Iterable[Any],
     *,
-    at_once: int,
+    max_parallel: int,
     return_exceptions: bool,
     names: Sequence[str] = (),
     count: int = 0,
@@ -141,21 +137,20 @@ def wait_all(
 
     def failed(index: int, error: Exception) -> None:
         if not return_exceptions:
-            add_note(
-                error, f"This was input {index} of map(). The others' values are in `results`."
-            )
+            note = f"This was input {index} of map(). The others' values are in `results`."
+            add_note(error, note)
             raise error
         results[index] = error
 
     try:
-        while (batch := list(itertools.islice(pending, at_once - len(running)))) or running:
+        while (batch := list(itertools.islice(pending, max_parallel - len(running)))) or running:
             for index, item in batch:
                 try:
                     started[index] = None
                     started[index] = job = start(item)
                     label = f"[{names[index] if names else index}] "
                     outage = outages.setdefault(job.target, Outage())
-                    running[index] = _Follower(job, shared, label, outage)
+                    running[index] = _Follower(job, shared, outage, label)
                 except Exception as error:
                     failed(index, error)
             ended = [index for index, follower in running.items() if follower.show()]
@@ -170,11 +165,11 @@ def wait_all(
                 time.sleep(min((follower.pause() for follower in running.values()), default=0))
     except BaseException as error:
         try:
-            _end([follower.job for follower in running.values()])
+            _cancel([follower.job for follower in running.values()])
             results |= _values({index: follower.job for index, follower in running.items()})
         finally:
             for follower in running.values():
-                follower.leave()
+                follower.close()
             indexes = range(max(count, len(started)))
             # Past `__setattr__`, which a frozen dataclass forbids.
             vars(error)["results"] = [results.get(index) for index in indexes]
@@ -193,38 +188,37 @@ def _values(jobs: dict[int, Job[Any]]) -> dict[int, object]:
     return values
 
 
-def _end(jobs: list[Job[Any]]) -> None:
+def _cancel(jobs: list[Job[Any]]) -> None:
     """Cancel, without hiding the reason for that behind a lost connection."""
     if not (jobs := [job for job in jobs if job._is_own]):
         return
-    going_on, asked = list(jobs), threading.Event()
+    uncancelled, sent = list(jobs), threading.Event()
 
-    def ask() -> None:
+    def send_cancels() -> None:
         try:
             for job in jobs:
                 # Its folder may have gone, and the job with it.
                 with contextlib.suppress(OSError, JobNotFoundError):
                     job._target.stop(job._record.location)
-                going_on.remove(job)
+                uncancelled.remove(job)
         except TargetError:
             pass
         finally:
-            asked.set()
+            sent.set()
 
     # In a thread, so that an impatient second Ctrl-C leaves no job running up a bill.
-    threading.Thread(target=ask, daemon=True).start()
-    deadline = time.monotonic() + _INSISTING_SECONDS
+    threading.Thread(target=send_cancels, daemon=True).start()
+    deadline = time.monotonic() + _CANCEL_GRACE_SECONDS
     try:
-        while not asked.is_set():
+        while not sent.is_set():
             try:
-                asked.wait()
+                sent.wait()
             except KeyboardInterrupt:
                 if time.monotonic() > deadline:
                     raise
     finally:
-        for job in list(going_on):
-            warn(
-                f"Job {job.id} is out of reach, and goes on. `remotetune cancel` can end it later."
-            )
+        for job in list(uncancelled):
+            remedy = "`remotetune cancel` can end it later."
+            warn(f"Job {job.id} is out of reach, and goes on. {remedy}")
     with contextlib.suppress(UnreachableError):
-        wait_for_ends([job for job in jobs if job not in going_on])
+        wait_for_ends([job for job in jobs if job not in uncancelled])

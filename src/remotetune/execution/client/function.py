@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class RemoteFunction(Generic[P, T]):
-    """A function that runs on a target when it is called."""
+    """What `@remote` makes of a function. Calling it runs the function on a target."""
 
     __module__ = "remotetune"
 
@@ -43,12 +43,12 @@ class RemoteFunction(Generic[P, T]):
         return await follow.wait_async(lambda: self.submit(*args, **kwargs))
 
     def local(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run in this process."""
-        with tempfile.TemporaryDirectory() as scratch:
-            return self._function(*_with_paths(args, scratch), **_with_paths(kwargs, scratch))
+        """Run in this process, with no job. A `Data` argument still arrives as a `Path`."""
+        with tempfile.TemporaryDirectory() as tmp:
+            return self._function(*_with_paths(args, tmp), **_with_paths(kwargs, tmp))
 
     def options(self, **options: Unpack[OptionValues]) -> Self:
-        """A copy with these options changed."""
+        """Return a copy with these options of `@remote` changed."""
         return type(self)(self._function, self._options.updated(**options))
 
     @overload
@@ -79,11 +79,16 @@ class RemoteFunction(Generic[P, T]):
         max_parallel: int | None = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        """One job for each input, with the values in input order.
+        """Run one job for each input, and return the values in input order.
 
-        Further iterables give further arguments, as in the built-in `map`. The first failure
-        cancels the other jobs, unless `return_exceptions` puts it in the list. Its exception has
-        the `results` and the `jobs` in input order, with None where an input has none.
+        The first failure cancels the other jobs. Its exception has `results` and `jobs` in input
+        order, with None where an input has none.
+
+        Args:
+            inputs: The first argument of each call.
+            *more_inputs: Further arguments, as in the built-in `map`.
+            max_parallel: The most jobs at once. The default depends on the target.
+            return_exceptions: Put a failed job's exception in the list, and let the others run.
         """
         follow.check_max_parallel(max_parallel)
         launcher = Launcher(self._function, self._options)
@@ -91,7 +96,7 @@ class RemoteFunction(Generic[P, T]):
         return follow.wait_all(
             lambda args: launcher.start(args, {}),
             zip(inputs, *more_inputs, strict=False),
-            at_once=max_parallel or launcher.placement.jobs_at_once,
+            max_parallel=max_parallel or launcher.placement.jobs_at_once,
             return_exceptions=return_exceptions,
             count=min(sizes),
         )
@@ -131,7 +136,7 @@ def remote(function: Any = None, /, **options: Unpack[OptionValues]) -> Any:
         hosts: How many hosts run the function together. The default is the accelerator's.
         capture_env_vars: Names or `PREFIX_*` patterns, read at each call from the environment
             and then from the nearest `.env`.
-        env: Literal variables that are not secret.
+        env: Literal environment variables that are not secret.
         requirements: Packages for the host, as a list or a file. The default is the project's.
         retries: New attempts after a lost worker. An exception is not retried.
         timeout: Seconds for which the function may run, enforced on the host.
@@ -160,16 +165,16 @@ def _check(function: object) -> None:
         )
 
 
-def _with_paths(value: Any, scratch: str) -> Any:
+def _with_paths(value: Any, tmp: str) -> Any:
     """`value` with each `Data` replaced by a path. A container without one is not copied."""
     if isinstance(value, Data):
         if value.is_url:
-            return urls.download(value.source, Path(tempfile.mkdtemp(dir=scratch)))
+            return urls.download(value.source, Path(tempfile.mkdtemp(dir=tmp)))
         return value.path()
     if type(value) not in (dict, list, tuple):
         return value
     old = list(value.values()) if isinstance(value, dict) else value
-    new = [_with_paths(item, scratch) for item in old]
+    new = [_with_paths(item, tmp) for item in old]
     if all(before is after for before, after in zip(old, new, strict=True)):
         return value
     return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)

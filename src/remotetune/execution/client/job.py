@@ -13,7 +13,6 @@ from remotetune import errors
 from remotetune.env_vars import user_env_vars
 from remotetune.execution import targets
 from remotetune.execution.client.download import Clash, download
-from remotetune.execution.client.polling import pause
 from remotetune.execution.jobs import protocol, records
 from remotetune.execution.jobs.logs import LogReader
 from remotetune.execution.jobs.protocol import JobState, JobStatus
@@ -43,7 +42,7 @@ class Job(Generic[T]):
         """`secrets` are given by the call that starts the job."""
         self._record = record
         self._secrets = secrets or {}
-        # A wait that is broken off ends only a job that its own call has started.
+        # An interrupted wait cancels only a job that its own call has started.
         self._is_own = secrets is not None
 
     @functools.cached_property
@@ -70,6 +69,7 @@ class Job(Generic[T]):
 
     @property
     def id(self) -> str:
+        """The id that `attach` and the commands take."""
         return self._record.id
 
     @property
@@ -79,9 +79,11 @@ class Job(Generic[T]):
 
     @property
     def target(self) -> str:
+        """The name or URL of the target that the job runs on."""
         return self._record.target
 
     def status(self) -> JobStatus:
+        """Whether the job is queued, is running or has ended. This may contact the target."""
         return JobStatus(self._state().status)
 
     def waiting_for(self) -> str | None:
@@ -89,24 +91,32 @@ class Job(Generic[T]):
         return waiting_for(self._state())
 
     def result(self, timeout: float | None = None) -> T:
-        """Wait for the function's value, or raise its exception.
+        """Wait for the job and return the function's value, or raise the function's exception.
 
-        After `timeout` seconds this raises `JobNotFinishedError`, and the job goes on.
+        For a tuning job, this also downloads the output folder.
+
+        Args:
+            timeout: Seconds to wait. The default is no limit.
+
+        Raises:
+            JobNotFinishedError: `timeout` has passed. The job goes on.
+            JobError: The job ended without a value, as when it was lost or cancelled.
+            SerializationError: The value cannot be loaded in this process.
         """
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         started = time.monotonic()
-        while not (state := _patiently(self, self._state, deadline)).finished:
+        deadline = started + (math.inf if timeout is None else timeout)
+        while not (state := _retrying(self, self._state, deadline)).finished:
             if time.monotonic() >= deadline:
                 why = f", waiting for {state.message}," * bool(waiting_for(state))
                 raise errors.JobNotFinishedError(
                     f"Job {self.id} is still {state.status}{why} after {timeout:g} s.\n"
                     "  Call result() again to keep waiting, or cancel() to end it."
                 )
-            time.sleep(pause(started, self._target.poll_seconds))
+            time.sleep(self._poll_interval(started))
         if state.status != JobStatus.SUCCEEDED:
             raise self._failure(state, deadline)
         if self._record.deliver_to:
-            _patiently(self, self.download, deadline)
+            _retrying(self, self.download, deadline)
         try:
             value: Any = self._load(protocol.VALUE, deadline)
         except (errors.UnreachableError, errors.JobNotFoundError):
@@ -127,7 +137,7 @@ class Job(Generic[T]):
         """The lines printed so far; with `follow`, all of them until the job ends."""
         reader = log_reader(self)
         while True:
-            final = not follow or _patiently(self, self._state).finished
+            final = not follow or _retrying(self, self._state).finished
             try:
                 yield from (line for _, line in reader.lines(final=final))
                 if final:
@@ -144,13 +154,16 @@ class Job(Generic[T]):
     def download(
         self, folder: str | os.PathLike[str] | None = None, *, overwrite: bool = False
     ) -> Path:
-        """Copy the job's `context().output_dir` into `folder`, and return `folder`.
+        """Copy the job's `context().output_dir` to this machine, and return the folder.
 
-        The default is a tuning job's own `output`, and otherwise `outputs/<id>`.
+        Args:
+            folder: The default is a tuning job's own `output`, and otherwise `outputs/<id>`.
+            overwrite: Replace files that have the same name and other content.
+
+        Raises:
+            OutputError: Such a file exists and `overwrite` is false, or the copy cannot be written.
         """
-        folder = Path(
-            os.path.expanduser(folder or self._record.deliver_to or Path("outputs", self.id))
-        )
+        folder = Path(os.path.expanduser(folder or self._record.deliver_to or f"outputs/{self.id}"))
         self._download(folder, "replace" if overwrite else "refuse")
         return folder
 
@@ -167,11 +180,16 @@ class Job(Generic[T]):
     def _output_names(self) -> list[str]:
         return list(self._target.outputs(self._record.location))
 
+    def _poll_interval(self, since: float) -> float:
+        """Short at first, so that a short job is not kept waiting, and then the target's own."""
+        waited, longest = time.monotonic() - since, self._target.poll_seconds
+        return min(max(waited / 25, longest / 20), longest)
+
     def _state(self) -> JobState:
         if stored := records.load_ending(self.id):
             return stored
         state = self._target.state(self._record.location)
-        # A loss may only be our inference, which the job's own last word can still overrule.
+        # A loss may only be our inference, which the job's own final state can still overrule.
         if state.finished and state.cause != "lost" and not self._target.is_local:
             records.save_ending(self.id, state)
         return state
@@ -183,7 +201,7 @@ class Job(Generic[T]):
             with self._target.open(f"{self._record.location}/{name}") as file:
                 return pickling.load(file, secrets=secrets)
 
-        return _patiently(self, load, deadline)
+        return _retrying(self, load, deadline)
 
     def _failure(self, state: JobState, deadline: float) -> BaseException:
         if state.cause != "exception":
@@ -199,7 +217,11 @@ class Job(Generic[T]):
 
 
 def attach(job_id: str) -> Job[Any]:
-    """The job with this id, from any later process."""
+    """Find a job by its id, from any later process with the same `REMOTETUNE_HOME`.
+
+    Raises:
+        JobNotFoundError: No job has this id.
+    """
     return Job(records.load(job_id))
 
 
@@ -231,7 +253,7 @@ def wait_for_ends(stopping: list[Job[Any]]) -> None:
             time.sleep(job._target.poll_seconds)
 
 
-def _patiently(job: Job[Any], action: Callable[[], R], deadline: float = math.inf) -> R:
+def _retrying(job: Job[Any], action: Callable[[], R], deadline: float = math.inf) -> R:
     outage = Outage()
     while True:
         try:

@@ -25,7 +25,7 @@ from remotetune.execution.packaging.project import Bundle, leave_secrets, projec
 from remotetune.execution.serialization import pickling
 from remotetune.execution.serialization.device_globals import DeviceGlobals
 from remotetune.execution.serialization.process_state import ProcessState
-from remotetune.execution.serialization.secret_scan import SecretScan, written_beside
+from remotetune.execution.serialization.secret_scan import SecretScan, secrets_in_globals
 from remotetune.execution.storage import tmpfile
 from remotetune.execution.targets.base import Placement, Target
 from remotetune.execution.transport import bootstrap, interpreter
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 class Launcher(Generic[T]):
-    """Starts calls of one function, all on the same snapshot of the project and variables."""
+    """Starts calls of one function, all with the same project files and environment variables."""
 
     def __init__(
         self,
@@ -70,10 +70,8 @@ class Launcher(Generic[T]):
         # JAX_PLATFORMS=cpu keeps a caller off the chips, and is not meant for its jobs.
         is_left_to_host = self._needs != "cpu" and "JAX_PLATFORMS" not in options.env
         imposed = self.placement.imposed | ({"JAX_PLATFORMS": ""} if is_left_to_host else {})
-        self._variables = env_vars.worker_variables(
-            options, defaults=self.placement.defaults, imposed=imposed
-        )
-        secrets = self._variables.secret
+        self._env = env_vars.for_worker(options, defaults=self.placement.defaults, imposed=imposed)
+        secrets = self._env.secret
         self._packages = None
         self._logins: dict[str, str] = {}
         if builds_environment(target, options):
@@ -85,7 +83,7 @@ class Launcher(Generic[T]):
             needed = Requirements(options.requirements, root, target.stage, secrets)
             chosen = versions.choose(needed, extras, self.placement.kind, secrets)
             self._packages, self._logins = url_passwords.take_out(chosen)
-        leave_secrets(self._bundle, written_beside(function) | self._logins | secrets)
+        leave_secrets(self._bundle, secrets_in_globals(function) | self._logins | secrets)
         self._staged_bundle = target.stage(self._bundle.files) if self._bundle.root else None
         self._staged_data: dict[Data, str] = {}
 
@@ -99,7 +97,7 @@ class Launcher(Generic[T]):
     ) -> Job[T]:
         """`before_launch` gets the job's id."""
         roots = {**self._named_arguments(args, kwargs), self._name: self._function}
-        secrets = self._variables.secret
+        secrets = self._env.secret
         content = {self._staged_bundle, *(self._packages.content if self._packages else ())}
 
         def stage(data: object) -> str | None:
@@ -112,24 +110,23 @@ class Launcher(Generic[T]):
             content.add(self._staged_data[data])
             return f"{self._staged_data[data]}/{data.path().name}"
 
-        sending = self._sending(stage)
-        sending.stray.consider(roots.items())
+        context = self._call_context(stage)
+        context.scan.consider(roots.items())
         with tmpfile.create(records.private_folder("records")) as file:
             call = (self._function, args, dict(kwargs))
             hidden = self._logins | secrets
-            sealed = pickling.dump(call, file, roots=roots, secrets=hidden, sending=sending)
-            for name in sealed:
-                better = f"os.environ[{name!r}]" if name in secrets else "a captured variable"
+            redacted = pickling.dump(call, file, roots=roots, secrets=hidden, context=context)
+            for name in redacted:
+                way = f"os.environ[{name!r}]" if name in secrets else "a captured variable"
                 warn(
                     f"An argument or global of {self._name} holds the value of {name}. It is left "
-                    f"out of what is stored; better read {better} in the function.",
+                    f"out of what is stored; better read {way} in the function.",
                 )
-            stray = {name: value for name, value in sealed.items() if name not in secrets}
-            stray |= self._logins
-            variables = dataclasses.replace(self._variables, stray=stray)
             file.seek(0)
             spec = self._spec(sorted(filter(None, content)))
             location = self._target.create(spec, file)
+        uncaptured = {k: v for k, v in redacted.items() if k not in secrets} | self._logins
+        env = dataclasses.replace(self._env, stray=uncaptured)
         record = records.Record(
             id=spec.job_id,
             function=self._name,
@@ -144,7 +141,7 @@ class Launcher(Generic[T]):
         try:
             records.save(record)  # First, so that no job runs which nobody can find.
             before_launch(record.id)
-            self._target.launch(location, spec, self.placement, variables)
+            self._target.launch(location, spec, self.placement, env)
         except BaseException as error:
             try:
                 self._target.discard(location)
@@ -155,16 +152,16 @@ class Launcher(Generic[T]):
                     raise type(error)(f"{error}{note}") from None
                 error.add_note(note.strip())
             raise
-        return Job(record, stray | secrets)
+        return Job(record, uncaptured | secrets)
 
-    def _sending(self, stage: Callable[[object], str | None]) -> pickling.Sending:
-        stray = SecretScan(self._variables.secret)
+    def _call_context(self, stage: Callable[[object], str | None]) -> pickling.CallContext:
+        scan = SecretScan(self._env.secret)
         if self._is_program:
-            return pickling.Sending(stage, ProcessState.for_a_program(), stray, None)
+            return pickling.CallContext(stage, ProcessState.for_a_program(), scan, None)
         devices = None
         if not _has_our_devices(self._target, self.placement):
             (devices := DeviceGlobals(self.placement.hosts)).check_arguments()
-        return pickling.Sending(stage, ProcessState.of_this_process(), stray, devices)
+        return pickling.CallContext(stage, ProcessState.of_this_process(), scan, devices)
 
     def _named_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Also raises the TypeError of a wrong call here, rather than after the queue."""
@@ -205,7 +202,7 @@ class Launcher(Generic[T]):
         here = self._target.is_local and (sys.executable, env_vars.machine_settings())
         copy = PACKAGE.parent if here else bootstrap.runtime_name()
         where = self._target.name, self.placement, here, copy
-        key = warm_key.key(spec, self.placement.kind, where, self._variables.plain)
+        key = warm_key.key(spec, self.placement.kind, where, self._env.plain)
         return dataclasses.replace(spec, warm_key=key)
 
 

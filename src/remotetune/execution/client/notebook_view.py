@@ -14,15 +14,15 @@ from remotetune.execution.jobs.records import Record
 _LINES = 20
 
 
-def as_html(record: Record, ask: Callable[[], JobState], log: LogReader) -> str:
-    course, last = RunHistory(), collections.deque[str](maxlen=_LINES)
+def as_html(record: Record, get_state: Callable[[], JobState], log: LogReader) -> str:
+    history, last = RunHistory(), collections.deque[str](maxlen=_LINES)
     try:
-        state = ask()
+        state = get_state()
         status = ": ".join(filter(None, [state.status, state.message.partition("\n")[0]]))
         for entry in log.entries(final=True):
-            course.add(entry) if isinstance(entry, Status) else last.append(entry[1])
-        if state.finished and course.latest.phase:
-            course.add(course.latest.ended())
+            history.add(entry) if isinstance(entry, Status) else last.append(entry[1])
+        if state.finished and history.latest.phase:
+            history.add(history.latest.ended())
     except (errors.InputError, OSError) as error:
         status = f"out of reach: {error}"
     rows = [
@@ -34,8 +34,8 @@ def as_html(record: Record, ask: Callable[[], JobState], log: LogReader) -> str:
         ("Submitted", time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))),
     ]
     parts = [html.table(rows)]
-    if course.latest.phase:
-        parts.append(notebook.progress({"": course}))
+    if history.latest.phase:
+        parts.append(notebook.progress({"": history}))
     if last:
         parts.append(html.folded("The end of its output", html.element("pre", "\n".join(last))))
     return html.fragment(*parts)

@@ -14,7 +14,7 @@ from remotetune.execution.storage import digests
 # A file of settings or a key store is shorter than this.
 _HEAD = 2**16
 # How far a project's text is searched for tokens, and any file for a captured value.
-_DEEPEST = 100 * 2**20
+_MAX_SEARCHED = 100 * 2**20
 
 _USUAL = re.compile(r".*\.env|\.env\..*|\.envrc|\.netrc")
 _CODE = re.compile(r"\.(py[iwx]?|ipynb|[cm]?[jt]sx?|[ch](pp)?|cu|rs|go|java|rb|md|rst|html)$")
@@ -23,13 +23,13 @@ _SETTINGS = re.compile(
     r"(^\.?[^.]*|\.(ya?ml|toml|json|ini|cfg|cnf|conf(ig)?|properties|tfvars|(ba|z)?sh))$"
 )
 _BACKUP = re.compile(r"([._ -](bak|backup|old|orig|save|copy|swp|\(?\d+\)?)|~)+$")
-_TELLING = re.compile(
+_SUSPECT_NAME = re.compile(
     r"(?<![a-z])(cred(ential)?s?|secrets?|token|passw(or)?ds?|logins?|auth|(api|access)?keys?"
     r"|env|db|database)(?![a-z])"
 )
 _FOLDER = re.compile(r"(^|/)\.(ssh|aws|azure|gnupg|kube|envs?|secrets|config/gcloud)/", re.I)
 _BY_NAME = {
-    "holds variables": re.compile(
+    "holds environment variables": re.compile(
         r"[._]env(?!iron).*|.*\.env(rc)?([._ -](?!(json|ya?ml|toml)$).*)?|\.(flask|dot)env"
         r"|env[._-](local|dev|development|prod|production|staging)"
     ),
@@ -87,7 +87,7 @@ _ASSIGNED = re.compile(
     r"(?P<value>[^\s\"',]{4,200})[\"']?[ \t]*(?=[,}#\r\n]|$)",
     re.IGNORECASE,
 )
-_STAND_IN = re.compile(
+_PLACEHOLDER = re.compile(
     r"[$<{%\[(!*/~.|>]|(your|token-abc|change|example|dummy|todo|xxx|os\.|env[:.(])"
     r"|(none|null|true|false|empty|string|password|secret|token|(?-i:[A-Z]+(_[A-Z]+)+))$"
     r"|.*\.(json|pem|key|txt)$",
@@ -106,7 +106,7 @@ _found: dict[tuple[str, bool], tuple[object, Finding | None]] = {}
 
 
 def is_usual(name: str) -> bool:
-    """Whether nobody would expect a file of this name to travel."""
+    """Whether nobody would expect a file of this name to be sent."""
     return bool(_USUAL.fullmatch(name.rpartition("/")[2]))
 
 
@@ -124,35 +124,35 @@ def find(name: str, path: Path, secrets: Mapping[str, str], *, is_data: bool) ->
     return finding
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return _BACKUP.sub("", name.lower())
 
 
 def _by_name(name: str) -> Finding | None:
-    name = _plain(name)
+    name = _normalized(name)
     if (_CODE.search(name) and not name.startswith(".env.")) or _ONLY_CERTIFICATES.search(name):
         return None
     return next((Finding(what) for what, form in _BY_NAME.items() if form.fullmatch(name)), None)
 
 
 def _by_content(path: Path, secrets: Mapping[str, str], is_data: bool) -> Finding | None:
-    name = _plain(path.name)
+    name = _normalized(path.name)
     with path.open("rb") as file:
         raw = file.read(_HEAD)
-        is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        # Rows gathered from the web hold strangers' keys, and a job cannot do without its rows.
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        # Rows gathered from the web hold other people's keys, and a job cannot do without its rows.
         is_list = name.endswith(".json") and re.match(rb"\s*\[\s*[\[{]", raw)
-        is_rows = (is_list or _ROWS.search(name)) and not _TELLING.search(name)
-        is_searched = (is_wide or b"\0" not in raw) and not is_rows
+        is_rows = (is_list or _ROWS.search(name)) and not _SUSPECT_NAME.search(name)
+        is_searched = (is_utf16 or b"\0" not in raw) and not is_rows
         if len(raw) == _HEAD and (secrets or (is_searched and not is_data)):
-            raw += file.read(_DEEPEST - _HEAD)
+            raw += file.read(_MAX_SEARCHED - _HEAD)
     for what, magic in _BY_FIRST_BYTES.items():
         if len(raw) < _HEAD and magic.match(raw) and not _ONLY_CERTIFICATES.search(name):
             return Finding(what)
-    if is_wide:
+    if is_utf16:
         raw = raw.decode("utf-16", "replace").encode()
     for variable, value in secrets.items():
-        if (start := _place_of(value, raw)) >= 0:
+        if (start := _offset_of(value, raw)) >= 0:
             return Finding(f"holds the value of {variable}", raw.count(b"\n", 0, start) + 1)
     if not is_searched:
         return None
@@ -163,7 +163,7 @@ def _by_content(path: Path, secrets: Mapping[str, str], is_data: bool) -> Findin
     return None
 
 
-def _place_of(value: str, raw: bytes) -> int:
+def _offset_of(value: str, raw: bytes) -> int:
     start = raw.find(os.fsencode(value))
     if start < 0 or os.path.exists(value):  # Such as GOOGLE_APPLICATION_CREDENTIALS=key.json.
         return -1
@@ -181,27 +181,24 @@ def _matches(name: str, text: str, *, is_short: bool) -> Iterator[tuple[str, re.
     if _CODE.search(name):
         return
     yield from ((what, form.match(text[:4096])) for what, form in _BY_START.items())
-    is_telling = bool(_TELLING.search(name))
+    is_suspect = bool(_SUSPECT_NAME.search(name))
     is_list = re.match(r'\s*\[\s*[\[{"]', text)
-    if not is_short or not (is_telling or (_SETTINGS.search(name) and not is_list)):
+    if not is_short or not (is_suspect or (_SETTINGS.search(name) and not is_list)):
         return
     yield "holds a login", _IN_SETTINGS.search(text)
-    is_secret = functools.partial(_is_secret, is_telling=is_telling)
+    is_secret = functools.partial(_is_secret, is_suspect=is_suspect)
     yield "holds a login", next(filter(is_secret, _ASSIGNED.finditer(text)), None)
-    if (
-        is_telling
-        and not name.endswith(".pub")
-        and not name.startswith(("env.", "db.", "database."))
-    ):
+    is_exempt = name.endswith(".pub") or name.startswith(("env.", "db.", "database."))
+    if is_suspect and not is_exempt:
         yield "holds a token", re.fullmatch(r"(?=\S*\d|\S{20})[\w+/=.:~!@#$%^&*-]{8,}\s*", text)
 
 
-def _is_secret(assigned: re.Match[str], *, is_telling: bool) -> bool:
+def _is_secret(assigned: re.Match[str], *, is_suspect: bool) -> bool:
     """A `token` is as often a tokenizer's, so its value must look more like a secret."""
     value = assigned["value"]
-    if _STAND_IN.match(value) or not value.isascii():
+    if _PLACEHOLDER.match(value) or not value.isascii():
         return False
     is_mixed = bool(re.search(r"\d", value) and re.search(r"[A-Za-z]", value))
     if assigned["sure"]:
-        return is_telling or (is_mixed and len(value) >= 7)
-    return is_mixed and len(value) >= (8 if is_telling else 20)
+        return is_suspect or (is_mixed and len(value) >= 7)
+    return is_mixed and len(value) >= (8 if is_suspect else 20)

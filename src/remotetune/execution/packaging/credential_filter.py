@@ -18,7 +18,7 @@ from remotetune.execution.storage import digests
 _MOST_NAMED = 30
 
 
-def withheld(
+def excluded(
     root: Path,
     files: digests.Files,
     secrets: Mapping[str, str],
@@ -33,18 +33,18 @@ def withheld(
         for name, path in files.items()
         if (finding := credential_files.find(name, path, secrets, is_data=name in data))
     }
-    wishes = functools.cache(_wishes)
-    found = {name: each for name, each in found.items() if not _is_wished(root / name, wishes)}
-    told = {name: each for name, each in found.items() if not credential_files.is_usual(name)}
-    if needed := {name: each for name, each in told.items() if is_needed(name)}:
+    rules = functools.cache(_own_rules)
+    found = {name: each for name, each in found.items() if not _is_included(root / name, rules)}
+    reported = {name: each for name, each in found.items() if not credential_files.is_usual(name)}
+    if needed := {name: each for name, each in reported.items() if is_needed(name)}:
         raise BundleError(
             f"The job cannot do without these files, and secrets stay here: {_listed(needed)}.\n"
             f"  {_remedy(root, next(iter(needed)))}"
         )
-    if told:
+    if reported:
         warn(
-            f"These files stay here, so the job will not find them: {_listed(told)}.\n"
-            f"  {_remedy(root, next(iter(told)))}"
+            f"These files stay here, so the job will not find them: {_listed(reported)}.\n"
+            f"  {_remedy(root, next(iter(reported)))}"
         )
     return set(found)
 
@@ -61,7 +61,7 @@ def is_imported(name: str, files: digests.Files) -> bool:
         and os.path.basename(source) == path.name
         and os.path.realpath(source) == os.path.realpath(path)
     }
-    if loaded:  # The main script's functions travel by value.
+    if loaded:  # The main script's functions are pickled by value.
         return bool(loaded - {"__main__", "__mp_main__"})
     module = re.escape(os.fsencode(path.parent.name if path.stem == "__init__" else path.stem))
     importing = re.compile(
@@ -73,21 +73,19 @@ def is_imported(name: str, files: digests.Files) -> bool:
     return any(re.search(module, source) and importing.search(source) for source in sources)
 
 
-def _wishes(folder: Path) -> Rules:
+def _own_rules(folder: Path) -> Rules:
     """A `!*` is part of a list of what to leave, and asks for no secret."""
     return Rules(folder, [line for line in lines_of(folder / IGNORE_FILE) if line.strip("!*/ ")])
 
 
-def _is_wished(path: Path, wishes: Callable[[Path], Rules]) -> bool:
-    verdicts = (wishes(folder).verdict(path, False) for folder in path.parents)
-    return next((verdict for verdict in verdicts if verdict is not None), None) is False
+def _is_included(path: Path, rules: Callable[[Path], Rules]) -> bool:
+    """Whether the nearest rule that matches is a `!pattern`."""
+    matches = (rules(folder).ignores(path, False) for folder in path.parents)
+    return next((ignored for ignored in matches if ignored is not None), None) is False
 
 
 def _listed(found: Mapping[str, Finding]) -> str:
-    named = [
-        f"{name} {each.what}{f' (line {each.line})' * bool(each.line)}"
-        for name, each in found.items()
-    ]
+    named = [f"{name} {x.what}{f' (line {x.line})' * bool(x.line)}" for name, x in found.items()]
     return first_few(named, _MOST_NAMED)
 
 

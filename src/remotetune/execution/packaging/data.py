@@ -57,12 +57,10 @@ class Data:
         path = self.path()
         if not path.is_dir():
             return {path.name: path}
-        from remotetune.execution.packaging.credential_filter import (
-            withheld,  # Slow, and no worker needs it.
-        )
+        from remotetune.execution.packaging import credential_filter  # Slow; no worker needs it.
 
         found = self.all_files()
-        left = withheld(path, found, secrets or {}, data=found)
+        left = credential_filter.excluded(path, found, secrets or {}, data=found)
         files = {f"{path.name}/{name}": file for name, file in found.items() if name not in left}
         if not files:
             raise DataError(

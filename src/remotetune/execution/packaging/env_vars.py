@@ -1,4 +1,4 @@
-"""Chooses the variables that a worker sees."""
+"""Chooses the environment variables that a worker sees."""
 
 import functools
 import os
@@ -30,7 +30,7 @@ _MACHINE = """
 
 def machine_settings(also: str = "") -> dict[str, str]:
     """The part of this environment that a job started from this machine inherits."""
-    pattern = _any_of(f"{_MACHINE} {also}")
+    pattern = re.compile("|".join(map(translate, f"{_MACHINE} {also}".split())))
     return _own_uv() | {
         name: value
         for name, value in sorted(os.environ.items())
@@ -41,11 +41,6 @@ def machine_settings(also: str = "") -> dict[str, str]:
 
 
 @functools.cache
-def _any_of(patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(map(translate, patterns.split())))
-
-
-@functools.cache
 def _own_uv() -> dict[str, str]:
     try:
         return {"REMOTETUNE_UV": uv.find_uv_bin()}
@@ -53,10 +48,8 @@ def _own_uv() -> dict[str, str]:
         return {"REMOTETUNE_UV": "uv"}
 
 
-def worker_variables(
-    options: Options, *, defaults: dict[str, str], imposed: dict[str, str]
-) -> EnvVars:
-    """The user's variables, over the target's defaults and under what it insists on."""
+def for_worker(options: Options, *, defaults: dict[str, str], imposed: dict[str, str]) -> EnvVars:
+    """The user's variables, over the target's defaults and under those that it imposes."""
     chosen = {**_capture(options.capture_env_vars), **options.env}
     # A literal variable is declared not to be secret, whatever its name.
     secret = {

@@ -13,7 +13,7 @@ from remotetune.execution.storage import digests
 
 IGNORE_FILE = ".remotetuneignore"
 
-# pathspec lets a folder's pattern speak for all that is in it, and Git does not. With this mark
+# pathspec applies a folder's pattern to all that is in it, and Git does not. With this mark
 # after both the pattern and the name, only the entry itself can match.
 _END = "\0"
 
@@ -32,7 +32,7 @@ class Rules:
     def __bool__(self) -> bool:
         return bool(len(self._specs[True]))
 
-    def verdict(self, path: Path, is_folder: bool) -> bool | None:
+    def ignores(self, path: Path, is_folder: bool) -> bool | None:
         """Whether the last pattern that matches ignores the path. None if none matches."""
         name = str(path)[self._prefix :]
         name = name.lower() if self._ignore_case else name
@@ -69,14 +69,14 @@ class Scope:
         return Scope((*self.rules, rules), self.ignore_case) if rules else self
 
     def down_to(self, folder: Path) -> "Scope":
-        """For a folder that travels whatever Git says: rules that ignore all of it are dropped."""
-        kept = tuple(rules for rules in self.rules if not rules.verdict(folder, True))
+        """For a folder that is sent whatever Git says: rules that ignore all of it are dropped."""
+        kept = tuple(rules for rules in self.rules if not rules.ignores(folder, True))
         return Scope(kept, self.ignore_case).with_rules_of(folder)
 
-    def verdict(self, path: Path, is_folder: bool) -> bool | None:
+    def ignores(self, path: Path, is_folder: bool) -> bool | None:
         for rules in reversed(self.rules):
-            if (verdict := rules.verdict(path, is_folder)) is not None:
-                return verdict
+            if (ignored := rules.ignores(path, is_folder)) is not None:
+                return ignored
         return None
 
 
@@ -115,10 +115,10 @@ def _user_folder() -> Path:
 
 def _settings(top: Path, own: Path | None, common: Path | None) -> dict[str, str]:
     """Git is asked, as it follows includes, and is asked again once one of its files changes."""
-    variables = {name: os.environ[name] for name in os.environ if name.startswith("GIT_CONFIG")}
+    env = [(name, value) for name, value in os.environ.items() if name.startswith("GIT_CONFIG")]
     files = [Path.home() / ".gitconfig", _user_folder() / "config"]
     files += [own / "config.worktree", common / "config"] if own and common else []
-    key = top, *files, *variables.items()
+    key = top, *files, *env
     versions, settings = _configs.get(key, ({}, {}))
     if versions and all(_version(file) == known for file, known in versions.items()):
         return settings

@@ -1,7 +1,8 @@
-"""Chooses which of the user's files travel with a function."""
+"""Chooses which of the user's files are sent with a function."""
 
 import functools
 import inspect
+import itertools
 import os
 import sys
 import tempfile
@@ -12,20 +13,20 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from remotetune.errors import BundleError
-from remotetune.execution.packaging import credential_filter
+from remotetune.execution.packaging.credential_filter import excluded, is_imported
 from remotetune.execution.packaging.data import Data
 from remotetune.execution.packaging.gitignore import IGNORE_FILE, Scope, lines_of
 from remotetune.execution.storage import digests
 from remotetune.home import home
 
 MOST_BYTES = 100 * 2**20
-MOST_FILES = 50_000
+MAX_FILES = 50_000
 
 # An empty working folder for a caller outside the project, whose relative paths mean other files.
-_ELSEWHERE = ".elsewhere"
+_EMPTY_CWD = ".elsewhere"
 _ROOT_MARKERS = ("pyproject.toml", "setup.py", "requirements.txt", ".git")
 # A `!pattern` line in the ignore file brings any of these back.
-_USUALLY_NOT = GitIgnoreSpec.from_lines(
+_IGNORED_BY_DEFAULT = GitIgnoreSpec.from_lines(
     [
         *(".*/", "__pycache__/", "node_modules/", "wandb/", "mlruns/", "/outputs/"),
         *("checkpoints/", "checkpoint-*/", "*.ckpt", "*.safetensors", "*.pt", "*.pth", "*.gguf"),
@@ -66,7 +67,7 @@ def files_of(root: Path, secrets: Mapping[str, str] | None = None) -> dict[str, 
         return name in ("pyproject.toml", "setup.cfg") or (name.endswith(".py") and not is_aside)
 
     files = _limited(root, _Filter(root))
-    left = credential_filter.withheld(root, files, secrets or {}, is_needed=is_needed)
+    left = excluded(root, files, secrets or {}, is_needed=is_needed)
     return {name: path for name, path in files.items() if name not in left}
 
 
@@ -75,12 +76,12 @@ def project_of(function: Callable[..., object]) -> Bundle:
 
 
 def project_around(folder: Path, data: Sequence[Data] = ()) -> Bundle:
-    """`data` travels in its place in the project, whatever its size and the ignore rules."""
+    """`data` is sent in its place in the project, whatever its size and the ignore rules."""
     root = _root_above(folder)
     places = {_place_in(root, each): each for each in data}
     skip = _Filter(root)
     files = _limited(root, lambda path, is_folder: path in places or skip(path, is_folder))
-    # Git may ignore a whole scratch or notebook folder; the modules beside the code still travel.
+    # Git may ignore a whole scratch or notebook folder; the modules beside the code are sent.
     if folder != root and not any(folder in path.parents for path in files.values()):
         beside = (path for path in folder.glob("*.py") if path.is_file())
         files |= {path.relative_to(root).as_posix(): path for path in beside}
@@ -105,7 +106,7 @@ def project_around(folder: Path, data: Sequence[Data] = ()) -> Bundle:
     return Bundle(
         root,
         files | in_folders | named,
-        str(cwd.relative_to(root)) if cwd.is_relative_to(root) else _ELSEWHERE,
+        str(cwd.relative_to(root)) if cwd.is_relative_to(root) else _EMPTY_CWD,
         sys_path,
         frozenset(in_folders),
         frozenset(named),
@@ -119,12 +120,9 @@ def leave_secrets(bundle: Bundle, secrets: Mapping[str, str]) -> None:
     files = {name: path for name, path in bundle.files.items() if name not in bundle.named}
 
     def is_needed(name: str) -> bool:
-        return name == bundle.script or credential_filter.is_imported(name, files)
+        return name == bundle.script or is_imported(name, files)
 
-    left = credential_filter.withheld(
-        bundle.root, files, secrets, data=bundle.data, is_needed=is_needed
-    )
-    for name in left:
+    for name in excluded(bundle.root, files, secrets, data=bundle.data, is_needed=is_needed):
         del bundle.files[name]
 
 
@@ -173,7 +171,7 @@ def _root_above(folder: Path) -> Path:
 
 
 class _Filter:
-    """Says which paths stay behind. Later rules win, as in Git."""
+    """Says which paths are not sent. Later rules win, as in Git."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -189,20 +187,16 @@ class _Filter:
         if is_folder and any(os.path.exists(path / name) for name in ("pyvenv.cfg", "conda-meta")):
             return True
         is_package = is_folder and os.path.exists(path / "__init__.py")
-        if (
-            self._code_only
-            and path.parent == self._root
-            and not (is_package or path.suffix == ".py")
-        ):
-            return True
         folder = path.parent
+        if self._code_only and folder == self._root and not (is_package or path.suffix == ".py"):
+            return True
         is_code = is_package or folder in self._in_packages
         name = str(path).removeprefix(str(self._root)).lstrip("/") + "/" * is_folder
         ignored = self._own_rules.check_file(name).include if len(self._own_rules) else None
         if ignored is None:
-            ignored = self._scopes[folder].verdict(path, is_folder)
+            ignored = self._scopes[folder].ignores(path, is_folder)
         if ignored is None:  # A package named `checkpoints` is code.
-            ignored = not is_code and _USUALLY_NOT.match_file(name)
+            ignored = not is_code and _IGNORED_BY_DEFAULT.match_file(name)
         if is_folder and not ignored:
             self._scopes[path] = self._scopes[folder].inside(path)
             if is_code:
@@ -222,18 +216,14 @@ def _scope_at(root: Path) -> Scope:
 
 
 def _limited(root: Path, skip: Callable[[Path, bool], bool]) -> dict[str, Path]:
-    files = {}
-    for name, path in digests.walk(root, skip):
-        files[name] = path
-        if len(files) > MOST_FILES:
-            break
+    files = dict(itertools.islice(digests.walk(root, skip), MAX_FILES + 1))
     sizes = {name: path.stat().st_size for name, path in files.items()}
-    if len(files) > MOST_FILES or sum(sizes.values()) > MOST_BYTES:
+    if len(files) > MAX_FILES or sum(sizes.values()) > MOST_BYTES:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
         listing = "".join(f"\n    {sizes[name] / 2**20:8.1f} MiB  {name}" for name in largest)
         raise BundleError(
             f"The project at {root} holds at least {sum(sizes.values()) / 2**20:,.0f} MiB in "
-            f"{len(files):,} files; the limit is {MOST_BYTES // 2**20} MiB and {MOST_FILES:,} "
+            f"{len(files):,} files; the limit is {MOST_BYTES // 2**20} MiB and {MAX_FILES:,} "
             f"files.\n  The largest:{listing}\n"
             f"  List what the job does not need in .gitignore or {IGNORE_FILE}, and pass large "
             "inputs as Data(path), or to a script with `run --data PATH`."

@@ -20,7 +20,7 @@ from remotetune.execution.host.node.package_indexes import UNSENT
 from remotetune.execution.jobs.protocol import Packages
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.packaging import project, url_passwords
-from remotetune.execution.packaging.uv_config import UvConfig, name_in, standing_alone
+from remotetune.execution.packaging.uv_config import UvConfig, name_in, standalone_toml
 from remotetune.execution.packaging.uv_workspaces import Project
 from remotetune.execution.storage import digests
 
@@ -61,7 +61,7 @@ class Requirements:
         self._members = dict(self._project.members)
         self._sent: set[str] = set()
         if source is None:
-            self._projects_own()
+            self._from_project()
         elif isinstance(source, str | os.PathLike):
             self._file(Path(os.path.expanduser(source)))
         else:
@@ -69,7 +69,7 @@ class Requirements:
         self._keep_members_from_indexes()
 
     def _keep_members_from_indexes(self) -> None:
-        """Only a host learns that a third party's package needs one. The project travels anyway."""
+        """Only a host learns that a third party's package needs one. The project is sent anyway."""
         placed = {name_in(line) for line in self.constraints if "://" in line}
         placed |= {*self._sent, *(name_in(needed) for needed in self.named), "remotetune"}
         self.constraints += [
@@ -78,7 +78,7 @@ class Requirements:
             if name not in placed and folder != self._root
         ]
 
-    def _projects_own(self) -> None:
+    def _from_project(self) -> None:
         project, listed = self._project, self._root / "requirements.txt"
         self.uv.add_settings(project)
         if project.metadata.get("dependencies"):
@@ -155,9 +155,8 @@ class Requirements:
                 continue
             flag, value = option["short"] or option["long"][0], option["value"].strip("'\"")
             if flag == "e":
-                self._package(
-                    value if re.match(r"\w[\w+]*:|[./~]", value) else f"./{value}", base, origin
-                )
+                is_place = re.match(r"\w[\w+]*:|[./~]", value)
+                self._package(value if is_place else f"./{value}", base, origin)
             elif not (path := _local(value, base)):
                 self.lines.append(line)
             elif flag == "r":
@@ -175,24 +174,19 @@ class Requirements:
             if canonicalize_name(needed.name) == "remotetune":
                 self.own_extras |= needed.extras
                 return
-            if needed.url and (path := _local(needed.url, base)):
+            member = None if is_sourced else self._project.members.get(name_in(needed.name))
+            if path := _local(needed.url, base) if needed.url else member:
                 self._folder_or_archive(path, sorted(needed.extras), origin, needed.marker)
-                return
-            member = self._project.members.get(canonicalize_name(needed.name))
-            if member and not needed.url and not is_sourced:
-                self._folder_or_archive(member, sorted(needed.extras), origin, needed.marker)
-                return
-            self.named.append(needed)
-            self.lines.append(line)
+            else:
+                self.named.append(needed)
+                self.lines.append(line)
             return
         place, _, extras = text.removesuffix("]").partition("[")
         wanted = re.findall(r"[\w.-]+", extras)
-        if re.search(r"(/|egg=)remotetune(\.git|-\d.*)?([@#].*)?$", place) and not _local(
-            place, base
-        ):
-            self.own_extras |= set(wanted)
-        elif path := _local(place, base):
+        if path := _local(place, base):
             self._folder_or_archive(path, wanted, origin)
+        elif re.search(r"(/|egg=)remotetune(\.git|-\d.*)?([@#].*)?$", place):
+            self.own_extras |= set(wanted)
         else:
             self.lines.append(line)
 
@@ -203,13 +197,13 @@ class Requirements:
         is_static = package.metadata and "dependencies" not in package.metadata.get("dynamic", [])
         if package.name == "remotetune" or re.match(r"remotetune-\d", path.name):
             self.own_extras |= set(extras)
-        # The project itself travels as it is, unless an installed package asks for it.
+        # The project itself is sent as it is, unless an installed package asks for it.
         elif path.resolve() == self._root and is_static and not self._within:
             self._pyproject(package.path, extras)
         else:
             self._sent.add(package.name or name_in(re.split(r"-\d", path.name)[0]))
             if package.uv.get("package") is not False:
-                place = self._staged(path, origin, standing_alone(package))
+                place = self._staged(path, origin, standalone_toml(package))
                 chosen = f"[{','.join(extras)}]" if extras else ""
                 self.lines.append(f"{place}{chosen}{f' ; {marker}' * bool(marker)}")
             if path.is_dir():
@@ -222,9 +216,9 @@ class Requirements:
         if path not in self._places:
             is_folder = path.is_dir()
             files = self._files_of(path.resolve(), pyproject) if is_folder else {path.name: path}
-            with tempfile.TemporaryDirectory() as scratch:
+            with tempfile.TemporaryDirectory() as tmp:
                 if pyproject:
-                    files["pyproject.toml"] = Path(scratch, "pyproject.toml")
+                    files["pyproject.toml"] = Path(tmp, "pyproject.toml")
                     files["pyproject.toml"].write_text(pyproject, "utf-8")
                 digest = self._stage(files)
             self.content.append(digest)
@@ -247,9 +241,7 @@ class Requirements:
 
 def _dependencies(project: Project, extra: str) -> list[str]:
     optional = project.metadata.get("optional-dependencies", {})
-    groups: dict[str, list[str]] = {
-        canonicalize_name(name): each for name, each in optional.items()
-    }
+    groups: dict[str, list[str]] = {canonicalize_name(k): v for k, v in optional.items()}
     if extra and canonicalize_name(extra) not in groups:
         raise ConfigError(f"{project.path} has no extra {extra!r}.\n  It has: {', '.join(groups)}")
     return groups[canonicalize_name(extra)] if extra else project.metadata.get("dependencies", [])

@@ -1,4 +1,4 @@
-"""Carries a project's `[tool.uv]` to a host. Without it, PyPI's package of the same name comes."""
+"""Sends a project's `[tool.uv]` to a host. Without it, PyPI's package of the same name comes."""
 
 import copy
 import datetime
@@ -63,7 +63,7 @@ class UvConfig:
         project = {"name": "job", "version": "0", "dependencies": self._from_indexes}
         uv = {**self._settings, "sources": self._sources}
         if indexes := self._settings.get("index"):
-            # uv takes an index's login from variables only if the index has a name.
+            # uv takes an index's login from the environment only if the index has a name.
             uv["index"] = [
                 {"name": f"unnamed-{number}"} | index
                 if re.search(r"@|\$\{", index.get("url", ""))
@@ -77,20 +77,17 @@ def name_in(line: object) -> str:
     return canonicalize_name(re.split(r"[^\w.-]", str(line).strip())[0])
 
 
-def standing_alone(project: Project) -> str:
+def standalone_toml(project: Project) -> str:
     """A local package's pyproject.toml for a host, or nothing if it will do as it is.
 
     Its sources lead to folders that are not there, and remotetune is in no index.
     """
-
     table = copy.deepcopy(project.table)
     for name in ("sources", "workspace", "index"):
         table.get("tool", {}).get("uv", {}).pop(name, None)
     metadata = table.get("project", {})
-    for lines in (
-        metadata.get("dependencies", []),
-        *metadata.get("optional-dependencies", {}).values(),
-    ):
+    optional = metadata.get("optional-dependencies", {})
+    for lines in (metadata.get("dependencies", []), *optional.values()):
         lines[:] = [line for line in lines if name_in(line) != "remotetune"]
     if table == project.table:
         return ""
@@ -99,9 +96,7 @@ def standing_alone(project: Project) -> str:
 
 def _direct(needed: Requirement, source: Mapping[str, Any], path: Path) -> str:
     if "git" in source:
-        revision = next(
-            (f"@{source[key]}" for key in ("rev", "tag", "branch") if key in source), ""
-        )
+        revision = next((f"@{source[k]}" for k in ("rev", "tag", "branch") if k in source), "")
         url = f"git+{source['git'].removeprefix('git+')}{revision}"
     elif "path" in source:
         url = Path(source["path"]).resolve().as_uri()

@@ -1,4 +1,4 @@
-"""Rebuilds a class that travels by value, in the shape that it had.
+"""Rebuilds a class that is pickled by value, in the shape that it had.
 
 A class is first made empty, so that its methods can refer to it. cloudpickle's empty class lacks
 what cannot be added later: slots, and an enum's members as they were. Stored results refer to the
@@ -13,7 +13,7 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
-from remotetune.execution.serialization.object_path import travels_by_name
+from remotetune.execution.serialization.object_path import is_importable
 from remotetune.execution.serialization.pytrees import FLAX_MARK, registrations
 
 # An instance that a method refers to is rebuilt before its class is complete, and needs these.
@@ -31,9 +31,7 @@ def empty(kind: Any) -> tuple[Any, tuple[Any, ...]]:
     """The call that makes the empty class."""
     own = vars(kind)
     namespace = {"__qualname__": kind.__qualname__, "__module__": kind.__module__}
-    namespace |= {
-        name: own[name] for name in ("__slots__", "__orig_bases__", FLAX_MARK) if name in own
-    }
+    namespace |= {k: own[k] for k in ("__slots__", "__orig_bases__", FLAX_MARK) if k in own}
     if isinstance(own.get("__dict__"), property):
         namespace["__dict__"] = own["__dict__"]
     identity = cloudpickle._get_or_create_tracker_id(kind)
@@ -54,11 +52,7 @@ def stages(kind: Any, attributes: dict[str, Any]) -> list[tuple[Any, tuple[Any, 
     for name in (*members, *_MEMBER_TABLES):
         attributes.pop(name, None)
     states = {name: object.__getstate__(each) for name, each in members.items()}
-    lookup = [
-        (value, each._name_)
-        for value, each in kind._value2member_map_.items()
-        if each._name_ in members
-    ]
+    lookup = [(v, m._name_) for v, m in kind._value2member_map_.items() if m._name_ in members]
     return [(_fill_members, (kind, states, lookup))]
 
 
@@ -82,18 +76,18 @@ def _member(member: Any) -> _Member:
 
 def _make_class(
     identity: str, meta: Any, name: str, bases: tuple[type, ...], namespace: dict[str, Any]
-) -> type:
+) -> Any:
     """The script's own metaclass and hooks have done their work, and do not run a second time."""
-    if known := _known(identity):
-        return known[0]
+    if (known := cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(identity)) is not None:
+        return known
     # A TypedDict's metaclass refuses the bases that it gave the class.
-    maker: Any = type if meta.__name__ == "_TypedDictMeta" else _importable(meta)
+    maker: Any = type if meta.__name__ == "_TypedDictMeta" else _importable_base(meta)
     prepared = maker.__prepare__(name, bases)
     prepared.update(namespace)
     with _without_hooks(bases):
         kind = maker.__new__(meta, name, bases, prepared)
         maker.__init__(kind, name, bases, prepared)
-    return _tracked(identity, kind)
+    return cloudpickle._lookup_class_or_track(identity, kind)
 
 
 def _make_enum(
@@ -104,10 +98,10 @@ def _make_enum(
     namespace: dict[str, Any],
     members: dict[str, _Member],
     boundary: enum.FlagBoundary | None,
-) -> type:
+) -> Any:
     """The enum's own `__new__` and `__init__` took arguments that nothing has kept."""
-    if known := _known(identity):
-        return known[0]
+    if (known := cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(identity)) is not None:
+        return known
     waiting = iter(members.values())
 
     def new(kind: type, *ignored: object) -> object:
@@ -118,7 +112,7 @@ def _make_enum(
         object.__setattr__(member, "_value_", value)
         return member
 
-    maker = _importable(meta)
+    maker = _importable_base(meta)
     prepared = maker.__prepare__(name, bases)
     making = {"__new__": new, "__init__": lambda *ignored: None} if members else {}
     prepared.update(namespace | making | dict.fromkeys(members))
@@ -126,7 +120,7 @@ def _make_enum(
         kind = maker.__new__(meta, name, bases, prepared, boundary=boundary)
     if members:
         del kind.__init__, kind.__new_member__
-    return _tracked(identity, kind)
+    return cloudpickle._lookup_class_or_track(identity, kind)
 
 
 def _fill_members(kind: Any, states: dict[str, Any], lookup: list[tuple[object, str]]) -> None:
@@ -142,19 +136,8 @@ def _set(kind: type, attributes: dict[str, Any]) -> None:
         setattr(kind, name, value)
 
 
-def _known(identity: str) -> list[type]:
-    """In a list, as a class may be false."""
-    kind = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(identity)
-    return [] if kind is None else [kind]
-
-
-def _tracked(identity: str, kind: type) -> type:
-    tracked: type = cloudpickle._lookup_class_or_track(identity, kind)
-    return tracked
-
-
-def _importable(meta: type) -> Any:
-    return next(base for base in meta.__mro__ if travels_by_name(base))
+def _importable_base(meta: type) -> Any:
+    return next(base for base in meta.__mro__ if is_importable(base))
 
 
 @contextlib.contextmanager
@@ -163,7 +146,7 @@ def _without_hooks(bases: tuple[type, ...]) -> Iterator[None]:
         owner: vars(owner)["__init_subclass__"]
         for base in bases
         for owner in base.__mro__
-        if "__init_subclass__" in vars(owner) and not travels_by_name(owner)
+        if "__init_subclass__" in vars(owner) and not is_importable(owner)
     }
     for owner in hooks:
         type.__delattr__(owner, "__init_subclass__")

@@ -21,19 +21,14 @@ from typing import Any
 
 import cloudpickle
 
-from remotetune.execution.serialization import classes, stdlib_reducers
-from remotetune.execution.serialization.object_path import (
-    globals_used_by,
-    names_in_annotation,
-    travels_by_name,
-)
+from remotetune.execution.serialization import classes, object_path, stdlib_reducers
 
 CachedFunction = type(functools.cache(abs))
 
 # The classes that this process has sent. It holds the originals.
 _SENT: weakref.WeakSet[type] = weakref.WeakSet()
 # What only an annotation names is not worth sending if it is larger than this.
-_MOST_ANNOTATION_BYTES = 2**20
+_MAX_ANNOTATION_BYTES = 2**20
 
 
 @dataclass
@@ -47,18 +42,18 @@ class Definitions:
         """Improve on `reduced`, which is what cloudpickle makes of `value`."""
         if isinstance(value, _Call):
             return value.function, value.arguments
-        if isinstance(value, CachedFunction) and not travels_by_name(value):
+        if isinstance(value, CachedFunction) and not object_path.is_importable(value):
             reduced = _cached, (value.__wrapped__, value.cache_parameters())
-        elif mended := stdlib_reducers.reduce(value):
+        elif fixed := stdlib_reducers.reduce(value):
             if not isinstance(value, types.FunctionType):
-                return mended
-            reduced = mended
+                return fixed
+            reduced = fixed
         elif reduced is NotImplemented or len(reduced) < 6:
             return reduced
         elif isinstance(value, types.FunctionType):
             # cloudpickle misses a global that only the body of a nested class uses.
             _, slots = reduced[2]
-            slots["__globals__"].update(globals_used_by(value))
+            slots["__globals__"].update(object_path.globals_used_by(value))
             slots["__globals__"] = self._annotated(value, value.__globals__) | slots["__globals__"]
             self.functions.append(value)
         else:
@@ -79,16 +74,16 @@ class Definitions:
         return *classes.empty(kind), parts, None, None, _complete_class
 
     def _annotated(self, owner: Any, scope: Mapping[str, object]) -> dict[str, object]:
-        """What its annotations name in text, as far as that can travel."""
+        """What its annotations name in text, as far as that can be pickled."""
         found: dict[str, object] = {}
         with contextlib.suppress(NameError, ValueError):  # Since 3.14, reading them runs them.
             for annotation in inspect.get_annotations(owner).values():
-                for name in scope.keys() & set(names_in_annotation(annotation)):
-                    found |= _Trial.of(name, scope[name])
+                for name in scope.keys() & set(object_path.names_in_annotation(annotation)):
+                    found |= _TrialPickler.of(name, scope[name])
         return found
 
     def settle(self, project: str | None, copy: Path) -> None:
-        """Make the definitions at home in a worker."""
+        """Put the definitions into a worker's `__main__`, with `__file__` in its project copy."""
         # Plain pickle looks them up there, in `torch.save` and in a process pool.
         vars(sys.modules["__main__"]).update(self.in_main)
         for function in self.functions:
@@ -99,25 +94,25 @@ class Definitions:
 
 @dataclass(eq=False)
 class _Call:
-    """Arrives as what the function returns."""
+    """Is unpickled as what the function returns."""
 
     function: Callable[..., object]
     arguments: tuple[Any, ...]
 
 
-class _Rehearsal(Definitions):
+class _WithoutAnnotations(Definitions):
     def _annotated(self, owner: Any, scope: Mapping[str, object]) -> dict[str, object]:
         return {}
 
 
 class _SmallFile(io.BytesIO):
     def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _MOST_ANNOTATION_BYTES:
+        if self.tell() + memoryview(data).nbytes > _MAX_ANNOTATION_BYTES:
             raise OverflowError
         return super().write(data)
 
 
-class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
+class _TrialPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A call that runs without the names in its annotations must not fail for one of them."""
 
     def __init__(self, file: _SmallFile) -> None:
@@ -127,7 +122,7 @@ class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         self.has_definitions |= reduced is not NotImplemented and len(reduced) == 6
-        return _Rehearsal().reduce(value, reduced)
+        return _WithoutAnnotations().reduce(value, reduced)
 
     @classmethod
     def of(cls, name: str, value: object) -> dict[str, object]:
@@ -155,7 +150,7 @@ def reduce_code(code: types.CodeType, reduced: Any) -> Any:
 
 
 def _complete_class(kind: type, parts: tuple[Callable[[type, Any], None], Any]) -> None:
-    """When a class comes home, cloudpickle would swap its methods for copies with stale globals."""
+    """When a class returns, cloudpickle would swap its methods for copies with stale globals."""
     complete, state = parts
     if kind not in _SENT:
         complete(kind, state)

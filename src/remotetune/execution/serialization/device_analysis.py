@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 FRAMEWORKS = ("torch", "jax", "tensorflow", "keras")
-# The frameworks' functions that answer for this machine.
+# The frameworks' functions that query this machine's devices.
 _QUERIES = {
     *("is_available", "is_bf16_supported", "device_count", "current_accelerator"),
     *("get_device_name", "get_device_capability", "get_device_properties", "mem_get_info"),
@@ -20,11 +20,11 @@ _QUERIES = {
     *("make_mesh", "create_device_mesh", "list_physical_devices", "list_devices"),
     "DataParallel",
 }
-# These put an answer into the whole process. What they were given goes by this name.
+# These set a device for the whole process. What they were given goes by this name.
 _SETTERS = ("set_default_device", "set_default_tensor_type", "set_mesh", "set_distribution")
 PROCESS = "The process's default device"
 # What can be called again with no other effect than its value.
-_HARMLESS = (_QUERIES - {"DataParallel"}) | {
+_PURE = (_QUERIES - {"DataParallel"}) | {
     *("len", "min", "max", "sum", "any", "all", "int", "float", "bool", "str", "round", "print"),
     *("tuple", "list", "dict", "range", "hasattr", "getattr", "ceil", "floor", "sqrt", "isqrt"),
     *("device", "array", "asarray", "reshape", "lower", "startswith", "is_built", "info"),
@@ -47,12 +47,12 @@ class Line:
 
 @dataclass(frozen=True)
 class Origin:
-    """The lines that lead from a question about the devices to a name's value, in order."""
+    """The lines that lead from a device query to a name's value, in order."""
 
     lines: tuple[Line, ...]
-    # The one that asks.
-    question: Line
-    # The first that cannot simply be run again, if there is one.
+    # The one with the query.
+    query: Line
+    # The first that cannot be run again without side effects, if there is one.
     obstacle: Line | None
 
 
@@ -68,7 +68,9 @@ def of_globals(namespace: Mapping[str, Any], seen: tuple[str, ...] = ()) -> dict
     """For a module or a notebook, as far as it has run. `seen` are the modules that import it."""
     reader = _Reader(namespace, seen)
     if file := namespace.get("__file__"):
-        reader.read(_parsed(source(namespace)).body, file, until=_line_reached(namespace))
+        reader.read(
+            _parsed("".join(linecache.getlines(file))).body, file, until=_line_reached(namespace)
+        )
     else:
         *earlier, running = namespace["In"] or [""]
         for number, cell in enumerate(earlier):
@@ -89,19 +91,15 @@ def of_locals(
     return reader.origins
 
 
-def asks(node: ast.AST, namespace: Mapping[str, Any]) -> bool:
-    """Whether this expression is itself no more than a question about the devices."""
+def is_query(node: ast.AST, namespace: Mapping[str, Any]) -> bool:
+    """Whether this expression is itself no more than a device query."""
     reader = _Reader(namespace, ())
-    return reader.depends([node]) and reader.is_harmless(node)
+    return reader.depends([node]) and reader.is_pure(node)
 
 
 def tree_of(code: types.CodeType, namespace: Mapping[str, Any]) -> ast.Module:
     """Of the file or the cell that holds this code."""
     return _parsed("".join(linecache.getlines(code.co_filename, dict(namespace))))
-
-
-def source(namespace: Mapping[str, Any]) -> str:
-    return "".join(linecache.getlines(namespace["__file__"]))
 
 
 def names(nodes: Iterable[ast.AST], context: type = ast.Load) -> set[str]:
@@ -153,9 +151,9 @@ class _Reader:
             blocks, is_over = _blocks(statement), (statement.end_lineno or 0) < until
             if isinstance(statement, ast.ImportFrom):
                 self._import(line, statement)
-            elif not blocks or (is_over and self.is_harmless(statement)):
+            elif not blocks or (is_over and self.is_pure(statement)):
                 if is_over:
-                    self._take(line, [statement], surely=surely)
+                    self._record(line, [statement], surely=surely)
             elif isinstance(statement, ast.If) and "__name__" in names([statement.test]):
                 self.read(statement.body, file, until, surely)
             else:
@@ -165,7 +163,7 @@ class _Reader:
                 for block in blocks:
                     self.read(block, file, until, surely=False)
                 if isinstance(statement, ast.If) and self.depends([statement.test]):
-                    self._take(line, [statement.test], surely=False)
+                    self._record(line, [statement.test], surely=False)
 
     def enter(
         self, function: ast.FunctionDef | ast.AsyncFunctionDef, file: str, until: int = sys.maxsize
@@ -174,7 +172,7 @@ class _Reader:
             self.origins.pop(getattr(argument, "arg", ""), None)
         self.read(function.body, file, until)
 
-    def _take(self, line: Line, parts: list[ast.AST], *, surely: bool) -> None:
+    def _record(self, line: Line, parts: list[ast.AST], *, surely: bool) -> None:
         statement = line.statement
         if isinstance(statement, _FUNCTIONS):
             parts = [statement.args]
@@ -187,10 +185,8 @@ class _Reader:
         sources = [self.origins[name] for name in before & self.origins.keys()]
         if not self.depends(parts):
             for name in made:
-                self._assigned[name] = [
-                    *self._assigned.get(name, []) * (name not in replaced),
-                    line,
-                ]
+                earlier = [] if name in replaced else self._assigned.get(name, [])
+                self._assigned[name] = [*earlier, line]
             for name in replaced:
                 self.origins.pop(name, None)
             if not (made := (made - replaced) & self.origins.keys()):
@@ -199,12 +195,12 @@ class _Reader:
         kept = (made - replaced) - self.origins.keys()
         starts = [each for name in kept for each in self._assigned.get(name, [])]
         lines = {line, *starts, *(x for each in sources for x in each.lines)}
-        is_plain = surely and not changed and self.is_harmless(statement)
+        is_plain = surely and not changed and self.is_pure(statement)
         obstacles = [*(each.obstacle for each in sources), None if is_plain else line]
-        obstacles += [each for each in starts if not self.is_harmless(each.statement)]
+        obstacles += [each for each in starts if not self.is_pure(each.statement)]
         origin = Origin(
             tuple(sorted(lines, key=lambda each: each.order)),
-            min((line, *(each.question for each in sources)), key=lambda each: each.order),
+            min((line, *(each.query for each in sources)), key=lambda each: each.order),
             next(filter(None, obstacles), None),
         )
         self.origins |= dict.fromkeys(made | changed, origin)
@@ -234,7 +230,7 @@ class _Reader:
                     changed.add(_root(node.value.func))
             elif isinstance(node, ast.Attribute | ast.Subscript) and type(node.ctx) is ast.Store:
                 changed.add(_root(node))
-        kept = (types.ModuleType, logging.Logger)  # Those do not travel.
+        kept = (types.ModuleType, logging.Logger)  # Those are not pickled by value.
         calls = (each for each in ast.walk(statement) if isinstance(each, ast.Call))
         changed |= {PROCESS for each in calls if _last(each.func) in _SETTERS}
         changed = {x for x in changed if x and not isinstance(self._namespace.get(x), kept)}
@@ -244,9 +240,9 @@ class _Reader:
     def depends(self, parts: list[ast.AST]) -> bool:
         if names(parts) & self.origins.keys():
             return True
-        return any(self._asks(node) for part in parts for node in ast.walk(part))
+        return any(self._is_query(node) for part in parts for node in ast.walk(part))
 
-    def _asks(self, node: ast.AST) -> bool:
+    def _is_query(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
             return node.attr in self._of_module(self._namespace.get(node.value.id))
         if not isinstance(node, ast.Call):
@@ -262,10 +258,10 @@ class _Reader:
             return False
         within, definition = found
         within.enter(definition, "")
-        ends = [each for each in ast.walk(definition) if isinstance(each, ast.Return)]
-        forks = (each for each in ast.walk(definition) if isinstance(each, ast.If))
-        tests = [each.test for each in forks if any(end in ast.walk(each) for end in ends)]
-        return within.depends([*ends, *tests])
+        returns = [each for each in ast.walk(definition) if isinstance(each, ast.Return)]
+        branches = (each for each in ast.walk(definition) if isinstance(each, ast.If))
+        tests = [x.test for x in branches if any(each in ast.walk(x) for each in returns)]
+        return within.depends([*returns, *tests])
 
     def _within(self, call: ast.Call) -> "tuple[_Reader, ast.FunctionDef] | None":
         """If it calls a function of the user's: a reader for that, and its text."""
@@ -292,18 +288,20 @@ class _Reader:
         own = getattr(found, "__name__", "") if inspect.isroutine(found) else ""
         return own or _last(function)
 
-    def is_harmless(self, statement: ast.AST) -> bool:
+    def is_pure(self, statement: ast.AST) -> bool:
         for node in ast.walk(statement):
             if isinstance(node, ast.stmt) and not isinstance(node, _PLAIN):
                 return False
-            if isinstance(node, ast.Await) or (isinstance(node, ast.Call) and self._acts(node)):
+            if isinstance(node, ast.Await) or (
+                isinstance(node, ast.Call) and self._has_side_effect(node)
+            ):
                 return False
         return True
 
-    def _acts(self, call: ast.Call) -> bool:
+    def _has_side_effect(self, call: ast.Call) -> bool:
         if found := self._within(call):
-            return not all(map(found[0].is_harmless, found[1].body))
-        return self._name_of(call.func) not in _HARMLESS
+            return not all(map(found[0].is_pure, found[1].body))
+        return self._name_of(call.func) not in _PURE
 
 
 def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:

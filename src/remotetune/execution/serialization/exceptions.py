@@ -1,4 +1,4 @@
-"""Carries the function's exception to the caller as itself, with its traceback."""
+"""Sends the function's exception to the caller as itself, with its traceback."""
 
 import ast
 import contextlib
@@ -12,7 +12,7 @@ from types import FrameType, TracebackType
 from remotetune.errors import SerializationError
 from remotetune.execution.serialization import pickling
 
-_MOST_FRAMES = 100
+_MAX_FRAMES = 100
 # tblib drops the line at which a function starts, and IPython counts from it.
 _FIRST_LINE = "__first_line__"
 
@@ -26,7 +26,7 @@ def pickled(
     for link in _chain(error, set()):
         # Pickling takes a few levels of recursion for each frame.
         trace = link.__traceback__
-        for _ in range(len(list(traceback.walk_tb(trace))) - _MOST_FRAMES):
+        for _ in range(len(list(traceback.walk_tb(trace))) - _MAX_FRAMES):
             trace = trace and trace.tb_next
         if trace and project:
             # Point frames at the user's own files, since the job's copy of them is removed.
@@ -37,9 +37,9 @@ def pickled(
                 frame = frame.tb_next
             trace = frames.as_traceback()
         link.with_traceback(trace)
-        # An attribute that cannot travel, such as a response's socket, should not cost the class.
-        object.__setattr__(link, "args", tuple(map(_portable, link.args)))
-        vars(link).update({name: _portable(value) for name, value in vars(link).items()})
+        # An unpicklable attribute, such as a response's socket, should not cost the class.
+        object.__setattr__(link, "args", tuple(map(_picklable, link.args)))
+        vars(link).update({name: _picklable(value) for name, value in vars(link).items()})
     # tblib also rebuilds classes whose constructors do not take their own `args`.
     pickling_support.install(error, get_locals=_first_line)
     file = io.BytesIO()
@@ -78,7 +78,7 @@ def _frame_at(like: FrameType, line: int) -> FrameType:
 
 
 def _first_line(frame: FrameType) -> dict[str, int]:
-    """It travels as the frame's only local variable."""
+    """It is stored as the frame's only local variable."""
     return {_FIRST_LINE: frame.f_locals.get(_FIRST_LINE, frame.f_code.co_firstlineno)}
 
 
@@ -91,7 +91,7 @@ def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseExceptio
             yield from _chain(link, seen)
 
 
-def _portable(value: object) -> object:
+def _picklable(value: object) -> object:
     try:
         pickling.dump(value, io.BytesIO(), roots={}, secrets={})
     except SerializationError:

@@ -10,7 +10,7 @@ from typing import Any
 # By library, and then by setting.
 Values = dict[str, dict[str, Any]]
 
-_HOSTS_OWN = object()
+_NOT_SENT = object()
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class _Setting:
     # Both take the library's module.
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
-    # A caller's default stays behind, so that a variable of the job's can still decide.
+    # A caller's default is not sent, so that the job's environment variables can still decide.
     default: object
 
 
-def _called(getter: str, setter: str, default: object) -> _Setting:
+def _methods(getter: str, setter: str, default: object) -> _Setting:
     return _Setting(
         lambda module: _part(module, getter)(),
         lambda module, value: _part(module, setter)(value),
@@ -47,8 +47,16 @@ def _of_jax(name: str, default: object) -> _Setting:
     )
 
 
+def _of_decimal(name: str, default: object) -> _Setting:
+    return _Setting(
+        lambda decimal: getattr(decimal.getcontext(), name),
+        lambda decimal, value: setattr(decimal.getcontext(), name, value),
+        default,
+    )
+
+
 def _part(module: Any, name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), module)
+    return functools.reduce(getattr, name.split("."), module) if name else module
 
 
 def _plain(value: Any) -> Any:
@@ -65,7 +73,7 @@ def _nest(asyncio: Any, wanted: bool) -> None:
 
 
 def _keras_policy(keras: Any) -> str | None:
-    """Asking Keras would settle it, and `set_floatx` would then do nothing."""
+    """Asking Keras would fix its value, and `set_floatx` would then do nothing."""
     policy = sys.modules[_KERAS_STATE].get_global_attribute("dtype_policy")
     return str(policy.name) if policy else None
 
@@ -79,6 +87,7 @@ def _set_keras_policy(keras: Any, name: str | None) -> None:
 
 _KERAS_STATE = "keras.src.backend.common.global_state"
 _PRINTING = ("precision", "threshold", "edgeitems", "linewidth", "suppress", "sign", "floatmode")
+_DECIMAL = {"prec": 28, "rounding": "ROUND_HALF_EVEN"}
 _JAX = {
     "jax_enable_x64": False,
     "jax_default_matmul_precision": None,
@@ -92,39 +101,26 @@ _JAX = {
 }
 _SETTINGS: dict[str, dict[str, _Setting]] = {
     "sys": {
-        "recursion": _called("getrecursionlimit", "setrecursionlimit", 1000),
-        "digits": _called("get_int_max_str_digits", "set_int_max_str_digits", 4300),
-        "excepthook": _Setting(
-            lambda sys: sys.excepthook, lambda sys, to: setattr(sys, "excepthook", to), _HOSTS_OWN
-        ),
+        "recursion": _methods("getrecursionlimit", "setrecursionlimit", 1000),
+        "digits": _methods("get_int_max_str_digits", "set_int_max_str_digits", 4300),
+        "excepthook": _attribute("excepthook", _NOT_SENT),
     },
     "gc": {
         "enabled": _Setting(
-            lambda gc: gc.isenabled(),
-            lambda gc, on: gc.enable() if on else gc.disable(),
-            _HOSTS_OWN,
+            lambda gc: gc.isenabled(), lambda gc, on: gc.enable() if on else gc.disable(), _NOT_SENT
         )
     },
-    "csv": {"field": _called("field_size_limit", "field_size_limit", 131072)},
-    "socket": {"timeout": _called("getdefaulttimeout", "setdefaulttimeout", None)},
-    "decimal": {
-        name: _Setting(
-            lambda decimal, name=name: getattr(decimal.getcontext(), name),  # type: ignore[misc]
-            lambda decimal, to, name=name: setattr(decimal.getcontext(), name, to),  # type: ignore[misc]
-            default,
-        )
-        for name, default in (("prec", 28), ("rounding", "ROUND_HALF_EVEN"))
-    },
+    "csv": {"field": _methods("field_size_limit", "field_size_limit", 131072)},
+    "socket": {"timeout": _methods("getdefaulttimeout", "setdefaulttimeout", None)},
+    "decimal": {name: _of_decimal(name, default) for name, default in _DECIMAL.items()},
     "multiprocessing": {
         "start": _Setting(
             lambda module: module.get_start_method(allow_none=True),
             lambda module, method: module.set_start_method(method, force=True),
-            _HOSTS_OWN,
+            _NOT_SENT,
         )
     },
-    "asyncio": {
-        "nested": _Setting(lambda asyncio: hasattr(asyncio, "_nest_patched"), _nest, False)
-    },
+    "asyncio": {"nested": _Setting(lambda aio: hasattr(aio, "_nest_patched"), _nest, False)},
     "numpy": {
         "errors": _Setting(lambda np: np.geterr(), lambda np, to: np.seterr(**to), None),
         "printing": _Setting(
@@ -139,9 +135,9 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
             lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
             "float32",
         ),
-        "gradients": _called("is_grad_enabled", "set_grad_enabled", True),
-        "anomalies": _called("is_anomaly_enabled", "set_anomaly_enabled", False),
-        "products": _called(
+        "gradients": _methods("is_grad_enabled", "set_grad_enabled", True),
+        "anomalies": _methods("is_anomaly_enabled", "set_anomaly_enabled", False),
+        "products": _methods(
             "get_float32_matmul_precision", "set_float32_matmul_precision", "highest"
         ),
         "deterministic": _Setting(
@@ -155,7 +151,7 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
         "cudnn.benchmark": _attribute("backends.cudnn.benchmark", False),
         "cudnn.deterministic": _attribute("backends.cudnn.deterministic", False),
         "cudnn.allow_tf32": _attribute("backends.cudnn.allow_tf32", True),
-        "threads": _called("get_num_threads", "set_num_threads", _HOSTS_OWN),
+        "threads": _methods("get_num_threads", "set_num_threads", _NOT_SENT),
         "device": _Setting(
             lambda torch: torch.get_default_device().type,
             lambda torch, name: torch.set_default_device(None if name == "cpu" else name),
@@ -164,7 +160,7 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
     },
     "jax": {name: _of_jax(name, default) for name, default in _JAX.items()},
     "keras": {
-        "floatx": _called("config.floatx", "config.set_floatx", "float32"),
+        "floatx": _methods("config.floatx", "config.set_floatx", "float32"),
         "policy": _Setting(_keras_policy, _set_keras_policy, None),
     },
 }
@@ -181,12 +177,12 @@ def read(library: str) -> dict[str, Any]:
 
 
 def changed() -> Values:
-    """Those that travel with a call, and that this process has set."""
+    """Those that are sent with a call, and that this process has set."""
     values: Values = {}
     for library in filter(sys.modules.get, LIBRARIES):
         for name, value in read(library).items():
             default = _SETTINGS[library][name].default
-            if default is not _HOSTS_OWN and value != default:
+            if default is not _NOT_SENT and value != default:
                 values.setdefault(library, {})[name] = value
     return values
 

@@ -1,6 +1,6 @@
 """A process's logging set-up, as plain values that another process can take on.
 
-A library's loggers get their handlers from the library, so only their levels travel.
+A library's loggers get their handlers from the library, so only their levels are sent.
 """
 
 import logging
@@ -18,7 +18,7 @@ class Output:
     place: str
     level: int
     # The arguments of `logging.Formatter`.
-    form: tuple[str | None, str | None, str]
+    formatter: tuple[str | None, str | None, str]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _handler(output: Output, logger: logging.Logger) -> logging.Handler:
         os.makedirs(os.path.dirname(output.place), exist_ok=True)
         handler = logging.FileHandler(output.place, encoding="utf-8", delay=True)
     handler.setLevel(output.level)
-    handler.setFormatter(logging.Formatter(*output.form, validate=False))  # type: ignore[arg-type]
+    handler.setFormatter(logging.Formatter(*output.formatter, validate=False))  # type: ignore[arg-type]
     handler.addFilter(lambda _: [*map(_place, logger.handlers)].count(output.place) < 2)
     return handler
 
@@ -117,9 +117,7 @@ def _place(handler: logging.Handler) -> str | None:
         path = os.path.relpath(handler.baseFilename)
         return None if path.startswith(os.pardir) else os.path.join(os.curdir, path)
     stream = getattr(handler, "stream", "")
-    named = (
-        name for name in _STREAMS if stream in (getattr(sys, name), getattr(sys, f"__{name}__"))
-    )
+    named = (x for x in _STREAMS if stream in (getattr(sys, x), getattr(sys, f"__{x}__")))
     return next(named, None)
 
 

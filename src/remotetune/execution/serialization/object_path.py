@@ -34,16 +34,14 @@ def globals_used_by(function: types.FunctionType) -> dict[str, object]:
 
 
 def _parts(path: str, value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, types.ModuleType) or travels_by_name(value):
+    if isinstance(value, types.ModuleType) or is_importable(value):
         return
     if isinstance(value, types.FunctionType):
         yield from names_used_by(value)
     elif isinstance(value, types.MethodType):
         yield from (("self", value.__self__), (path, value.__func__))
     elif isinstance(value, functools.partial):
-        yield from (
-            (f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords")
-        )
+        yield from ((f"{path}.{x}", getattr(value, x)) for x in ("func", "args", "keywords"))
     elif isinstance(value, dict):
         yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple | set | frozenset | collections.deque):
@@ -55,7 +53,7 @@ def _parts(path: str, value: object) -> Iterator[tuple[str, object]]:
         yield path, type(value)
 
 
-def travels_by_name(value: object) -> bool:
+def is_importable(value: object) -> bool:
     """Whether the host can import this function or class."""
     module = getattr(value, "__module__", None)
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)

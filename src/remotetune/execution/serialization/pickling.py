@@ -1,7 +1,6 @@
 """Pickles calls and results: without secrets, without device memory, and with clear refusals."""
 
 import hashlib
-import io
 import os
 import pickle
 import pkgutil
@@ -9,6 +8,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from io import BytesIO, IOBase, StringIO
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -27,20 +27,19 @@ if TYPE_CHECKING:
     from remotetune.execution.serialization.device_globals import DeviceGlobals
     from remotetune.execution.serialization.secret_scan import SecretScan
 
-
 # Each library's default generator. A call gets the worker's, which is new, and not a copy.
 _GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand", "torch": "default_generator"}
 _MANY = 16
 
 
 @dataclass(frozen=True)
-class Sending:
+class CallContext:
     """What only a call needs, and a result does not."""
 
     # Ships a `Data` and says where it will be. None for any other object.
     stage: Callable[[object], str | None]
     state: ProcessState
-    stray: "SecretScan"
+    scan: "SecretScan"
     # None where the host has the caller's own devices.
     devices: "DeviceGlobals | None"
 
@@ -51,30 +50,30 @@ def dump(
     *,
     roots: Mapping[str, object],
     secrets: Mapping[str, str],
-    sending: Sending | None = None,
+    context: CallContext | None = None,
 ) -> dict[str, str]:
     """Write `value`, and return the secrets that were left out of it.
 
     `roots` names the parts of `value` as the user knows them.
     """
-    pickler = (_SealingPickler if secrets or sending else _Pickler)(file, secrets, sending)
+    pickler = (_RedactingPickler if secrets or context else _Pickler)(file, secrets, context)
     try:
-        if sending:
-            pickler.dump(sending.state)
+        if context:
+            pickler.dump(context.state)
         pickler.dump(value)
-        if sending:
+        if context:
             pickler.dump(vars(pickler.definitions))
     except (RemoteTuneError, OSError):
         raise
     except Exception as error:
         culprit = pickler.latest
         raise SerializationError(
-            f"{path_to(culprit, roots) or ' or '.join(roots)} cannot travel to another process: "
+            f"{path_to(culprit, roots) or ' or '.join(roots)} cannot be sent to another process: "
             f"it is or holds a {type(culprit).__qualname__} ({error}).\n"
             "  Create it where it is used, and pass what is needed to make it instead. "
             "Pass a file as Data(path)."
         ) from None
-    return pickler.sealed
+    return pickler.redacted
 
 
 def load(file: IO[bytes], *, secrets: Callable[[], Mapping[str, str]]) -> Any:
@@ -95,27 +94,27 @@ def load_call(
 
 class _Pickler(cloudpickle.Pickler):
     def __init__(
-        self, file: IO[bytes], secrets: Mapping[str, str], sending: Sending | None
+        self, file: IO[bytes], secrets: Mapping[str, str], context: CallContext | None
     ) -> None:
         super().__init__(file)
         self._captured = secrets
-        self._sending = sending
+        self._context = context
         self._list_secrets()
         self._generators = {
             id(found): f"{module}:{name}"
             for module, name in _GENERATORS.items()
-            if sending and (found := getattr(sys.modules.get(module), name, None))
+            if context and (found := getattr(sys.modules.get(module), name, None))
         }
         self._numbers: dict[int, _Numbers] = {}
-        self.sealed: dict[str, str] = {}
+        self.redacted: dict[str, str] = {}
         self.definitions = Definitions()
         # The object being reduced when pickling fails is the one that cannot be pickled.
         self.latest: object = None
 
     def reducer_override(self, value: Any) -> Any:
         self.latest = value
-        if self._sending and (location := self._sending.stage(value)):
-            return _arrived, (location,)
+        if self._context and (location := self._context.stage(value)):
+            return _staged_path, (location,)
         if id(value) in self._generators:
             return pkgutil.resolve_name, (self._generators[id(value)],)
         if isinstance(value, types.CodeType):
@@ -123,30 +122,29 @@ class _Pickler(cloudpickle.Pickler):
         if _is_open_file(value):
             # cloudpickle would send a text file's contents as a StringIO, without a word.
             raise TypeError("an open file belongs to its process")
-        reduced = _off_device(value) or self.definitions.reduce(
-            value, super().reducer_override(value)
-        )
-        if self._sending and reduced is not NotImplemented and type(value) is types.FunctionType:
+        reduced = _off_device(value)
+        reduced = reduced or self.definitions.reduce(value, super().reducer_override(value))
+        if self._context and reduced is not NotImplemented and type(value) is types.FunctionType:
             self._consider(names_used_by(value))
-        elif self._sending and isinstance(value, tuple):
+        elif self._context and isinstance(value, tuple):
             self._consider(zip(getattr(value, "_fields", ()), value, strict=False))
-        if (devices := self._sending and self._sending.devices) and reduced is not NotImplemented:
+        if (devices := self._context and self._context.devices) and reduced is not NotImplemented:
             if isinstance(value, types.FunctionType):
-                devices.mend(value, reduced[2][1]["__globals__"])
+                devices.rewrite(value, reduced[2][1]["__globals__"])
             elif isinstance(value, type):
                 devices.check_class(value)
         return reduced
 
     def _consider(self, named: Iterable[tuple[object, object]]) -> None:
-        if self._sending and self._sending.stray.consider(named):
+        if self._context and self._context.scan.consider(named):
             self._list_secrets()
 
     def _list_secrets(self) -> None:
-        stray = self._sending.stray.candidates if self._sending else {}
-        self._secrets = sorted({**stray, **self._captured}.items(), key=lambda pair: -len(pair[1]))
+        found = self._context.scan.candidates if self._context else {}
+        self._secrets = sorted({**found, **self._captured}.items(), key=lambda pair: -len(pair[1]))
 
 
-class _SealingPickler(_Pickler):
+class _RedactingPickler(_Pickler):
     """Writes a secret's name in place of its value, also inside a longer text."""
 
     def persistent_id(self, value: Any) -> object:
@@ -155,21 +153,21 @@ class _SealingPickler(_Pickler):
             # Globals, keyword arguments and an object's attributes all pass as a dictionary.
             if kind is dict:
                 self._consider(value.items())
-            elif kind is list and len(value) >= _MANY and self._sending:
-                return self._in_one_piece(value)
+            elif kind is list and len(value) >= _MANY and self._context:
+                return self._as_numbers(value)
             return None
         for name, secret in self._secrets:
             if (needle := secret if kind is str else os.fsencode(secret)) in value:
-                self.sealed[name] = secret
-                # The name is sent as numbers, or a secret within it would be sealed for ever.
+                self.redacted[name] = secret
+                # The name is sent as numbers, or a secret within it would be redacted for ever.
                 return list(name.encode()), _fingerprint(secret), value.split(needle)
-        if kind is str and self._sending and self._sending.stray.search(value):
+        if kind is str and self._context and self._context.scan.search(value):
             self._list_secrets()
             return self.persistent_id(value)
         return None
 
-    def _in_one_piece(self, items: list[object]) -> "_Numbers | None":
-        """Looking at each token of a data set would take ten times as long as sending it."""
+    def _as_numbers(self, items: list[object]) -> "_Numbers | None":
+        """Looking at each token of a dataset would take ten times as long as sending it."""
         if id(items) not in self._numbers and set(map(type, items)) <= {int, float, bool}:
             self._numbers[id(items)] = _Numbers(items)
         return self._numbers.get(id(items))
@@ -198,7 +196,7 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(migration.current_module(module), name)
         if found is cloudpickle.cloudpickle.subimport:
             return migration.import_module
-        return self._locate if found is _arrived else found
+        return self._locate if found is _staged_path else found
 
     def persistent_load(self, reference: Any) -> Any:
         if isinstance(reference, list):  # Numbers, which came in one piece.
@@ -215,7 +213,7 @@ class _Unpickler(pickle.Unpickler):
         return (secret if isinstance(pieces[0], str) else os.fsencode(secret)).join(pieces)
 
 
-def _arrived(location: str) -> Path:
+def _staged_path(location: str) -> Path:
     return Path(location)
 
 
@@ -225,10 +223,8 @@ def _fingerprint(secret: str) -> int:
 
 
 def _is_open_file(value: object) -> bool:
-    standard = value is sys.stdout or value is sys.stderr
-    return isinstance(value, io.IOBase) and not (
-        standard or type(value) in (io.StringIO, io.BytesIO)
-    )
+    is_exempt = value is sys.stdout or value is sys.stderr or type(value) in (StringIO, BytesIO)
+    return isinstance(value, IOBase) and not is_exempt
 
 
 def _off_device(value: Any) -> Any:
@@ -240,10 +236,7 @@ def _off_device(value: Any) -> Any:
             moved = torch.nn.Parameter(moved, value.requires_grad)
         return moved.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     # A random key has no NumPy form; JAX's own pickling puts it on whatever device there is.
-    if (
-        jax
-        and isinstance(value, jax.Array)
-        and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    ):
+    is_array = jax and isinstance(value, jax.Array)
+    if jax and is_array and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return jax.device_get(value).copy().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     return None

@@ -1,4 +1,4 @@
-"""What a function can see of its process, apart from its variables. A call takes that along."""
+"""The process-wide state that is sent with a call, apart from the environment variables."""
 
 import logging
 import os

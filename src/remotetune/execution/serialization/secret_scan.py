@@ -23,13 +23,13 @@ _PASSWORD = re.compile(r"(?![/~.<\[])\S{8,}")
 _NO_WORD = re.compile(rf"(?![A-Za-z]?[a-z-]*$){_PASSWORD.pattern}")
 _KEY = re.compile(r"(?![/~.<\[])(?=.*\d)(?=.*[A-Za-z\d]{12})(Bearer )?\S{16,}")
 # A longer text is data. Searching all of that would take longer than sending it.
-_LONGEST_SEARCHED = 4096
-_SHORTEST_TOKEN = 20
+_MAX_SEARCHED = 4096
+_MIN_TOKEN = 20
 # So is a column of passwords.
-_MOST_OF_A_NAME = 20
+_MAX_PER_NAME = 20
 
 
-def written_beside(function: object) -> dict[str, str]:
+def secrets_in_globals(function: object) -> dict[str, str]:
     """The secrets among a function's globals and defaults, which its file may spell out."""
     while isinstance(function, functools.partial):
         function = function.func
@@ -37,9 +37,7 @@ def written_beside(function: object) -> dict[str, str]:
     if not isinstance(function, types.FunctionType):
         return {}
     named = (*function.__globals__.items(), *names_used_by(function))
-    return {
-        name: value for name, value in named if type(value) is str and _is_credential(name, value)
-    }
+    return {k: v for k, v in named if type(v) is str and _is_credential(k, v)}
 
 
 class SecretScan:
@@ -51,14 +49,14 @@ class SecretScan:
         flags = (word.partition("=") for word in sys.argv)
         words = [part for flag, _, value in flags for part in (flag, value) if part]
         options = ((name, value) for name, value in itertools.pairwise(words) if name[0] == "-")
-        variables = user_env_vars()
-        self.consider([*variables.items(), *options])
-        for name, value in variables.items():  # Under its name, a later process can put it back.
-            if len(value) <= _LONGEST_SEARCHED and TOKEN.fullmatch(value):
+        env = user_env_vars()
+        self.consider([*env.items(), *options])
+        for name, value in env.items():  # Under its name, a later process can put it back.
+            if len(value) <= _MAX_SEARCHED and TOKEN.fullmatch(value):
                 self._add(name, value)
 
     def consider(self, named: Iterable[tuple[object, object]]) -> bool:
-        """Variables, arguments or globals. Returns whether one of them is a new secret."""
+        """Environment variables, arguments or globals. Returns whether one of them is a new secret."""
         count = len(self.candidates)
         for name, value in named:
             if type(value) is str and type(name) is str and _is_credential(name, value):
@@ -68,15 +66,15 @@ class SecretScan:
     def search(self, text: str) -> bool:
         """Returns whether it holds a new one."""
         count = len(self.candidates)
-        is_searched = _SHORTEST_TOKEN <= len(text) <= _LONGEST_SEARCHED
+        is_searched = _MIN_TOKEN <= len(text) <= _MAX_SEARCHED
         # Prose has no word that long, which shows far sooner than the pattern could say so.
-        if is_searched and max(map(len, text.split()), default=0) >= _SHORTEST_TOKEN:
+        if is_searched and max(map(len, text.split()), default=0) >= _MIN_TOKEN:
             for token in TOKEN.findall(text):
                 self._add("a token", token)
         return len(self.candidates) > count
 
     def _add(self, name: str, value: str) -> None:
-        if value not in self._known and self._counts[name] < _MOST_OF_A_NAME:
+        if value not in self._known and self._counts[name] < _MAX_PER_NAME:
             self._known.add(value)
             self._counts[name] += 1
             number = self._counts[name]
@@ -86,7 +84,7 @@ class SecretScan:
 def _is_credential(name: str, value: str) -> bool:
     """Stricter than for a captured variable, since `pad_token` and `sort_key` are no secrets."""
     form = _form_for(name)
-    return bool(form and len(value) <= _LONGEST_SEARCHED and form.fullmatch(value))
+    return bool(form and len(value) <= _MAX_SEARCHED and form.fullmatch(value))
 
 
 @functools.lru_cache(maxsize=1024)

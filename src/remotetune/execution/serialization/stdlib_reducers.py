@@ -13,7 +13,7 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
-from remotetune.execution.serialization.object_path import travels_by_name
+from remotetune.execution.serialization.object_path import is_importable
 
 # These are compared by identity.
 _MARKERS = {
@@ -30,11 +30,11 @@ def reduce(value: Any) -> Any:
     kind = type(value)
     if id(value) in _MARKERS:
         return getattr, (dataclasses, _MARKERS[id(value)])
-    if kind is types.FunctionType and value.__code__ is _DISPATCHING and not travels_by_name(value):
+    if kind is types.FunctionType and value.__code__ is _DISPATCHING and not is_importable(value):
         parts = {name: getattr(value, name) for name in functools.WRAPPER_ASSIGNMENTS[:4]}
         state = dict(value.registry), parts
         return functools.singledispatch, (value.__wrapped__,), state, None, None, _register
-    if issubclass(kind, enum.Enum) and not travels_by_name(kind):
+    if issubclass(kind, enum.Enum) and not is_importable(kind):
         # A value may not equal its own copy.
         is_named = kind.__members__.get(value._name_) is value
         return (getattr, (kind, value._name_)) if is_named else None
@@ -43,11 +43,11 @@ def reduce(value: Any) -> Any:
         return _property, (kind, functools.cached_property, value.func), without_lock
     if issubclass(kind, property) and kind is not property and hasattr(value, "__dict__"):
         return _property, (kind, property, value.fget, value.fset, value.fdel), vars(value)
-    if kind is typing.TypeVar and _ALIAS and not travels_by_name(value):
+    if kind is typing.TypeVar and _ALIAS and not is_importable(value):
         return _of_variable(value)
     if kind in _WEAK:
         return kind, (), None, None, iter(list(value.items()))
-    if issubclass(kind, _BY_NAME) and not travels_by_name(value):
+    if issubclass(kind, _BY_NAME) and not is_importable(value):
         return _of_typing(value)
     return None
 
