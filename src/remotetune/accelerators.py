@@ -73,7 +73,7 @@ _GPU_GIB = {
     "b200": 180,
 }
 _GPU_ALIASES = {"a100-40gb": "a100", "h100-80gb": "h100", "h200-141gb": "h200"}
-_MOST_GPUS_PER_HOST = 16
+_MAX_GPUS_PER_HOST = 16
 # What Kinetic gives for a name that has only a kind, and perhaps a number of chips.
 _BY_COUNT = {
     "gpu": "l4",
@@ -131,9 +131,8 @@ def _slices(family: str) -> list[Accelerator]:
 def _slice(family: str, size: str | None) -> Accelerator:
     entries = _slices(family)
     for entry in entries:
-        if size in (entry.topology, entry.name.rpartition("-")[2]) or (
-            size is None and entry.chips == 4
-        ):
+        is_default = size is None and entry.chips == 4
+        if is_default or size in (entry.topology, entry.name.rpartition("-")[2]):
             return entry
     raise ConfigError(
         f"TPU {family} has no slice of size {size}.\n"
@@ -142,9 +141,9 @@ def _slice(family: str, size: str | None) -> Accelerator:
 
 
 def _gpus(family: str, count: int) -> Accelerator:
-    if not 1 <= count <= _MOST_GPUS_PER_HOST:
+    if not 1 <= count <= _MAX_GPUS_PER_HOST:
         raise ConfigError(
-            f"A host holds 1 to {_MOST_GPUS_PER_HOST} GPUs, not {count}.\n"
+            f"A host holds 1 to {_MAX_GPUS_PER_HOST} GPUs, not {count}.\n"
             f"  For more, give the count per host and the hosts: accelerator='{family}x8', hosts=4"
         )
     name = family if count == 1 else f"{family}x{count}"

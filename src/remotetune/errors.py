@@ -54,7 +54,7 @@ class BundleError(InputError, ValueError):
 
 
 class SerializationError(InputError, TypeError):
-    """A value cannot travel between processes."""
+    """A value cannot be pickled, or cannot be loaded in another process."""
 
 
 class MissingExtraError(InputError, ImportError):
@@ -90,7 +90,7 @@ class JobCancelledError(JobError):
 
 
 class RemoteError(JobError):
-    """Stands in for an exception whose class cannot be loaded in this process."""
+    """Replaces an exception whose class cannot be loaded in this process."""
 
 
 class JobNotFinishedError(RemoteTuneError, TimeoutError):

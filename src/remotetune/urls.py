@@ -58,19 +58,15 @@ def download(url: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with reaching(url, "fetch", DataError):
         if parts.scheme in ("http", "https"):
-            _download_http(url, path)
+            from urllib.request import urlopen
+
+            with urlopen(url, timeout=60) as response, path.open("wb") as file:
+                shutil.copyfileobj(response, file)
+                if response.length:
+                    raise OSError(f"the connection closed {response.length} bytes early")
         else:
             import fsspec
 
             filesystem, source = fsspec.url_to_fs(url)
             filesystem.get(source.rstrip("/"), str(path), recursive=True)
     return path
-
-
-def _download_http(url: str, path: Path) -> None:
-    from urllib.request import urlopen
-
-    with urlopen(url, timeout=60) as response, path.open("wb") as file:
-        shutil.copyfileobj(response, file)
-        if response.length:
-            raise OSError(f"the connection closed {response.length} bytes early")

@@ -16,7 +16,7 @@ _PORT = "29500"
 
 @dataclass(frozen=True)
 class Container:
-    """A variable of the training toolkit overrides each folder under `root`."""
+    """The training toolkit's environment variables override each folder under `root`."""
 
     root: Path
 
@@ -32,16 +32,15 @@ class Container:
     def run(self) -> Path:
         """SageMaker keeps the checkpoints folder across interruptions, if the job has one."""
         kept = self.root / "checkpoints"
-        return (
-            kept if kept.is_dir() else _folder("SM_OUTPUT_DATA_DIR", self.output / "data")
-        ) / "run"
+        data = _folder("SM_OUTPUT_DATA_DIR", self.output / "data")
+        return (kept if kept.is_dir() else data) / "run"
 
     def config(self, name: str) -> dict[str, Any]:
         path = _folder("SM_INPUT_CONFIG_DIR", self._input / "config") / name
         try:
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
         except (OSError, ValueError, TypeError) as error:
-            raise ConfigError(f"{path} is not a JSON table: {error}") from None
+            raise ConfigError(f"{path} is not a JSON object: {error}") from None
 
     def channel(self, *names: str) -> Path | None:
         """The first of these that has anything in it."""
@@ -75,9 +74,8 @@ class Container:
         channel = self.training
         files = [path for path in _files(channel) if path != besides] if channel else []
         # A test set is for the end, so it serves only where there is nothing else.
-        return min(
-            filter(_is_for_eval, files), key=lambda path: "test" in path.name.lower(), default=None
-        )
+        found = filter(_is_for_eval, files)
+        return min(found, key=lambda path: "test" in path.name.lower(), default=None)
 
     def join_instances(self) -> None:
         """Give each instance of the job a rank, unless a launcher such as torchrun has."""

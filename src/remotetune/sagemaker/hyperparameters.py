@@ -35,10 +35,10 @@ _ALIASES = {
 
 
 def to_settings(stored: Mapping[str, Any], processes: int) -> dict[str, Any]:
-    """`stored` is hyperparameters.json, which `SM_HP_*` variables override."""
-    variables = {k.removeprefix(_PREFIX): v for k, v in os.environ.items() if k.startswith(_PREFIX)}
+    """`stored` is hyperparameters.json, which `SM_HP_*` environment variables override."""
+    env = {k.removeprefix(_PREFIX): v for k, v in os.environ.items() if k.startswith(_PREFIX)}
     given: dict[str, str] = {}
-    for source in (stored, variables):
+    for source in (stored, env):
         for name, value in source.items():
             # SageMaker adds its own, for its toolkit and for tuning jobs.
             if not name.lower().startswith(("sagemaker_", "_tuning_")):

@@ -97,9 +97,8 @@ def _add_data(container: Container, data: dict[str, Any]) -> None:
 
 def _deliver(container: Container, run: RunSpec, result: TuningResult) -> None:
     merged = result.output / MERGED
-    shutil.copytree(
-        merged if merged.is_dir() else result.adapter, container.model, dirs_exist_ok=True
-    )
+    weights = merged if merged.is_dir() else result.adapter
+    shutil.copytree(weights, container.model, dirs_exist_ok=True)
     metrics = {
         "format_version": METRICS_VERSION,
         "task": run.config.task,

@@ -33,7 +33,7 @@ _REWRITTEN = (directory.METRICS, checkpoint.FOLDER, directory.PROFILE, directory
 
 
 @contextlib.contextmanager
-def one_call_at_a_time(folder: OutputFolder) -> Iterator[None]:
+def output_lock(folder: OutputFolder) -> Iterator[None]:
     """Of calls that start together, one starts the job and the others then find it."""
     place = folder.bucket.url.rstrip("/") if folder.bucket else os.path.realpath(folder.path)
     name = hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
@@ -41,21 +41,21 @@ def one_call_at_a_time(folder: OutputFolder) -> Iterator[None]:
         yield
 
 
-def adopted(run: RunSpec, new: OutputFolder, held: contextlib.ExitStack) -> OutputFolder:
+def resumable_folder(run: RunSpec, new: OutputFolder, held: contextlib.ExitStack) -> OutputFolder:
     """For a call that names no output: the folder of its run that stopped, or else `new`.
 
-    It stays claimed while `held` does, which tells other calls that someone waits for it.
+    It stays locked while `held` does, which tells other calls that someone waits for it.
     """
-    abandoned = (folder for folder in earlier_output.like(new) if _is_abandoned(run, folder))
+    abandoned = (folder for folder in earlier_output.siblings(new) if _is_abandoned(run, folder))
     return earlier_output.first_free(abandoned, new, held)
 
 
-def copy_of_bucket(run: RunSpec, new: OutputFolder) -> OutputFolder:
-    """The folder whose job is at work for this bucket output, or else `new`.
+def folder_for_bucket(run: RunSpec, new: OutputFolder) -> OutputFolder:
+    """The folder whose job is active for this bucket output, or else `new`.
 
     Once a job has ended, the bucket alone says what there is.
     """
-    for folder in earlier_output.like(new):
+    for folder in earlier_output.siblings(new):
         pending = pending_job.read(folder.path)
         if pending.get("output") == earlier_output.call_of(run)["output"]:
             job = _job(pending, folder)
@@ -66,7 +66,7 @@ def copy_of_bucket(run: RunSpec, new: OutputFolder) -> OutputFolder:
     return new
 
 
-def expect(run: RunSpec, folder: OutputFolder, job_id: str, **facts: bool) -> None:
+def mark_pending(run: RunSpec, folder: OutputFolder, job_id: str, **facts: bool) -> None:
     """`launched` says that the job's submission is complete, and `detached` that nobody waits."""
     pending = {"format_version": directory.FORMAT_VERSION, "id": job_id, "replaces": _REWRITTEN}
     # A finished run's files are the user's, who may have edited them.
@@ -74,14 +74,16 @@ def expect(run: RunSpec, folder: OutputFolder, job_id: str, **facts: bool) -> No
     folder.write(pending_job.NAME, pending | facts | earlier_output.call_of(run))
 
 
-def job_at_work(run: RunSpec, folder: OutputFolder) -> Job[TuningResult] | None:
+def active_job(run: RunSpec, folder: OutputFolder) -> Job[TuningResult] | None:
     """The folder's job, unless it has stopped. What a stopped one has saved is fetched."""
     pending = pending_job.read(folder.path)
     if not (job := _job(pending, folder)):
         _forget(folder, pending)
         return None
     if "replaces" not in pending and (folder.path / SUMMARY).exists():
-        _complete(job, folder)
+        # Version 0.1.0 named the job for ever, and delivered the summary before the merged model.
+        with contextlib.suppress(TargetError, JobNotFoundError):
+            job._download(folder.path, "keep")
         return None
     try:
         status = job.status()
@@ -110,19 +112,19 @@ def job_at_work(run: RunSpec, folder: OutputFolder) -> Job[TuningResult] | None:
 
 
 def release(job: Job[TuningResult], folder: OutputFolder) -> None:
-    """Free the folder of a job that has stopped with nothing to go on from."""
+    """Free the folder of a job that has stopped with nothing to resume from."""
     with contextlib.suppress(TargetError, OSError):
         if pending_job.read(folder.path).get("id") != job.id or job.status() not in _STOPPED:
             return
         if folder.bucket or not _has_saved(job):
-            with one_call_at_a_time(folder):  # Another may have started a job meanwhile.
+            with output_lock(folder):  # Another may have started a job meanwhile.
                 if (pending := pending_job.read(folder.path)).get("id") == job.id:
                     _forget(folder, pending)
 
 
 def _is_abandoned(run: RunSpec, folder: OutputFolder) -> bool:
     if not (pending := pending_job.read(folder.path)):
-        return earlier_output.holds_stopped(run, folder)
+        return earlier_output.is_resumable(run, folder)
     if "output" not in pending or not earlier_output.is_same_call(run, pending):
         return False
     try:
@@ -150,12 +152,6 @@ def _has_saved(job: Job[TuningResult]) -> bool:
         states = (name for name in names if name.startswith(f"{checkpoint.FOLDER}/step-"))
         return CONFIG in names and (SUMMARY in names or any(states))
     return False
-
-
-def _complete(job: Job[TuningResult], folder: OutputFolder) -> None:
-    """Version 0.1.0 named the job for ever, and delivered the summary before the merged model."""
-    with contextlib.suppress(TargetError, JobNotFoundError):
-        job._download(folder.path, "keep")
 
 
 def _forget(folder: OutputFolder, pending: Mapping[str, Any]) -> None:

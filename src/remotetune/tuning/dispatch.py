@@ -46,7 +46,7 @@ class Dispatch(Preflight):
 
     def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
         super().__init__(source, settings)
-        self.options = _with_tracker_variables(self.options, self.config)
+        self.options = _with_tracker_env_vars(self.options, self.config)
         self._held = contextlib.ExitStack()
         with quiet(self.config.verbose):
             self.run = self.run_spec()
@@ -56,8 +56,8 @@ class Dispatch(Preflight):
 
     def finished(self) -> TuningResult | None:
         """The result, if all of it is here. Refuses an output that is another run's."""
-        with self._deciding():
-            return None if delivery.job_at_work(self.run, self.folder) else self._stored_result()
+        with self._choosing_folder():
+            return None if delivery.active_job(self.run, self.folder) else self._stored_result()
 
     def job(self, *, detached: bool = False) -> Job[TuningResult]:
         """For a finished run, a local job that only returns the result."""
@@ -84,8 +84,8 @@ class Dispatch(Preflight):
 
     def _job_or_result(self, detached: bool) -> Job[TuningResult] | TuningResult:
         """This output's active job, or else its finished run, or else a new job."""
-        with self._deciding():
-            if job := delivery.job_at_work(self.run, self.folder):
+        with self._choosing_folder():
+            if job := delivery.active_job(self.run, self.folder):
                 notice(f"Job {job.id} is already this run, so no other is started.")
                 return job
             if result := self._stored_result():
@@ -98,18 +98,18 @@ class Dispatch(Preflight):
                     return self._start(detached)
 
     @functools.cached_property
-    def _adopted(self) -> OutputFolder:
-        return delivery.adopted(self.run, self.folder, self._held)
+    def _resumable_folder(self) -> OutputFolder:
+        return delivery.resumable_folder(self.run, self.folder, self._held)
 
     @contextlib.contextmanager
-    def _deciding(self) -> Iterator[None]:
+    def _choosing_folder(self) -> Iterator[None]:
         if not self.config.output:
-            self.folder = self._adopted
+            self.folder = self._resumable_folder
             yield
             return
-        with delivery.one_call_at_a_time(self.folder):
+        with delivery.output_lock(self.folder):
             if self.folder.bucket:
-                self.folder = delivery.copy_of_bucket(self.run, self.folder)
+                self.folder = delivery.folder_for_bucket(self.run, self.folder)
             yield
 
     def _stored_result(self) -> TuningResult | None:
@@ -120,7 +120,7 @@ class Dispatch(Preflight):
             push_result(result, self.config.push_to_hub)
         return result
 
-    def runs_at_once(self) -> int:
+    def max_parallel(self) -> int:
         """Without a scheduler, nothing shares out a CPU's cores and memory among runs."""
         is_shared = self.target.is_local or self.target.name.startswith("ssh://")
         return 1 if is_shared and self._placement.kind == "cpu" else self._placement.jobs_at_once
@@ -145,8 +145,8 @@ class Dispatch(Preflight):
             tune, options, project=without_project(), extras=extras, placement=placement
         )
         model = run.config.model.model_copy(update={"name": run.model.base.name})
-        # Literal variables reach the worker by the target's channel, and not in the stored call.
-        settled = {
+        # Literal `env` values reach the worker by the target's channel, and not in the stored call.
+        resolved = {
             "engine": run.engine,
             "output": bucket.url if bucket else str(self.folder.path),
             "model": model,
@@ -155,7 +155,7 @@ class Dispatch(Preflight):
         }
         adapter = run.sources.adapter
         arguments: dict[str, Any] = {
-            "config": run.config.model_copy(update=settled),
+            "config": run.config.model_copy(update=resolved),
             "data": _shipped(run.sources.data),
             "held_out": _shipped(run.sources.eval),
             "adapter": Data(adapter) if adapter and local_folder(adapter) else adapter,
@@ -165,19 +165,21 @@ class Dispatch(Preflight):
             "notes": run.sources.notes,
         }
         if not bucket:  # A job takes what there is from the bucket itself.
-            arguments["earlier"] = {name: OwnData(self.folder.path / name) for name in self._done()}
-        expect = functools.partial(delivery.expect, self.run, self.folder, detached=detached)
+            arguments["earlier"] = {
+                name: OwnData(self.folder.path / name) for name in self._resume_files()
+            }
+        mark = functools.partial(delivery.mark_pending, self.run, self.folder, detached=detached)
         job = launcher.start(
             (),
             arguments,
             deliver_to=self.folder.path,
-            before_launch=functools.partial(expect, launched=False),
+            before_launch=functools.partial(mark, launched=False),
         )
-        when_there_is_room(lambda: expect(job.id, launched=True), notice)
+        when_there_is_room(lambda: mark(job.id, launched=True), notice)
         return job
 
-    def _done(self) -> list[str]:
-        """What the job goes on from. The config.json is last, since it marks a run as begun."""
+    def _resume_files(self) -> list[str]:
+        """What the job resumes from. The config.json is last, since it marks a run as begun."""
         if (self.folder.path / SUMMARY).exists():
             return [self.folder.result().adapter.name, METRICS, SAMPLES, SUMMARY, CONFIG]
         if latest := self.folder.checkpoints.latest():
@@ -198,7 +200,7 @@ def _shipped(rows: RowDataset | None) -> Data | None:
     return OwnData(rows.folder) if rows and rows.folder else None
 
 
-def _with_tracker_variables(options: Options, config: TuningConfig) -> Options:
+def _with_tracker_env_vars(options: Options, config: TuningConfig) -> Options:
     """A tracker's address goes with the job. Its credentials go only if they are captured."""
     available = {name for name, value in user_env_vars().items() if value}
     captured = list(options.capture_env_vars)
@@ -221,7 +223,7 @@ def tune(
     notes: Notes,
     earlier: Mapping[str, Path] | None = None,
 ) -> TuningResult:
-    """The job of `run_tuning`. `earlier` is what it goes on from, by its place in the output."""
+    """The job of `run_tuning`. `earlier` is what it resumes from, by its place in the output."""
     rows, others = (RowDataset(path) if path else None for path in (data, held_out))
     parent = str(adapter) if adapter else None
     sources = Inputs(rows, others, parent, model, tokenizer, chat_template, notes)
@@ -234,7 +236,7 @@ def tune(
 
 
 def _copy(source: Path, place: Path) -> None:
-    """Whole or not at all, or half a copy could come home in place of its source."""
+    """Whole or not at all, or half a copy could be downloaded in place of its source."""
     if place.exists():
         return
     partial = place.with_name(".copying")

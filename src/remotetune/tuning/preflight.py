@@ -49,7 +49,7 @@ def plan(config: ConfigSource = None, /, **settings: Any) -> Plan:
         stack.enter_context(quiet(checks.config.verbose))
         run = checks.run_spec(needs_engine=False)
         # Only a folder that is named can hold a run, and an identity reads local weights whole.
-        sync.check_room(checks.folder, run.identity if checks.config.output else {})
+        sync.check_output(checks.folder, run.identity if checks.config.output else {})
         if checks.runs_here and not engines.is_installed(run.engine):
             notice(f'To run this here, install the engine: pip install ".[{run.engine}]"')
         try:
@@ -65,9 +65,7 @@ class Preflight:
 
     def __init__(self, source: ConfigSource, settings: Mapping[str, Any]) -> None:
         self.config = config = resolve(source, settings)
-        self.options = Options(
-            **{name: getattr(config, name) for name in RemoteOptions.model_fields}
-        )
+        self.options = Options(**{key: getattr(config, key) for key in RemoteOptions.model_fields})
         self.target = targets.choose(self.options.target)
         if config.device == "cpu" and self.target.name != "simulate":
             self.options = _without_chips(self.options)
@@ -100,19 +98,18 @@ class Preflight:
                 self.folder.bucket.check_writable()
         except (ConfigError, OutputError) as error:
             if not self.config.force:
-                way_out = "If the host has a login of its own, pass force=True or --force."
-                raise type(error)(f"{error}\n  {way_out}") from None
+                remedy = "If the host has a login of its own, pass force=True or --force."
+                raise type(error)(f"{error}\n  {remedy}") from None
         with contextlib.suppress(OutputError):  # A forced job may reach a bucket that we cannot.
             run = run.as_begun(begun) if (begun := sync.begun(self.folder)) else run
         self._check_hosts(run, placement)
-        return make_plan(run, self._cluster(run, placement))
+        return make_plan(run, self._device_spec(run, placement))
 
     def _accelerator(self) -> accelerators.Accelerator | None:
         """None if only the target can say."""
-        named = self.options.resolved_accelerator()
-        return named or (
-            self.target.stated_auto() if isinstance(self.target, LimitedHosts) else None
-        )
+        if named := self.options.resolved_accelerator():
+            return named
+        return self.target.stated_auto() if isinstance(self.target, LimitedHosts) else None
 
     def _check_hosts(self, run: RunSpec, placement: base.Placement | None) -> None:
         if not isinstance(self.target, LimitedHosts):
@@ -122,8 +119,8 @@ class Preflight:
         needs = Needs(self._accelerator(), disk_bytes(run), urls)
         for objection in self.target.objections(needs, placement):
             if objection.is_certain and not self.config.force:
-                way_out = "To start all the same, pass force=True or --force."
-                raise TargetError(f"{objection.message}\n  {way_out}")
+                remedy = "To start all the same, pass force=True or --force."
+                raise TargetError(f"{objection.message}\n  {remedy}")
             notice(f"Warning: {objection.message}")
 
     def _check_token(self, run: RunSpec) -> None:
@@ -151,7 +148,7 @@ class Preflight:
         has_login = self.target.is_local and os.path.isfile(HF_TOKEN_PATH)
         return bool((is_captured and hub.token()) or self.options.env.get(_TOKEN) or has_login)
 
-    def _cluster(self, run: RunSpec, placement: base.Placement | None) -> DeviceSpec:
+    def _device_spec(self, run: RunSpec, placement: base.Placement | None) -> DeviceSpec:
         config, target = run.config, self.target
         listed = target.name.count(",") + 1 if target.name.startswith("ssh://") else 1
         hosts = placement.hosts if placement else self.options.host_count() or listed
@@ -166,13 +163,11 @@ class Preflight:
         named = math.prod(size or 1 for _, size in config.mesh)
         has_one = accelerator and run.engine == "torch" and config.device in ("auto", "cpu")
         hardware = Hardware(hosts, 1 if has_one else -(-named // hosts))
-        device_spec = DeviceSpec.of(
-            accelerator or accelerators.lookup("gpu"), hosts, run.engine, config
-        )
+        spec = DeviceSpec.of(accelerator or accelerators.lookup("gpu"), hosts, run.engine, config)
         is_here = accelerator and target.is_local
         memory = psutil.virtual_memory().total // hardware.devices if is_here else None
-        name = "this machine" if is_here else device_spec.name if accelerator else "auto"
-        return dataclasses.replace(device_spec, name=name, hardware=hardware, memory=memory)
+        name = "this machine" if is_here else spec.name if accelerator else "auto"
+        return dataclasses.replace(spec, name=name, hardware=hardware, memory=memory)
 
 
 def host_paths(config: TuningConfig) -> list[str]:
@@ -199,13 +194,11 @@ def _check_needs_no_torch(config: TuningConfig) -> None:
         (f"mesh.pp={config.mesh.pp}", (config.mesh.pp or 1) > 1),
     ):
         if needs_torch:
-            cause = (
-                setting if config.engine == "torch" else f"{setting} needs engine='torch', which"
-            )
+            why = "" if config.engine == "torch" else " needs engine='torch', which"
             raise ConfigError(
-                f"The accelerator is a TPU, and {cause} cannot use one: it would train on the "
-                "host's CPU.\n"
-                f"  Leave {setting.partition('=')[0]} out, or choose a GPU or accelerator='cpu'."
+                f"The accelerator is a TPU, and {setting}{why} cannot use one: it would train on "
+                f"the host's CPU.\n  Leave {setting.partition('=')[0]} out, or choose a GPU or "
+                "accelerator='cpu'."
             )
 
 

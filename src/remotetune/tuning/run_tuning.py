@@ -15,22 +15,35 @@ from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.training.earlier_output import call_of
 from remotetune.tuning.delivery import release
 from remotetune.tuning.dispatch import Dispatch
-from remotetune.tuning.sweep import Member, MemberSource, going_on, members_of
+from remotetune.tuning.sweep import Member, MemberSource, members_of, sweep_folder
 
 
 class _RunTuning:
     def __call__(self, config: ConfigSource = None, /, **settings: Any) -> TuningResult:
         """Tune a model on a target, and return the finished run with its files on this machine.
 
-        `config` is a `TuningConfig` or a TOML, YAML or JSON file, and `settings` override it key
-        by key. The options of `@remote` are settings too. With no data, this runs the built-in
-        example.
+        With no data, this runs the built-in example. The same call resumes an unfinished run.
+        With the same `output`, it returns a finished run without training again.
+
+        Args:
+            config: A `TuningConfig`, or a TOML, YAML or JSON file of settings.
+            **settings: Override `config` key by key, as in `train={"steps": 50}`. The options
+                of `@remote` are settings too.
+
+        Raises:
+            InputError: A setting, the data, the model, the output or the target has to change.
+            DoesNotFitError: The run is expected to need more memory than its devices have.
+            TrainingError: Training diverged, or a device ran out of memory.
+            JobError: The job was lost, timed out or was cancelled.
         """
         with contextlib.closing(Dispatch(config, settings)) as run:
             return run.wait()
 
     def submit(self, config: ConfigSource = None, /, **settings: Any) -> Job[TuningResult]:
-        """Check the run and start it. The job's `result()` brings the output folder back."""
+        """Check the run, start it and return its job. Takes what `run_tuning` takes.
+
+        The job outlives this process. Its `result()` brings the output folder back.
+        """
         with contextlib.closing(Dispatch(config, settings)) as run:
             return run.job(detached=True)
 
@@ -68,15 +81,23 @@ class _RunTuning:
         return_exceptions: bool = False,
         **settings: Any,
     ) -> list[Any]:
-        """A run for each member, each in a folder of its own under `output`, in input order.
+        """Run a sweep: one run for each member. Returns their results in input order.
 
-        A member is a dictionary, a `TuningConfig` or a file, and overrides `config` and `settings`.
-        One that fails stops no other. When all have ended, a `SweepError` lists those that failed,
-        unless `return_exceptions` puts their exceptions in the list.
+        Each run has a folder of its own under `output`. One that fails stops no other.
+
+        Args:
+            members: Dictionaries, `TuningConfig`s or files. Each overrides the shared settings.
+            config: Shared settings, as in `run_tuning`.
+            max_parallel: The most runs at once. The default depends on the target.
+            return_exceptions: Put a failed run's exception in the list, and do not raise.
+            **settings: Shared settings that override `config`.
+
+        Raises:
+            SweepError: Some runs failed. If all failed in the same way, that error is raised.
         """
         follow.check_max_parallel(max_parallel)
         sweep, unnamed = members_of(members, config, settings)
-        results = _carry_out(sweep, unnamed, config, max_parallel)
+        results = _run_sweep(sweep, unnamed, config, max_parallel)
         if not return_exceptions:
             _check_succeeded(sweep, results)
         return results
@@ -85,25 +106,25 @@ class _RunTuning:
 run_tuning = _RunTuning()
 
 
-def _carry_out(
-    sweep: Sequence[Member], unnamed: Path | None, config: ConfigSource, at_once: int | None
+def _run_sweep(
+    sweep: Sequence[Member], unnamed: Path | None, config: ConfigSource, max_parallel: int | None
 ) -> list[Any]:
     """`unnamed` is the new folder of a sweep that names no output."""
     results: dict[int, object] = dict.fromkeys(range(len(sweep)))
     runs: dict[int, Dispatch] = {}
     jobs: dict[int, Job[TuningResult]] = {}
-    room = []
+    limits = []
 
     @contextlib.contextmanager
     def checking(index: int) -> Iterator[None]:
         try:
-            with _speaking_for(sweep[index]):
+            with _labelled(sweep[index]):
                 yield
         except Exception as error:
             results[index] = error
 
     def start(index: int) -> Job[TuningResult]:
-        with _speaking_for(sweep[index]):
+        with _labelled(sweep[index]):
             jobs[index] = runs[index].job()
         return jobs[index]
 
@@ -118,19 +139,19 @@ def _carry_out(
                 member.name: call_of(runs[index].run) if index in runs else None
                 for index, member in enumerate(sweep)
             }
-            parent = stack.enter_context(going_on(unnamed, calls, results.values()))
+            parent = stack.enter_context(sweep_folder(unnamed, calls, results.values()))
             for run in inside:
                 run.folder = run.folder.at(parent / run.folder.path.name)
         for index, run in runs.items():
             with checking(index):
                 results[index] = run.finished()
-                room += [] if results[index] else [at_once or run.runs_at_once()]
+                limits += [] if results[index] else [max_parallel or run.max_parallel()]
         left = [index for index, result in results.items() if result is None]
         try:
             ended = follow.wait_all(
                 start,
                 left,
-                at_once=min(room, default=1),
+                max_parallel=min(limits, default=1),
                 return_exceptions=True,
                 names=[sweep[index].name for index in left],
             )
@@ -145,7 +166,7 @@ def _carry_out(
 
 
 @contextlib.contextmanager
-def _speaking_for(member: Member) -> Iterator[None]:
+def _labelled(member: Member) -> Iterator[None]:
     with labelled(f"[{member.name}] "):
         try:
             yield

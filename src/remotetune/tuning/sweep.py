@@ -12,18 +12,12 @@ from typing import Any
 
 from remotetune.display.text import shortest_ends
 from remotetune.errors import ConfigError
-from remotetune.recipes.config.loading import (
-    ConfigSource,
-    Layer,
-    as_layer,
-    merged,
-    nested,
-    shared_output,
-)
+from remotetune.recipes.config import loading
+from remotetune.recipes.config.loading import ConfigSource, Layer, as_layer, merged, nested
 from remotetune.recipes.config.tuning_config import SHORTHANDS, TuningConfig
 from remotetune.recipes.output.directory import OutputFolder, new_folder
 from remotetune.recipes.output.result import TuningResult
-from remotetune.recipes.training.earlier_output import first_free, like
+from remotetune.recipes.training.earlier_output import first_free, siblings
 
 MemberSource = Mapping[str, Any] | TuningConfig | str | os.PathLike[str]
 
@@ -48,7 +42,7 @@ def members_of(
     if isinstance(sources, Mapping | str | TuningConfig) or not isinstance(sources, Iterable):
         raise _not_settings(f"takes a list, and not a {type(sources).__name__}")
     common = as_layer(shared)
-    named, unnamed = shared_output(config, common), new_folder("sweep")
+    named, unnamed = loading.shared_output(config, common), new_folder("sweep")
     parent = named or str(unnamed)
     members: dict[str, Layer] = {}
     for source in sources:
@@ -69,7 +63,7 @@ def members_of(
 
 
 @contextlib.contextmanager
-def going_on(
+def sweep_folder(
     new: Path, calls: Mapping[str, object | None], results: Iterable[object]
 ) -> Iterator[Path]:
     """The folder in which these calls were left unfinished, or else `new`.
@@ -85,7 +79,7 @@ def going_on(
             return stored.keys() == calls.keys() and all(a == b or not (a and b) for a, b in pairs)
         return False
 
-    left = filter(is_theirs, like(OutputFolder(new)))
+    left = filter(is_theirs, siblings(OutputFolder(new)))
     with contextlib.ExitStack() as stack:
         folder = first_free(left, OutputFolder(new), stack)
         before = folder.read(_UNFINISHED) if folder.path != new else {}

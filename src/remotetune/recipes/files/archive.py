@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from remotetune.errors import ModelError
 
 SUFFIXES = (".tar.gz", ".tgz")
-MOST_MEMBERS = 20_000
-MOST_BYTES = 20 * 2**30
+MAX_MEMBERS = 20_000
+MAX_BYTES = 20 * 2**30
 
 
 def unpack(archive: Path, folder: Path) -> None:
@@ -39,7 +39,7 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 def pack(folder: Path, archive: Path) -> None:
-    """The folder's contents lie at the top of the archive."""
+    """The folder's contents are at the top of the archive."""
     partial = archive.with_name(f".{archive.name}.partial")
     # Weights hardly shrink, so the quickest level serves.
     with tarfile.open(partial, "w:gz", compresslevel=1) as tar:
@@ -58,8 +58,8 @@ def _problem(member: tarfile.TarInfo, count: int, total: int) -> str | None:
         return f"{member.name!r} leads out of the archive"
     if member.size < 0:
         return f"{member.name!r} has a negative size"
-    if count > MOST_MEMBERS:
-        return f"it has over {MOST_MEMBERS:,} members"
-    if total > MOST_BYTES:
-        return f"it expands to over {MOST_BYTES // 2**30} GiB"
+    if count > MAX_MEMBERS:
+        return f"it has over {MAX_MEMBERS:,} members"
+    if total > MAX_BYTES:
+        return f"it expands to over {MAX_BYTES // 2**30} GiB"
     return None

@@ -15,7 +15,7 @@ from remotetune.errors import ModelError
 from remotetune.recipes.messages.error_text import first_line
 from remotetune.recipes.messages.notices import notice
 
-_SECONDS_TO_ASK = 5
+_TIMEOUT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Repository:
         if self.is_local:
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        if (known := self._known(filename)) is None and not self._answers:
+        if (known := self._known(filename)) is None and not self._is_reachable:
             if needed and is_offline_mode():  # The user has said that the cache is all there is.
                 notice(f"Warning: {self.name} has no {filename} in the cache, so it goes without.")
             if not needed or is_offline_mode():
@@ -73,14 +73,14 @@ class Repository:
         return None if known is False else self._download(filename)
 
     def json(self, filename: str, *, needed: bool = True) -> dict[str, Any]:
-        """The file's table, which is empty if there is no such file."""
+        """The file's object, which is empty if there is no such file."""
         path = self.file(filename, needed=needed)
         try:
             return dict(json.loads(path.read_bytes())) if path else {}
         except (ValueError, TypeError) as error:
             raise ModelError(
-                f"{filename} of {self.name} is not a JSON table: {error}\n"
-                "  Mend it, or fetch or save it again."
+                f"{filename} of {self.name} is not a JSON object: {error}\n"
+                "  Fix it, or fetch or save it again."
             ) from None
 
     def lacks(self, filename: str) -> bool:
@@ -96,15 +96,14 @@ class Repository:
         return False
 
     def needs_token(self, filename: str) -> bool:
-        """Whether the hub refuses this file to a stranger. False if the hub cannot be asked."""
+        """Whether the hub refuses this file without a token. False if it cannot be asked."""
         return not self.is_local and self._status(filename, False) == HTTPStatus.UNAUTHORIZED
 
     def python_files(self) -> list[str]:
         """If the hub cannot be asked, those that have been fetched."""
         config = self.file("config.json")
-        names = (not self.is_local and self._listing) or (
-            os.listdir(config.parent) if config else []
-        )
+        listed = not self.is_local and self._listing
+        names = listed or (os.listdir(config.parent) if config else [])
         return sorted(name for name in names if name.endswith(".py") and "/" not in name)
 
     def loading_arguments(self) -> dict[str, Any]:
@@ -113,7 +112,7 @@ class Repository:
 
     def offline_copy(self) -> Path | None:
         """The commit's folder in the cache, if the hub does not answer."""
-        if self.is_local or self._answers:
+        if self.is_local or self._is_reachable:
             return None
         cached = map(self._known, ("config.json", "tokenizer_config.json"))
         return next((path.parent for path in cached if isinstance(path, Path)), None)
@@ -132,26 +131,25 @@ class Repository:
         from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
         from huggingface_hub.utils import tqdm
 
-        class Hidden(tqdm):  # type: ignore[misc]
+        class NoBar(tqdm):  # type: ignore[misc]
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 super().__init__(*args, **kwargs | {"disable": True})
 
         def cached() -> frozenset[str]:
-            return frozenset(
-                one.path for one in get_cached_repo_tree(self.name, revision=self.revision)
-            )
+            tree = get_cached_repo_tree(self.name, revision=self.revision)
+            return frozenset(entry.path for entry in tree)
 
         with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
             return cached()
-        if self._answers:
+        if self._is_reachable:
             with contextlib.suppress(Exception):  # A mirror may serve files and no lists.
-                how = {"allow_patterns": [], "tqdm_class": Hidden, "token": token()}
+                how = {"allow_patterns": [], "tqdm_class": NoBar, "token": token()}
                 snapshot_download(self.name, revision=self.revision, **how)
                 return cached()
         return frozenset()
 
     @functools.cached_property
-    def _answers(self) -> bool:
+    def _is_reachable(self) -> bool:
         return self._status("config.json", token()) in (HTTPStatus.OK, HTTPStatus.NOT_FOUND)
 
     def _status(self, filename: str, login: str | bool | None) -> int | None:
@@ -160,7 +158,7 @@ class Repository:
 
         try:
             url = hf_hub_url(self.name, filename, revision=self.revision)
-            get_hf_file_metadata(url, token=login, timeout=_SECONDS_TO_ASK)
+            get_hf_file_metadata(url, token=login, timeout=_TIMEOUT_SECONDS)
         except errors.HfHubHTTPError as error:
             return int(error.response.status_code)
         except Exception:  # The client passes on those of its transport.

@@ -35,20 +35,20 @@ class Bucket:
                     (path := self._path / name).parent.mkdir(parents=True, exist_ok=True)
                     partial = path.with_name(f".{path.name}.partial")
                     filesystem.get_file(f"{root}/{name}", str(partial))
-                    self._copied[name] = _stamp(partial.replace(path))
+                    self._copied[name] = _signature(partial.replace(path))
 
     def push(self, names: Iterable[str]) -> None:
         """Send those that have changed, in order."""
         with self._writing() as (filesystem, root):
             for name in names:
                 path = self._path / name
-                if self._copied.get(name) == (stamp := _stamp(path)):
+                if self._copied.get(name) == (signature := _signature(path)):
                     continue
                 if path.suffix == ".safetensors":
                     filesystem.put_file(str(path), f"{root}/{name}")
                 else:  # It may grow meanwhile, and a client that has measured it would object.
                     filesystem.pipe_file(f"{root}/{name}", path.read_bytes())
-                self._copied[name] = stamp
+                self._copied[name] = signature
 
     def remove(self, names: Iterable[str]) -> None:
         with self._writing() as (filesystem, root):
@@ -98,6 +98,6 @@ class Bucket:
         return filesystem, root.rstrip("/")
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _signature(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns

@@ -7,7 +7,6 @@ import platform
 import threading
 import time
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 import psutil
@@ -23,7 +22,7 @@ SECONDS_BETWEEN_RENEWALS = 5.0
 # A file that stays the same for this many of those is a dead run's.
 _RENEWALS_MISSED = 8
 # One this old is, too, however far the two machines' clocks are apart.
-_SECONDS_SURELY_DEAD = 600
+_STALE_SECONDS = 600
 
 
 class BucketLock:
@@ -34,7 +33,7 @@ class BucketLock:
         self._is_lost = False
         self._token = os.urandom(8).hex()
         self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def __enter__(self) -> Self:
         self.wait_until_free()
@@ -42,16 +41,14 @@ class BucketLock:
         if not self._bucket.create(NAME, self._record()) or not self._is_ours():
             raise self._taken(self._bucket.read(NAME))
         self._renewed = time.time()
-        self._guarded.before_writing = self._vouch
+        self._guarded.before_writing = self._renew_if_due
         self._thread.start()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._ending.set()
         self._thread.join()
-        with contextlib.suppress(OutputError):  # It runs out by itself.
+        with contextlib.suppress(OutputError):  # It expires by itself.
             if self._is_ours():
                 self._bucket.remove([NAME])
 
@@ -59,10 +56,10 @@ class BucketLock:
         """Refuse if a run is alive there, and clear away the file of a dead one."""
         if (first := self._bucket.read(NAME)) is None:
             return
-        if not _is_surely_dead(_holder(first)):
-            patience = _patience()
-            notice(f"Waiting up to {patience:g} s to see if another run still has this output.")
-            deadline = time.monotonic() + patience
+        if not _is_stale(_holder(first)):
+            expiry = _expiry_seconds()
+            notice(f"Waiting up to {expiry:g} s to see if another run still has this output.")
+            deadline = time.monotonic() + expiry
             while time.monotonic() < deadline:
                 time.sleep(SECONDS_BETWEEN_RENEWALS / 5)
                 if (now := self._bucket.read(NAME)) is None:
@@ -71,7 +68,7 @@ class BucketLock:
                     raise self._taken(now)
         self._bucket.remove([NAME])
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._ending.wait(SECONDS_BETWEEN_RENEWALS):
             with contextlib.suppress(OutputError):  # The bucket may be out of reach for a while.
                 self._renew()
@@ -88,9 +85,9 @@ class BucketLock:
         self._bucket.write(NAME, self._record())
         self._renewed = started
 
-    def _vouch(self) -> None:
+    def _renew_if_due(self) -> None:
         """The wall clock, unlike the monotonic one, runs while a machine is suspended."""
-        if self._is_lost or time.time() > self._renewed + _patience() / 2:
+        if self._is_lost or time.time() > self._renewed + _expiry_seconds() / 2:
             self._renew()
 
     def _is_ours(self) -> bool:
@@ -115,7 +112,7 @@ class BucketLock:
         )
 
 
-def _patience() -> float:
+def _expiry_seconds() -> float:
     return SECONDS_BETWEEN_RENEWALS * _RENEWALS_MISSED
 
 
@@ -125,14 +122,14 @@ def _holder(stored: bytes | None) -> dict[str, Any]:
     return {}
 
 
-def _is_surely_dead(holder: dict[str, Any]) -> bool:
+def _is_stale(holder: dict[str, Any]) -> bool:
     if _machine() and holder.get("machine") == _machine():
         try:
             if psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE:
                 return True
         except psutil.NoSuchProcess:
             return True
-    return bool(time.time() - holder.get("renewed", time.time()) > _SECONDS_SURELY_DEAD)
+    return bool(time.time() - holder.get("renewed", time.time()) > _STALE_SECONDS)
 
 
 def _machine() -> str | None:

@@ -59,7 +59,7 @@ class Checkpoint:
     state: TrainState
     # Under PEFT's names, or Hugging Face's when every weight is trained.
     weights: Tensors
-    # Under a weight's name and then the moment's, such as `.exp_avg`.
+    # Under a weight's name and then the state's, such as `.exp_avg`.
     optimizer: Tensors
     task: Tensors
 
@@ -85,9 +85,9 @@ class Checkpoints:
             stored = {"format_version": FORMAT_VERSION, "sha256": digests, "state": state}
             (partial / STATE).write_text(json.dumps(stored) + "\n")
             for written in (*partial.iterdir(), partial):
-                _flush(written)
+                _fsync(written)
             partial.rename(path)
-            _flush(path.parent)  # Before an older one goes.
+            _fsync(path.parent)  # Before an older one goes.
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             notice(f"Warning: cannot save the checkpoint {path}: {error}")
@@ -151,7 +151,7 @@ def _digest_of_state(state: object) -> str:
     return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

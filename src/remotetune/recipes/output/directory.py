@@ -1,4 +1,4 @@
-"""A run's output folder. Only what an unfinished try of the same run left is ever replaced."""
+"""A run's output folder. Only what an unfinished attempt of the same run left is ever replaced."""
 
 import contextlib
 import itertools
@@ -39,8 +39,8 @@ OTHER_SETTINGS = "holds a run with other settings"
 # The end of the name of a folder that we have named, as a pattern for glob.
 STAMP = "-".join("[0-9a-f]" * length for length in (8, 6, 4))
 # What a resumed run writes again.
-_REMADE = (SAMPLES, REPORT, ADAPTER, MODEL, MERGED, TENSORBOARD)
-OURS = (METRICS, *_REMADE, PROFILE, checkpoint.FOLDER, SUMMARY, CONFIG)
+_REWRITTEN = (SAMPLES, REPORT, ADAPTER, MODEL, MERGED, TENSORBOARD)
+RUN_FILES = (METRICS, *_REWRITTEN, PROFILE, checkpoint.FOLDER, SUMMARY, CONFIG)
 
 
 @dataclass(frozen=True)
@@ -82,17 +82,15 @@ class OutputFolder:
     def is_finished(self, identity: Mapping[str, Any]) -> bool:
         """Refuses a folder that the run with this identity may not write to."""
         if not os.path.exists(self.path / CONFIG):
-            taken = [name for name in OURS if os.path.exists(self.path / name)]
+            taken = [name for name in RUN_FILES if os.path.exists(self.path / name)]
             # With a pending job, they may be from a download that broke off.
             if taken and not os.path.exists(self.path / pending_job.NAME):
-                raise self.foreign(taken[0])
+                raise self.foreign_file_error(taken[0])
         else:
             self.check_same_run(identity)
             if (self.path / SUMMARY).exists():
                 return True
-        nearest = next(
-            folder for folder in (self.path, *self.path.parents) if os.path.exists(folder)
-        )
+        nearest = next(filter(os.path.exists, (self.path, *self.path.parents)))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise OutputError(
                 f"The output {self.path} cannot be written: {nearest} is not a writable folder.\n"
@@ -101,7 +99,7 @@ class OutputFolder:
         return False
 
     def lacks_merge(self, config: TuningConfig) -> bool:
-        return bool(config.merge and config.lora.rank) and not _is_whole(self.path / MERGED)
+        return bool(config.merge and config.lora.rank) and not _is_complete(self.path / MERGED)
 
     def check_no_job_is_awaited(self) -> None:
         marker = self.path / pending_job.NAME
@@ -120,9 +118,8 @@ class OutputFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
         except filelock.Timeout:
-            raise OutputError(
-                f"Another run is writing to {self.path}.\n  Choose another output."
-            ) from None
+            message = f"Another run is writing to {self.path}.\n  Choose another output."
+            raise OutputError(message) from None
         except OSError as error:
             raise OutputError(
                 f"Cannot create and lock {self.path}: {error.strerror}.\n  Choose another output, "
@@ -146,14 +143,14 @@ class OutputFolder:
             names = (self.path / f"interrupted-{number}" for number in itertools.count(1))
             aside = next(name for name in names if not name.exists())
             aside.mkdir()
-            for name in OURS:
+            for name in RUN_FILES:
                 if (self.path / name).exists():
                     (self.path / name).rename(aside / name)
             notice(f"An unfinished run's files are moved to {aside}, and training starts again.")
 
     def rewind(self, state: checkpoint.TrainState) -> None:
         """Go back to a checkpoint. The steps after it are taken and logged again."""
-        for name in _REMADE:
+        for name in _REWRITTEN:
             if (self.path / name).is_dir():
                 shutil.rmtree(self.path / name)
             (self.path / name).unlink(missing_ok=True)
@@ -178,7 +175,7 @@ class OutputFolder:
             file.write(json.dumps(line) + "\n")
 
     @contextlib.contextmanager
-    def explaining_a_full_disk(self) -> Iterator[None]:
+    def explaining_full_disk(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -211,7 +208,7 @@ class OutputFolder:
             version = stored["format_version"]
             theirs = stored["identity"] if version <= FORMAT_VERSION else None
         except (OSError, ValueError, KeyError, TypeError):
-            raise self.foreign(CONFIG) from None
+            raise self.foreign_file_error(CONFIG) from None
         if theirs is None:
             raise OutputError(
                 f"{self.location} is in format {version}, and this remotetune reads formats up to "
@@ -223,9 +220,7 @@ class OutputFolder:
         """`found` are the differences between the folder's run and the one with this identity."""
         if not found:
             return
-        listed = "".join(
-            f"\n    {k}: {old!r} there, {new!r} now" for k, (old, new) in found.items()
-        )
+        lines = "".join(f"\n    {k}: {old!r} there, {new!r} now" for k, (old, new) in found.items())
         remedy = "To train its adapter further, also pass that as model.adapter."
         if found.keys() & {"model.files", "model.weights"} and "model.name" not in found:
             remedy = (
@@ -233,18 +228,17 @@ class OutputFolder:
                 "adapter on them on purpose, set model.check_base to false where you use it."
             )
         raise OutputError(
-            f"{self.location} {OTHER_SETTINGS}:{listed}\n  Choose another output. {remedy}"
+            f"{self.location} {OTHER_SETTINGS}:{lines}\n  Choose another output. {remedy}"
         )
 
-    def foreign(self, name: str) -> OutputError:
+    def foreign_file_error(self, name: str) -> OutputError:
         return OutputError(
             f"{self.location} holds a {name} that is not from a run of ours, and would be "
-            "overwritten.\n"
-            "  Choose another output."
+            "overwritten.\n  Choose another output."
         )
 
 
-def _is_whole(model: Path) -> bool:
+def _is_complete(model: Path) -> bool:
     names = {CONFIG, "tokenizer_config.json", "model.safetensors"}
     with contextlib.suppress(OSError, ValueError, KeyError):
         index = json.loads((model / "model.safetensors.index.json").read_bytes())

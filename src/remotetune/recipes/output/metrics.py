@@ -1,4 +1,4 @@
-"""A run's metrics, and their words and curves, which are the same wherever they are shown."""
+"""A run's metrics, and their labels and curves, which are the same wherever they are shown."""
 
 import itertools
 import math
@@ -52,7 +52,5 @@ def curves(history: Sequence[Metrics], metrics: Mapping[str, Any]) -> Curves:
         "Eval accuracy": of("eval_accuracy"),
         "Learning rate": of("learning_rate"),
         "Gradient norm": of("grad_norm"),
-        "Seconds per step, with any evaluation": {
-            step: end - start for (_, start), (step, end) in ends
-        },
+        "Seconds per step, with any evaluation": {n: end - start for (_, start), (n, end) in ends},
     }

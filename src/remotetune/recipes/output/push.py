@@ -14,10 +14,16 @@ from remotetune.recipes.output.result import ADAPTER, MODEL, TuningResult
 
 @quietly
 def push(folder: str | os.PathLike[str], repository: str, *, private: bool = True) -> str:
-    """Upload a folder in one commit, and return the repository's URL.
+    """Upload an adapter or a model to the Hugging Face Hub in one commit, and return its URL.
 
-    Of a run's output folder, only the adapter or the model goes. `private` applies to a
-    repository that does not exist yet.
+    Args:
+        folder: An adapter, a model, or a run's output, of which only the adapter or model goes.
+        repository: The name on the Hub, as `owner/name`.
+        private: Applies to a repository that does not exist yet.
+
+    Raises:
+        ConfigError: There is neither `HF_TOKEN` nor a login, or the name is not valid.
+        OutputError: The folder holds no adapter or model, or the upload failed.
     """
     from huggingface_hub import HfApi
 

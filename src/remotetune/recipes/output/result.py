@@ -23,7 +23,14 @@ class Sample:
 
 @dataclass(frozen=True)
 class TuningResult:
-    """A finished run. `metrics` is summary.json, and `history` is metrics.jsonl."""
+    """A finished run.
+
+    Attributes:
+        output: The run's folder on this machine.
+        metrics: The contents of `summary.json`, such as `eval_loss`.
+        history: The lines of `metrics.jsonl`, one for each step.
+        samples: The model's answers to a few prompts, before and after tuning.
+    """
 
     __module__ = "remotetune"
 

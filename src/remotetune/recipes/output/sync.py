@@ -12,10 +12,10 @@ from remotetune.errors import OutputError
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output import checkpoint, directory
 from remotetune.recipes.output.bucket import Bucket
-from remotetune.recipes.output.directory import CONFIG, MERGED, OURS, SUMMARY, OutputFolder
+from remotetune.recipes.output.directory import CONFIG, MERGED, RUN_FILES, SUMMARY, OutputFolder
 
 # A later call may add the merged model to a finished run, so that has a last file of its own.
-_WHOLE_MERGE = f"{MERGED}/config.json"
+_MERGE_MARKER = f"{MERGED}/config.json"
 
 
 def fetch(folder: OutputFolder, identity: Mapping[str, Any], *, checkpoints: bool) -> None:
@@ -23,10 +23,10 @@ def fetch(folder: OutputFolder, identity: Mapping[str, Any], *, checkpoints: boo
     if not folder.bucket or not (names := _in_bucket(folder, identity)):
         return
     saved = [name for name in names if name.startswith(f"{checkpoint.FOLDER}/")]
-    if _WHOLE_MERGE not in names:  # Its upload broke off.
+    if _MERGE_MARKER not in names:  # Its upload broke off.
         names = [name for name in names if not name.startswith(f"{MERGED}/")]
     if SUMMARY in names:
-        folder.bucket.pull(sorted(set(names) - set(saved), key=_in_order))
+        folder.bucket.pull(sorted(set(names) - set(saved), key=_upload_order))
     elif checkpoints:
         whole = [name for name in saved if f"{os.path.dirname(name)}/{checkpoint.STATE}" in saved]
         folder.bucket.pull([CONFIG, *whole])
@@ -36,7 +36,7 @@ def publish(folder: OutputFolder) -> None:
     """Bring the bucket up to date, apart from its checkpoints."""
     if not folder.bucket:
         return
-    tops = {*OURS, "wandb"} - {checkpoint.FOLDER}
+    tops = {*RUN_FILES, "wandb"} - {checkpoint.FOLDER}
     files = (path for top in tops for path in (folder.path / top, *(folder.path / top).rglob("*")))
     names = [
         name
@@ -46,7 +46,7 @@ def publish(folder: OutputFolder) -> None:
     try:
         # A resumed run writes its events anew.
         stale = {x for x in folder.bucket.names() if x.startswith(f"{directory.TENSORBOARD}/")}
-        folder.bucket.push(sorted(names, key=_in_order))
+        folder.bucket.push(sorted(names, key=_upload_order))
         folder.bucket.remove(stale.difference(names))
     except OutputError as error:
         raise OutputError(f"{error}\n  The run's files are kept in {folder.path}.") from None
@@ -55,7 +55,7 @@ def publish(folder: OutputFolder) -> None:
 def publish_checkpoint(folder: OutputFolder, path: Path) -> None:
     assert folder.bucket
     names = (file.relative_to(folder.path).as_posix() for file in path.iterdir())
-    folder.bucket.push(sorted(names, key=_in_order))
+    folder.bucket.push(sorted(names, key=_upload_order))
 
 
 def prune(folder: OutputFolder, newest: int, keep: int) -> None:
@@ -70,7 +70,7 @@ def prune(folder: OutputFolder, newest: int, keep: int) -> None:
     whole = {step for name, step in steps.items() if name.endswith(f"/{checkpoint.STATE}")}
     kept = sorted(step for step in whole if step <= newest)[-keep:]
     stale = (name for name, step in steps.items() if step not in kept)
-    folder.bucket.remove(sorted(stale, key=_in_order, reverse=True))
+    folder.bucket.remove(sorted(stale, key=_upload_order, reverse=True))
 
 
 def try_publishing(folder: OutputFolder) -> None:
@@ -80,7 +80,7 @@ def try_publishing(folder: OutputFolder) -> None:
         notice(f"Warning: {error}")
 
 
-def check_room(folder: OutputFolder, identity: Mapping[str, Any]) -> None:
+def check_output(folder: OutputFolder, identity: Mapping[str, Any]) -> None:
     """As `fetch` and `OutputFolder.check` refuse, without bringing anything here."""
     if SUMMARY in _in_bucket(folder, identity) or folder.is_finished(identity):
         notice(f"{folder.location} holds this run, finished. It would not be trained again.")
@@ -112,9 +112,9 @@ def _in_bucket(folder: OutputFolder, identity: Mapping[str, Any]) -> list[str]:
     """This run's files there."""
     if not folder.bucket:
         return []
-    names = [name for name in folder.bucket.names() if name.partition("/")[0] in OURS]
+    names = [name for name in folder.bucket.names() if name.partition("/")[0] in RUN_FILES]
     if names and CONFIG not in names:
-        raise folder.foreign(names[0].partition("/")[0])
+        raise folder.foreign_file_error(names[0].partition("/")[0])
     if names:
         with _with_config(folder.bucket) as copy:
             copy.check_same_run(identity)
@@ -123,14 +123,14 @@ def _in_bucket(folder: OutputFolder, identity: Mapping[str, Any]) -> list[str]:
 
 @contextlib.contextmanager
 def _with_config(source: Bucket) -> Iterator[OutputFolder]:
-    """A passing copy of the bucket that has its config.json alone."""
-    with tempfile.TemporaryDirectory() as scratch:
-        bucket = Bucket(source.url, Path(scratch))
+    """A temporary copy of the bucket that has its config.json alone."""
+    with tempfile.TemporaryDirectory() as tmp:
+        bucket = Bucket(source.url, Path(tmp))
         bucket.pull([CONFIG])
-        yield OutputFolder(Path(scratch), bucket)
+        yield OutputFolder(Path(tmp), bucket)
 
 
-def _in_order(name: str) -> tuple[int, str]:
-    """A bucket has no renaming, so what vouches for other files goes after them."""
-    places = {CONFIG: 0, _WHOLE_MERGE: 2, SUMMARY: 3}
+def _upload_order(name: str) -> tuple[int, str]:
+    """A bucket has no renaming, so a file that marks others as complete goes after them."""
+    places = {CONFIG: 0, _MERGE_MARKER: 2, SUMMARY: 3}
     return places.get(name, 2 if name.endswith(f"/{checkpoint.STATE}") else 1), name

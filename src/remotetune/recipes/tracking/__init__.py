@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from types import TracebackType
 from typing import Any, Self
@@ -39,14 +40,14 @@ def check_installed(names: Iterable[TrackerName]) -> None:
         raise missing_extra(",".join(missing), f"Tracking with {' and '.join(missing)}")
 
 
-class Trackers:
+class Trackers(AbstractContextManager["Trackers"]):
     def __init__(
         self,
         config: TuningConfig,
         settings: Mapping[str, Any],
         state: TrainState,
         folder: OutputFolder,
-        process_group: ProcessGroup,
+        group: ProcessGroup,
     ) -> None:
         """`settings` is what config.json holds."""
         place = folder.location if folder.bucket else config.output or folder.location
@@ -54,21 +55,15 @@ class Trackers:
         run = TrackedRun(state.run_id, title, folder.path, config, settings, state.step)
         self._result: TuningResult | None = None
         self._backgrounds = []
+        before = [{"step": 0, **state.scores_before}] if state.scores_before else []
         for name in dict.fromkeys(config.track):
             for variable, value in user_env_vars().items():  # The clients do not read .env.
                 if variable.startswith(f"{name.upper()}_") and value:
                     os.environ.setdefault(variable, value)
-            if tracker := _create(name, run, process_group):
-                self._backgrounds.append(
-                    BackgroundTracker(name, tracker, _opening(state) + state.history)
-                )
+            if tracker := _create(name, run, group):
+                self._backgrounds.append(BackgroundTracker(name, tracker, before + state.history))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         for background in self._backgrounds:
             background.end(self._result)
         for background in self._backgrounds:
@@ -83,19 +78,15 @@ class Trackers:
         self._result = result
 
 
-def _create(name: TrackerName, run: TrackedRun, process_group: ProcessGroup) -> Tracker | None:
+def _create(name: TrackerName, run: TrackedRun, group: ProcessGroup) -> Tracker | None:
     reasons = {"wandb": wandb.why_off(), "mlflow": mlflow.why_off(run.config.mlflow)}
     if reason := reasons.get(name):
         notice(f"{name} is off: {reason}.")
         return None
-    if name == "mlflow" and process_group.is_main:
+    if name == "mlflow" and group.is_main:
         return mlflow.Mlflow(run)
     if name == "mlflow" and run.config.mlflow.system_metrics and local_rank_and_size()[0] == 0:
-        return mlflow.HostMonitor(run, process_group.rank // local_rank_and_size()[1])
-    if not process_group.is_main:
+        return mlflow.HostMonitor(run, group.rank // local_rank_and_size()[1])
+    if not group.is_main:
         return None
     return wandb.Wandb(run) if name == "wandb" else tensorboard.TensorBoard(run)
-
-
-def _opening(state: TrainState) -> list[Metrics]:
-    return [{"step": 0, **state.scores_before}] if state.scores_before else []

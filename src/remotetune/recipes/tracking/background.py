@@ -15,7 +15,7 @@ SECONDS_BETWEEN_TRIES = 30.0
 SECONDS_FOR_METRICS = 30.0
 SECONDS_FOR_CLOSING = 1800.0
 
-_LINES_AT_ONCE = 50
+_BATCH_LINES = 50
 
 
 class BackgroundTracker:
@@ -26,18 +26,18 @@ class BackgroundTracker:
         self._result: TuningResult | None = None
         self._deadline = 0.0
         self._has_warned = False
-        self._news, self._ending, self._delivered = (threading.Event() for _ in range(3))
+        self._changed, self._ending, self._delivered = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
     def add(self, line: Metrics) -> None:
         self._lines.append(line)
-        self._news.set()
+        self._changed.set()
 
     def end(self, result: TuningResult | None) -> None:
         self._result, self._deadline = result, time.monotonic() + SECONDS_FOR_METRICS
         self._ending.set()
-        self._news.set()
+        self._changed.set()
 
     def wait(self) -> None:
         if self._delivered.wait(max(0, self._deadline - time.monotonic())):
@@ -68,16 +68,16 @@ class BackgroundTracker:
         last = self._tracker.open()
         sent = sum(line["step"] <= last for line in list(self._lines))
         while True:
-            self._news.clear()
+            self._changed.clear()
             is_ending = self._ending.is_set()
-            while lines := self._lines[sent : sent + _LINES_AT_ONCE]:
+            while lines := self._lines[sent : sent + _BATCH_LINES]:
                 # A resumed run repeats the steps after its checkpoint, which the tracker may have.
                 if fresh := [line for line in lines if line["step"] > last]:
                     self._tracker.log(fresh)
                 sent += len(lines)
             if is_ending:
                 return
-            self._news.wait()
+            self._changed.wait()
 
     def _warn(self, problem: object) -> None:
         if not self._has_warned:

@@ -30,12 +30,11 @@ def for_job(config: TuningConfig, *, is_here: bool) -> MlflowConfig:
     if not uri or not (found := _FILE_STORE.fullmatch(uri)):
         return config.mlflow
     if not is_here:
-        notice(
-            f"Warning: MLflow's {uri} is a path on the job's host. Name a server to see it here."
-        )
+        remedy = "Name a server to see it here."
+        notice(f"Warning: MLflow's {uri} is a path on the job's host. {remedy}")
         return config.mlflow
-    anchored = f"{found[1] or ''}{os.path.abspath(found[2])}"
-    return config.mlflow.model_copy(update={"tracking_uri": anchored})
+    absolute = f"{found[1] or ''}{os.path.abspath(found[2])}"
+    return config.mlflow.model_copy(update={"tracking_uri": absolute})
 
 
 def _uri(settings: MlflowConfig) -> str | None:
@@ -49,9 +48,8 @@ class HostMonitor:
         self._run = run
         self._rank = rank
         self._settings = run.config.mlflow
-        self._experiment = (
-            self._settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "remotetune"
-        )
+        named = self._settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        self._experiment = named or "remotetune"
         self._client: Any = None
         self._monitor: Any = None
 
@@ -112,26 +110,20 @@ class Mlflow(HostMonitor):
         from mlflow.entities import Param
 
         self._connect()
-        client = self._client
+        client, run = self._client, self._run
         if found := self._find():
             client.update_run(found.info.run_id, "RUNNING")
         else:
             known = client.get_experiment_by_name(self._experiment)
             experiment = known.experiment_id if known else self._create_experiment()
-            found = client.create_run(
-                experiment, tags={_ID_TAG: self._run.id}, run_name=self._run.name
-            )
+            found = client.create_run(experiment, tags={_ID_TAG: run.id}, run_name=run.name)
         self._id = found.info.run_id
         if not found.data.params:  # They cannot be changed, and a resume may be on other hardware.
-            parameters = [
-                Param(key, str(value)[:500]) for key, value in self._run.parameters.items()
-            ]
-            client.log_batch(self._id, params=parameters)
+            params = [Param(key, str(value)[:500]) for key, value in run.parameters.items()]
+            client.log_batch(self._id, params=params)
         if self._settings.system_metrics:
             self._watch(self._id)
-        logged = (
-            client.get_metric_history(self._id, key) for key in ("learning_rate", "eval_loss")
-        )
+        logged = (client.get_metric_history(self._id, k) for k in ("learning_rate", "eval_loss"))
         return max((metric.step for history in logged for metric in history), default=-1)
 
     def log(self, lines: Sequence[Metrics]) -> None:
@@ -150,12 +142,8 @@ class Mlflow(HostMonitor):
         try:
             if result:
                 last = result.history[-1]
-                self.log(
-                    [
-                        {k: v for k, v in result.metrics.items() if k not in last}
-                        | {"step": last["step"]}
-                    ]
-                )
+                summary = {k: v for k, v in result.metrics.items() if k not in last}
+                self.log([summary | {"step": last["step"]}])
             if result and self._settings.register_as:
                 self._register(self._settings.register_as, result)
         finally:
@@ -173,9 +161,8 @@ class Mlflow(HostMonitor):
         from mlflow.exceptions import MlflowException
 
         merged = result.output / MERGED
-        self._client.log_artifacts(
-            self._id, str(merged if merged.is_dir() else result.adapter), "model"
-        )
+        weights = merged if merged.is_dir() else result.adapter
+        self._client.log_artifacts(self._id, str(weights), "model")
         try:
             self._client.create_registered_model(name)
         except MlflowException as error:

@@ -19,18 +19,14 @@ _SECONDS_TO_FINISH = 60
 
 
 def why_off() -> str | None:
-    variables = user_env_vars()
-    if variables.get("WANDB_MODE") == "disabled":
+    env = user_env_vars()
+    if env.get("WANDB_MODE") == "disabled":
         return "WANDB_MODE is disabled"
-    if (
-        _is_offline()
-        or variables.get("WANDB_API_KEY")
-        or variables.get("WANDB_IDENTITY_TOKEN_FILE")
-    ):
+    if _is_offline() or env.get("WANDB_API_KEY") or env.get("WANDB_IDENTITY_TOKEN_FILE"):
         return None
-    host = urlsplit(variables.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
+    host = urlsplit(env.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
     with contextlib.suppress(OSError, netrc.NetrcParseError):  # Where `wandb login` keeps the key.
-        if netrc.netrc(variables.get("NETRC")).hosts.get(host):
+        if netrc.netrc(env.get("NETRC")).hosts.get(host):
             return None
     return "WANDB_API_KEY is not set"
 

@@ -26,14 +26,14 @@ from remotetune.recipes.training.model_card import model_card
 
 
 def save_weights(run: RunSpec, loop: Loop, notes: Notes, folder: OutputFolder) -> None:
-    """Every process hands over its parts, and the first writes."""
-    engine, process_group = loop.engine, loop.microbatcher.process_group
+    """Every rank gathers its shards, and the main rank writes."""
+    engine, group = loop.engine, loop.microbatcher.process_group
     path = folder.path / _weights_folder(engine)
     if engine.initial:
         trained = engine.trainable_state()
-    elif process_group.size == 1:
+    elif group.size == 1:
         when_there_is_room(lambda: engine.save_model(path), notice)
-    else:  # The others could not know that they are to hand theirs over again.
+    else:  # The others could not know that they have to gather theirs again.
         engine.save_model(path)
 
     def write() -> None:
@@ -49,7 +49,7 @@ def save_weights(run: RunSpec, loop: Loop, notes: Notes, folder: OutputFolder) -
         run.model.tokenizer.save_pretrained(path)
         notes.write(path)
 
-    if process_group.is_main:
+    if group.is_main:
         when_there_is_room(write, notice)
 
 
@@ -86,8 +86,8 @@ def merge(run: RunSpec, folder: OutputFolder) -> None:
         return
     adapter = Repository(str(folder.path / ADAPTER), None)
     model = run.at_revision(folder.read(directory.CONFIG)["model"]["revision"]).model
-    for torn in folder.path.glob(f".{directory.MERGED}.*"):  # From a try that was killed.
-        shutil.rmtree(torn, ignore_errors=True)
+    for partial in folder.path.glob(f".{directory.MERGED}.*"):  # From an attempt that was killed.
+        shutil.rmtree(partial, ignore_errors=True)
 
     def write() -> None:
         whole = folder.path / f".{directory.MERGED}.whole" if merged.exists() else merged

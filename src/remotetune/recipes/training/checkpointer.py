@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from remotetune.env_vars import JOB_OUTPUT
@@ -22,7 +21,7 @@ from remotetune.recipes.output import sync
 from remotetune.recipes.output.checkpoint import Checkpoint, TrainState, step_of
 from remotetune.recipes.output.directory import OutputFolder
 
-_BY_DEFAULT = "10m"
+_DEFAULT_INTERVAL = "10m"
 # Sampling and merging follow the last step, and a stop there should not cost more than this.
 SECONDS_AT_RISK_AT_THE_END = 60.0
 
@@ -36,20 +35,20 @@ class Checkpointer:
         state: TrainState,
         snapshot: Callable[[], Checkpoint],
         config: TuningConfig,
-        process_group: ProcessGroup,
+        group: ProcessGroup,
     ) -> None:
-        """Every process has to call `snapshot`, and the first gets the tensors."""
+        """Every rank has to call `snapshot`, and the main rank gets the tensors."""
         settings = config.train
         self._folder = folder
         # A job's next call gets another folder, unless it is `run_tuning`'s, which brings this one.
         job = Path(os.environ.get(JOB_OUTPUT, "")).parent
         is_its_own = not config.output or OutputFolder.of(config).path == folder.path
-        self._goes_with_job = JOB_OUTPUT in os.environ and is_its_own and job in folder.path.parents
+        self._is_job_folder = JOB_OUTPUT in os.environ and is_its_own and job in folder.path.parents
         self._state = state
         self._snapshot = snapshot
-        self._every = _BY_DEFAULT if settings.save_every is None else settings.save_every
+        self._every = _DEFAULT_INTERVAL if settings.save_every is None else settings.save_every
         self._keep = settings.keep
-        self._process_group = process_group
+        self._group = group
         self._saved_at = time.monotonic()
         self._lock = threading.Lock()
         # The checkpoint that is next to go to the bucket, and the one that is on its way.
@@ -63,26 +62,24 @@ class Checkpointer:
                 sync.prune(self._folder, self._state.step, self._keep)
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         is_stopped = isinstance(error, Stopped)
         if is_stopped:
             self.save()
         if uploader := self._uploader:
             uploader.join()
         if is_stopped:
-            self._report_the_stop()
+            self._report_stop()
         elif error is None and self._folder.bucket:
             # Those that were overtaken while another was on its way.
             for path in reversed(self._folder.checkpoints.newest_first()):
                 self._send(path)
         if is_stopped or error is None:
-            # The others go on putting off SIGTERM meanwhile. The end of one would end them all.
-            self._process_group.broadcast(None)
+            # The others keep deferring SIGTERM meanwhile. The end of one would end them all.
+            self._group.broadcast(None)
 
     def is_due(self, schedule: Schedule) -> bool:
-        """After a step. The first process's clock decides for all."""
+        """After a step. The main rank's clock decides for all."""
         step = self._state.step
         if schedule.is_due(self._every, step):
             return True
@@ -91,15 +88,13 @@ class Checkpointer:
             seconds = min(SECONDS_AT_RISK_AT_THE_END, math.inf if seconds is None else seconds)
         if seconds is None:
             return False
-        return self._process_group.any(
-            self._process_group.is_main and time.monotonic() >= self._saved_at + seconds
-        )
+        return self._group.any(self._group.is_main and time.monotonic() >= self._saved_at + seconds)
 
     def save(self) -> None:
-        if self._process_group.broadcast(self._is_saved()):
+        if self._group.broadcast(self._is_saved()):
             return
         checkpoint, checkpoints = self._snapshot(), self._folder.checkpoints
-        if self._process_group.is_main and checkpoints.save(checkpoint):
+        if self._group.is_main and checkpoints.save(checkpoint):
             with self._lock:
                 checkpoints.prune(self._keep, spared=self._sending)
                 if self._folder.bucket:
@@ -109,14 +104,13 @@ class Checkpointer:
                         self._uploader.start()
         self._saved_at = time.monotonic()
 
-    def _report_the_stop(self) -> None:
+    def _report_stop(self) -> None:
         folder = self._folder
+        newest = folder.checkpoints.newest_first()
         # Sent again only if its upload has failed.
-        if self._is_saved() and (
-            not folder.bucket or self._send(folder.checkpoints.newest_first()[0])
-        ):
+        if self._is_saved() and (not folder.bucket or self._send(newest[0])):
             way = "The same call goes on from there."
-            if self._goes_with_job and not folder.bucket:
+            if self._is_job_folder and not folder.bucket:
                 way = "A retry of the job goes on from there, as does a call with that output."
             notice(f"Stopped by SIGTERM, and saved after step {self._state.step}. {way}")
 

@@ -1,4 +1,4 @@
-"""Finds the folder in which an earlier try of the same call has worked."""
+"""Finds the folder in which an earlier attempt of the same call has worked."""
 
 import contextlib
 import glob
@@ -12,29 +12,29 @@ from remotetune import pending_job, urls
 from remotetune.env_vars import job_work_folders, rank_and_world_size
 from remotetune.errors import OutputError
 from remotetune.recipes.config.sections import ON_HOST
-from remotetune.recipes.output.directory import CONFIG, OURS, STAMP, SUMMARY, OutputFolder
+from remotetune.recipes.output.directory import CONFIG, RUN_FILES, STAMP, SUMMARY, OutputFolder
 from remotetune.recipes.output.run_identity import differences
 from remotetune.recipes.planning.run_spec import RunSpec
 
 # A run that is tried on other hardware is a new one, unless its output is named.
-_PLACE = ("target", "accelerator", "device")
+_HARDWARE_KEYS = ("target", "accelerator", "device")
 # The folders that the recipes of this process have had.
 _used: set[Path] = set()
 
 
 def for_recipe(run: RunSpec, new: OutputFolder) -> OutputFolder:
-    """The folder to go on in, or else `new`."""
-    if new.bucket or rank_and_world_size()[0]:  # The first process alone has the output.
+    """The folder to resume in, or else `new`."""
+    if new.bucket or rank_and_world_size()[0]:  # The main rank alone has the output.
         return new
     if run.config.output:
         _take_from_earlier_attempt(new.path)
         return new
-    folder = next((each for each in like(new) if _can_go_on(run, each)), new)
+    folder = next((each for each in siblings(new) if _can_resume(run, each)), new)
     _used.add(folder.path)
     return folder
 
 
-def like(new: OutputFolder) -> Iterator[OutputFolder]:
+def siblings(new: OutputFolder) -> Iterator[OutputFolder]:
     """The folders that earlier calls were given in place of `new`, oldest first."""
     stem = new.path.name.rsplit("-", 3)[0]
     for path in sorted(new.path.parent.glob(f"{glob.escape(stem)}-{STAMP}")):
@@ -44,7 +44,7 @@ def like(new: OutputFolder) -> Iterator[OutputFolder]:
 def first_free(
     folders: Iterable[OutputFolder], new: OutputFolder, held: contextlib.ExitStack
 ) -> OutputFolder:
-    """The first that no other call is at work on, or else `new`. `held` gets the claim on it."""
+    """The first that no other call has locked, or else `new`. `held` gets its lock."""
     for folder in folders:
         with contextlib.suppress(OutputError):
             held.enter_context(folder.claimed())
@@ -57,7 +57,7 @@ def call_of(run: RunSpec) -> dict[str, Any]:
     """As much of a config.json as `is_same_call` reads."""
     config = run.config
     return {
-        **{key: getattr(config, key) for key in _PLACE},
+        **{key: getattr(config, key) for key in _HARDWARE_KEYS},
         "engine": run.engine,
         "output": _url(config.output),
         "data": {"path": _on_host(config.data.path)},
@@ -68,7 +68,7 @@ def call_of(run: RunSpec) -> dict[str, Any]:
 def is_same_call(run: RunSpec, stored: Mapping[str, Any]) -> bool:
     config = run.config
     return (
-        all(stored[key] == getattr(config, key) for key in _PLACE)
+        all(stored[key] == getattr(config, key) for key in _HARDWARE_KEYS)
         and config.engine in ("auto", stored["engine"])
         and _url(stored["output"]) == _url(config.output)
         and _on_host(stored["data"]["path"]) == _on_host(config.data.path)
@@ -76,8 +76,8 @@ def is_same_call(run: RunSpec, stored: Mapping[str, Any]) -> bool:
     )
 
 
-def holds_stopped(run: RunSpec, folder: OutputFolder) -> bool:
-    """Whether this run has left something to go on from there."""
+def is_resumable(run: RunSpec, folder: OutputFolder) -> bool:
+    """Whether this run has left something to resume from there."""
     if (folder.path / SUMMARY).exists():
         is_stopped = folder.lacks_merge(run.config)
     else:
@@ -85,11 +85,11 @@ def holds_stopped(run: RunSpec, folder: OutputFolder) -> bool:
     return is_stopped and _holds(run, folder)
 
 
-def _can_go_on(run: RunSpec, folder: OutputFolder) -> bool:
+def _can_resume(run: RunSpec, folder: OutputFolder) -> bool:
     # A job's new attempt calls its recipes again, also those that had finished.
     was_finished = len(job_work_folders()) > 1 and folder.path not in _used and _holds(run, folder)
     is_pending = (folder.path / pending_job.NAME).exists()
-    if is_pending or not (was_finished or holds_stopped(run, folder)):
+    if is_pending or not (was_finished or is_resumable(run, folder)):
         return False
     with contextlib.suppress(OutputError), folder.claimed():
         return True
@@ -110,7 +110,7 @@ def _take_from_earlier_attempt(path: Path) -> None:
         left = (top / path.relative_to(current) for top in earlier)
         if found := next((each for each in left if (each / CONFIG).exists()), None):
             os.makedirs(path, exist_ok=True)
-            for name in OURS:  # The config.json is last.
+            for name in RUN_FILES:  # The config.json is last.
                 if (found / name).exists() and not (path / name).exists():
                     shutil.move(found / name, path / name)
 

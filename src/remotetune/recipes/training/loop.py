@@ -25,7 +25,7 @@ from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.checkpointer import Checkpointer
 from remotetune.recipes.training.progress import Progress
 
-MOST_SKIPS_IN_A_ROW = 10
+MAX_SKIPS_IN_A_ROW = 10
 # float16 gradients are scaled up so that they do not round to zero.
 LARGEST_LOSS_SCALE = 2.0**16
 STEPS_BETWEEN_DOUBLINGS = 200
@@ -52,11 +52,7 @@ class Loop:
         return itertools.islice(order, start, min(stop, self.schedule.steps))
 
     def run(
-        self,
-        state: TrainState,
-        record: Callable[[Metrics], None],
-        saver: Checkpointer,
-        traces: Path,
+        self, state: TrainState, log: Callable[[Metrics], None], saver: Checkpointer, traces: Path
     ) -> None:
         """Take the steps that `state` has not, and keep it up to date."""
         settings, schedule = self.config.train, self.schedule
@@ -77,21 +73,21 @@ class Loop:
                     line = self._step(step, batch, state)
                     state.busy_seconds += time.monotonic() - step_started
                 state.tokens += sum(example.tokens for example in batch.examples)
-                # The weights have changed, so the step counts even if its evaluation is broken off.
+                # The weights have changed, so the step counts even if its evaluation is interrupted.
                 state.history.append(line)
                 line["elapsed"] = time.monotonic() - started
                 self.evaluate_if_due(state)
                 line["elapsed"] = time.monotonic() - started
-                record(line)
+                log(line)
                 self.progress.stepped(state)
 
-                recent = state.history[-MOST_SKIPS_IN_A_ROW:]
-                if sum("skipped" in line for line in recent) == MOST_SKIPS_IN_A_ROW:
-                    raise _diverged(f"{MOST_SKIPS_IN_A_ROW} steps in a row, up to step {step}")
+                recent = state.history[-MAX_SKIPS_IN_A_ROW:]
+                if sum("skipped" in line for line in recent) == MAX_SKIPS_IN_A_ROW:
+                    raise _diverged(f"{MAX_SKIPS_IN_A_ROW} steps in a row, up to step {step}")
                 if saver.is_due(schedule):
-                    self.progress.phase("saving", in_passing=True)
+                    self.progress.phase("saving", silent=True)
                     saver.save()
-                    self.progress.phase(TRAINING, in_passing=True)
+                    self.progress.phase(TRAINING, silent=True)
                 self.microbatcher.stop.check()
         if 2 * len(state.losses) < state.step:
             raise _diverged(f"{state.step - len(state.losses)} of {state.step} steps")
@@ -103,7 +99,7 @@ class Loop:
         schedule, step = self.schedule, state.step
         is_due = step == schedule.steps or schedule.is_due(self.config.train.eval_every, step)
         if step and is_due and "eval_loss" not in state.history[-1]:
-            self.progress.phase("evaluating", in_passing=True)
+            self.progress.phase("evaluating", silent=True)
             state.history[-1] |= finite(self.task.evaluate(self.engine, self.microbatcher))
 
     def _prefetched(self, start: int, reader: ThreadPoolExecutor) -> Iterator[Step]:
@@ -122,19 +118,17 @@ class Loop:
         if engine.dtype == "float16":
             growth = 2 if step % STEPS_BETWEEN_DOUBLINGS == 0 else 1
             scale = min((state.loss_scale or LARGEST_LOSS_SCALE) * growth, LARGEST_LOSS_SCALE)
-        scores, norm = self._gradient(step, batch, scale)
+        metrics, norm = self._gradient(step, batch, scale)
         # An overflow costs another try and not the step, so the curve is that of float32.
-        while scale > 1 and math.isfinite(scores["loss"]) and not math.isfinite(norm):
+        while scale > 1 and math.isfinite(metrics["loss"]) and not math.isfinite(norm):
             engine.discard_gradient()
             scale /= 2
-            scores, norm = self._gradient(step, batch, scale)
-        line: Metrics = {
-            "step": step,
-            **finite(scores | {"learning_rate": rate, "grad_norm": norm}),
-        }
+            metrics, norm = self._gradient(step, batch, scale)
+        line: Metrics = {"step": step}
+        line |= finite(metrics | {"learning_rate": rate, "grad_norm": norm})
         if engine.dtype == "float16":
             line["loss_scale"] = scale
-        if math.isfinite(scores["loss"] + norm):
+        if math.isfinite(metrics["loss"] + norm):
             # A skipped step says nothing of the scale, since none would have served.
             state.loss_scale = line.get("loss_scale")
             limit = self.config.train.max_grad_norm or math.inf
@@ -148,8 +142,8 @@ class Loop:
         # Drawn from the step, so that a resumed run needs no stored random state.
         entropy = np.random.SeedSequence([self.config.seed, step])
         self.engine.seed_dropout(int(entropy.generate_state(1)[0]) >> 1)
-        scores = self.task.accumulate(self.engine, self.microbatcher, batch, scale)
-        return scores, self.engine.gradient_norm() / scale
+        metrics = self.task.accumulate(self.engine, self.microbatcher, batch, scale)
+        return metrics, self.engine.gradient_norm() / scale
 
 
 def _diverged(when: str) -> TrainingError:

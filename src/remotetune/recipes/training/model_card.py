@@ -65,9 +65,8 @@ def _loading(run: RunSpec, notes: Notes, dtype: str) -> list[str]:
     if not run.labels:
         names.append("GenerationConfig")
         owner = "model.get_base_model()" if is_adapter else "model"
-        afterwards = [
-            f"{owner}.generation_config = GenerationConfig()  # greedy, with no penalties"
-        ]
+        greedy = "GenerationConfig()  # greedy, with no penalties"
+        afterwards = [f"{owner}.generation_config = {greedy}"]
     elif is_adapter:
         arguments.append(f"id2label={dict(enumerate(run.labels))!r}")
         pad = run.model.tokenizer.pad_token_id
@@ -104,9 +103,8 @@ def _answering(encoder: ChatEncoder, notes: Notes) -> list[str]:
         # The question may have the system prompt joined to it.
         messages = repr(list(map(template.dialect.spelled, asked)))
         messages = messages.replace(f"'{QUESTION}'", "prompt")
-        messages = messages.replace(f"{QUESTION}'", "' + prompt").replace(
-            f'{QUESTION}"', '" + prompt'
-        )
+        for quote in "'\"":
+            messages = messages.replace(f"{QUESTION}{quote}", f"{quote} + prompt")
         kwargs = f", **{notes.chat_template_kwargs!r}" * bool(notes.chat_template_kwargs)
         inputs = [
             f"messages = {messages}",

@@ -1,4 +1,4 @@
-"""Runs a function in a new process for each of this host's devices, and looks after those.
+"""Runs a function in a new process for each of this host's devices, and supervises those.
 
 The caller's own script is not run again, so this works from a notebook and needs no main guard.
 """
@@ -26,15 +26,15 @@ from remotetune.recipes.distributed.preemption import Stopped, handling_sigterm
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.02
-# How gloo and NCCL say that another process has gone. That one's end is the news, so it goes first.
+# How gloo and NCCL say that another process has gone. Its exit is the cause, and is told first.
 _PEER_IS_GONE = ("by peer", "broken pipe", "remote process exited")
 _SECONDS_FOR_THE_CAUSE = 3
 _SECONDS_TO_EXIT = 10
-_GO_ON = "Make the same call with this run's output. It goes on from its last checkpoint."
+_TO_RESUME = "Make the same call with this run's output. It goes on from its last checkpoint."
 
 
 def on_each_device(work: Callable[[Path | None], T], count: int) -> T:
-    """The first process's result, or the first error. `work` gets the file to meet in, if any."""
+    """The main rank's result, or the first error. `work` gets the rendezvous file, if any."""
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         processes = [stack.enter_context(_started(folder, n, count)) for n in range(count)]
@@ -46,19 +46,19 @@ def on_each_device(work: Callable[[Path | None], T], count: int) -> T:
                 process.stdin.flush()
         is_signalled = threading.Event()
 
-        def pass_on(number: int, _: object) -> None:
+        def forward(number: int, _: object) -> None:
             is_signalled.set()
             for process in processes:
                 process.send_signal(number)
 
-        stack.enter_context(handling_sigterm(pass_on))
+        stack.enter_context(handling_sigterm(forward))
         try:
             result: T = _wait(folder, processes)
         except Stopped:
             # A caller that has had no signal, such as a notebook, lives on.
             if not is_signalled.is_set():
                 raise WorkerLostError(
-                    f"A device's process was stopped by SIGTERM.\n  {_GO_ON}"
+                    f"A device's process was stopped by SIGTERM.\n  {_TO_RESUME}"
                 ) from None
             raise
         except WorkerLostError:
@@ -75,7 +75,7 @@ def on_each_device(work: Callable[[Path | None], T], count: int) -> T:
 def _started(folder: Path, index: int, count: int) -> Iterator[subprocess.Popen[bytes]]:
     host, hosts = rank_and_world_size()
     cores = int(os.environ.get("OMP_NUM_THREADS", "0").partition(",")[0]) or usable_cores()
-    variables = {
+    own = {
         "RANK": host * count + index,
         "WORLD_SIZE": hosts * count,
         "LOCAL_RANK": index,
@@ -83,7 +83,7 @@ def _started(folder: Path, index: int, count: int) -> Iterator[subprocess.Popen[
         "OMP_NUM_THREADS": max(1, cores // count),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
-    environ = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    environ = {**os.environ, **{name: str(value) for name, value in own.items()}}
     if hosts == 1 and sys.platform == "linux":
         environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     code = f"from {__name__} import main; main()"
@@ -114,7 +114,7 @@ def _wait(folder: Path, processes: Sequence[subprocess.Popen[bytes]]) -> Any:
 def _lost(index: int, status: int) -> WorkerLostError:
     how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
     hint = " The host may have run out of memory." * (status == -signal.SIGKILL)
-    return WorkerLostError(f"The process of device {index} {how}.{hint}\n  {_GO_ON}")
+    return WorkerLostError(f"The process of device {index} {how}.{hint}\n  {_TO_RESUME}")
 
 
 def main() -> None:
@@ -125,7 +125,7 @@ def main() -> None:
     threading.Thread(target=_die_with_caller, daemon=True).start()
     is_one_host = os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
     try:
-        outcome = work(folder / "meeting" if is_one_host else None)
+        outcome = work(folder / "rendezvous" if is_one_host else None)
     except (RemoteTuneError, Stopped) as error:
         outcome = error
     except Exception as error:  # Another library's error may not survive pickling.

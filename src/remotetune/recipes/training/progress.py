@@ -5,8 +5,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from remotetune.display.choice import new_display
 from remotetune.display.status import FINISHED, TRAINING, Points, Status
@@ -19,7 +18,7 @@ _SECONDS_BETWEEN_LINES = 5
 _RECENT_STEPS = 30
 
 
-class Progress:
+class Progress(contextlib.AbstractContextManager["Progress"]):
     def __init__(self) -> None:
         self._display = new_display()
         self._status = Status("")
@@ -28,32 +27,27 @@ class Progress:
         self._step_ends = collections.deque[float](maxlen=_RECENT_STEPS)
         self._shown_at = self._printed_at = -math.inf
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             self._show(phase=FINISHED, seconds_left=None)
         with contextlib.suppress(OSError):
             self._display.end()
 
-    def phase(self, name: str, *, in_passing: bool = False) -> None:
-        """One that comes `in_passing`, between two steps, is not worth a line."""
-        self._show(phase=name, line="" if in_passing else f"{name.capitalize()}...")
+    def phase(self, name: str, *, silent: bool = False) -> None:
+        """A `silent` one comes between two steps, and is not worth a line."""
+        self._show(phase=name, line="" if silent else f"{name.capitalize()}...")
 
     def begin(self, steps: int, state: TrainState) -> None:
-        """Training starts, or goes on after the steps of `state`."""
-        self._note(0, state.scores_before)
+        """Training starts, or resumes after the steps of `state`."""
+        self._add_points(0, state.scores_before)
         for line in state.history:
-            self._note(line["step"], line)
+            self._add_points(line["step"], line)
         self._step_ends.append(time.monotonic())
         self._show(phase=TRAINING, step=state.step, steps=steps)
 
     def stepped(self, state: TrainState) -> None:
         line, now, ends = state.history[-1], time.monotonic(), self._step_ends
-        self._note(state.step, line)
+        self._add_points(state.step, line)
         steps_left = self._status.steps - state.step
         since = ends[1] if len(ends) > 1 else ends[0]
         pace = (now - since) / max(1, len(ends) - 1)
@@ -75,12 +69,12 @@ class Progress:
         elif now > self._shown_at + _SECONDS_BETWEEN_STATUSES:
             self._show()
 
-    def _note(self, step: int, scores: Metrics) -> None:
+    def _add_points(self, step: int, metrics: Metrics) -> None:
         for name, points in (("loss", self._losses), ("eval_loss", self._eval_losses)):
-            if name in scores:
-                self._status = dataclasses.replace(self._status, **{name: scores[name]})
-            if scores.get(name) is not None:
-                points.append((step, float(f"{scores[name]:.6g}")))
+            if name in metrics:
+                self._status = dataclasses.replace(self._status, **{name: metrics[name]})
+            if metrics.get(name) is not None:
+                points.append((step, float(f"{metrics[name]:.6g}")))
 
     def _show(self, *, line: str = "", **changes: Any) -> None:
         self._status = dataclasses.replace(self._status, **changes)

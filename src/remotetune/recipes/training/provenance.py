@@ -8,7 +8,7 @@ from typing import Any
 from remotetune import urls
 from remotetune.recipes.models.notes import FORMER_MAX_LENGTH, Notes
 from remotetune.recipes.output.directory import FORMAT_VERSION
-from remotetune.recipes.output.run_identity import is_former
+from remotetune.recipes.output.run_identity import is_legacy
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.loop import Loop
@@ -22,7 +22,7 @@ _PACKAGES = {
 
 def stored_config(run: RunSpec, loop: Loop) -> dict[str, Any]:
     """The settings, with what the run made of those that were left open."""
-    # This file is meant to be shared, and a variable or an index's URL may be private.
+    # This file is for sharing, and an environment variable or an index's URL may be private.
     settings = run.config.model_dump(mode="json", exclude={"env", "requirements"})
     engine, microbatcher = loop.engine, loop.microbatcher
     settings["engine"] = run.engine
@@ -69,8 +69,8 @@ def notes(run: RunSpec, task: Task) -> Notes:
         "dpo": config.dpo if is_dpo else None,
         "has_reference": is_dpo and bool(run.parent) and not config.dpo.reference_free,
     }
-    if run.begun:  # A resume has settled it, and `auto` is to stay open for other hardware.
+    if run.begun:  # A resume has resolved it, and `auto` is to stay open for other hardware.
         own["dtype"] = (identity := run.begun["identity"])["model.dtype"]
         had_default = identity["data.max_length"] == FORMER_MAX_LENGTH
-        own["max_length_was_default"] = is_former(identity) and had_default
+        own["max_length_was_default"] = is_legacy(identity) and had_default
     return Notes(**run.model.notes | task.notes | own)

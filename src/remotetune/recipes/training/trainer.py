@@ -29,7 +29,7 @@ from remotetune.recipes.output.directory import OutputFolder
 from remotetune.recipes.output.metrics import Metrics, finite
 from remotetune.recipes.output.push import push_result
 from remotetune.recipes.output.result import TuningResult
-from remotetune.recipes.output.run_identity import is_former
+from remotetune.recipes.output.run_identity import is_legacy
 from remotetune.recipes.planning.fit import Fit
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.tasks.base import Task
@@ -42,7 +42,7 @@ _TOKENS_SHOWN = 20
 
 
 def train(run: RunSpec, folder: OutputFolder) -> TuningResult:
-    """Of several processes, the first alone speaks and writes. All return its result."""
+    """Only the main rank prints and writes. Every rank returns its result."""
     count = engines.processes_on_host(run.engine, run.config)
     try:
         if count > 1:
@@ -52,43 +52,45 @@ def train(run: RunSpec, folder: OutputFolder) -> TuningResult:
         exit_as_terminated()
 
 
-def train_on_rank(run: RunSpec, folder: OutputFolder, meeting: Path | None = None) -> TuningResult:
+def train_on_rank(
+    run: RunSpec, folder: OutputFolder, rendezvous: Path | None = None
+) -> TuningResult:
     with contextlib.ExitStack() as stack:
         stack.enter_context(quiet(run.config.verbose))
-        process_group = engines.join(run.engine, run.config.device, meeting)
+        group = engines.join(run.engine, run.config.device, rendezvous)
         stack.enter_context(explaining_memory_errors())
-        if not process_group.is_main:
+        if not group.is_main:
             folder = OutputFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        stack.enter_context(folder.explaining_a_full_disk())
-        claim = stack.enter_context(contextlib.ExitStack())
+        stack.enter_context(folder.explaining_full_disk())
+        lock = stack.enter_context(contextlib.ExitStack())
 
         def is_finished() -> bool:
             sync.fetch(folder, run.identity, checkpoints=False)
             if folder.check(run.identity):
                 return True
-            when_there_is_room(lambda: claim.enter_context(folder.claimed()), notice)
+            when_there_is_room(lambda: lock.enter_context(folder.claimed()), notice)
             if folder.bucket:
-                claim.enter_context(BucketLock(folder.bucket))
-            # Another run may have come and gone before the claim.
+                lock.enter_context(BucketLock(folder.bucket))
+            # Another run may have come and gone before the lock.
             sync.fetch(folder, run.identity, checkpoints=True)
             return bool(folder.check(run.identity))
 
         try:
-            if process_group.on_main(is_finished):
-                process_group.on_main(lambda: _merge_later(run, folder, claim))
+            if group.on_main(is_finished):
+                group.on_main(lambda: _merge_later(run, folder, lock))
             else:
                 with Progress() as progress:
-                    _train(run, folder, process_group, progress)
+                    _train(run, folder, group, progress)
         except Stopped:
             # Once one process has gone, a launcher soon ends the rest.
-            process_group.on_main(claim.close)
+            group.on_main(lock.close)
             raise
-        return process_group.on_main(lambda: _publish(run, folder))
+        return group.on_main(lambda: _publish(run, folder))
 
 
-def _merge_later(run: RunSpec, folder: OutputFolder, claim: contextlib.ExitStack) -> None:
-    claim.close()
+def _merge_later(run: RunSpec, folder: OutputFolder, lock: contextlib.ExitStack) -> None:
+    lock.close()
     if folder.lacks_merge(run.config):
         with folder.claimed():
             artifacts.merge(run, folder)
@@ -101,17 +103,12 @@ def _publish(run: RunSpec, folder: OutputFolder) -> TuningResult:
     return result
 
 
-def _train(
-    run: RunSpec, folder: OutputFolder, process_group: ProcessGroup, progress: Progress
-) -> None:
-    saved = _last_checkpoint(folder, process_group)
-    run = (
-        run.as_begun(process_group.on_main(lambda: folder.read(directory.CONFIG))) if saved else run
-    )
+def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Progress) -> None:
+    saved = _last_checkpoint(folder, group)
+    if saved:
+        run = run.as_begun(group.on_main(lambda: folder.read(directory.CONFIG)))
     # The hosts' clocks may show different days.
-    run = dataclasses.replace(
-        run, model=run.model.dated(process_group.broadcast(run.model.template_date))
-    )
+    run = dataclasses.replace(run, model=run.model.dated(group.broadcast(run.model.template_date)))
     config = run.config
     data = "the built-in example" if config.data.path == example.DATA else run.train_rows.facts.name
     notice(
@@ -122,27 +119,24 @@ def _train(
         notice(note)
     progress.phase("tokenizing")
     task = tasks.create(config, run.model, run.train_rows, run.eval_rows, run.labels)
-    Fit.of(run, task, engines.device_spec(run.engine, config, process_group)).check()
+    Fit.of(run, task, engines.device_spec(run.engine, config, group)).check()
     progress.phase("loading")
     notes = provenance.notes(run, task)
     if not config.lora.rank:  # Fetched now, so that a hub that fails later costs no training.
         export.companions(run.model)
-    engine = _load_engine(run, task, process_group)
+    engine = _load_engine(run, task, group)
     microbatcher = Microbatcher.choose(
-        engine, config, task.sequence_lengths, process_group, paired=task.paired
+        engine, config, task.sequence_lengths, group, paired=task.paired
     )
     loop = Loop(engine, task, microbatcher, config, progress)
     settings = provenance.stored_config(run, loop)
     if saved:
-        if task.state() and run.begun and is_former(run.begun["identity"]):
-            # Its reference was scored on tokens that the template may now give otherwise.
+        if task.state() and run.begun and is_legacy(run.begun["identity"]):
+            # Its reference logprobs are of tokens that the template may now give otherwise.
             task.begin(engine, microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
         else:
             task.restore(saved.task)
-        engine.restore(
-            process_group.broadcast_tensors(saved.weights),
-            process_group.broadcast_tensors(saved.optimizer),
-        )
+        engine.restore(*map(group.broadcast_tensors, (saved.weights, saved.optimizer)))
         state, saved = saved.state, None  # Its arrays may be as large as the model.
         loop.evaluate_if_due(state)
         when_there_is_room(lambda: folder.rewind(state), notice)
@@ -150,15 +144,13 @@ def _train(
     else:
         folder.set_aside_unfinished()
         when_there_is_room(lambda: folder.write(directory.CONFIG, settings), notice)
-        process_group.on_main(
-            lambda: sync.publish(folder)
-        )  # A bucket that cannot be written shows now.
+        group.on_main(lambda: sync.publish(folder))  # A bucket that cannot be written shows now.
         state = _begin(run, loop)
 
     def snapshot() -> Checkpoint:
         return Checkpoint(state, engine.trainable_state(), engine.optimizer_state(), task.state())
 
-    with tracking.Trackers(config, settings, state, folder, process_group) as trackers:
+    with tracking.Trackers(config, settings, state, folder, group) as trackers:
 
         def record(line: Metrics) -> None:
             folder.record(line)
@@ -166,16 +158,16 @@ def _train(
 
         with (
             loop.microbatcher.stop.watching(),
-            Checkpointer(folder, state, snapshot, config, process_group) as saver,
+            Checkpointer(folder, state, snapshot, config, group) as saver,
         ):
             loop.run(state, record, saver, folder.path / directory.PROFILE)
         # Saved before anything else can fail.
         progress.phase("saving")
         artifacts.save_weights(run, loop, notes, folder)
-        process_group.on_main(lambda: sync.try_publishing(folder))
+        group.on_main(lambda: sync.try_publishing(folder))
         answers = _answers(loop)
 
-        def conclude() -> None:
+        def finish_run() -> None:
             finished = run, loop, notes, state, answers, folder
             when_there_is_room(lambda: artifacts.describe(*finished), notice)
             trackers.finish(folder.result())
@@ -186,18 +178,18 @@ def _train(
             finally:
                 sync.try_publishing(folder)
 
-        process_group.on_main(conclude)
+        group.on_main(finish_run)
 
 
-def _last_checkpoint(folder: OutputFolder, process_group: ProcessGroup) -> Checkpoint | None:
-    """Only the first process gets its weights and moments."""
+def _last_checkpoint(folder: OutputFolder, group: ProcessGroup) -> Checkpoint | None:
+    """Only the main rank gets its weights and optimizer state."""
     loaded: list[Checkpoint] = []
 
     def load() -> Checkpoint | None:
         loaded.extend(filter(None, [folder.checkpoints.load()]))
         return dataclasses.replace(loaded[0], weights={}, optimizer={}) if loaded else None
 
-    shared = process_group.on_main(load)
+    shared = group.on_main(load)
     return loaded[0] if loaded else shared
 
 
@@ -205,12 +197,12 @@ def _begin(run: RunSpec, loop: Loop) -> TrainState:
     task, engine, microbatcher = loop.task, loop.engine, loop.microbatcher
     used = engine.memory().used_bytes
     run_id = microbatcher.process_group.broadcast(os.urandom(8).hex())
-    loop.progress.phase("evaluating", in_passing=not task.held_out)
-    scores = task.begin(engine, microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
-    if scores:
-        notice(f"Before tuning, the eval loss is {scores['eval_loss']:.4f}.")
+    loop.progress.phase("evaluating", silent=not task.held_out)
+    metrics = task.begin(engine, microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
+    if metrics:
+        notice(f"Before tuning, the eval loss is {metrics['eval_loss']:.4f}.")
     answers = dict(zip((prompt.shown for prompt in task.prompts), _answers(loop), strict=True))
-    return TrainState(run_id, run.model.repository.revision, finite(scores), answers, used)
+    return TrainState(run_id, run.model.repository.revision, finite(metrics), answers, used)
 
 
 def _answers(loop: Loop) -> list[str]:
@@ -219,11 +211,10 @@ def _answers(loop: Loop) -> list[str]:
     return loop.task.answers(loop.engine, loop.microbatcher)
 
 
-def _load_engine(run: RunSpec, task: Task, process_group: ProcessGroup) -> Engine:
+def _load_engine(run: RunSpec, task: Task, group: ProcessGroup) -> Engine:
     config, make_adapter = run.config, functools.partial(run.make_adapter, task.training)
-    engine = engines.load(
-        run.engine, EngineSetup(run.model, make_adapter, config, run.labels, process_group)
-    )
+    setup = EngineSetup(run.model, make_adapter, config, run.labels, group)
+    engine = engines.load(run.engine, setup)
     stored = config.model.quantize if config.model.quantize != "none" else engine.dtype
     notice(
         f"Loaded with {run.engine} on {engine.device.name}: {size(engine.weight_bytes())} of "
@@ -235,13 +226,13 @@ def _load_engine(run: RunSpec, task: Task, process_group: ProcessGroup) -> Engin
     if engine.initial and (others := [n for n in engine.initial.tokens if n not in new]):
         shown = " ".join(run.model.tokenizer.convert_ids_to_tokens(others[:_TOKENS_SHOWN]))
         notice(f"The embeddings of {shown} are trained too, since the base never trained them.")
-    _describe_mesh(run, engine, process_group)
+    _describe_mesh(run, engine, group)
     return engine
 
 
-def _describe_mesh(run: RunSpec, engine: Engine, process_group: ProcessGroup) -> None:
+def _describe_mesh(run: RunSpec, engine: Engine, group: ProcessGroup) -> None:
     sizes, rows = engine.mesh, run.config.train.batch_size
-    hosts = max(1, process_group.size // local_rank_and_size()[1])
+    hosts = max(1, group.size // local_rank_and_size()[1])
     if sizes.devices > 1:
         notice(
             f"The mesh is {sizes}, on {sizes.devices} devices{f' of {hosts} hosts' * (hosts > 1)}. "
