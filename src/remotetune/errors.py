@@ -90,7 +90,7 @@ class JobCancelledError(JobError):
 
 
 class RemoteError(JobError):
-    """Replaces an exception whose class cannot be loaded in this process."""
+    """Raised in place of an exception whose class cannot be loaded in this process."""
 
 
 class JobNotFinishedError(RemoteTuneError, TimeoutError):

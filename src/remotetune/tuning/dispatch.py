@@ -165,9 +165,8 @@ class Dispatch(Preflight):
             "notes": run.sources.notes,
         }
         if not bucket:  # A job takes what there is from the bucket itself.
-            arguments["earlier"] = {
-                name: OwnData(self.folder.path / name) for name in self._resume_files()
-            }
+            names = self._resume_files()
+            arguments["earlier"] = {name: OwnData(self.folder.path / name) for name in names}
         mark = functools.partial(delivery.mark_pending, self.run, self.folder, detached=detached)
         job = launcher.start(
             (),

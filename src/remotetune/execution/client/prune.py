@@ -9,7 +9,7 @@ from remotetune.execution.jobs import records
 
 
 def known_targets() -> list[str]:
-    return list(dict.fromkeys(["local", *(_storage(each.target) for each in records.load_all())]))
+    return list(dict.fromkeys(["local", *(_owner(each.target) for each in records.load_all())]))
 
 
 def prune(name: str, seconds: float, *, force: Force, dry_run: bool) -> Iterator[Pruned]:
@@ -22,7 +22,7 @@ def prune(name: str, seconds: float, *, force: Force, dry_run: bool) -> Iterator
     if not dry_run:
         # Another machine of the user's may have pruned the host first.
         for record in _old_records(seconds):
-            if _storage(record.target) == _storage(name) and not target.exists(record.location):
+            if _owner(record.target) == _owner(name) and not target.exists(record.location):
                 records.remove(record.id)
 
 
@@ -34,7 +34,7 @@ def forget(name: str, seconds: float, *, dry_run: bool) -> list[str]:
     return ids
 
 
-def _storage(name: str) -> str:
+def _owner(name: str) -> str:
     """The target that keeps this one's files."""
     return "local" if name == "simulate" else name
 

@@ -68,9 +68,8 @@ def of_globals(namespace: Mapping[str, Any], seen: tuple[str, ...] = ()) -> dict
     """For a module or a notebook, as far as it has run. `seen` are the modules that import it."""
     reader = _Reader(namespace, seen)
     if file := namespace.get("__file__"):
-        reader.read(
-            _parsed("".join(linecache.getlines(file))).body, file, until=_line_reached(namespace)
-        )
+        text = "".join(linecache.getlines(file))
+        reader.read(_parsed(text).body, file, until=_line_reached(namespace))
     else:
         *earlier, running = namespace["In"] or [""]
         for number, cell in enumerate(earlier):
@@ -292,13 +291,11 @@ class _Reader:
         for node in ast.walk(statement):
             if isinstance(node, ast.stmt) and not isinstance(node, _PLAIN):
                 return False
-            if isinstance(node, ast.Await) or (
-                isinstance(node, ast.Call) and self._has_side_effect(node)
-            ):
+            if isinstance(node, ast.Await) or (isinstance(node, ast.Call) and self._impure(node)):
                 return False
         return True
 
-    def _has_side_effect(self, call: ast.Call) -> bool:
+    def _impure(self, call: ast.Call) -> bool:
         if found := self._within(call):
             return not all(map(found[0].is_pure, found[1].body))
         return self._name_of(call.func) not in _PURE

@@ -1,6 +1,6 @@
 """Keeps a value that describes the caller's devices from a host that has others.
 
-A global that a few lines without side effects compute is computed again on the host. Any other is refused.
+A global whose lines have no side effects is evaluated again on the host. Any other is refused.
 """
 
 import argparse

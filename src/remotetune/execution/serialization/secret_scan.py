@@ -56,7 +56,7 @@ class SecretScan:
                 self._add(name, value)
 
     def consider(self, named: Iterable[tuple[object, object]]) -> bool:
-        """Environment variables, arguments or globals. Returns whether one of them is a new secret."""
+        """Environment variables, arguments or globals. Returns whether it found a new secret."""
         count = len(self.candidates)
         for name, value in named:
             if type(value) is str and type(name) is str and _is_credential(name, value):

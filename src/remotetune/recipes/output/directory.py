@@ -39,8 +39,8 @@ OTHER_SETTINGS = "holds a run with other settings"
 # The end of the name of a folder that we have named, as a pattern for glob.
 STAMP = "-".join("[0-9a-f]" * length for length in (8, 6, 4))
 # What a resumed run writes again.
-_REWRITTEN = (SAMPLES, REPORT, ADAPTER, MODEL, MERGED, TENSORBOARD)
-RUN_FILES = (METRICS, *_REWRITTEN, PROFILE, checkpoint.FOLDER, SUMMARY, CONFIG)
+_REMADE = (SAMPLES, REPORT, ADAPTER, MODEL, MERGED, TENSORBOARD)
+RUN_FILES = (METRICS, *_REMADE, PROFILE, checkpoint.FOLDER, SUMMARY, CONFIG)
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class OutputFolder:
 
     def rewind(self, state: checkpoint.TrainState) -> None:
         """Go back to a checkpoint. The steps after it are taken and logged again."""
-        for name in _REWRITTEN:
+        for name in _REMADE:
             if (self.path / name).is_dir():
                 shutil.rmtree(self.path / name)
             (self.path / name).unlink(missing_ok=True)

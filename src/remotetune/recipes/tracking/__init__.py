@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from remotetune.env_vars import local_rank_and_size, user_env_vars
 from remotetune.errors import missing_extra

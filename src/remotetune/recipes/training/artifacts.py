@@ -86,8 +86,8 @@ def merge(run: RunSpec, folder: OutputFolder) -> None:
         return
     adapter = Repository(str(folder.path / ADAPTER), None)
     model = run.at_revision(folder.read(directory.CONFIG)["model"]["revision"]).model
-    for partial in folder.path.glob(f".{directory.MERGED}.*"):  # From an attempt that was killed.
-        shutil.rmtree(partial, ignore_errors=True)
+    for stale in folder.path.glob(f".{directory.MERGED}.*"):  # From an attempt that was killed.
+        shutil.rmtree(stale, ignore_errors=True)
 
     def write() -> None:
         whole = folder.path / f".{directory.MERGED}.whole" if merged.exists() else merged

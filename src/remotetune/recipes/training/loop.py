@@ -73,7 +73,7 @@ class Loop:
                     line = self._step(step, batch, state)
                     state.busy_seconds += time.monotonic() - step_started
                 state.tokens += sum(example.tokens for example in batch.examples)
-                # The weights have changed, so the step counts even if its evaluation is interrupted.
+                # The weights have changed, so the step counts even if its evaluation is cut short.
                 state.history.append(line)
                 line["elapsed"] = time.monotonic() - started
                 self.evaluate_if_due(state)
