@@ -131,7 +131,7 @@ class Dispatch(Preflight):
         return place(self.target, self.options)
 
     def _start(self, detached: bool) -> Job[TuningResult]:
-        run, options, placement = self.run, self.options, self._placement
+        run, placement = self.run, self._placement
         if placement.kind == "tpu" and run.engine != "jax":
             run = self.run_spec(on_tpu=True)
         plan = self.plan(run, placement)
@@ -139,10 +139,16 @@ class Dispatch(Preflight):
         run.check_weights()
         notice(f"The plan: {plan}.")
         bucket = self.folder.bucket
-        clients = map(urls.extra_for, [run.config.output or "", *host_paths(run.config)])
-        extras = [run.engine, *run.config.track, *filter(None, clients)]
+        on_host = host_paths(run.config)
+        clients = map(urls.extra_for, [run.config.output or "", *on_host])
         launcher = Launcher(
-            tune, options, project=without_project(), extras=extras, placement=placement
+            tune,
+            self.options,
+            project=without_project(),
+            extras=[run.engine, *run.config.track, *filter(None, clients)],
+            # Without it, pyarrow refuses a file that has times in nanoseconds, in any column.
+            packages=["pandas"] if on_host else [],
+            placement=placement,
         )
         model = run.config.model.model_copy(update={"name": run.model.base.name})
         # Literal `env` values reach the worker by the target's channel, and not in the stored call.

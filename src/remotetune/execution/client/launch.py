@@ -44,10 +44,11 @@ class Launcher(Generic[T]):
         *,
         project: Bundle | None = None,
         extras: Collection[str] = (),
+        packages: Collection[str] = (),
         script: str | None = None,
         placement: Placement | None = None,
     ) -> None:
-        """`project` is by default the function's own. `extras` are those that a tuning run needs.
+        """`project` is by default the function's own. `extras` and `packages` are a tuning run's.
 
         `script` names the script that the function runs, whose files then count as output.
         `placement` is the target's answer to these options, if it has been asked already.
@@ -81,6 +82,7 @@ class Launcher(Generic[T]):
 
             root = self._bundle.root or root_here()
             needed = Requirements(options.requirements, root, target.stage, secrets)
+            needed.lines += packages
             chosen = versions.choose(needed, extras, self.placement.kind, secrets)
             self._packages, self._logins = url_passwords.take_out(chosen)
         leave_secrets(self._bundle, secrets_in_globals(function) | self._logins | secrets)
