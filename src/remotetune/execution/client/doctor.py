@@ -51,7 +51,7 @@ def examine(options: Options) -> Iterator[Finding]:
 
     yield _try("accelerator", try_placing)
     if options.capture_env_vars:
-        yield _try("environment variables", functools.partial(_captured, options))
+        yield _try("variables", functools.partial(_captured, options))
     if builds_environment(target, options):
         placement = placed[0] if placed else Placement("cpu", 1, 1)
         for name, agent in hosts.items():
