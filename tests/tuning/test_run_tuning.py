@@ -7,6 +7,7 @@ import pytest
 
 from remotetune import attach, errors, jobs, recipes, run_tuning
 from remotetune.execution.host.system import warm_pool
+from remotetune.execution.packaging.uv_config import name_in
 from tests import programs, tiny
 from tests.recipes.curves import assert_same_curve
 
@@ -23,6 +24,31 @@ def settings(checkpoint):
         "train": {"steps": 3, "batch_size": 2, "learning_rate": 1e-2},
         "samples": [],
     }
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, {"peft"}),
+        ({"requirements": ["remotetune[torch]"]}, {"peft"}),
+        ({"requirements": ["TRL"]}, {"peft", "trl"}),
+        ({"data": "host:/data/train.parquet"}, {"peft", "pandas"}),
+    ],
+)
+def test_a_runs_host_gets_trl_only_if_its_requirements_name_it(
+    settings, monkeypatch, change, expected
+):
+    specs = []
+
+    def create(target, spec, call):
+        specs.append(spec)
+        raise InterruptedError
+
+    monkeypatch.setattr("remotetune.execution.targets.hosted.HostedTarget.create", create)
+    with pytest.raises(InterruptedError):
+        run_tuning(**settings | {"engine": "torch", "requirements": []} | change)
+    names = {name_in(line) for line in specs[0].packages.lines}
+    assert names & {"peft", "trl", "datasets", "pandas"} == expected
 
 
 def test_a_shipped_run_is_the_run_made_here_and_is_not_repeated(settings, capsys):

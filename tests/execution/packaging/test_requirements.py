@@ -8,6 +8,7 @@ from remotetune import errors, remote
 from remotetune.execution.jobs.protocol import Packages
 from remotetune.execution.packaging import versions
 from remotetune.execution.packaging.requirements import Requirements
+from remotetune.execution.packaging.uv_config import name_in
 from remotetune.execution.storage import digests
 from tests import programs
 
@@ -66,9 +67,9 @@ def test_remotetune_is_never_asked_of_an_index_and_its_extras_are(line):
     lines = choose([line]).lines
     assert (any("remotetune" in each.lower() for each in lines), lines) == (
         False,
-        choose([], ["torch"]).lines,
+        choose(["remotetune[torch]"]).lines,
     )
-    assert any(each.startswith("peft") for each in lines)
+    assert {"peft", "trl"} <= {name_in(each) for each in lines}
 
 
 def test_the_project_itself_stands_for_its_dependencies():
