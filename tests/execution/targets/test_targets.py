@@ -1,16 +1,18 @@
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
-from remotetune import accelerators, context, errors, jobs, remote
+from remotetune import accelerators, context, errors, jobs, remote, targets
 from remotetune.execution.host.node import worker_process
 from remotetune.execution.host.system import hardware
 from remotetune.execution.jobs.failures import RankEnd, diagnose
 from remotetune.execution.jobs.protocol import Report
 from remotetune.execution.targets.local import LocalTarget
 from remotetune.execution.targets.simulate import SimulateTarget
+from remotetune.installation import PACKAGE
 from remotetune.recipes.training.multiprocess import on_each_device
 from tests import programs
 
@@ -131,3 +133,56 @@ def test_the_default_target_comes_from_dot_env_and_never_falls_back():
     assert remote(abs).submit(1).target == "simulate"
     with pytest.raises(errors.TargetError, match="Did you mean 'local'"):
         remote(abs, target="locl")(1)
+
+
+NEW_FILES = {
+    "targets/schemes/batch.py": """
+        import subprocess
+
+        from remotetune.execution.host.supervisor.allocators import batch
+        from remotetune.execution.targets.local import LocalTarget
+
+        class BatchTarget(LocalTarget):
+            def __init__(self, url):
+                super().__init__()
+                self.name = url
+
+            def _launch(self, location, spec, placement, env_vars):
+                queue = self.name.removeprefix("batch://")
+                command, env = self._entrypoint(location, env_vars, batch.__name__, queue)
+                # The scheduler is a shell, which leaves the job in the queue for a moment.
+                subprocess.run(["sh", "-c", '(sleep 0.2; "$@") >&- 2>&- &', "-", *command], env=env)
+
+        make = BatchTarget
+    """,
+    "host/supervisor/allocators/batch.py": """
+        from remotetune.execution.host.supervisor.allocators import base
+        from remotetune.execution.host.supervisor.main import supervise_scheduled
+
+        class BatchAllocator(base.NodeAllocator):
+            def __init__(self, queue):
+                self._launcher = ["/usr/bin/env", f"QUEUE={queue}"]
+
+            def allocate(self, home, spec, wait):
+                return [base.AllocatedNode(self._start_node(home, self._launcher), "127.0.0.1")]
+
+        def main():
+            supervise_scheduled(BatchAllocator)
+    """,
+}
+
+
+def test_a_scheduler_is_added_by_one_file_in_each_layer(tmp_path):
+    shutil.copytree(PACKAGE, copy := tmp_path / "copy/remotetune")
+    programs.write(NEW_FILES, copy / "execution")
+    programs.write({"app/main.py": "import os; print(os.environ['QUEUE'], os.environ['GIVEN'])"})
+    words = ["run", "--target", "batch://night", "--env", "GIVEN=4", "main.py"]
+    done = programs.command(*words, cwd="app", env=os.environ | {"PYTHONPATH": str(copy.parent)})
+    assert (done.returncode, done.stdout) == (0, "night 4\n"), done.stderr
+
+
+@pytest.mark.parametrize("name", ["hosted://box", "__init__://", "local://", "ssh"])
+def test_a_wrong_name_lists_the_schemes_and_no_helper(name):
+    choices = "Choose from: local, simulate, gke://, ray://, slurm://, ssh://$"
+    with pytest.raises(errors.TargetError, match=choices):
+        targets.named(name)

@@ -49,6 +49,8 @@ LOADING_VARIABLE = "REMOTETUNE_LOADING_CALL"
 
 
 class JobStatus(enum.StrEnum):
+    """The state of a job. Each member equals its text, such as `"running"`."""
+
     __module__ = "remotetune"
 
     QUEUED = "queued"
@@ -59,6 +61,7 @@ class JobStatus(enum.StrEnum):
 
     @property
     def finished(self) -> bool:
+        """Whether the job has ended: it succeeded, failed or was cancelled."""
         return self not in (JobStatus.QUEUED, JobStatus.RUNNING)
 
 

@@ -1,20 +1,18 @@
 """Where jobs run."""
 
 import importlib
+import pkgutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from remotetune.env_vars import user_env_vars
 from remotetune.errors import TargetError, suggestion
+from remotetune.execution.targets import schemes
 from remotetune.execution.targets.base import Target
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
 
 ENTRY_POINTS = "remotetune.targets"
 
+# The two that have a name and no URL.
 _PLAIN = {"local": "LocalTarget", "simulate": "SimulateTarget"}
-_SCHEMES = {"ssh": "SshTarget", "ray": "RayTarget", "slurm": "SlurmTarget", "gke": "GkeTarget"}
 
 
 def choose(name: str | None) -> Target:
@@ -25,18 +23,40 @@ def choose(name: str | None) -> Target:
 
 
 def named(name: str) -> Target:
-    """The target that `target=name` means."""
+    """Return the target that `target=name` means, without contacting it.
+
+    Raises:
+        TargetError: There is no such target, or its URL is not valid.
+    """
+    if name in _PLAIN:
+        plain: Target = getattr(importlib.import_module(f"{__name__}.{name}"), _PLAIN[name])()
+        return plain
+    return _maker(name)(name)
+
+
+def _schemes() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(schemes.__path__)]
+
+
+def _maker(name: str) -> Callable[[str], Target]:
+    make: Callable[[str], Target]
     scheme, is_url, _ = name.partition("://")
-    if kind := (_SCHEMES if is_url else _PLAIN).get(scheme):
-        make = getattr(importlib.import_module(f"{__name__}.{scheme}"), kind)
-        built_in: Target = make(name) if is_url else make()
-        return built_in
+    if is_url and scheme in _schemes():
+        make = importlib.import_module(f"{schemes.__name__}.{scheme}").make
+        return make
     from importlib import metadata
 
     added = metadata.entry_points(group=ENTRY_POINTS)
     if scheme in added.names:
-        return _added(added[scheme], name)
-    known = [*_PLAIN, *(f"{scheme}://" for scheme in (*_SCHEMES, *sorted(added.names)))]
+        try:
+            make = added[scheme].load()
+        except Exception as error:
+            raise TargetError(
+                f"The target {scheme} comes from {added[scheme].value}, which cannot be loaded: "
+                f"{error!r}\n  Reinstall the package that adds it."
+            ) from error
+        return make
+    known = [*_PLAIN, *(f"{scheme}://" for scheme in (*_schemes(), *sorted(added.names)))]
     hint = suggestion(scheme + is_url, known)
     if scheme in ("http", "https"):
         hint = " For a Ray cluster, write 'ray://host:port'."
@@ -45,14 +65,3 @@ def named(name: str) -> Target:
     raise TargetError(
         f"There is no target {scheme + is_url!r}.{hint}\n  Choose from: {', '.join(known)}"
     )
-
-
-def _added(entry: "EntryPoint", name: str) -> Target:
-    try:
-        make: Callable[[str], Target] = entry.load()
-    except Exception as error:
-        raise TargetError(
-            f"The target {entry.name} comes from {entry.value}, which cannot be loaded: {error!r}\n"
-            "  Reinstall the package that adds it."
-        ) from error
-    return make(name)

@@ -35,7 +35,7 @@ class Placement:
 
 
 class Target(Protocol):
-    """Somewhere that jobs run. Creating one contacts nothing."""
+    """A place where jobs run. Creating one contacts nothing. Its methods are not public."""
 
     name: str
     # Whether jobs see this machine's files and packages.

@@ -9,7 +9,7 @@ from remotetune.errors import TargetError
 from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.host.agent.prune import Force, Pruned
 from remotetune.execution.host.system.hardware import Chip
-from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs import protocol, secret_split
 from remotetune.execution.jobs.protocol import EnvVars, JobState, Spec
 from remotetune.execution.storage import digests, tmpfile
 from remotetune.execution.storage.file_service import Entry
@@ -105,6 +105,14 @@ class HostedTarget:
 
     def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         self._lead.launch(location, variables)
+
+    def _entrypoint(
+        self, location: str, variables: EnvVars, module: str, *arguments: str
+    ) -> tuple[list[str], dict[str, str]]:
+        """The command for a scheduler to run, and its environment, which is safe to store."""
+        pad, sealed = secret_split.split(variables)
+        command = self._lead.entrypoint(location, pad, module, *arguments)
+        return command, {secret_split.VARIABLE: sealed}
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

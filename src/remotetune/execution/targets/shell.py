@@ -15,13 +15,13 @@ from remotetune.execution.transport import rpc
 
 
 class ShellTarget(HostedTarget):
-    """A target made of shells.
+    """A target whose hosts are each reached by a command that opens a shell.
 
     Args:
         name: The URL that this target was made from. `attach` makes it again from that.
         shells: For each host, a command that runs `sh` there and passes standard input and output
             through unchanged, such as `["docker", "exec", "-i", "trainer", "sh"]`. Several hosts
-            run each job as a gang.
+            run each job together.
         home: The folder for remotetune's files on the hosts, if not the default.
     """
 

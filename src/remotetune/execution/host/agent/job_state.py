@@ -35,7 +35,7 @@ def state(folder: Path, queue: slurm_commands.Queue) -> JobState:
     elif errors.exists() or (folder / protocol.CANCEL).exists():
         killed = "its supervisor was killed, or the machine restarted. Submit it again."
         failure = Failure("lost", killed)
-    else:  # Ray has yet to start it.
+    else:  # The scheduler has yet to start it.
         return stored
     return give_up(folder, failure)
 

@@ -14,10 +14,10 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from remotetune.cores import usable_cores
 from remotetune.errors import JobNotFoundError, TargetError
@@ -35,6 +35,9 @@ from remotetune.execution.transport import interpreter, rpc
 # Every caller and every new connection waits for this module, so it imports little at first.
 if TYPE_CHECKING:
     from remotetune.execution.host.supervisor.allocators.ssh import Listener
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -156,14 +159,15 @@ class Agent(FileService):
         else:
             self._start(shelter, Path(location), "slurm_submit", variables)
 
-    def entrypoint(self, location: str, pad: bytes, request: str) -> list[str]:
-        """The command with which Ray starts the supervisor."""
+    def entrypoint(self, location: str, pad: bytes, module: str, *arguments: str) -> list[str]:
+        """Mark the job as queued, and return the command with which a scheduler starts `module`."""
         self.leave_pad(location, pad)
         JobState(JobStatus.QUEUED).save(Path(location, protocol.STATE))
-        arguments = (location, self._environ["REMOTETUNE_RAY_PYTHON"], request)
-        return interpreter.python_command(
-            "remotetune.execution.host.supervisor.allocators.ray", *arguments
-        )
+        return interpreter.python_command(module, location, *arguments)
+
+    def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a function on this host. It is sent by name, and has to be safe to repeat."""
+        return function(*args, **kwargs)
 
     def state(self, location: str) -> JobState:
         return job_state.state(Path(location), self._queue)
@@ -212,9 +216,6 @@ class Agent(FileService):
         from remotetune.execution.host.node.installer import Installer
 
         Installer(self._home, packages, variables, self._environ).rehearse()
-
-    def ask_slurm(self, *command: str, script: str = "") -> str:
-        return slurm_commands.run(*command, script=script)
 
     def _start(
         self,

@@ -12,6 +12,7 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -25,14 +26,8 @@ from remotetune.execution.host.system import process_tree
 from remotetune.execution.jobs import failures, protocol, secret_split
 from remotetune.execution.jobs.failures import Failure, Halt
 from remotetune.execution.jobs.logs import notice
-from remotetune.execution.jobs.protocol import (
-    AttemptFolder,
-    EnvVars,
-    JobState,
-    JobStatus,
-    Progress,
-    Spec,
-)
+from remotetune.execution.jobs.protocol import EnvVars, JobState, JobStatus, Progress, Spec
+from remotetune.execution.storage import locks
 from remotetune.execution.transport import rpc
 
 
@@ -41,6 +36,17 @@ def main() -> None:
     variables, connections = pickle.load(sys.stdin.buffer)
     allocator = SshAllocator(connections, variables=variables) if connections else NodeAllocator()
     supervise(Path(sys.argv[1]), variables, allocator)
+
+
+def supervise_scheduled(make_allocator: Callable[..., NodeAllocator]) -> None:
+    """For the `main` that `Agent.entrypoint` names. `make_allocator` gets its further arguments."""
+    folder = Path(sys.argv[1])
+    variables = secret_split.join(folder)
+    (folder / secret_split.PAD).unlink()
+    # Locked before it is in place, so that there is no moment at which the job looks dead.
+    with locks.holding(folder / f".{protocol.SUPERVISOR_LOG}") as lock:
+        os.rename(lock.name, folder / protocol.SUPERVISOR_LOG)
+        supervise(folder, variables, make_allocator(*sys.argv[2:]))
 
 
 def supervise(folder: Path, variables: EnvVars, allocator: NodeAllocator) -> None:
@@ -138,14 +144,13 @@ class _Supervisor:
         return signal.SIGTERM in self._signals
 
     def _attempt(self) -> Failure | None:
-        attempt = Attempt(
-            AttemptFolder(self._folder, self._progress.attempts), self._spec, self._log
-        )
+        folder = protocol.AttemptFolder(self._folder, self._progress.attempts)
+        attempt = Attempt(folder, self._spec, self._log)
         self._spend(attempts=1)
         kept: list[AllocatedNode] = []
         try:
             self._wait("")
-            members = self.warm or self._allocator.gather(
+            members = self.warm or self._allocator.allocate(
                 self._folder.parents[1], self._spec, self._wait
             )
             attempt.prepare(members, self._variables, self._wait)

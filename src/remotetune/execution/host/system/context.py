@@ -14,7 +14,14 @@ class StopSignal:
 
 @dataclass(frozen=True)
 class Context:
-    """One rank's view of its job. `attempt` counts from 0, and `output_dir` survives retries."""
+    """What a function can know about its job. `context()` returns it.
+
+    Attributes:
+        job_id: The job's id, or None outside a job.
+        rank: This host's number, from 0.
+        world_size: How many hosts run the function.
+        attempt: 0 at first, and one more for each retry.
+    """
 
     __module__ = "remotetune"
 
@@ -27,7 +34,7 @@ class Context:
 
     @property
     def output_dir(self) -> Path:
-        """The folder that `Job.download` fetches."""
+        """The folder for the job's files. It survives retries, and `Job.download` fetches it."""
         self._output_dir.mkdir(parents=True, exist_ok=True)
         return self._output_dir
 

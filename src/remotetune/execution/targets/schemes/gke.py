@@ -9,4 +9,4 @@ if not (find_spec("kinetic") and find_spec("kubernetes")):
 
 from remotetune.execution.targets.gke.target import GkeTarget
 
-__all__ = ["GkeTarget"]
+make = GkeTarget

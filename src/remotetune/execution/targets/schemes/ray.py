@@ -127,11 +127,12 @@ class RayTarget(HostedTarget):
         return self._lead.hand_over(location, sealed)
 
     def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
-        pad, sealed = secret_split.split(variables)
-        command = self._lead.entrypoint(location, pad, placement.request.to_json())
-        runtime_env = {"env_vars": {secret_split.VARIABLE: sealed}}
+        python = self._lead.call(os.getenv, "REMOTETUNE_RAY_PYTHON")  # The bridge sets it.
+        arguments = (str(python), placement.request.to_json())
+        words, env = self._entrypoint(location, variables, Request.__module__, *arguments)
+        command = f"exec {shlex.join(words)}"
         with self._reaching():
-            self._api.submit(_job_name(location), f"exec {shlex.join(command)}", HEAD, runtime_env)
+            self._api.submit(_job_name(location), command, HEAD, {"env_vars": env})
 
     def _capacity(self) -> list[_Nodes]:
         def ask(request: bytes) -> bytes:
@@ -215,3 +216,6 @@ def _advice(said: str) -> str:
     if "SSL" in said:
         return "For a cluster without HTTPS, leave tls out. SSL_CERT_FILE names a private CA."
     return "The address is the dashboard's, usually on port 8265, and not Ray Client's on 10001."
+
+
+make = RayTarget

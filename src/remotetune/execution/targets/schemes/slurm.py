@@ -12,15 +12,15 @@ from remotetune.errors import TargetError, UnreachableError, suggestion
 from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE
 from remotetune.execution.host.system.hardware import gpu_families
-from remotetune.execution.host.system.slurm_commands import SPARE_SECONDS
+from remotetune.execution.host.system.slurm_commands import SPARE_SECONDS, run
 from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.packaging.env_vars import machine_settings
 from remotetune.execution.targets import slurm_resources
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
+from remotetune.execution.targets.schemes.ssh import ssh_advice, ssh_command
 from remotetune.execution.targets.shell import shell_agent
-from remotetune.execution.targets.ssh import ssh_advice, ssh_command
 from remotetune.execution.targets.url import TargetUrl, malformed
 from remotetune.home import home
 
@@ -138,11 +138,14 @@ class SlurmTarget(HostedTarget):
             )
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
-        yield "Slurm", lambda: self._lead.ask_slurm("scontrol", "ping").strip()
+        yield "Slurm", lambda: self._ask_slurm("scontrol", "ping").strip()
 
     def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
         seconds = spec.timeout and spec.timeout + spec.keep_warm
         self._lead.submit(location, variables, self._sbatch_options(placement.request, seconds))
+
+    def _ask_slurm(self, *command: str, script: str = "") -> str:
+        return self._lead.call(run, *command, script=script)
 
     def _names_gpus(self) -> bool:
         """Whether the target's own options ask for the GPUs."""
@@ -155,9 +158,7 @@ class SlurmTarget(HostedTarget):
             return {}
         sizes = [slurm_resources.NodeSize(sum(g.gpus.values()), g.cpus, g.megabytes) for g in nodes]
         partitions = sorted({group.partition for group in nodes})
-        offers = slurm_resources.offers(
-            gpus, sizes, partitions, self._options, self._lead.ask_slurm
-        )
+        offers = slurm_resources.offers(gpus, sizes, partitions, self._options, self._ask_slurm)
         for offer in offers:
             try:
                 self._sbatch_options(request | offer, timeout=None)
@@ -185,7 +186,7 @@ class SlurmTarget(HostedTarget):
                 chosen[name] = joint.join([ours, f"({theirs})" if either else theirs])
         options = [f"--{name}={value}" if value else f"--{name}" for name, value in chosen.items()]
         try:
-            self._lead.ask_slurm("sbatch", "--test-only", *options, script="#!/bin/sh\n")
+            self._ask_slurm("sbatch", "--test-only", *options, script="#!/bin/sh\n")
         except UnreachableError:
             raise
         except TargetError as error:
@@ -200,7 +201,7 @@ class SlurmTarget(HostedTarget):
     def _nodes(self) -> list[_Nodes]:
         options = ("--noheader", "--all", "--exact", "--format=%P|%D|%G|%f|%c|%m")
         groups = []
-        for row in self._lead.ask_slurm("sinfo", *options).splitlines():
+        for row in self._ask_slurm("sinfo", *options).splitlines():
             partition, count, gres, features, cpus, megabytes = row.split("|")
             gpus = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)", gres)
             groups.append(
@@ -263,3 +264,6 @@ def _names_a_gpu(feature: str) -> bool:
     return any(
         entry.family in gpu_families(feature) for entry in catalogue() if entry.kind == "gpu"
     )
+
+
+make = SlurmTarget

@@ -57,3 +57,6 @@ def ssh_command(machine: str, url: str, form: str, user: str = "") -> list[str]:
 
 def ssh_advice(said: str) -> str:
     return next((advice for sign, advice in _ADVICE.items() if sign in said), "")
+
+
+make = SshTarget

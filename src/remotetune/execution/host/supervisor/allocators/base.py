@@ -13,8 +13,6 @@ from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.transport import interpreter, rpc
 from remotetune.execution.transport.fork import Forked
 
-NODE = "remotetune.execution.host.node.main"
-
 # Says what the job waits for, and raises `Halt` if it is to wait no more.
 Wait = Callable[[str], None]
 
@@ -31,7 +29,7 @@ class AllocatedNode:
 class NodeAllocator:
     _pipes: Sequence[rpc.Pipes] = ()
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
+    def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         """A node for each rank of one attempt."""
         return [AllocatedNode(self._start_node(home), LOOPBACK) for _ in range(spec.hosts)]
 
@@ -68,11 +66,10 @@ class NodeAllocator:
 
     def _start_node(self, home: Path, launcher: Sequence[str] = ()) -> Node:
         if launcher or threading.active_count() > 1:
-            pipes = rpc.Pipes([*launcher, *interpreter.python_command(NODE, home)])
+            pipes = rpc.Pipes([*launcher, *interpreter.python_command(Node.__module__, home)])
         else:
-            pipes = rpc.Pipes(
-                functools.partial(Forked, functools.partial(serve, home), f"{NODE} {home}")
-            )
+            child = functools.partial(serve, home)
+            pipes = rpc.Pipes(functools.partial(Forked, child, f"{Node.__module__} {home}"))
         self._pipes = [*self._pipes, pipes]
         node: Node = rpc.proxy(rpc.over(pipes))
         return node

@@ -51,9 +51,9 @@ class PodAllocator(NodeAllocator):
         self._has_dropped = False
         self._loss: Failure | None = None
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
+    def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         self._publisher.flush()  # The attempt counts, even if this pod is lost without a word.
-        members = self._nodes.gather(home, spec, wait)
+        members = self._nodes.allocate(home, spec, wait)
         self._peers = members[1:]
         return members
 

@@ -2,25 +2,17 @@
 
 import contextlib
 import json
-import os
-import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from remotetune.execution.host.supervisor.allocators.base import (
-    NODE,
-    AllocatedNode,
-    NodeAllocator,
-    Wait,
-)
-from remotetune.execution.host.supervisor.main import supervise
+from remotetune.execution.host.node.main import Node
+from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, NodeAllocator, Wait
+from remotetune.execution.host.supervisor.main import supervise_scheduled
 from remotetune.execution.host.system import warm_pool
 from remotetune.execution.host.system.rendezvous import LOOPBACK
-from remotetune.execution.jobs import protocol, secret_split
 from remotetune.execution.jobs.protocol import Spec
-from remotetune.execution.storage import locks
 from remotetune.execution.transport import bootstrap, rpc
 
 BRIDGE = Path(__file__).with_name("ray_bridge.py")
@@ -43,13 +35,7 @@ class Request:
 
 
 def main() -> None:
-    folder, ray_python, request = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
-    variables = secret_split.join(folder)
-    (folder / secret_split.PAD).unlink()
-    # Locked before it is in place, so that there is no moment at which the job looks dead.
-    with locks.holding(folder / f".{protocol.SUPERVISOR_LOG}") as lock:
-        os.rename(lock.name, folder / protocol.SUPERVISOR_LOG)
-        supervise(folder, variables, RayAllocator(ray_python, Request(**request)))
+    supervise_scheduled(lambda python, raw: RayAllocator(python, Request(**json.loads(raw))))
 
 
 class BridgedShell:
@@ -71,7 +57,7 @@ class RayAllocator(NodeAllocator):
         self._bridge = rpc.Pipes([python, str(BRIDGE), "gang"])
         self._gang = rpc.proxy(rpc.over(self._bridge))
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
+    def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         bundle = self._request.bundle
         needs = ", ".join(
             f"{name}={count:g}" if count >= 1 else name for name, count in bundle.items()
@@ -96,6 +82,6 @@ class RayAllocator(NodeAllocator):
 
     def _member(self, rank: int, spec: Spec) -> AllocatedNode:
         shell = BridgedShell(lambda *words: self._gang.call(rank, *words))
-        bootstrap.start(shell, NODE, home=self._request.home, python=spec.python)
+        bootstrap.start(shell, Node.__module__, home=self._request.home, python=spec.python)
         address = self._gang.call(rank, "address") if spec.hosts > 1 else LOOPBACK
         return AllocatedNode(rpc.proxy(rpc.over(shell)), address)

@@ -31,7 +31,7 @@ class SlurmAllocator(NodeAllocator):
         self._job = os.environ["SLURM_JOB_ID"]
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
+    def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         names = slurm_commands.run(
             "scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]
         ).split()

@@ -148,7 +148,7 @@ class SshAllocator(NodeAllocator):
         self._members: list[AllocatedNode] = []
         self._broken = False
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
+    def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         if self._broken:
             message = "contact with one of its hosts is lost, and only the caller can log in there."
             raise Halt(Failure("lost", f"{message}\n  Submit it again.", final=True))
