@@ -34,7 +34,7 @@ from remotetune.execution.transport import interpreter
 from remotetune.full_disk import when_there_is_room
 
 # After such an error a device may fail every later call of the process.
-_DEVICE_ERROR = r"CUDA|CUBLAS|CUDNN|NCCL|(Xla|Jax)RuntimeError|^has a [GT]PU|^asked for"
+_DEVICE_ERROR = r"CUDA|CUBLAS|CUDNN|NCCL|(Xla|Jax)RuntimeError"
 
 
 def main() -> None:
@@ -56,14 +56,14 @@ def main() -> None:
         stop = context.StopSignal()
         own = request.stray | request.secret
         secrets = {name: value for name, value in earlier.items() if value not in own.values()}
-        report = _serve(spec, folder, request, stop, secrets | own, surroundings)
+        report, is_reusable = _serve(spec, folder, request, stop, secrets | own, surroundings)
         # Exit handlers may block in native code, where a Python signal handler never runs.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if os.getpid() != pid:
             return
         if spec.keep_warm or spec.script:
             flush_open_files()
-        if spec.keep_warm and not stop.event.is_set() and _is_unharmed(report):
+        if spec.keep_warm and not stop.event.is_set() and is_reusable:
             if obstacle := residue.clear([request.job, *request.content.values()]):
                 print(f"remotetune: the worker is not kept warm: {obstacle}.", file=sys.stderr)
             else:
@@ -77,12 +77,6 @@ def main() -> None:
         earlier, is_first = secrets | named, False
 
 
-def _is_unharmed(report: Report) -> bool:
-    return report.cause != "lost" and not (
-        report.cause and re.search(_DEVICE_ERROR, report.message)
-    )
-
-
 def _serve(
     spec: Spec,
     folder: AttemptFolder,
@@ -90,7 +84,8 @@ def _serve(
     stop: context.StopSignal,
     secrets: dict[str, str],
     surroundings: ProcessSetup,
-) -> Report:
+) -> tuple[Report, bool]:
+    """Returns the report, and whether the process is fit for another call."""
     rank, output = request.rank, Path(request.output)
     context.enter(context.Context(spec.job_id, rank, spec.hosts, folder.number, output, stop))
     os.environ[JOB_OUTPUT] = str(output)
@@ -107,7 +102,7 @@ def _serve(
         value = _run(spec, folder, request, surroundings)
         if rank == 0 and os.getpid() == pid:
             when_there_is_room(lambda: _store(value, folder.result(rank), secrets))
-        return Report(time.time())
+        return Report(time.time()), True
     except BaseException as error:
         if os.getpid() != pid:
             raise  # This is a child that the function forked, on its way out.
@@ -117,7 +112,8 @@ def _serve(
                 error, secrets=secrets, work=folder.work(rank), project=spec.project
             )
             when_there_is_room(lambda: folder.result(rank).write_bytes(raw))
-        return report
+        is_broken = isinstance(error, accelerator_check.Unusable) or report.cause == "lost"
+        return report, not (is_broken or re.search(_DEVICE_ERROR, report.message))
 
 
 def _store(value: object, path: Path, secrets: dict[str, str]) -> None:
