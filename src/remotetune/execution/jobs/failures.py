@@ -18,7 +18,7 @@ class RankEnd:
     status: int | None
     # Whether the kernel has just killed some process on its host for lack of memory.
     memory_killed: bool = False
-    # The last words from its host, if contact with that is lost.
+    # The last output from its host, if contact with that is lost.
     dropped: str | None = None
     # The bytes that its worker has read and written, once it has reported.
     moved: int = 0

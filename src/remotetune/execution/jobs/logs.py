@@ -34,13 +34,13 @@ class Piece:
 
 
 def notice(message: str, stream: Stream = "stderr") -> bytes:
-    """A line of the log in remotetune's own voice."""
+    """A line of the log from remotetune itself."""
     return Piece(None, stream, f"remotetune: {message}\n").encode()
 
 
 @dataclass(frozen=True)
-class _Said:
-    """What a marked line of the output stands for."""
+class _Marked:
+    """The content of a marked line of the output."""
 
     rank: int | None
     what: Status | str
@@ -89,9 +89,9 @@ class LogReader:
                 display.say(self._prefix(entry.rank) + entry.what)
         display.refresh()
 
-    def _in_whole_lines(self, final: bool) -> Iterator[Piece | _Said]:
+    def _in_whole_lines(self, final: bool) -> Iterator[Piece | _Marked]:
         for piece in self._unmarked(final):
-            if isinstance(piece, _Said):
+            if isinstance(piece, _Marked):
                 yield piece
                 continue
             source = (piece.rank, piece.stream)
@@ -110,7 +110,7 @@ class LogReader:
     def _prefix(self, rank: int | None) -> str:
         return self._label + (f"[rank {rank}] " if self._hosts > 1 and rank is not None else "")
 
-    def _unmarked(self, final: bool) -> Iterator[Piece | _Said]:
+    def _unmarked(self, final: bool) -> Iterator[Piece | _Marked]:
         """A pipe may cut a marked line anywhere, its mark included."""
         for piece in self._pieces():
             if piece.stream != "stderr":
@@ -122,8 +122,8 @@ class LogReader:
                     yield from [Piece(piece.rank, "stderr", part)] * bool(part)
                 elif not part.endswith("\n"):
                     self._held[piece.rank] = part * text.endswith(part)
-                elif (said := unmarked(part)) is not None:
-                    yield _Said(piece.rank, said)
+                elif (content := unmarked(part)) is not None:
+                    yield _Marked(piece.rank, content)
         while final and self._held:
             rank, text = self._held.popitem()
             if not text.startswith(MARK):

@@ -15,7 +15,7 @@ _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # Kinetic's other way to ask for spot.
 _SPOT = r"(?i):spot\s*$"
 # For a script that comes from Kinetic.
-_KINETICS = {
+_KINETIC_OPTIONS = {
     **dict.fromkeys(("project", "zone", "cluster"), "Pass target='gke://project/zone/cluster'."),
     "namespace": "Pass target='gke://?namespace=NAME'.",
     "container_image": "Pass target='gke://?image=NAME'.",
@@ -66,13 +66,9 @@ class Options:
         is_list = isinstance(needs, list | tuple) and all(isinstance(line, str) for line in needs)
         is_file = isinstance(needs, str | os.PathLike)
         self._require("requirements", needs is None or is_list or is_file, "a list or a file")
-        self._check_variables()
+        self._check_env_vars()
         accelerator = self.resolved_accelerator()
-        if (
-            accelerator
-            and accelerator.kind == "tpu"
-            and self.hosts not in (None, accelerator.hosts)
-        ):
+        if accelerator and self.hosts not in (None, self.host_count()):
             raise ConfigError(
                 f"{accelerator.name} has {accelerator.hosts} host(s), but hosts={self.hosts}.\n"
                 "  Leave hosts out, or choose a slice of that size."
@@ -81,8 +77,8 @@ class Options:
     def updated(self, **values: Unpack[OptionValues]) -> Self:
         known = list(OptionValues.__annotations__)
         for name in values:
-            if name in _KINETICS:
-                raise ConfigError(f"@remote has no option {name!r}.\n  {_KINETICS[name]}")
+            if name in _KINETIC_OPTIONS:
+                raise ConfigError(f"@remote has no option {name!r}.\n  {_KINETIC_OPTIONS[name]}")
             if name not in known:
                 raise ConfigError(
                     f"@remote has no option {name!r}.{suggestion(name, known)}\n"
@@ -91,7 +87,7 @@ class Options:
         return dataclasses.replace(self, **values)
 
     def resolved_accelerator(self) -> accelerators.Accelerator | None:
-        """None stands for whatever the target has."""
+        """None means whatever the target has."""
         name = re.sub(_SPOT, "", self.accelerator)
         return None if name == "auto" else accelerators.lookup(name)
 
@@ -103,21 +99,21 @@ class Options:
         accelerator = self.resolved_accelerator()
         return accelerator.hosts if accelerator and accelerator.kind == "tpu" else self.hosts
 
-    def _check_variables(self) -> None:
+    def _check_env_vars(self) -> None:
         # These messages never repeat what was given: a mistaken entry may be the secret itself.
         names = self.capture_env_vars
         if not isinstance(names, list | tuple | set | frozenset) or not all(
             isinstance(name, str) and re.fullmatch(rf"{_NAME}\*?", name) for name in names
         ):
             raise ConfigError(
-                "capture_env_vars must be a list of variable names or PREFIX_* patterns.\n"
+                "capture_env_vars must list environment variables' names or PREFIX_* patterns.\n"
                 '  For example: capture_env_vars=["HF_TOKEN", "WANDB_*"]'
             )
         if not isinstance(self.env, Mapping) or not all(
             re.fullmatch(_NAME, str(name)) and isinstance(value, str) and "\0" not in value
             for name, value in self.env.items()
         ):
-            raise ConfigError('env must map variable names to text.\n  For example: env={"N": "4"}')
+            raise ConfigError('env must map names to text.\n  For example: env={"N": "4"}')
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

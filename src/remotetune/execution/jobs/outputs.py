@@ -10,7 +10,7 @@ from remotetune.execution.jobs import protocol
 from remotetune.execution.storage import atomic, digests
 from remotetune.execution.storage.file_service import Entry, FileService
 
-# Stands for a value among the names of the files that nobody has fetched.
+# Represents a value among the names of the files that nobody has fetched.
 VALUE = "its value"
 # A script's value, and that of many a function, is None.
 NONE = pickle.dumps(None, 5)
@@ -48,13 +48,13 @@ def never_downloaded(folder: Path) -> list[str]:
     """What would be lost with the folder. A file goes by its path if it is not in the output."""
     mark = folder / protocol.DOWNLOADED
     names = unmarked(merged(folder), mark.read_bytes() if mark.exists() else None)
-    found = (path for top in strays(folder) for path in (top, *digests.entries(top)))
+    found = (path for top in misplaced(folder) for path in (top, *digests.entries(top)))
     # What a link leads to would not go with the folder.
     left = (path for path in found if path.is_file() and not path.is_symlink())
     return [*[VALUE] * _has_unfetched_value(folder), *names, *map(str, left)]
 
 
-def strays(folder: Path, attempts: str = "attempt-*") -> list[Path]:
+def misplaced(folder: Path, attempts: str = "attempt-*") -> list[Path]:
     """What a job left outside its output.
 
     That is in a working folder, beside one by way of `..`, or at such as f"{output_dir}-merged".

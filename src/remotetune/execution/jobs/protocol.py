@@ -97,7 +97,7 @@ class Message:
         with replacing(path) as file:
             file.write(self.to_json())
 
-    def insist(self, path: Path) -> None:
+    def save_when_room(self, path: Path) -> None:
         """Save what a running job cannot do without."""
         when_there_is_room(lambda: self.save(path))
 
@@ -138,7 +138,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Spec(Message):
-    """How to run a job. It holds no variable's value."""
+    """How to run a job. It holds no environment variable's value."""
 
     job_id: str
     python: str
@@ -208,7 +208,7 @@ Cause = Literal["exception", "error", "install", "lost", "memory", "timeout", "c
 
 @dataclass(frozen=True)
 class JobState(Message):
-    """Where a job stands. `message` says what it waits for, or why it ended without a value."""
+    """A job's state. `message` says what it waits for, or why it ended without a value."""
 
     status: str
     cause: Cause | None = None

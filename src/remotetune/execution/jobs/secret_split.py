@@ -1,4 +1,4 @@
-"""Carries a job's variables past a scheduler that stores and shows what it is given.
+"""Carries a job's environment variables past a scheduler that stores and shows what it is given.
 
 They are split into two strings of random bytes. One goes in the job's submit environment, and the
 other in its private folder. Neither says anything alone, and the second is removed after use.
@@ -14,15 +14,15 @@ VARIABLE = "REMOTETUNE_SEALED"
 PAD = "pad"
 
 
-def split(variables: EnvVars) -> tuple[bytes, str]:
+def split(env_vars: EnvVars) -> tuple[bytes, str]:
     """The pad, and the value for `VARIABLE`."""
-    raw = variables.to_json()
+    raw = env_vars.to_json()
     pad = os.urandom(len(raw))
     return pad, base64.b64encode(_xor(raw, pad)).decode()
 
 
-def join(folder: Path, sealed: str | None = None) -> EnvVars:
-    raw = base64.b64decode(sealed or os.environ.pop(VARIABLE))
+def join(folder: Path, encrypted: str | None = None) -> EnvVars:
+    raw = base64.b64decode(encrypted or os.environ.pop(VARIABLE))
     return EnvVars.from_json(_xor(raw, (folder / PAD).read_bytes()))
 
 

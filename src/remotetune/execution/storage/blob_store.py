@@ -13,7 +13,7 @@ from remotetune.execution.storage import atomic, digests, locks
 
 @dataclass(frozen=True)
 class Part:
-    """Some bytes of a blob, on their way to a shelf."""
+    """Some bytes of a blob, on their way to a blob store."""
 
     blob: str
     offset: int
@@ -25,8 +25,12 @@ class BlobStore:
     """`blobs/` holds the files. A set is DIGEST.json, and a folder DIGEST-N of links to them."""
 
     def __init__(self, home: Path) -> None:
+        self._home = home
         self.path = home / "content"
         self.blobs = self.path / "blobs"
+
+    def holds(self, digest: str) -> bool:
+        return self.folder(digest) is not None
 
     def wanted(self, listed: digests.Manifest) -> dict[str, int]:
         """The blobs that are missing, each with the size that an earlier upload reached."""
@@ -45,7 +49,7 @@ class BlobStore:
         digest = digests.digest(listed)
         with atomic.replacing(atomic.private(self.path) / f"{digest}.json") as file:
             file.write(json.dumps(listed).encode())
-        return self.folder(digest) is not None
+        return self.holds(digest)
 
     def manifest(self, digest: str) -> dict[str, str]:
         return dict(json.loads((self.path / f"{digest}.json").read_bytes()))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from remotetune.execution.storage import digests
-from remotetune.execution.storage.blob_store import BlobStore, Part
+from remotetune.execution.storage.blob_store import BlobStore
 
 _PARTIAL = ".remotetune-partial"
 
@@ -20,11 +20,7 @@ class Entry:
     mode: int = 0
 
 
-class FileService:
-    def __init__(self, home: Path) -> None:
-        self._home = home
-        self._store = BlobStore(home)
-
+class FileService(BlobStore):
     def listing(self, folder: str) -> dict[str, Entry]:
         """The files below `folder`, oldest first: one that marks work as complete comes last."""
         entries = []
@@ -86,18 +82,6 @@ class FileService:
         with contextlib.suppress(OSError):
             for folder in Path(path).relative_to(within).parents[:-1]:
                 (within / folder).rmdir()
-
-    def holds(self, digest: str) -> bool:
-        return self._store.folder(digest) is not None
-
-    def wanted(self, listed: digests.Manifest) -> dict[str, int]:
-        return self._store.wanted(listed)
-
-    def receive(self, parts: list[Part]) -> None:
-        self._store.receive(parts)
-
-    def keep(self, listed: digests.Manifest) -> bool:
-        return self._store.keep(listed)
 
 
 def beside(path: str) -> Path:

@@ -1,8 +1,8 @@
 """Where jobs run."""
 
-import importlib
 import pkgutil
-from collections.abc import Callable
+from importlib import import_module
+from typing import cast
 
 from remotetune.env_vars import user_env_vars
 from remotetune.errors import TargetError, suggestion
@@ -17,9 +17,9 @@ _PLAIN = {"local": "LocalTarget", "simulate": "SimulateTarget"}
 
 def choose(name: str | None) -> Target:
     """The named target, or else the user's default."""
-    variables = user_env_vars()
-    name = name or variables.get("REMOTETUNE_TARGET")
-    return named(name or ("gke://" if variables.get("KINETIC_PROJECT") else "local"))
+    env_vars = user_env_vars()
+    name = name or env_vars.get("REMOTETUNE_TARGET")
+    return named(name or ("gke://" if env_vars.get("KINETIC_PROJECT") else "local"))
 
 
 def named(name: str) -> Target:
@@ -28,22 +28,11 @@ def named(name: str) -> Target:
     Raises:
         TargetError: There is no such target, or its URL is not valid.
     """
-    if name in _PLAIN:
-        plain: Target = getattr(importlib.import_module(f"{__name__}.{name}"), _PLAIN[name])()
-        return plain
-    return _maker(name)(name)
-
-
-def _schemes() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(schemes.__path__)]
-
-
-def _maker(name: str) -> Callable[[str], Target]:
-    make: Callable[[str], Target]
     scheme, is_url, _ = name.partition("://")
+    if name in _PLAIN:
+        return cast(Target, getattr(import_module(f"{__name__}.{name}"), _PLAIN[name])())
     if is_url and scheme in _schemes():
-        make = importlib.import_module(f"{schemes.__name__}.{scheme}").make
-        return make
+        return cast(Target, import_module(f"{schemes.__name__}.{scheme}").make(name))
     from importlib import metadata
 
     added = metadata.entry_points(group=ENTRY_POINTS)
@@ -55,13 +44,16 @@ def _maker(name: str) -> Callable[[str], Target]:
                 f"The target {scheme} comes from {added[scheme].value}, which cannot be loaded: "
                 f"{error!r}\n  Reinstall the package that adds it."
             ) from error
-        return make
+        return cast(Target, make(name))
     known = [*_PLAIN, *(f"{scheme}://" for scheme in (*_schemes(), *sorted(added.names)))]
     hint = suggestion(scheme + is_url, known)
     if scheme in ("http", "https"):
         hint = " For a Ray cluster, write 'ray://host:port'."
     elif not is_url and not hint:
         hint = f" For a machine of that name, write 'ssh://{name}'."
-    raise TargetError(
-        f"There is no target {scheme + is_url!r}.{hint}\n  Choose from: {', '.join(known)}"
-    )
+    choices = ", ".join(known)
+    raise TargetError(f"There is no target {scheme + is_url!r}.{hint}\n  Choose from: {choices}")
+
+
+def _schemes() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(schemes.__path__)]

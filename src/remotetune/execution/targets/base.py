@@ -23,7 +23,7 @@ class Placement:
     hosts: int
     # How many such jobs `map` starts side by side.
     jobs_at_once: int
-    # Variables that the user's own may override, and variables that they may not.
+    # Environment variables that the user's own may override, and those that they may not.
     defaults: dict[str, str] = field(default_factory=dict)
     imposed: dict[str, str] = field(default_factory=dict)
     # Scripts take RANK as an order to start a process group, so one host has none unless asked.
@@ -42,9 +42,7 @@ class Target(Protocol):
     is_local: bool
     poll_seconds: float
 
-    def place(
-        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
-    ) -> Placement:
+    def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:
         """Raise `TargetError` unless the target has this. None asks for whatever it has."""
 
     def check_keep_warm(self, retries: int) -> None:
@@ -56,7 +54,7 @@ class Target(Protocol):
     def create(self, spec: Spec, call: IO[bytes]) -> str:
         """Put a job on the target, and return the `location` that the other methods take."""
 
-    def launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
+    def launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
         """Start it."""
 
     def discard(self, location: str) -> None:

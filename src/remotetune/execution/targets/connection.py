@@ -16,18 +16,20 @@ from remotetune.execution.transport import bootstrap, rpc
 # The pauses before each try at a host that answered a moment ago.
 _PAUSES = (0, 0, 1, 3)
 # After this long, it is for the caller to say so, and to decide whether to wait.
-_PATIENCE_SECONDS = 10
+_RETRY_SECONDS = 10
 
 
 class Shell(rpc.Channel, Protocol):
     def close(self) -> None: ...
 
 
+OpenShell = Callable[[], Shell]
+# Turns the reason for a failure into what the user can do.
+Advice = Callable[[str], str]
+
+
 class Connection:
-    def __init__(
-        self, name: str, open_shell: Callable[[], Shell], home: str, advice: Callable[[str], str]
-    ) -> None:
-        """`advice` turns the reason for a failure into what the user can do."""
+    def __init__(self, name: str, open_shell: OpenShell, home: str, advice: Advice) -> None:
         self._name = name
         self._open_shell = open_shell
         self._home = home
@@ -50,17 +52,17 @@ class Connection:
                         self._has_answered = True
                     return action(self._shell)
                 except rpc.Dropped as error:
-                    said = str(error)
+                    detail = str(error)
                     self.close()
-                    deadline = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
-                    if time.monotonic() > deadline or is_refusal(said):
+                    deadline = min(deadline, time.monotonic() + _RETRY_SECONDS)
+                    if time.monotonic() > deadline or is_refusal(detail):
                         break
                 except BaseException:  # After Ctrl-C, half a message may be on its way.
                     self.close()
                     raise
-        indented = said.replace("\n", "\n  ")
+        indented = detail.replace("\n", "\n  ")
         kind = DisconnectedError if self._has_answered else UnreachableError
-        raise kind(f"Cannot use {self._name}:\n  {indented}\n  {self._advice(said)}".rstrip())
+        raise kind(f"Cannot use {self._name}:\n  {indented}\n  {self._advice(detail)}".rstrip())
 
     def close(self) -> None:
         shell, self._shell = self._shell, None
@@ -72,12 +74,13 @@ class Connection:
 
 
 _connections: dict[Hashable, Connection] = {}
-# A forked child must not speak on its parent's connections, nor close them.
+# A forked child must not use its parent's connections, nor close them.
 _inherited: list[Connection] = []
 
 
-def shared(key: Hashable, make: Callable[[], Connection]) -> Connection:
-    return _connections.get(key) or _connections.setdefault(key, make())
+def shared(key: Hashable, name: str, shell: OpenShell, home: str, advice: Advice) -> Connection:
+    known = _connections.get(key)
+    return known or _connections.setdefault(key, Connection(name, shell, home, advice))
 
 
 @atexit.register

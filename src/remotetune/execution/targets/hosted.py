@@ -16,7 +16,7 @@ from remotetune.execution.storage.file_service import Entry
 from remotetune.execution.targets.base import Placement
 from remotetune.execution.transport import transfer
 
-REHEARSE = "  To rehearse it on this machine's CPU, pass target='simulate'."
+TRY_SIMULATE = "  To try it on this machine's CPU, pass target='simulate'."
 # A scheduler queues what does not fit, so this only bounds what `map` has to follow.
 QUEUED_AT_ONCE = 16
 
@@ -51,10 +51,10 @@ class HostedTarget:
                 raise
         return location
 
-    def launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
+    def launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
         with self._writing():
-            if not (spec.keep_warm and self._hand_over(location, variables)):
-                self._launch(location, spec, placement, variables)
+            if not (spec.keep_warm and self._hand_over(location, env_vars)):
+                self._launch(location, spec, placement, env_vars)
 
     def discard(self, location: str) -> None:
         self._lead.discard(location)
@@ -100,19 +100,19 @@ class HostedTarget:
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         return iter(())
 
-    def _hand_over(self, location: str, variables: EnvVars) -> bool:
-        return self._lead.hand_over(location, variables)
+    def _hand_over(self, location: str, env_vars: EnvVars) -> bool:
+        return self._lead.hand_over(location, env_vars)
 
-    def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
-        self._lead.launch(location, variables)
+    def _launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
+        self._lead.launch(location, env_vars)
 
     def _entrypoint(
-        self, location: str, variables: EnvVars, module: str, *arguments: str
+        self, location: str, env_vars: EnvVars, module: str, *arguments: str
     ) -> tuple[list[str], dict[str, str]]:
         """The command for a scheduler to run, and its environment, which is safe to store."""
-        pad, sealed = secret_split.split(variables)
+        pad, encrypted = secret_split.split(env_vars)
         command = self._lead.entrypoint(location, pad, module, *arguments)
-        return command, {secret_split.VARIABLE: sealed}
+        return command, {secret_split.VARIABLE: encrypted}
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -137,4 +137,4 @@ def matching_chips(chips: list[Chip], accelerator: Accelerator, host: str) -> li
 def lacking(accelerator: Accelerator, where: str, has: str, *more: str) -> TargetError:
     found = f"The job asks for {accelerator.name}, and {where} has {has or 'no accelerator'}."
     use = "  To use what is there, pass accelerator='auto' or accelerator='cpu'."
-    return TargetError("\n".join([found, *more, use, REHEARSE]))
+    return TargetError("\n".join([found, *more, use, TRY_SIMULATE]))

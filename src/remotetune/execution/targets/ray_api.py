@@ -82,6 +82,9 @@ class RayApi:
             raise
         return RayJob(shown.get("status"), shown.get("message"), shown.get("driver_node_id"))
 
+    def log(self, name: str) -> str:
+        return str(json.loads(self.request("GET", f"/api/jobs/{name}/logs"))["logs"])
+
     def upload(self, name: str, data: bytes) -> str:
         self.request("PUT", f"/api/packages/gcs/{name}.zip", data)
         return f"gcs://{name}.zip"
@@ -101,7 +104,7 @@ class Mailbox(BridgedShell):
         api.submit(self._name, command, node, {"working_dir": package})
         deadline = time.monotonic() + _START_SECONDS
         # Ray learns the node when the job starts, and the mailbox says when it takes requests.
-        while "ready" not in json.loads(self._get_log())["logs"].splitlines():
+        while self._running() and "ready" not in api.log(self._name).splitlines():
             if time.monotonic() > deadline:
                 api.request("POST", f"/api/jobs/{self._name}/stop")
                 raise rpc.Dropped(f"Ray did not start a job within {_START_SECONDS} s.")
@@ -138,10 +141,6 @@ class Mailbox(BridgedShell):
                     break
                 time.sleep(0.05)
 
-    def _get_log(self) -> bytes:
-        self._running()
-        return self._api.request("GET", f"/api/jobs/{self._name}/logs")
-
     def _running(self) -> RayJob:
         job = self._api.job(self._name)
         if job.has_ended:
@@ -159,17 +158,17 @@ def _bridge_archive() -> bytes:
 
 def _headers() -> dict[str, str]:
     """From where Ray's own client takes them."""
-    variables = user_env_vars()
-    token = variables.get("RAY_AUTH_TOKEN", "")
+    env_vars = user_env_vars()
+    token = env_vars.get("RAY_AUTH_TOKEN", "")
     if not token:
         with contextlib.suppress(OSError, UnicodeError):
-            path = variables.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")
+            path = env_vars.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")
             token = Path(path).expanduser().read_text()
     bearer = {"Authorization": f"Bearer {token.strip()}"} if token.strip() else {}
     try:
-        return bearer | dict(json.loads(variables.get("RAY_JOB_HEADERS") or "{}"))
+        return bearer | dict(json.loads(env_vars.get("RAY_JOB_HEADERS") or "{}"))
     except (ValueError, TypeError):  # The value is not repeated, since it may hold a token.
         raise TargetError(
-            "RAY_JOB_HEADERS is not a JSON table.\n"
+            "RAY_JOB_HEADERS is not a JSON object.\n"
             '  Write it as {"Name": "value"}, with double quotes.'
         ) from None

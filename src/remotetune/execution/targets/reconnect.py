@@ -11,9 +11,9 @@ _SILENT_SECONDS = (2, 30)
 _REFUSED_SECONDS = (60, 900)
 
 
-def is_refusal(said: str) -> bool:
+def is_refusal(detail: str) -> bool:
     """Whether a host answered and turned us away, as it does when a ticket has expired."""
-    return bool(re.search(r"Permission denied \(|Host key verification failed|HTTP 40[13]", said))
+    return bool(re.search(r"Permission denied \(|Host key verification failed|HTTP 40[13]", detail))
 
 
 class Outage:

@@ -10,7 +10,8 @@ from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.jobs.protocol import Claim, EnvVars, Spec
 from remotetune.execution.targets import connection
 from remotetune.execution.targets.base import CPU_ONLY, Placement
-from remotetune.execution.targets.hosted import REHEARSE, HostedTarget, matching_chips
+from remotetune.execution.targets.connection import Advice
+from remotetune.execution.targets.hosted import TRY_SIMULATE, HostedTarget, matching_chips
 from remotetune.execution.transport import rpc
 
 
@@ -27,9 +28,7 @@ class ShellTarget(HostedTarget):
 
     def __init__(self, name: str, shells: Mapping[str, Sequence[str]], *, home: str = "") -> None:
         if not shells:
-            raise TargetError(
-                f"The target {name} has no host.\n  Give ShellTarget a shell for each."
-            )
+            raise TargetError(f"The target {name} has no host.\n  Give ShellTarget their shells.")
         self.name = name
         self._shells = {host: tuple(command) for host, command in shells.items()}
         self._home = home
@@ -41,26 +40,24 @@ class ShellTarget(HostedTarget):
     def hosts(self) -> Mapping[str, Agent]:
         return {host: self._agent(host) for host in self._shells}
 
-    def place(
-        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
-    ) -> Placement:
+    def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:
         count = hosts or len(self._shells)
         if count > len(self._shells):
             raise TargetError(
                 f"The job asks for {count} hosts, and {self.name} names {len(self._shells)}.\n"
-                f"  List them all in the target, with commas between.\n{REHEARSE}"
+                f"  List them all in the target, with commas between.\n{TRY_SIMULATE}"
             )
         facts = {host: self._agent(host).facts() for host in list(self._shells)[:count]}
         cores = min(fact.cores for fact in facts.values())
-        if accelerator and accelerator.kind == "cpu":
+        if wanted and wanted.kind == "cpu":
             return Placement("cpu", count, cores, imposed=CPU_ONLY)
-        if accelerator:
-            each = accelerator.chips_per_host
-            found = [matching_chips(fact.chips, accelerator, host) for host, fact in facts.items()]
+        if wanted:
+            each = wanted.chips_per_host
+            found = [matching_chips(fact.chips, wanted, host) for host, fact in facts.items()]
             # A TPU host runs one process, whatever it uses.
-            claim = Claim(accelerator.family, each if accelerator.kind == "gpu" else None)
+            claim = Claim(wanted.family, each if wanted.kind == "gpu" else None)
             at_once = min(map(len, found)) // each if claim.count else 1
-            return Placement(accelerator.kind, count, at_once, claim=claim)
+            return Placement(wanted.kind, count, at_once, claim=claim)
         kinds = {host: fact.chips[0].kind if fact.chips else "cpu" for host, fact in facts.items()}
         if len(set(kinds.values())) > 1:
             listed = ", ".join(f"{host} has a {kind.upper()}" for host, kind in kinds.items())
@@ -69,23 +66,21 @@ class ShellTarget(HostedTarget):
                 "  Name other hosts, or pass accelerator='cpu'."
             )
         [kind] = set(kinds.values())
-        return (
-            Placement(kind, count, cores)
-            if kind == "cpu"
-            else Placement(kind, count, 1, claim=Claim())
-        )
+        if kind == "cpu":
+            return Placement(kind, count, cores)
+        return Placement(kind, count, 1, claim=Claim())
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         for host in self._shells:
-            yield f"{host}: logout", functools.partial(self._try_leaving, host)
+            yield f"{host}: logout", functools.partial(self._check_logout, host)
         for host in list(self._shells)[1:]:
-            yield f"{host}: gang", functools.partial(self._try_joining, host)
+            yield f"{host}: multi-host", functools.partial(self._check_joining, host)
 
-    def _try_leaving(self, host: str) -> str:
-        is_sheltered = bool(self._agent(host).shelter())
-        return "jobs outlast it in a systemd scope" if is_sheltered else "no sign that it ends jobs"
+    def _check_logout(self, host: str) -> str:
+        has_scope = bool(self._agent(host).shelter())
+        return "jobs outlast it in a systemd scope" if has_scope else "no sign that it ends jobs"
 
-    def _try_joining(self, host: str) -> str:
+    def _check_joining(self, host: str) -> str:
         trial = os.urandom(8).hex()
         try:
             self._agent(host).join(self._lead.listen(trial), b"", None)
@@ -93,28 +88,22 @@ class ShellTarget(HostedTarget):
             self._lead.stop_listening(trial)
         return "reaches the first host"
 
-    def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
+    def _launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
         keys = {host: os.urandom(32) for host in list(self._shells)[1 : spec.hosts]}
         addresses = self._lead.listen(location) if keys else []
         for host, key in keys.items():
-            self._agent(host).join(addresses, key, variables)
-        self._lead.launch(location, variables, list(keys.values()))
+            self._agent(host).join(addresses, key, env_vars)
+        self._lead.launch(location, env_vars, list(keys.values()))
 
     def _agent(self, host: str) -> Agent:
         return shell_agent(host, self._shells[host], self._home, self._advice)
 
-    def _advice(self, said: str) -> str:
+    def _advice(self, detail: str) -> str:
         return ""
 
 
 def shell_agent(
-    host: str,
-    command: Sequence[str],
-    home: str,
-    advice: Callable[[str], str],
-    env: Mapping[str, str] | None = None,
+    host: str, command: Sequence[str], home: str, advice: Advice, env: dict[str, str] | None = None
 ) -> Agent:
-    def make() -> connection.Connection:
-        return connection.Connection(host, lambda: rpc.Pipes(command, env), home, advice)
-
-    return connection.shared((tuple(command), home, frozenset((env or {}).items())), make).agent
+    key = (tuple(command), home, frozenset((env or {}).items()))
+    return connection.shared(key, host, lambda: rpc.Pipes(command, env), home, advice).agent

@@ -16,17 +16,15 @@ MOST_HOSTS = 32
 class SimulateTarget(LocalTarget):
     name = "simulate"
 
-    def place(
-        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
-    ) -> Placement:
+    def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:
         hosts = hosts or 1
         if hosts > MOST_HOSTS:
             raise TargetError(
                 f"The job asks for {hosts} hosts, and simulate starts at most {MOST_HOSTS}.\n"
-                "  Rehearse on a smaller slice of the same kind."
+                "  Try a smaller slice of the same kind."
             )
         share = max(1, usable_cores() // hosts)
         threads = {"OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS", str(share))} if hosts > 1 else {}
-        count = str((accelerator or CPU).devices_per_host)
+        count = str((wanted or CPU).devices_per_host)
         devices = {"JAX_NUM_CPU_DEVICES": count, SIMULATED_DEVICES: count}
         return Placement("cpu", hosts, share, threads, CPU_ONLY | devices, gang=True)

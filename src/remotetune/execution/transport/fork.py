@@ -16,7 +16,7 @@ Serve = Callable[[IO[bytes], IO[bytes]], None]
 
 
 class Forked:
-    """As much of `subprocess.Popen` as `wire.Pipes` uses. Only for a process with one thread."""
+    """As much of `subprocess.Popen` as `rpc.Pipes` uses. Only for a process with one thread."""
 
     def __init__(self, serve: Serve, title: str, errors: IO[bytes]) -> None:
         """`serve` gets the child's input and output. `title` is what `ps` shows for it."""
@@ -35,7 +35,7 @@ class Forked:
         while self.returncode is None:
             try:
                 pid, status = os.waitpid(self._pid, 0 if timeout is None else os.WNOHANG)
-            except ChildProcessError:  # `descendants.end` has reaped it.
+            except ChildProcessError:  # `process_tree.end` has reaped it.
                 pid, status = self._pid, 0
             if pid:
                 self.returncode = os.waitstatus_to_exitcode(status)

@@ -1,7 +1,7 @@
 """Calls the methods of an object in another process, over any stream of bytes.
 
 Both ends run the same copy of remotetune, perhaps on different Pythons. So messages are pickles,
-and a path travels as text.
+and a path is sent as text.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ Fork = Callable[[IO[bytes]], Forked]
 
 
 class Dropped(Exception):
-    """The other process is gone or out of reach. The message holds its last words."""
+    """The other process is gone or out of reach. The message holds its last output."""
 
 
 class Channel(Protocol):
@@ -75,21 +75,21 @@ class Pipes:
         except (OSError, EOFError, ValueError):  # ValueError is a pipe that we have closed.
             self._end(2)
             self._errors.seek(max(0, self._errors.seek(0, 2) - 2000))
-            said = self._errors.read().decode(errors="replace").strip()
-            raise Dropped(said or f"it exited with status {self._process.returncode}") from None
+            detail = self._errors.read().decode(errors="replace").strip()
+            raise Dropped(detail or f"it exited with status {self._process.returncode}") from None
 
-    def close(self, patience: float = 2) -> None:
+    def close(self, timeout: float = 2) -> None:
         """A service ends when its input does."""
-        self._end(patience)
+        self._end(timeout)
         self._errors.close()
 
-    def _end(self, patience: float) -> None:
+    def _end(self, timeout: float) -> None:
         for pipe in (self._process.stdin, self._process.stdout):
             assert pipe
             with contextlib.suppress(OSError):
                 pipe.close()
         try:
-            self._process.wait(patience)
+            self._process.wait(timeout)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

@@ -1,9 +1,9 @@
 """Moves files between disks, either of which may be on another host."""
 
 import contextlib
-import dataclasses
 import io
 import itertools
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -44,7 +44,7 @@ def changing(files: digests.Files, listed: digests.Manifest) -> DataError:
 
 
 def _batches(wanted: Mapping[str, int], sources: Mapping[str, Path]) -> Iterator[list[Part]]:
-    """Small files travel together, since each call costs a round trip."""
+    """Small files are sent together, since each call costs a round trip."""
     batch: list[Part] = []
     size = 0
     for blob, offset in wanted.items():
@@ -84,11 +84,8 @@ def mirror(
     (theirs, links), (ours, own_links) = source.tree(folder), host.tree(copy)
     for name in own_links.keys() - links.keys():  # First, so that nothing is written through one.
         host.remove(f"{copy}/{name}", within=copy)
-    new = (
-        name
-        for name, entry in theirs.items()
-        if name not in ours or ours[name] != dataclasses.replace(entry, path=ours[name].path)
-    )
+    version = operator.attrgetter("size", "modified", "mode")
+    new = (n for n, entry in theirs.items() if n not in ours or version(ours[n]) != version(entry))
     # A folder's files appear together, so that a lost host leaves no half of a saved model.
     for _, names in itertools.groupby(new, os.path.dirname):
         written = []

@@ -1,4 +1,4 @@
-"""How a job stands: by its own word while something runs it, and otherwise by what it has left."""
+"""A job's state: as stored while something runs it, and otherwise inferred from its files."""
 
 import contextlib
 import os
@@ -49,8 +49,8 @@ def give_up(folder: Path, failure: Failure) -> JobState:
     if protocol.CANCEL in names:
         failure = failures.CANCELLED
     errors = folder / protocol.SUPERVISOR_LOG
-    said = errors.read_text(errors="replace")[-2000:] if errors.exists() else ""
-    state = failure.as_state(suffix=f"\n{said}".rstrip())
+    detail = errors.read_text(errors="replace")[-2000:] if errors.exists() else ""
+    state = failure.as_state(suffix=f"\n{detail}".rstrip())
     with contextlib.suppress(OSError):  # A full disk may be what ended it.
         (folder / secret_split.PAD).unlink(missing_ok=True)
         state.save(folder / _ENDING)

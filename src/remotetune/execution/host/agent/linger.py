@@ -26,8 +26,8 @@ _AS_IN_A_LOGIN = ["--property=OOMPolicy=continue", "--property=TasksMax=infinity
 
 
 def shelter(environ: Mapping[str, str]) -> list[str]:
-    """The words to put before a command that has to outlast this login, if it needs any."""
-    if not (user := _endangered_user(environ)):
+    """The prefix for a command that has to outlast this login, if it needs one."""
+    if not (user := _affected_user(environ)):
         return []
     cause = f"{platform.node()} ends a login's processes at logout, and would end the job"
     if "Linger=yes" not in _run(environ, "loginctl", "show-user", user, "--property=Linger").stdout:
@@ -44,7 +44,7 @@ def shelter(environ: Mapping[str, str]) -> list[str]:
     )
 
 
-def wait_until_sheltered(process: subprocess.Popen[bytes]) -> None:
+def wait_for_scope(process: subprocess.Popen[bytes]) -> None:
     """The caller may log out as soon as we answer."""
     with contextlib.suppress(OSError):
         while process.poll() is None:
@@ -54,7 +54,7 @@ def wait_until_sheltered(process: subprocess.Popen[bytes]) -> None:
             time.sleep(0.005)
 
 
-def _endangered_user(environ: Mapping[str, str]) -> str | None:
+def _affected_user(environ: Mapping[str, str]) -> str | None:
     """Our name, if logind will end this process at logout."""
     try:
         if not re.search(r"/session-\w+\.scope$", _CGROUP.read_text(), re.MULTILINE):

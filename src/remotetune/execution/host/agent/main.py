@@ -1,4 +1,4 @@
-"""The caller's hands on a host: starts jobs, and says how they stand.
+"""The caller's service on a host: starts jobs, and reports their state.
 
 It lives as long as the caller's connection, and no job depends on it. After a dropped connection
 any call may come a second time.
@@ -60,7 +60,7 @@ class Agent(FileService):
     def __init__(self, home: Path, environ: Mapping[str, str], *, is_login: bool = False) -> None:
         """`is_login` says that the caller has logged in for this, and will log out."""
         super().__init__(home)
-        self._shelter: list[str] | None = None if is_login else []
+        self._scope: list[str] | None = None if is_login else []
         self._environ = environ
         self._queue = slurm_commands.Queue()
         self._listeners: dict[str, Listener] = {}
@@ -82,9 +82,9 @@ class Agent(FileService):
 
     def shelter(self) -> list[str]:
         """What a job's command needs before it to outlast the login. Raises if nothing would do."""
-        if self._shelter is None:
-            self._shelter = linger.shelter(self._environ)
-        return self._shelter
+        if self._scope is None:
+            self._scope = linger.shelter(self._environ)
+        return self._scope
 
     def create(self, spec: Spec) -> str:
         """Make the job's folder, and return its `location`."""
@@ -105,36 +105,33 @@ class Agent(FileService):
         if listener := self._listeners.pop(location, None):
             listener.close()
 
-    def join(self, addresses: list[tuple[str, int]], key: bytes, variables: EnvVars | None) -> None:
-        """Start a node for a job on another host. With no variables, only try the connection."""
+    def join(self, addresses: list[tuple[str, int]], key: bytes, env_vars: EnvVars | None) -> None:
+        """Start a node for a job on another host. With no `env_vars`, only try to connect."""
         from remotetune.execution.host.supervisor.allocators import ssh
 
         with ssh.connect(addresses, key) as connection:
-            if variables:
+            if env_vars:
                 link = connection.fileno()
                 command = interpreter.python_command(ssh.__name__, self._home)
-                message = (link, key, variables)
+                message = (link, key, env_vars)
                 self._detach(self.shelter(), command, message, subprocess.DEVNULL, [link])
 
     def leave_pad(self, location: str, pad: bytes) -> None:
         Path(location, secret_split.PAD).write_bytes(pad)
 
-    def hand_over(self, location: str, variables: EnvVars | str) -> bool:
-        """Give the job to warm workers, if any wait for its like. Text is sealed variables."""
+    def hand_over(self, location: str, env_vars: EnvVars | str) -> bool:
+        """Give the job to warm workers, if any match it. Text is from `secret_split.split`."""
         folder = Path(location)
         if (folder / protocol.STATE).exists():
             return True
-        if isinstance(variables, str):
+        if isinstance(env_vars, str):
             if not (folder / secret_split.PAD).exists():  # This call has come before.
                 return False
-            variables = secret_split.join(folder, variables)
+            env_vars = secret_split.join(folder, env_vars)
             (folder / secret_split.PAD).unlink()
-        return warm_pool.hand_over(folder, variables)
+        return warm_pool.hand_over(folder, env_vars)
 
-    def free_chips(self) -> None:
-        warm_pool.dismiss(self._home, with_chips=True)
-
-    def launch(self, location: str, variables: EnvVars, keys: Sequence[bytes] = ()) -> None:
+    def launch(self, location: str, env_vars: EnvVars, keys: Sequence[bytes] = ()) -> None:
         """Start the supervisor, with a key for each other host."""
         if os.path.exists(Path(location, protocol.STATE)):
             return
@@ -143,21 +140,21 @@ class Agent(FileService):
         with contextlib.ExitStack() as stack:
             joined = self._listeners.pop(location).accept(keys) if keys else []
             links = [stack.enter_context(connection).fileno() for connection in joined]
-            message = (variables, list(zip(links, keys, strict=True)))
+            message = (env_vars, list(zip(links, keys, strict=True)))
             self._start(self.shelter(), Path(location), "main", message, links)
 
-    def submit(self, location: str, variables: EnvVars, options: list[str]) -> None:
+    def submit(self, location: str, env_vars: EnvVars, options: list[str]) -> None:
         """Have the job queued on Slurm."""
         if os.path.exists(Path(location, protocol.STATE)):
             return
         Path(location, slurm_commands.OPTIONS).write_text(json.dumps(options))
         try:
-            shelter = self.shelter()
+            scope = self.shelter()
         except TargetError:  # Once Slurm has the job, the login no longer matters.
-            if submitter := self._start([], Path(location), "slurm_submit", variables):
+            if submitter := self._start([], Path(location), "slurm_submit", env_vars):
                 submitter.wait()
         else:
-            self._start(shelter, Path(location), "slurm_submit", variables)
+            self._start(scope, Path(location), "slurm_submit", env_vars)
 
     def entrypoint(self, location: str, pad: bytes, module: str, *arguments: str) -> list[str]:
         """Mark the job as queued, and return the command with which a scheduler starts `module`."""
@@ -212,39 +209,27 @@ class Agent(FileService):
         cleanup = Cleanup(self._home, seconds=seconds, dry_run=dry_run)
         return cleanup.run(self.state, force=force)
 
-    def rehearse(self, packages: Packages, variables: EnvVars) -> None:
+    def rehearse(self, packages: Packages, env_vars: EnvVars) -> None:
         from remotetune.execution.host.node.installer import Installer
 
-        Installer(self._home, packages, variables, self._environ).rehearse()
+        Installer(self._home, packages, env_vars, self._environ).rehearse()
 
     def _start(
-        self,
-        shelter: list[str],
-        folder: Path,
-        module: str,
-        message: object,
-        links: Sequence[int] = (),
+        self, scope: list[str], folder: Path, name: str, message: object, links: Sequence[int] = ()
     ) -> subprocess.Popen[bytes] | None:
-        command = interpreter.python_command(
-            f"remotetune.execution.host.supervisor.{module}", folder
-        )
+        command = interpreter.python_command(f"remotetune.execution.host.supervisor.{name}", folder)
         # The child inherits the lock, so there is no moment at which the job looks dead.
         with locks.holding(folder / protocol.SUPERVISOR_LOG) as errors:
             if (folder / protocol.STATE).exists():  # A warm worker had it before a reconnection.
                 return None
             JobState(JobStatus.QUEUED).save(folder / protocol.STATE)
-            return self._detach(shelter, command, message, errors.fileno(), links)
+            return self._detach(scope, command, message, errors.fileno(), links)
 
     def _detach(
-        self,
-        shelter: list[str],
-        command: list[str],
-        message: object,
-        errors: int,
-        links: Sequence[int],
+        self, scope: list[str], argv: list[str], message: object, errors: int, links: Sequence[int]
     ) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
-            [*shelter, *command],
+            [*scope, *argv],
             stdin=subprocess.PIPE,
             stdout=errors,
             stderr=errors,
@@ -256,8 +241,8 @@ class Agent(FileService):
         assert process.stdin
         with process.stdin:
             pickle.dump(message, process.stdin)
-        if shelter:
-            linger.wait_until_sheltered(process)
+        if scope:
+            linger.wait_for_scope(process)
         threading.Thread(target=process.wait, daemon=True).start()  # Leaves no zombie.
         return process
 

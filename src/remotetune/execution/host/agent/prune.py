@@ -99,16 +99,11 @@ class Cleanup:
     def _remove_content(self, needed: set[str]) -> None:
         store = BlobStore(self._home)
         manifests = {path.stem: path for path in store.path.glob("*.json")}
-        kept = {
-            name for name, path in manifests.items() if name in needed or not self._is_old(path)
-        }
+        kept = {key for key, path in manifests.items() if key in needed or not self._is_old(path)}
         blobs = {blob for digest in kept for blob in store.manifest(digest).values()}
+        unused = (path for path in store.blobs.glob("[!.]*") if path.name not in blobs)
         # A blob's own time is its stamp. Its change time is when it last arrived or was linked.
-        loose = [
-            path
-            for path in store.blobs.glob("[!.]*")
-            if path.name not in blobs and path.stat().st_ctime <= self._before
-        ]
+        loose = [path for path in unused if path.stat().st_ctime <= self._before]
         sets = (path for path in store.path.glob("[!.]*") if path != store.blobs)
         self._remove([*(path for path in sets if path.stem.partition("-")[0] not in kept), *loose])
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeVar
 
-import requests
 from google.api_core import exceptions
 from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
 from google.cloud import storage
 from google.cloud.storage.exceptions import DataCorruption
 from google.cloud.storage.retry import DEFAULT_RETRY
+from requests import RequestException
 
 from remotetune.errors import DisconnectedError, UnreachableError
 from remotetune.execution.storage import digests
@@ -31,6 +31,7 @@ _AT_ONCE = 8
 _SMALL_BYTES = 8 * 2**20
 _CHUNK_BYTES = 32 * 2**20
 _SLOWEST_BYTES_PER_SECOND = 50_000
+_NETWORK_ERRORS = (exceptions.GoogleAPIError, RequestException, TransportError, DataCorruption)
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,10 @@ class Stored:
 
 
 class Bucket:
-    def __init__(self, name: str, project: str | None, patience: float) -> None:
-        """A request that fails for a passing reason is repeated for `patience` seconds."""
+    def __init__(self, name: str, project: str | None, retry_seconds: float) -> None:
+        """A request that fails for a passing reason is repeated for `retry_seconds` seconds."""
         self.name = name
-        self._retry = DEFAULT_RETRY.with_timeout(patience)
+        self._retry = DEFAULT_RETRY.with_timeout(retry_seconds)
         self._has_answered = False
         try:
             self._bucket = storage.Client(project=project).bucket(name)
@@ -55,35 +56,32 @@ class Bucket:
         return f"gs://{self.name}/{key}".rstrip("/")
 
     def get(self, key: str) -> bytes | None:
-        with contextlib.suppress(FileNotFoundError), self._asking(key):
+        with contextlib.suppress(FileNotFoundError), self._requesting(key):
             return bytes(self._bucket.blob(key).download_as_bytes(retry=self._retry))
         return None
 
     def read(self, path: str, offset: int, size: int) -> bytes:
-        with self._asking(path), contextlib.suppress(exceptions.RequestRangeNotSatisfiable):
-            blob, end = self._bucket.blob(path), offset + size - 1
-            return bytes(
-                blob.download_as_bytes(start=offset, end=end, checksum=None, retry=self._retry)
-            )
+        with self._requesting(path), contextlib.suppress(exceptions.RequestRangeNotSatisfiable):
+            download = self._bucket.blob(path).download_as_bytes
+            end = offset + size - 1
+            return bytes(download(start=offset, end=end, checksum=None, retry=self._retry))
         return b""
 
     def download(self, key: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file, self._asking(key):
+        with path.open("wb") as file, self._requesting(key):
             self._bucket.blob(key).download_to_file(file, retry=self._retry)
 
     def put(self, key: str, data: bytes) -> None:
         self.upload(key, io.BytesIO(data), len(data))
 
-    def put_unless(
-        self, key: str, data: bytes, stays: Callable[[bytes | None], bool]
-    ) -> bytes | None:
-        """Replace an object unless it `stays`, judging again if raced. Returns what it holds."""
+    def put_unless(self, key: str, data: bytes, keep: Callable[[bytes | None], bool]) -> bytes:
+        """Replace an object unless `keep` holds for it, retrying if raced. Returns its content."""
         while True:
-            with self._asking(key), contextlib.suppress(exceptions.PreconditionFailed):
+            with self._requesting(key), contextlib.suppress(exceptions.PreconditionFailed):
                 found = self._bucket.get_blob(key, retry=self._retry)
-                if stays(held := self.get(key)):
-                    return held
+                if keep(held := self.get(key)):
+                    return held or b""
                 self._bucket.blob(key).upload_from_string(
                     data, if_generation_match=found.generation if found else 0, retry=self._retry
                 )
@@ -98,8 +96,8 @@ class Bucket:
         # is too short for a home's uplink.
         sending = min(size, _CHUNK_BYTES) / _SLOWEST_BYTES_PER_SECOND
         retry = self._retry.with_timeout(self._retry.timeout + sending)
-        with self._asking(key):
-            blob.upload_from_file(_Start(file, size), size=size, timeout=60 + sending, retry=retry)
+        with self._requesting(key):
+            blob.upload_from_file(_Prefix(file, size), size=size, timeout=60 + sending, retry=retry)
 
     def keep(self, prefix: str, path: Path, size: int, holds: Callable[[str], bool]) -> str | None:
         """Store a file's first `size` bytes under their hash, unless `holds` says that they are.
@@ -121,29 +119,29 @@ class Bucket:
         return blob
 
     def find(self, key: str) -> Stored | None:
-        with self._asking(key):
+        with self._requesting(key):
             blob = self._bucket.get_blob(key, retry=self._retry)
         return Stored(key, blob.size, blob.time_created.timestamp()) if blob else None
 
     def listing(self, prefix: str, most: int | None = None) -> list[Stored]:
-        with self._asking(prefix):
+        with self._requesting(prefix):
             blobs = self._bucket.list_blobs(prefix=prefix, max_results=most, retry=self._retry)
             return [Stored(blob.name, blob.size, blob.time_created.timestamp()) for blob in blobs]
 
     def folders(self, prefix: str) -> list[str]:
-        with self._asking(prefix):
+        with self._requesting(prefix):
             found = self._bucket.list_blobs(prefix=f"{prefix}/", delimiter="/", retry=self._retry)
             return [name.split("/")[-2] for page in found.pages for name in page.prefixes]
 
     def remove(self, keys: Iterable[str]) -> None:
         def remove_one(key: str) -> None:
-            with contextlib.suppress(FileNotFoundError), self._asking(key):
+            with contextlib.suppress(FileNotFoundError), self._requesting(key):
                 self._bucket.delete_blob(key, retry=self._retry)
 
-        together(remove_one, keys)
+        thread_map(remove_one, keys)
 
     @contextlib.contextmanager
-    def _asking(self, key: str) -> Iterator[None]:
+    def _requesting(self, key: str) -> Iterator[None]:
         try:
             yield
         except exceptions.NotFound:
@@ -152,23 +150,18 @@ class Bucket:
         except (exceptions.Unauthorized, exceptions.Forbidden) as error:
             advice = "  The account needs roles/storage.objectAdmin on the bucket."
             raise self._failure(f"HTTP {int(error.code)}: {error.message}\n{advice}") from None
-        except (
-            exceptions.GoogleAPIError,
-            requests.RequestException,
-            TransportError,
-            DataCorruption,
-        ) as error:
+        except _NETWORK_ERRORS as error:
             raise self._failure(str(getattr(error, "cause", None) or error)) from None
         except GoogleAuthError as error:
             raise self._failure(f"HTTP 401: {error}\n{LOG_IN}") from None
         self._has_answered = True
 
-    def _failure(self, said: str) -> UnreachableError:
+    def _failure(self, detail: str) -> UnreachableError:
         kind = DisconnectedError if self._has_answered else UnreachableError
-        return kind(f"Cannot use {self.url()}: {said}")
+        return kind(f"Cannot use {self.url()}: {detail}")
 
 
-def together(action: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def thread_map(action: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Each request costs a round trip, so several go at once. Ctrl-C does not wait for them."""
     tasks = [(item, Future[R]()) for item in items]
     waiting = collections.deque(tasks)
@@ -204,7 +197,7 @@ def _hashes(file: IO[bytes], size: int) -> tuple[str, bytes]:
     return digests.checksum_of(blocks()), md5.digest()
 
 
-class _Start:
+class _Prefix:
     """The first bytes of a file. The client would read on past `size` in one that has grown."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:

@@ -41,15 +41,15 @@ from remotetune.execution.storage.blob_store import BlobStore
 SECRET = Path("/var/run/secrets/remotetune")
 VARIABLES, KEY = "variables", "key"
 
-_BUCKET_PATIENCE_SECONDS = 300
+_BUCKET_RETRY_SECONDS = 300
 # GKE puts the GPU's driver here, and only images built on CUDA's know to look.
 _DRIVER = {"PATH": "/usr/local/nvidia/bin", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}
 
 
 def main(bucket: str, job_id: str) -> None:
     # A container's first process ignores a signal for which it has no handler.
-    signal.signal(signal.SIGTERM, lambda *_: _make_way())
-    job = StoredJob(Bucket(bucket, None, _BUCKET_PATIENCE_SECONDS), job_id)
+    signal.signal(signal.SIGTERM, lambda *_: _exit_to_restart())
+    job = StoredJob(Bucket(bucket, None, _BUCKET_RETRY_SECONDS), job_id)
     pod = _Pod(job)
     try:
         if not job.state().finished and (failure := pod.run()):
@@ -57,14 +57,10 @@ def main(bucket: str, job_id: str) -> None:
     except UnreachableError:
         raise  # The container fails, and the next tries again.
     except Exception as error:
-        said = error if isinstance(error, RemoteTuneError | OSError) else traceback.format_exc()
-        cancelled = job.is_cancelled()  # That takes the pod's rights with it.
-        failure = (
-            failures.CANCELLED
-            if cancelled
-            else Failure("error", f"its pod could not run it: {said}")
-        )
-        job.publish(failure.as_state())
+        detail = error if isinstance(error, RemoteTuneError | OSError) else traceback.format_exc()
+        failure = Failure("error", f"its pod could not run it: {detail}")
+        # A cancellation takes the pod's rights with it.
+        job.publish((failures.CANCELLED if job.is_cancelled() else failure).as_state())
     with contextlib.suppress(TargetError):  # A caller may have been first. The lease ends anyway.
         pod.workload.remove()
 
@@ -81,22 +77,19 @@ class _Pod:
         if self._job.is_cancelled():
             return failures.CANCELLED
         own = self.workload.pod(platform.node())
-        if (
-            own
-            and own.rank == 0
-            and (failure := gke.aftermath(self._spec, self.workload, self._job.progress()))
-        ):
+        is_first = own and own.rank == 0
+        if is_first and (failure := gke.no_retry(self._spec, self.workload, self._job.progress())):
             return failure
         # When a container restarts, the LeaderWorkerSet replaces all the pods.
         if not own or own.is_leaving or (own.ended and self._spec.hosts > 1):
-            _make_way()
+            _exit_to_restart()
         if own.rank == 0:
-            self._lead(own)
+            self._run_supervisor(own)
         else:
-            self._follow(own)
+            self._run_node(own)
         return None
 
-    def _lead(self, own: Pod) -> None:
+    def _run_supervisor(self, own: Pod) -> None:
         self._job.put(HOLDER, own.uid.encode())
         was_running = self._job.state().status == JobStatus.RUNNING
         self._job.publish(JobState(JobStatus.QUEUED, message="its pods to fetch its files"))
@@ -105,27 +98,27 @@ class _Pod:
         publisher.restore()
         if was_running:  # The last supervisor had no time to say so.
             following = self._job.progress().attempts + 1
-            said = f"its pod was lost. Starting attempt {following} of {self._spec.retries + 1}."
+            detail = f"its pod was lost. Starting attempt {following} of {self._spec.retries + 1}."
             with (folder / protocol.LOG).open("ab") as log:
-                log.write(notice(said))
-        variables, key = self._prepare()
+                log.write(notice(detail))
+        env_vars, key = self._prepare()
         # Before the attempt, so that a pod which is lost in the queue uses none up.
         links = self._await_peers(own, key)
         allocator = gke.PodAllocator(self._job, self.workload, publisher, links)
         publisher.start(while_running=self.workload.renew)
         with contextlib.suppress(SystemExit):
-            supervise(folder, variables, allocator)
+            supervise(folder, env_vars, allocator)
         if not publisher.finish().finished:
-            _make_way()
+            _exit_to_restart()
 
-    def _await_peers(self, own: Pod, key: bytes) -> list[tuple[int, bytes]]:
+    def _await_peers(self, own: Pod, key: bytes) -> list[ssh.Connection]:
         if not (keys := [_link_key(key, own, rank) for rank in range(1, self._spec.hosts)]):
             return []
         joined = ssh.Listener(["0.0.0.0"], self._settings.port).accept(keys, math.inf)
         return [(each.detach(), key) for each, key in zip(joined, keys, strict=True)]
 
-    def _follow(self, own: Pod) -> NoReturn:
-        variables, key = self._prepare()
+    def _run_node(self, own: Pod) -> NoReturn:
+        env_vars, key = self._prepare()
         while True:
             with contextlib.suppress(TargetError):
                 leader = self.workload.pod(f"{self.workload.name}-0")
@@ -134,12 +127,12 @@ class _Pod:
                     connection = ssh.connect([(leader.address, self._settings.port)], link_key)
                     break
             time.sleep(0.5)
-        node = Node(self._home, variables)
+        node = Node(self._home, env_vars)
         ssh.serve(node, connection.detach(), link_key)
         # To exit unasked would have the pods replaced, by now perhaps those of the next attempt.
         while not node.is_shutting_down():
             time.sleep(0.1)
-        _make_way()
+        _exit_to_restart()
 
     def _prepare(self) -> tuple[EnvVars, bytes]:
         for digest in self._spec.content:
@@ -166,6 +159,6 @@ def _link_key(key: bytes, leader: Pod, rank: int) -> bytes:
     return hmac.digest(key, f"{leader.uid} {rank}".encode(), "sha256")
 
 
-def _make_way() -> NoReturn:
+def _exit_to_restart() -> NoReturn:
     """Past Kinetic's runner, which would catch an exit and store it as the job's result."""
     os._exit(pod_status.REPLACE_ME)

@@ -101,11 +101,9 @@ class StoredJob:
         return self._state_in(self.get(protocol.STATE))
 
     def publish(self, state: JobState) -> JobState:
-        """Any pod or caller may conclude a job. The first conclusion stands, and is returned."""
-        standing = self.bucket.put_unless(
-            self.key(protocol.STATE), state.to_json(), lambda held: self._state_in(held).finished
-        )
-        return self._state_in(standing)
+        """Any pod or caller may conclude a job. The first conclusion wins, and is returned."""
+        key, is_final = self.key(protocol.STATE), lambda held: self._state_in(held).finished
+        return self._state_in(self.bucket.put_unless(key, state.to_json(), is_final))
 
     def put_log(self, offset: int, data: bytes) -> None:
         self.put(_link(offset), data)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,21 +24,14 @@ class RefusedError(TargetError):
     """The API has understood a request, and turned it down."""
 
 
+@dataclass
 class Api:
-    def __init__(
-        self,
-        name: str,
-        session: requests.Session,
-        url: str,
-        headers: Callable[[], Mapping[str, str]],
-        advice: str = "",
-    ) -> None:
-        self._name = name
-        self._session = session
-        self._url = url
-        self._headers = headers
-        self._advice = advice
-        self._has_answered = False
+    name: str
+    session: requests.Session
+    url: str
+    headers: Callable[[], Mapping[str, str]]
+    advice: str = ""
+    _has_answered = False
 
     @classmethod
     def in_pod(cls) -> Self:
@@ -45,10 +39,8 @@ class Api:
         session.trust_env, session.verify = False, str(_ACCOUNT / "ca.crt")
         host, port = (os.environ[f"KUBERNETES_SERVICE_{part}"] for part in ("HOST", "PORT"))
         url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-        token = _ACCOUNT / "token"  # The kubelet replaces it before it expires.
-        return cls(
-            "the cluster", session, url, lambda: {"Authorization": f"Bearer {token.read_text()}"}
-        )
+        token = (_ACCOUNT / "token").read_text  # The kubelet replaces it before it expires.
+        return cls("the cluster", session, url, lambda: {"Authorization": f"Bearer {token()}"})
 
     def find(self, path: str) -> Json | None:
         reply = self._ask("GET", path)
@@ -82,28 +74,28 @@ class Api:
                 break
             time.sleep(pause)
             try:
-                reply = self._session.request(
+                reply = self.session.request(
                     method,
-                    self._url + path,
-                    headers={**self._headers(), "Content-Type": kind},
+                    self.url + path,
+                    headers={**self.headers(), "Content-Type": kind},
                     # Otherwise REQUESTS_CA_BUNDLE would overrule the session's.
-                    verify=self._session.verify,
+                    verify=self.session.verify,
                     timeout=_WEBHOOK_SECONDS if method == "POST" else _SECONDS,
                     **request,
                 )
             except requests.RequestException as error:
-                said = str(error)
+                detail = str(error)
                 continue
             if reply.status_code < 500 and reply.status_code not in (401, 429):
                 self._has_answered, answer = True, reply
                 # Requests that count against one quota at the same moment get in each other's way.
                 if _conflict(reply) != "Conflict":
                     break
-            said = f"HTTP {reply.status_code}: {_message(reply)}"
+            detail = f"HTTP {reply.status_code}: {_message(reply)}"
         if answer is not None:
             return answer
         failure = DisconnectedError if self._has_answered else UnreachableError
-        raise failure(f"Cannot use {self._name}: {said}\n  {self._advice}".rstrip())
+        raise failure(f"Cannot use {self.name}: {detail}\n  {self.advice}".rstrip())
 
     def _body(self, reply: requests.Response) -> Json:
         if not reply.ok:

@@ -1,10 +1,11 @@
 """Keeps the bucket's copy of a job's output up to date, and puts it back in the next pod."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
 
-from remotetune.execution.host.gke.bucket import together
+from remotetune.execution.host.gke.bucket import thread_map
 from remotetune.execution.host.gke.job_store import FILES, OUTPUTS, File, Outputs, StoredJob
 from remotetune.execution.jobs import outputs, protocol
 from remotetune.execution.storage.file_service import Entry, FileService
@@ -36,7 +37,7 @@ class OutputCopy:
 
         self._stored = self._job.outputs()
         self._used = {blob: time.monotonic() for blob, *_ in self._stored.files.values()}
-        together(fetch, self._stored.files)
+        thread_map(fetch, self._stored.files)
         for name, end in self._stored.links.items():
             self._disk.link(str(self._folder / name), end)
 
@@ -53,16 +54,9 @@ class OutputCopy:
         places = {name: os.path.realpath(entry.path) for name, entry in shown.items()}
         sources = {os.path.realpath(entry.path): name for name, entry in entries.items()}
         is_steady = self._tree()[0].keys() == entries.keys()
-        files = {
-            name: file
-            for name, file in zip(entries, together(self._keep, entries.items()), strict=True)
-            if file
-        }
-        merged = {
-            name: files[sources[place]]
-            for name, place in places.items()
-            if sources.get(place) in files
-        }
+        kept = thread_map(self._keep, entries.items())
+        files = {name: file for name, file in zip(entries, kept, strict=True) if file}
+        merged = {name: files[sources[p]] for name, p in places.items() if sources.get(p) in files}
         is_whole = is_steady and len(files) == len(entries)
         if not (final or is_whole):
             # A file that was being renamed or rewritten is here under no name. Its old copy stays.
@@ -102,13 +96,9 @@ class OutputCopy:
         known = self._stored.files.get(name)
         if known and known[1:] == (entry.size, entry.modified):
             return known
-        try:
-            blob = self._job.bucket.keep(
-                self._job.key(FILES), Path(entry.path), entry.size, holds=self._used.__contains__
-            )
-        except FileNotFoundError:
-            return None
-        if not blob:
-            return None
-        self._used[blob] = time.monotonic()
-        return blob, entry.size, entry.modified
+        prefix, holds = self._job.key(FILES), self._used.__contains__
+        with contextlib.suppress(FileNotFoundError):
+            if blob := self._job.bucket.keep(prefix, Path(entry.path), entry.size, holds):
+                self._used[blob] = time.monotonic()
+                return blob, entry.size, entry.modified
+        return None

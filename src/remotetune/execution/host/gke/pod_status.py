@@ -83,7 +83,7 @@ class Pod:
 
     @property
     def crash(self) -> str | None:
-        """The last words of a container that failed by itself, before it could tell the bucket."""
+        """The last output of a container that failed by itself, before it could tell the bucket."""
         if not self.ended or self.ended.exit_code in (0, REPLACE_ME, _KILLED, _TERMINATED):
             return None
         return self.ended.message.strip() or f"exit status {self.ended.exit_code}"
@@ -98,10 +98,10 @@ def _out_of_room(pods: Sequence[Pod], evictions: Sequence[Json], hosts: int) -> 
     for pod in pods:
         if pod.ended and pod.ended.reason == "OOMKilled" and pod.ended.exit_code == _KILLED:
             return failures.out_of_memory(_who(pod, hosts))
-    said = [*(pod.disruption for pod in pods), *(event.get("message", "") for event in evictions)]
-    if any("low on resource: memory" in text for text in said):
+    messages = [pod.disruption for pod in pods] + [event.get("message", "") for event in evictions]
+    if any("low on resource: memory" in text for text in messages):
         return failures.out_of_memory("its node", "Kubernetes evicted the pod")
-    if full := next((text for text in said if re.search(_FULL_DISK, text)), None):
+    if full := next((text for text in messages if re.search(_FULL_DISK, text)), None):
         return Failure(
             "lost",
             f"its node ran out of disk, and Kubernetes evicted the pod: {full.strip()}\n"

@@ -1,6 +1,7 @@
 """Copies what a supervisor writes in its pod to the bucket, as it goes."""
 
 import contextlib
+import os
 import shutil
 import sys
 import threading
@@ -71,9 +72,7 @@ class Publisher:
         self._output.update(final=True)
         for name in (protocol.VALUE, protocol.EXCEPTION):
             with contextlib.suppress(FileNotFoundError), (self._folder / name).open("rb") as file:
-                self._job.bucket.upload(
-                    self._job.key(name), file, (self._folder / name).stat().st_size
-                )
+                self._job.bucket.upload(self._job.key(name), file, os.fstat(file.fileno()).st_size)
         return self._job.publish(JobState.load(self._folder / protocol.STATE))
 
     def _repeat(self, seconds: float, action: Callable[[], object]) -> None:

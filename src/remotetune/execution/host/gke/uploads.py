@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 
 from remotetune.errors import TargetError
-from remotetune.execution.host.gke.bucket import Bucket, Stored, together
+from remotetune.execution.host.gke.bucket import Bucket, Stored, thread_map
 from remotetune.execution.storage import digests
 from remotetune.execution.storage.blob_store import BlobStore, Part
 from remotetune.execution.transport import transfer
@@ -36,7 +36,7 @@ def stage(bucket: Bucket, files: digests.Files) -> str:
         if is_fresh(f"{_SETS}/{digest}"):
             return digest
         sources = {blob.removesuffix("x"): files[name] for name, blob in listed.items()}
-        if all(together(send, sources)):
+        if all(thread_map(send, sources)):
             bucket.put(f"{_SETS}/{digest}", json.dumps(listed).encode())
             return digest
     raise transfer.changing(files, listed)
@@ -49,7 +49,7 @@ def fetch(bucket: Bucket, digest: str, store: BlobStore) -> None:
 
     try:
         listed = _manifest(bucket, f"{_SETS}/{digest}")
-        together(receive, store.wanted(listed))
+        thread_map(receive, store.wanted(listed))
     except FileNotFoundError as error:
         raise TargetError(
             f"a file that was sent for it has gone: {error}.\n  Submit it again."
@@ -61,7 +61,7 @@ def unused(bucket: Bucket, needed: Collection[str], before: float) -> list[list[
     """The sets that were sent before that time and are not needed, then the blobs of no other."""
     sets = bucket.listing(f"{_SETS}/")
     old = [each for each in sets if each.created <= before and _name(each) not in needed]
-    kept = together(lambda each: _manifest(bucket, each.key), set(sets) - set(old))
+    kept = thread_map(lambda each: _manifest(bucket, each.key), set(sets) - set(old))
     held = {blob.removesuffix("x") for listed in kept for blob in listed.values()}
     blobs = bucket.listing(f"{_BLOBS}/")
     return [old, [each for each in blobs if each.created <= before and _name(each) not in held]]

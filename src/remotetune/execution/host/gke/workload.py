@@ -3,7 +3,7 @@
 The workload is Kinetic's: a Job for one host, and a LeaderWorkerSet for several. It and the job's
 Secret and Role belong to a *lease*: a Job that runs nothing, which Kubernetes deletes at its
 deadline. A running job keeps moving that on. So deleting the lease removes everything, and a
-workload that nothing looks after does not hold its nodes for ever.
+workload that nothing supervises does not hold its nodes for ever.
 """
 
 import time
@@ -25,9 +25,8 @@ class Workload:
         self.namespace = settings.namespace
         # The names by which Kinetic's own commands find it.
         self.name = f"kinetic-{job_id}" if hosts == 1 else f"keras-pathways-{job_id}"
-        self.group, self.plural = (
-            ("batch", "jobs") if hosts == 1 else (LWS_GROUP, "leaderworkersets")
-        )
+        self.group = "batch" if hosts == 1 else LWS_GROUP
+        self.plural = "jobs" if hosts == 1 else "leaderworkersets"
         # That of the lease, the Secret, the Role and its binding.
         self.own_name = f"remotetune-{job_id}"
         self._lease = f"{self.path('batch', 'jobs')}/{self.own_name}"
@@ -56,9 +55,7 @@ class Workload:
         """Those about the workload and its pods, the latest last."""
         found = self._api.items(self.path("", "events"), fieldSelector=selector)
         ours = [e for e in found if e["involvedObject"].get("name", "").startswith(self.name)]
-        return sorted(
-            ours, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or ""
-        )
+        return sorted(ours, key=lambda e: e.get("lastTimestamp") or e.get("eventTime") or "")
 
     def renew(self) -> None:
         """Move the lease's deadline on, if that has not been done lately."""

@@ -45,7 +45,7 @@ class DeviceLocks:
             os.close(self._held.popitem()[1])
         return False
 
-    def variables(self) -> dict[str, str]:
+    def env_vars(self) -> dict[str, str]:
         gpus = [chip.id for chip in self._held if chip.kind == "gpu"]
         return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
 

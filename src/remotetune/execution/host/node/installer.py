@@ -29,7 +29,7 @@ class Installer:
         self,
         home: Path,
         packages: Packages,
-        variables: EnvVars,
+        env_vars: EnvVars,
         environ: Mapping[str, str],
         *,
         layered: bool = False,
@@ -38,17 +38,17 @@ class Installer:
         self._layered = layered and packages.python == interpreter.python_version()
         self._home = home
         self._packages = packages
-        self._masker = Masker([*variables.secret.values(), *variables.stray.values()])
+        self._masker = Masker([*env_vars.secret.values(), *env_vars.stray.values()])
         self._inherited_files: tuple[int, ...] = ()
         self._outcome: futures.Future[None] | None = None
         text = "\n".join([*packages.lines, *packages.constraints, packages.project])
         needed = {
             name: value
-            for name, value in (variables.stray | variables.secret).items()
+            for name, value in (env_vars.stray | env_vars.secret).items()
             if f"${{{name}}}" in text
-            or (name.startswith(("UV_", "PIP_")) and name in variables.secret)
+            or (name.startswith(("UV_", "PIP_")) and name in env_vars.secret)
         }
-        environ = {**environ, **variables.plain, **needed}
+        environ = {**environ, **env_vars.plain, **needed}
         self._indexes = package_indexes.choose(packages, environ)
         self._torch = torch_builds.choose(packages.kind, self._indexes, environ)
         # Hosts of two architectures may share a home.
@@ -115,50 +115,43 @@ class Installer:
     def _build(self, folder: Path, *flags: str) -> None:
         wanted, own = self._packages.python, interpreter.python_version()
         python = sys.executable if wanted == own else wanted
-        if said := self._uv("venv", "--no-project", "--python", python, folder):
+        if output := self._uv("venv", "--no-project", "--python", python, folder):
             raise InstallError(
                 f"the caller runs Python {wanted}, {platform.node()} has {own}, and uv made no "
-                f"environment with {wanted}:\n{said}\n  Install Python {wanted} on the host."
+                f"environment with {wanted}:\n{output}\n  Install Python {wanted} on the host."
             )
         if self._layered:
             _put_own_packages_behind(folder)
             if self._has_all(folder):
                 return
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            self._install(folder, Path(scratch), self._packages.lines, flags)
+            self._install(folder, Path(scratch), self._packages.lines, *flags)
             if build := self._jax_build(folder):
                 options = [line for line in self._packages.lines if line.startswith("-")]
-                self._install(folder, Path(scratch), [*options, build], flags)
+                self._install(folder, Path(scratch), [*options, build], *flags)
 
     def _has_all(self, scratch: Path) -> bool:
         """Whether this Python's packages will do. If not, none is used in place of the job's."""
         packages = self._packages
         if packages.content or packages.project:
             return False
-        exact = {
-            name: packages.preferred[name] for name in packages.preferred.keys() & Packages.PICKLED
-        }
+        exact = {name: pin for name, pin in packages.preferred.items() if name in Packages.PICKLED}
         (scratch / "wanted.txt").write_text("\n".join(packages.lines), "utf-8")
-        (scratch / "exact.txt").write_text(
-            "\n".join([*packages.constraints, *pins(exact)]), "utf-8"
-        )
+        (scratch / "exact.txt").write_text("\n".join(packages.constraints + pins(exact)), "utf-8")
         command = [self._environ["REMOTETUNE_UV"], "pip", "install", "--python", sys.executable]
         command += ["--dry-run", "--offline", "--break-system-packages"]
         command += ["--requirements", "wanted.txt", "--constraints", "exact.txt"]
         done = subprocess.run(command, capture_output=True, cwd=scratch, env=self._environ)
         return b"Would make no changes" in done.stderr
 
-    def _install(
-        self, folder: Path, scratch: Path, lines: list[str], flags: tuple[str, ...]
-    ) -> None:
+    def _install(self, folder: Path, scratch: Path, lines: list[str], *flags: str) -> None:
         for digest in self._packages.content:
             staged = BlobStore(self._home).folder(digest)
             if staged and not (scratch / digest).exists():  # A build writes beside its source.
                 digests.copy(digests.everything(staged), scratch / digest)
         requirements, constraints = scratch / "requirements.txt", scratch / "constraints.txt"
-        requirements.write_text(
-            "\n".join(lines).replace(Packages.STAGED, scratch.as_uri()), "utf-8"
-        )
+        text = "\n".join(lines).replace(Packages.STAGED, scratch.as_uri())
+        requirements.write_text(text, "utf-8")
         command = ["pip", "install", "--python", folder, *flags]
         command += ["--requirements", requirements.name, "--constraints", constraints.name]
         if self._packages.project:  # uv takes its settings from the working folder.
@@ -174,25 +167,24 @@ class Installer:
         # PyTorch's own index may be out of reach, and the usual one then serves.
         preferred = [["--torch-backend", self._torch.backend]] if self._torch.backend else []
         for backend in (*preferred, []):
-            if not (said := preferring(self._packages, functools.partial(attempt, backend))):
+            if not (output := preferring(self._packages, functools.partial(attempt, backend))):
                 return
-        if unsent := re.search(rf"{package_indexes.UNSENT}/([\w-]+)", said):
+        if unsent := re.search(rf"{package_indexes.UNSENT}/([\w-]+)", output):
             raise InstallError(
                 f"a package needs {unsent[1]}, which is a member of the uv workspace and was not "
-                f"sent. uv says:\n{said}\n  Add {unsent[1]} to the project's dependencies, or to "
+                f"sent. uv says:\n{output}\n  Add {unsent[1]} to the project's dependencies, or to "
                 "requirements=."
             )
         raise InstallError(
-            f"its packages cannot be installed on {platform.node()}. uv says:\n{said}\n"
+            f"its packages cannot be installed on {platform.node()}. uv says:\n{output}\n"
             "  Change the project's requirements or pass requirements=. `remotetune doctor` "
             "checks the host's access to packages."
         )
 
     def _jax_build(self, folder: Path) -> str | None:
         """JAX reaches an accelerator through an extra, also when only another package names it."""
-        installed = dict(
-            path.stem.lower().split("-", 1) for path in folder.glob("lib/*/*/*-*.dist-info")
-        )
+        found = folder.glob("lib/*/*/*-*.dist-info")
+        installed = dict(path.stem.lower().split("-", 1) for path in found)
         has_plugin = any(re.match(r"libtpu|jax_(cuda|rocm)", name) for name in installed)
         if "jax" not in installed or has_plugin or self._packages.kind == "cpu":
             return None
@@ -201,7 +193,7 @@ class Installer:
         return f"jax[{'tpu' if self._packages.kind == 'tpu' else cuda}]=={installed['jax']}"
 
     def _uv(self, *arguments: object, cwd: Path | None = None) -> str:
-        """What uv said if it failed, and otherwise nothing."""
+        """uv's output if it failed, and otherwise nothing."""
         done = subprocess.run(
             [self._environ["REMOTETUNE_UV"], "--quiet", *map(str, arguments)],
             stdin=subprocess.DEVNULL,
@@ -211,8 +203,8 @@ class Installer:
             env=self._environ,
             pass_fds=self._inherited_files,
         )
-        said = self._masker.mask(done.stdout.decode(errors="replace")).rstrip()[-6000:]
-        return (said or f"exit status {done.returncode}") if done.returncode else ""
+        output = self._masker.mask(done.stdout.decode(errors="replace")).rstrip()[-6000:]
+        return (output or f"exit status {done.returncode}") if done.returncode else ""
 
 
 def _put_own_packages_behind(folder: Path) -> None:
@@ -230,12 +222,12 @@ def pins(versions: Mapping[str, str]) -> list[str]:
 def preferring(packages: Packages, attempt: Callable[[list[str]], str]) -> str:
     """Try with the preferred versions, then without those in the way. Returns uv's last error."""
     preferred = packages.preferred
-    while (said := attempt(pins(preferred))) and (blamed := _in_the_way(preferred, said)):
+    while (output := attempt(pins(preferred))) and (blamed := _in_the_way(preferred, output)):
         preferred = {name: preferred[name] for name in preferred.keys() - blamed}
-    return said
+    return output
 
 
-def _in_the_way(preferred: Mapping[str, str], said: str) -> set[str]:
+def _in_the_way(preferred: Mapping[str, str], output: str) -> set[str]:
     """The preferred versions that the resolver names in explaining why it found no solution."""
-    pinned = re.findall(r"([\w.-]+)(?:\[\S*\]|\{[^}]*\})?==", said) if "No solution" in said else []
-    return preferred.keys() & set(pinned)
+    pinned = re.findall(r"([\w.-]+)(?:\[\S*\]|\{[^}]*\})?==", output)
+    return preferred.keys() & set(pinned) if "No solution" in output else set()

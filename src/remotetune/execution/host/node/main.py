@@ -1,4 +1,4 @@
-"""Looks after one rank on its host, as the supervisor directs: packages, chips and the worker.
+"""Manages one rank on its host, as the supervisor directs: packages, chips and the worker.
 
 When its link to the supervisor closes, it ends everything that it has started.
 """
@@ -53,12 +53,12 @@ def main() -> None:
 
 def serve(home: Path, requests: IO[bytes], replies: IO[bytes]) -> None:
     node = Node(home)
-    with in_charge(node):
+    with reaping(node):
         rpc.serve_streams(node, requests, replies)
 
 
 @contextlib.contextmanager
-def in_charge(node: "Node") -> Iterator[None]:
+def reaping(node: "Node") -> Iterator[None]:
     process_tree.adopt_orphans()
     # A scheduler's or a shutdown's signal is meant for the function.
     signal.signal(signal.SIGTERM, lambda *_: node.shut_down())
@@ -69,12 +69,12 @@ def in_charge(node: "Node") -> Iterator[None]:
 
 
 class Node(FileService):
-    def __init__(self, home: Path, variables: EnvVars | None = None) -> None:
+    def __init__(self, home: Path, env_vars: EnvVars | None = None) -> None:
         super().__init__(home)
-        self._variables = variables or EnvVars({}, {})
+        self._env_vars = env_vars or EnvVars({}, {})
         self._holding = contextlib.ExitStack()
         self._installer: Installer | None = None
-        self._claims: DeviceLocks | None = None
+        self._locks: DeviceLocks | None = None
         self._worker: WorkerProcess | None = None
         # The worker between two jobs, and the files that it has loaded code from.
         self._waiting: WorkerProcess | None = None
@@ -83,11 +83,11 @@ class Node(FileService):
         self._shutting_down = False
         self._moved = 0
 
-    def enter(self, spec: Spec, rank: int, mark: str, variables: EnvVars | None) -> RankDir:
+    def enter(self, spec: Spec, rank: int, mark: str, env_vars: EnvVars | None) -> RankDir:
         """`mark` names a file that the supervisor has just made in the job's folder."""
         self._spec, self._rank = spec, rank
         self._installer = self._written = None
-        self._variables = variables or self._variables
+        self._env_vars = env_vars or self._env_vars
         self._folder = self._home / "jobs" / spec.job_id
         shared = os.path.exists(self._folder / mark)
         if not shared:
@@ -99,16 +99,12 @@ class Node(FileService):
 
     def install(self) -> bool:
         """Start on the environment, and say whether it is ready."""
-        if not self._spec.packages:
+        if not (packages := self._spec.packages):
             return True
         from remotetune.execution.host.node.installer import Installer  # A tenth of our start-up.
 
         self._installer = self._installer or Installer(
-            self._home,
-            self._spec.packages,
-            self._variables,
-            os.environ,
-            layered=self._spec.container,
+            self._home, packages, self._env_vars, os.environ, layered=self._spec.container
         )
         return self._installer.wait(0.05)
 
@@ -116,10 +112,9 @@ class Node(FileService):
         """Try to take the rank's chips."""
         if not self._spec.claim:
             return True
-        self._claims = self._claims or DeviceLocks(
-            self._spec.claim, self._variables.plain.get("CUDA_VISIBLE_DEVICES")
-        )
-        if not (taken := self._claims.take()):
+        visible = self._env_vars.plain.get("CUDA_VISIBLE_DEVICES")
+        self._locks = self._locks or DeviceLocks(self._spec.claim, visible)
+        if not (taken := self._locks.take()):
             warm_pool.dismiss(self._home, with_chips=True)
         return taken
 
@@ -140,7 +135,7 @@ class Node(FileService):
             return False
 
     def dismiss(self) -> None:
-        """Ask the waiting worker to exit. Those of a gang may wait for each other as they do."""
+        """Ask the waiting worker to exit. Several ranks may wait for each other as they do."""
         if self._waiting:
             self._waiting.dismiss(0)
 
@@ -150,15 +145,15 @@ class Node(FileService):
             worker.dismiss(EXIT_SECONDS)
             worker.finish(GRACE_SECONDS)
 
-    def meeting_point(self, address: str) -> rendezvous.Rendezvous:
-        return rendezvous.meeting_point(address)
+    def reserve_ports(self, address: str) -> rendezvous.Rendezvous:
+        return rendezvous.reserve_ports(address)
 
-    def start(self, number: int, meeting: rendezvous.Rendezvous, address: str, output: str) -> None:
+    def start(self, number: int, rdzv: rendezvous.Rendezvous, address: str, output: str) -> None:
         spec, rank = self._spec, self._rank
         self._attempt, self._output = AttemptFolder(self._folder, number), Path(output)
         python, environ = self._interpreter()
-        environ |= rendezvous.rank_variables(meeting, rank, spec.hosts, gang=spec.gang)
-        environ |= (self._claims.variables() if self._claims else {}) | worker_process.SETTINGS
+        environ |= rendezvous.rank_env_vars(rdzv, rank, spec.hosts, gang=spec.gang)
+        environ |= (self._locks.env_vars() if self._locks else {}) | worker_process.SETTINGS
         places = {digest: self._staged(digest) for digest in spec.content}
         command = interpreter.python_command("remotetune.execution.host.worker.main", python=python)
         # Python starts while the project is being copied.
@@ -170,16 +165,15 @@ class Node(FileService):
             self._written = WrittenFiles(self._attempt.work(rank), spec.cwd, self._project, own)
             self._written.restore(other_ranks=rank == 0 and spec.hosts > 1)
         folders = {digest: str(path) for digest, path in places.items()}
-        secrets = self._variables.secret, self._variables.stray
-        worker.brief(
-            WorkerRequest(
-                str(self._folder), number, rank, environ, *secrets, folders, output, address
-            )
+        secrets = self._env_vars.secret, self._env_vars.stray
+        job = str(self._folder)
+        worker.start_call(
+            WorkerRequest(job, number, rank, environ, *secrets, folders, output, address)
         )
         self._worker, self._waiting = worker, None
 
     def poll(self, seconds: float) -> tuple[bytes, RankEnd]:
-        """New lines of the log, and how the worker stands."""
+        """New lines of the log, and the worker's status."""
         assert self._worker
         output = self._worker.output(seconds)
         if self._written:
@@ -197,7 +191,7 @@ class Node(FileService):
         if self._worker:
             self._worker.terminate()
 
-    def let_go(self) -> None:
+    def decline_warm(self) -> None:
         """A worker that has offered to stay exits after all, as another rank's does."""
         if self._worker:
             self._worker.dismiss(0)
@@ -219,13 +213,12 @@ class Node(FileService):
             self._written.finish()
         with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
             workdir_cleanup.remove_copies(self._attempt, self._rank, self._project)
-        return output + workdir_cleanup.see_to_strays(
-            self._attempt, self._rank, self._spec, self._output
-        )
+        note = workdir_cleanup.keep_misplaced(self._attempt, self._rank, self._spec, self._output)
+        return output + note
 
     def leave(self) -> None:
         """Remove a folder of our own, whose result and output the supervisor has."""
-        if self._folder.parent.name == "ranks" and not outputs.strays(self._folder):
+        if self._folder.parent.name == "ranks" and not outputs.misplaced(self._folder):
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _copy_project(self) -> None:
@@ -233,7 +226,7 @@ class Node(FileService):
         digests.copy(self._project, self._attempt.work(self._rank))
 
     def _staged(self, digest: str) -> Path:
-        if folder := self._store.folder(digest):
+        if folder := self.folder(digest):
             return folder
         raise TargetError(
             "a file that was sent for it has since been overwritten by a job, or pruned.\n"
@@ -241,19 +234,18 @@ class Node(FileService):
         )
 
     def _interpreter(self) -> tuple[str, dict[str, str]]:
-        """The worker's Python, and its variables."""
-        # Caches go where the jobs do, also if the target or a .env file named that place.
-        environ = {**os.environ} | (
-            {} if self._spec.container else {"REMOTETUNE_HOME": str(self._home)}
-        )
+        """The worker's Python, and its environment variables."""
+        environ = dict(os.environ)
+        if not self._spec.container:  # Caches go where the jobs do, whatever named that place.
+            environ["REMOTETUNE_HOME"] = str(self._home)
         if not self._installer:
-            return sys.executable, environ | self._variables.plain
+            return sys.executable, environ | self._env_vars.plain
         folder = self._installer.folder
         environ.pop("PYTHONHOME", None)
         # The function's subprocesses find a shipped remotetune, and none of the host's packages.
         root = PACKAGE.parent
         shipped = self._spec.container or root.parent.name == "runtime"
         environ["PYTHONPATH"] = str(root) if shipped else ""
-        environ |= self._variables.plain
+        environ |= self._env_vars.plain
         environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{environ.get('PATH', os.defpath)}"
         return str(folder / "bin/python"), environ | {"VIRTUAL_ENV": str(folder)}

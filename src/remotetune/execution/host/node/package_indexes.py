@@ -17,7 +17,7 @@ from remotetune.execution.jobs.protocol import Packages
 # No host has this folder. A constraint that leads there keeps a package from coming from an index.
 UNSENT = "file:///remotetune-unsent-member"
 
-# pip's setting, uv's variable, and what uv wants between several values.
+# pip's setting, uv's environment variable, and what uv wants between several values.
 _TRANSLATIONS = (
     ("index-url", "UV_INDEX_URL", " "),
     ("extra-index-url", "UV_EXTRA_INDEX_URL", " "),
@@ -81,11 +81,9 @@ def _without_logins(
 def pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
     """pip's variables over its files, in pip's order."""
     home = Path(environ.get("HOME", "/"))
+    system = environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")
     files = [
-        *(
-            Path(top, "pip/pip.conf")
-            for top in environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")
-        ),
+        *(Path(top, "pip/pip.conf") for top in system),
         Path("/etc/pip.conf"),
         home / ".pip/pip.conf",
         Path(environ.get("XDG_CONFIG_HOME", home / ".config"), "pip/pip.conf"),
@@ -102,11 +100,11 @@ def pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def uv_variables(settings: Mapping[str, str]) -> dict[str, str]:
-    variables = {}
+    env_vars = {}
     for setting, name, separator in _TRANSLATIONS:
         values = settings.get(setting, "").split()
         if setting == "find-links":  # pip passes over a missing folder, and uv stops.
             values = [value for value in values if "://" in value or os.path.exists(value)]
         if values:
-            variables[name] = separator.join(values)
-    return variables
+            env_vars[name] = separator.join(values)
+    return env_vars

@@ -27,9 +27,7 @@ class WrittenFiles:
     def restore(self, *, other_ranks: bool) -> None:
         """Put back what the attempts before wrote, so that the script finds its checkpoints."""
         above = self._output / ABOVE  # Last, since of two with one name it has the script's.
-        for kept in sorted(
-            digests.entries(self._output), key=lambda path: path.is_relative_to(above)
-        ):
+        for kept in sorted(digests.entries(self._output), key=lambda p: p.is_relative_to(above)):
             name = kept.relative_to(self._output).as_posix()
             if not (other_ranks and re.match(r"rank-\d+/", name)):
                 with contextlib.suppress(ValueError):

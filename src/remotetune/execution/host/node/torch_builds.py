@@ -35,11 +35,9 @@ def choose(kind: Kind, indexes: Indexes, environ: Mapping[str, str]) -> TorchBui
     has_cuda_13 = driver is not None and driver >= _CUDA_13_DRIVER
     # A mirror has only the usual build, which is for CUDA 13.
     usual_will_do = backend in ("cpu", "cu130") or (backend == "auto" and has_cuda_13)
-    is_left = (
-        sys.platform != "linux" or indexes.are_chosen or (indexes.are_mirrored and usual_will_do)
-    )
+    has_index = indexes.are_chosen or (indexes.are_mirrored and usual_will_do)
     key = f"auto{13 if has_cuda_13 else 12}" if backend == "auto" else backend
-    return TorchBuild(key, None if is_left else backend)
+    return TorchBuild(key, None if has_index or sys.platform != "linux" else backend)
 
 
 def _for_gpus(environ: Mapping[str, str]) -> tuple[str, int | None]:

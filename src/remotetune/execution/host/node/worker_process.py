@@ -48,7 +48,7 @@ class WorkerProcess:
         for stream, pipe in (("stdout", process.stdout), ("stderr", process.stderr)):
             self._selector.register(pipe, selectors.EVENT_READ, stream)
 
-    def brief(self, request: WorkerRequest) -> None:
+    def start_call(self, request: WorkerRequest) -> None:
         """Start a call."""
         self._kills, self._counted_at = [memory_kills()] * 3, time.monotonic()
         self._secrets.update(request.secret.values(), request.stray.values())
@@ -96,7 +96,7 @@ class WorkerProcess:
             for key, _ in ready:
                 try:
                     raw = os.read(key.fd, 2**16)
-                except ConnectionError:  # The worker died with a briefing unread.
+                except ConnectionError:  # The worker died with a request unread.
                     raw = b""
                 lines += self._pipes[key.data].encode(raw) if key.data in self._pipes else b""
                 if not raw:

@@ -18,7 +18,6 @@ from remotetune.execution.jobs.failures import Failure, RankEnd, diagnose
 from remotetune.execution.jobs.logs import notice
 from remotetune.execution.jobs.protocol import AttemptFolder, EnvVars, Spec
 from remotetune.execution.storage import digests
-from remotetune.execution.storage.blob_store import BlobStore
 from remotetune.execution.storage.file_service import FileService
 from remotetune.execution.transport import rpc, transfer
 from remotetune.full_disk import when_there_is_room
@@ -26,7 +25,7 @@ from remotetune.full_disk import when_there_is_room
 # How often a host's output is copied to the job's folder, where it outlasts that host.
 MIRROR_SECONDS = 5
 # A killed rank's peers can notice its death before we do.
-_SETTLE_SECONDS = 0.25
+_PEER_SECONDS = 0.25
 _POLL_SECONDS = 0.02
 # More than a heartbeat or a log moves in `EXIT_SECONDS`.
 _BUSY_BYTES = 2**20
@@ -36,11 +35,16 @@ Interruption = Callable[[], Failure | None]
 
 @dataclass(frozen=True)
 class _Rank:
+    number: int
     node: Node
     address: str
-    rank_dir: RankDir
-    # The name of its output folder, both in its seat and in the job's folder.
+    dir: RankDir
+    # The name of its output folder, both in its own folder and in the job's.
     output: str
+
+    @property
+    def output_path(self) -> str:
+        return f"{self.dir.folder}/{self.output}"
 
 
 def retire(nodes: Sequence[Node]) -> None:
@@ -56,25 +60,24 @@ class Attempt:
         self._folder = folder
         self._spec = spec
         self._log = log
-        self._home = folder.job.parents[1]
-        self._disk = FileService(self._home)
+        self._disk = FileService(folder.job.parents[1])
         self._ranks: list[_Rank] = []
         self._ends = [RankEnd(rank, None, None) for rank in range(spec.hosts)]
         # Whether every worker has stayed for the next job.
         self.is_warm = False
 
-    def prepare(self, members: Sequence[AllocatedNode], variables: EnvVars, wait: Wait) -> None:
-        when_there_is_room(lambda: self._rank_dir(members, variables))
+    def prepare(self, nodes: Sequence[AllocatedNode], env_vars: EnvVars, wait: Wait) -> None:
+        when_there_is_room(lambda: self._enter(nodes, env_vars))
         for rank in self._ranks:
-            if not rank.rank_dir.shared:
+            if not rank.dir.shared:
                 pause = functools.partial(wait, "its files to reach every host")
-                when_there_is_room(functools.partial(self._equip, rank, pause))
+                when_there_is_room(functools.partial(self._send_files, rank, pause))
         while not all([rank.node.install() for rank in self._ranks]):  # noqa: C419
             wait(protocol.INSTALLING)
         # All jobs take hosts in one order, so that no two hold what the other waits for.
-        for rank in sorted(self._ranks, key=lambda rank: (rank.rank_dir.host, rank.address)):
+        for rank in sorted(self._ranks, key=lambda rank: (rank.dir.host, rank.address)):
             while not rank.node.claim():
-                wait(f"another job to free the accelerator of {rank.rank_dir.host}")
+                wait(f"another job to free the accelerator of {rank.dir.host}")
                 time.sleep(0.1)
 
     def run(self, interruption: Interruption) -> Failure | None:
@@ -83,23 +86,18 @@ class Attempt:
         # Old and new workers could not join one process group.
         if self._spec.keep_warm and not all(node.is_up_to_date() for node in nodes):
             retire(nodes)
-        meeting = self._ranks[0].node.meeting_point(self._ranks[0].address)
+        rdzv = self._ranks[0].node.reserve_ports(self._ranks[0].address)
         keep = False
         try:
             for rank in self._ranks:
-                output = f"{rank.rank_dir.folder}/{rank.output}"
-                rank.node.start(self._folder.number, meeting, rank.address, output)
+                rank.node.start(self._folder.number, rdzv, rank.address, rank.output_path)
             with self._mirroring():
                 failure = self._watch(interruption)
-                if not (keep := self._all_stay(failure)):
+                if not (keep := self._all_warm(failure)):
                     self._wind_down(failure, interruption)
         finally:
-            for number, rank in self._reachable():
-                with self._minding(number):
-                    self._log.write(rank.node.finish(keep))
-        for number, rank in self._reachable():
-            with self._minding(number):
-                when_there_is_room(functools.partial(self._collect, number, rank, failure))
+            self._on_each(lambda rank: self._log.write(rank.node.finish(keep)))
+        self._on_each(lambda rank: when_there_is_room(lambda: self._collect(rank, failure)))
         self.is_warm = keep and not any(end.dropped for end in self._ends)
         # Without its host, a rank's result is as good as never made.
         lacking = self._ends if failure is None else [self._ends[failure.rank]]
@@ -109,66 +107,57 @@ class Attempt:
 
     def leave(self) -> None:
         """No attempt follows, so the hosts need not keep their copies."""
-        for number, rank in self._reachable():
-            with self._minding(number):
-                rank.node.leave()
+        self._on_each(lambda rank: rank.node.leave())
 
-    def _rank_dir(self, members: Sequence[AllocatedNode], variables: EnvVars) -> None:
+    def _enter(self, nodes: Sequence[AllocatedNode], env_vars: EnvVars) -> None:
         mark = self._folder.job / f".mark-{os.urandom(8).hex()}"
         mark.touch()
         try:
             rank_dirs = [
-                member.node.enter(
-                    self._spec, number, mark.name, None if member.has_variables else variables
-                )
-                for number, member in enumerate(members)
+                each.node.enter(self._spec, n, mark.name, None if each.has_env_vars else env_vars)
+                for n, each in enumerate(nodes)
             ]
         finally:
             mark.unlink()
-        together = all(rank_dir.shared for rank_dir in rank_dirs)
-        for number, (member, rank_dir) in enumerate(zip(members, rank_dirs, strict=True)):
-            output = protocol.OUTPUT + ("" if together or number == 0 else f"-{number}")
-            self._ranks.append(_Rank(member.node, member.address, rank_dir, output))
+        all_shared = all(rank_dir.shared for rank_dir in rank_dirs)
+        for number, (each, rank_dir) in enumerate(zip(nodes, rank_dirs, strict=True)):
+            output = protocol.OUTPUT + ("" if all_shared or number == 0 else f"-{number}")
+            self._ranks.append(_Rank(number, each.node, each.address, rank_dir, output))
 
-    def _equip(self, rank: _Rank, pause: transfer.Pause) -> None:
+    def _send_files(self, rank: _Rank, pause: transfer.Pause) -> None:
         """Give a host the job's files, and the output of the attempts before."""
         for digest in self._spec.content:
-            if not rank.node.holds(digest) and (folder := BlobStore(self._home).folder(digest)):
+            if not rank.node.holds(digest) and (folder := self._disk.folder(digest)):
                 transfer.stage(digests.everything(folder), rank.node, pause)
-        job, rank_dir = self._folder.job, rank.rank_dir.folder
-        with (job / protocol.CALL).open("rb") as call:
-            transfer.put(call, rank.node, f"{rank_dir}/{protocol.CALL}", pause=pause)
-        transfer.mirror(
-            self._disk, f"{job}/{rank.output}", rank.node, f"{rank_dir}/{rank.output}", pause
-        )
+        ours, theirs = self._folder.job, rank.dir.folder
+        with (ours / protocol.CALL).open("rb") as call:
+            transfer.put(call, rank.node, f"{theirs}/{protocol.CALL}", pause=pause)
+        transfer.mirror(self._disk, f"{ours}/{rank.output}", rank.node, rank.output_path, pause)
 
     def _watch(self, interruption: Interruption) -> Failure | None:
         while not (failure := interruption()):
-            self._poll()
+            self._on_each(self._poll)
             if any(end.failed for end in self._ends):
                 if self._spec.hosts > 1:
-                    time.sleep(_SETTLE_SECONDS)
-                    self._poll()
+                    time.sleep(_PEER_SECONDS)
+                    self._on_each(self._poll)
                 return diagnose(self._ends)
             if all(end.report for end in self._ends):
                 return None
         return failure
 
-    def _all_stay(self, failure: Failure | None) -> bool:
-        """A rank that has raised may have left a gang's collectives in any state."""
+    def _all_warm(self, failure: Failure | None) -> bool:
+        """A rank that has raised may have left the collectives in any state."""
         if failure and (self._spec.hosts > 1 or failure.cause not in ("exception", "error")):
             return False
         return all(end.report and end.report.stays and not end.gone for end in self._ends)
 
     def _wind_down(self, failure: Failure | None, interruption: Interruption) -> None:
-        for number, rank in self._reachable() if self._spec.keep_warm else ():
-            with self._minding(number):
-                rank.node.let_go()
+        if self._spec.keep_warm:
+            self._on_each(lambda rank: rank.node.decline_warm())
         # A lone worker that has reported is on its way out, and may be flushing a tracker.
         if failure and (self._spec.hosts > 1 or not self._ends[0].report):
-            for number, rank in self._reachable():
-                with self._minding(number):
-                    rank.node.terminate()
+            self._on_each(lambda rank: rank.node.terminate())
             self._all_exit(GRACE_SECONDS, unless=lambda: None)
             return
         moved = self._moved()
@@ -176,8 +165,8 @@ class Attempt:
             # A thread that saves or uploads is waited for. One that idles would hold the chips.
             before, moved = moved, self._moved()
             if moved - before < _BUSY_BYTES or interruption():
-                said = "the function has ended, and a thread or process of its own is cut short."
-                self._log.write(notice(said))
+                detail = "the function has ended, and a thread or process of its own is cut short."
+                self._log.write(notice(detail))
                 return
 
     def _moved(self) -> int:
@@ -188,14 +177,12 @@ class Attempt:
         while not all(end.gone for end in self._ends):
             if time.monotonic() > deadline or unless():
                 return False
-            self._poll()
+            self._on_each(self._poll)
         return True
 
-    def _poll(self) -> None:
-        for number, rank in self._reachable():
-            with self._minding(number):
-                output, self._ends[number] = rank.node.poll(_POLL_SECONDS / self._spec.hosts)
-                self._log.write(output)
+    def _poll(self, rank: _Rank) -> None:
+        output, self._ends[rank.number] = rank.node.poll(_POLL_SECONDS / self._spec.hosts)
+        self._log.write(output)
 
     @contextlib.contextmanager
     def _mirroring(self) -> Iterator[None]:
@@ -203,7 +190,7 @@ class Attempt:
 
         def repeat() -> None:
             while not done.wait(MIRROR_SECONDS):
-                for _, rank in self._reachable():
+                for rank in self._reachable():
                     # The copy at the end is the one that must not fail.
                     with contextlib.suppress(rpc.Dropped, OSError):
                         self._mirror(rank)
@@ -217,31 +204,30 @@ class Attempt:
             thread.join()
 
     def _mirror(self, rank: _Rank) -> None:
-        if not rank.rank_dir.shared:
-            theirs, ours = (
-                f"{top}/{rank.output}" for top in (rank.rank_dir.folder, self._folder.job)
-            )
-            transfer.mirror(rank.node, theirs, self._disk, ours)
+        if not rank.dir.shared:
+            ours = f"{self._folder.job}/{rank.output}"
+            transfer.mirror(rank.node, rank.output_path, self._disk, ours)
 
-    def _collect(self, number: int, rank: _Rank, failure: Failure | None) -> None:
+    def _collect(self, rank: _Rank, failure: Failure | None) -> None:
         self._mirror(rank)
-        raised = failure and failure.cause == "exception" and failure.rank == number
-        if raised or (failure is None and number == 0):
-            result = AttemptFolder(Path(rank.rank_dir.folder), self._folder.number).result(number)
+        raised = failure and failure.cause == "exception" and failure.rank == rank.number
+        if raised or (failure is None and rank.number == 0):
+            result = AttemptFolder(Path(rank.dir.folder), self._folder.number).result(rank.number)
             kept = self._folder.job / (protocol.EXCEPTION if raised else protocol.VALUE)
-            if rank.rank_dir.shared:
+            if rank.dir.shared:
                 result.rename(kept)
             else:
                 with transfer.reader(rank.node, str(result)) as file:
                     transfer.put(file, self._disk, str(kept))
 
-    def _reachable(self) -> list[tuple[int, _Rank]]:
-        return [pair for pair in enumerate(self._ranks) if not self._ends[pair[0]].dropped]
+    def _reachable(self) -> list[_Rank]:
+        return [rank for rank in self._ranks if not self._ends[rank.number].dropped]
 
-    @contextlib.contextmanager
-    def _minding(self, number: int) -> Iterator[None]:
-        """Note the loss of a rank's host, and go on with the others."""
-        try:
-            yield
-        except rpc.Dropped as error:
-            self._ends[number] = dataclasses.replace(self._ends[number], dropped=str(error))
+    def _on_each(self, action: Callable[[_Rank], object]) -> None:
+        """If a rank's host is lost, note that and go on with the others."""
+        for rank in self._reachable():
+            try:
+                action(rank)
+            except rpc.Dropped as error:
+                end = self._ends[rank.number]
+                self._ends[rank.number] = dataclasses.replace(end, dropped=str(error))

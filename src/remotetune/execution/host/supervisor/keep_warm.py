@@ -23,15 +23,15 @@ from remotetune.execution.transport import rpc
 _IDLE_POLL_SECONDS = 0.5
 
 
-def clear_out(allocator: NodeAllocator, warm: list[AllocatedNode]) -> None:
+def shut_down(allocator: NodeAllocator, warm: list[AllocatedNode]) -> None:
     if warm:
-        retire([member.node for member in warm])
+        retire([each.node for each in warm])
         allocator.release()
     allocator.close()
     process_tree.end(GRACE_SECONDS)  # What a killed node has left.
 
 
-def stay(
+def next_job(
     folder: Path,
     state: JobState,
     allocator: NodeAllocator,
@@ -49,34 +49,34 @@ def stay(
     deadline = time.monotonic() + spec.keep_warm
     try:
         # Before the final state, so that a caller who has seen that finds the offer.
-        warm_socket = WarmSocket(folder.parents[1], spec.warm_key, allocator.approach())
+        warm_socket = WarmSocket(folder.parents[1], spec.warm_key, allocator.launcher())
     except OSError as error:
         with contextlib.closing(JobLog(folder)) as log:
             log.write(notice(f"the worker is not kept warm: {error}"))
-        clear_out(allocator, warm)
-        state.insist(folder / protocol.STATE)
+        shut_down(allocator, warm)
+        state.save_when_room(folder / protocol.STATE)
         return None
     with contextlib.closing(warm_socket):
-        state.insist(folder / protocol.STATE)
+        state.save_when_room(folder / protocol.STATE)
         while (left := deadline - time.monotonic()) > 0:
-            accept = warm_socket.accept(min(left, _IDLE_POLL_SECONDS))
+            request = warm_socket.accept(min(left, _IDLE_POLL_SECONDS))
             # With the home gone, no job could find the offer, nor ask for the chips.
             if not is_warm() or not folder.parent.exists():
                 break
-            if accept:
-                following, variables = accept
-                if not (following and _take(following, variables, allocator)):
+            if request:
+                following, env_vars = request
+                if not (following and _take(following, env_vars, allocator)):
                     break
                 warm_socket.confirm()
-                return following, variables
+                return following, env_vars
         warm_socket.shut()
-        clear_out(allocator, warm)
+        shut_down(allocator, warm)
     return None
 
 
-def _take(folder: Path, variables: EnvVars, allocator: NodeAllocator) -> bool:
+def _take(folder: Path, env_vars: EnvVars, allocator: NodeAllocator) -> bool:
     try:
-        if not allocator.admit(folder, Spec.load(folder / protocol.SPEC), variables):
+        if not allocator.admit(folder, Spec.load(folder / protocol.SPEC), env_vars):
             return False
         with locks.holding(folder / protocol.SUPERVISOR_LOG, wait=False) as errors:
             if (folder / protocol.STATE).exists():

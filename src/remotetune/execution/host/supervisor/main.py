@@ -1,7 +1,7 @@
-"""Sees one job through: attempts, the time limit, cancellation and the final state.
+"""Runs one job: its attempts, the time limit, cancellation and the final state.
 
 It runs apart from the caller, so none of this depends on the caller staying alive. With
-`keep_warm` it then holds on to its nodes, and sees the next job through with the same workers.
+`keep_warm` it then keeps its nodes, and runs the next job with the same workers.
 """
 
 import contextlib
@@ -33,47 +33,47 @@ from remotetune.execution.transport import rpc
 
 def main() -> None:
     """For a supervisor that the host's agent starts."""
-    variables, connections = pickle.load(sys.stdin.buffer)
-    allocator = SshAllocator(connections, variables=variables) if connections else NodeAllocator()
-    supervise(Path(sys.argv[1]), variables, allocator)
+    env_vars, connections = pickle.load(sys.stdin.buffer)
+    allocator = SshAllocator(connections, env_vars=env_vars) if connections else NodeAllocator()
+    supervise(Path(sys.argv[1]), env_vars, allocator)
 
 
 def supervise_scheduled(make_allocator: Callable[..., NodeAllocator]) -> None:
     """For the `main` that `Agent.entrypoint` names. `make_allocator` gets its further arguments."""
     folder = Path(sys.argv[1])
-    variables = secret_split.join(folder)
+    env_vars = secret_split.join(folder)
     (folder / secret_split.PAD).unlink()
     # Locked before it is in place, so that there is no moment at which the job looks dead.
     with locks.holding(folder / f".{protocol.SUPERVISOR_LOG}") as lock:
         os.rename(lock.name, folder / protocol.SUPERVISOR_LOG)
-        supervise(folder, variables, make_allocator(*sys.argv[2:]))
+        supervise(folder, env_vars, make_allocator(*sys.argv[2:]))
 
 
-def supervise(folder: Path, variables: EnvVars, allocator: NodeAllocator) -> None:
+def supervise(folder: Path, env_vars: EnvVars, allocator: NodeAllocator) -> None:
     """Exits with the status that a scheduler should show."""
     process_tree.adopt_orphans()
     warm: list[AllocatedNode] = []
     while True:
         with contextlib.closing(JobLog(folder)) as log:
-            supervisor = _Supervisor(folder, variables, allocator, log, warm)
-            state = supervisor.run()
+            supervisor = _Supervisor(folder, env_vars, allocator, log)
+            state = supervisor.run(warm)
         if not state.finished:
             break
         (folder / secret_split.PAD).unlink(missing_ok=True)
         if not (warm := supervisor.warm) or _is_removed(folder):
-            keep_warm.clear_out(allocator, warm)
+            keep_warm.shut_down(allocator, warm)
             if _is_removed(folder):  # The function may have made part of it anew.
                 shutil.rmtree(folder, ignore_errors=True)
             else:
-                state.insist(folder / protocol.STATE)
-            allocator.withdraw()
+                state.save_when_room(folder / protocol.STATE)
+            following = None
+        else:
+            is_stopping = supervisor.is_told_to_stop
+            following = keep_warm.next_job(folder, state, allocator, warm, is_stopping)
+        if not following:
+            allocator.dequeue()
             break
-        if not (
-            following := keep_warm.stay(folder, state, allocator, warm, supervisor.is_told_to_stop)
-        ):
-            allocator.withdraw()
-            break
-        folder, variables = following
+        folder, env_vars = following
     sys.exit(state.status != JobStatus.SUCCEEDED)
 
 
@@ -92,17 +92,10 @@ def conclude(failure: Failure, log: JobLog | IO[bytes], prefix: str = "") -> Job
 
 class _Supervisor:
     def __init__(
-        self,
-        folder: Path,
-        variables: EnvVars,
-        allocator: NodeAllocator,
-        log: JobLog,
-        warm: list[AllocatedNode],
+        self, folder: Path, env_vars: EnvVars, allocator: NodeAllocator, log: JobLog
     ) -> None:
-        # The nodes whose workers wait: from the job before, and later from this one.
-        self.warm = warm
         self._folder = folder
-        self._variables = variables
+        self._env_vars = env_vars
         self._allocator = allocator
         self._log = log
         self._spec = Spec.load(folder / protocol.SPEC)
@@ -115,9 +108,11 @@ class _Supervisor:
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda received, _: self._signals.add(received))
 
-    def run(self) -> JobState:
+    def run(self, warm: list[AllocatedNode]) -> JobState:
+        # The nodes whose workers wait: from the job before, and later from this one.
+        self.warm = warm
         attempts = self._spec.retries + 1
-        # This stands if a scheduler has started us anew with no attempt left.
+        # This is the result if a scheduler has started us anew with no attempt left.
         failure: Failure | None = failures.lost("its host was lost, and the job was requeued.")
         while self._progress.attempts < attempts:
             if not (failure := self._attempt()):
@@ -150,15 +145,14 @@ class _Supervisor:
         kept: list[AllocatedNode] = []
         try:
             self._wait("")
-            members = self.warm or self._allocator.allocate(
-                self._folder.parents[1], self._spec, self._wait
-            )
-            attempt.prepare(members, self._variables, self._wait)
+            home = self._folder.parents[1]
+            nodes = self.warm or self._allocator.allocate(home, self._spec, self._wait)
+            attempt.prepare(nodes, self._env_vars, self._wait)
             failure = self._run(attempt)
             has_retries = self._progress.attempts <= self._spec.retries
             if not (failure and failure.may_retry and has_retries):
                 attempt.leave()
-            kept = members if attempt.is_warm else []
+            kept = nodes if attempt.is_warm else []
             return failure
         except Halt as halt:
             attempt.leave()
@@ -211,10 +205,10 @@ class _Supervisor:
     def _publish(self, state: JobState) -> None:
         if state != self._state:
             self._state = state
-            state.insist(self._folder / protocol.STATE)
+            state.save_when_room(self._folder / protocol.STATE)
 
     def _spend(self, attempts: int = 0, seconds: float = 0) -> None:
         used = self._progress
         self._progress = Progress(used.attempts + attempts, used.seconds + seconds)
         with contextlib.suppress(FileNotFoundError):  # The folder's removal ends the job.
-            self._progress.insist(self._folder / protocol.PROGRESS)
+            self._progress.save_when_room(self._folder / protocol.PROGRESS)

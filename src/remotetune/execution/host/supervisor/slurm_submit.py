@@ -13,6 +13,7 @@ from pathlib import Path
 from remotetune.errors import InstallError, RemoteTuneError
 from remotetune.execution.host.node.installer import Installer
 from remotetune.execution.host.node.main import GRACE_SECONDS
+from remotetune.execution.host.supervisor.allocators import slurm
 from remotetune.execution.host.supervisor.main import conclude
 from remotetune.execution.host.system import process_tree, slurm_commands
 from remotetune.execution.jobs import failures, protocol, secret_split
@@ -39,24 +40,22 @@ def main() -> None:
         state.save(folder / protocol.STATE)
 
 
-def _submit(folder: Path, variables: EnvVars) -> Failure | None:
+def _submit(folder: Path, env_vars: EnvVars) -> Failure | None:
     packages = Spec.load(folder / protocol.SPEC).packages
     assert packages
     # A warm allocation that admitted the job, and then could not lock its folder, has left these.
     for name in (slurm_commands.NAME, slurm_commands.NUMBER):
         (folder / name).unlink(missing_ok=True)
-    installer = Installer(folder.parents[1], packages, variables, os.environ)
+    installer = Installer(folder.parents[1], packages, env_vars, os.environ)
     while not installer.wait(1):
         # Saved each time, as the sign of life that other login nodes go by.
         JobState(JobStatus.QUEUED, message=protocol.INSTALLING).save(folder / protocol.STATE)
         if (folder / protocol.CANCEL).exists():
             return failures.CANCELLED
     JobState(JobStatus.QUEUED).save(folder / protocol.STATE)
-    pad, sealed = secret_split.split(variables)
+    pad, encrypted = secret_split.split(env_vars)
     (folder / secret_split.PAD).write_bytes(pad)
-    command = interpreter.python_command(
-        "remotetune.execution.host.supervisor.allocators.slurm", folder
-    )
+    command = interpreter.python_command(slurm.__name__, folder)
     printed = slurm_commands.run(
         "sbatch",
         *json.loads((folder / slurm_commands.OPTIONS).read_bytes()),
@@ -66,7 +65,7 @@ def _submit(folder: Path, variables: EnvVars) -> Failure | None:
         # The supervisor counts a requeue against the retries, and withdraws when they are spent.
         "--requeue",
         script=f"#!/bin/sh\nexec {shlex.join(command)}\n",
-        env={**os.environ, secret_split.VARIABLE: sealed},
+        env={**os.environ, secret_split.VARIABLE: encrypted},
     )
     with atomic.replacing(folder / slurm_commands.NUMBER) as file:
         file.write(printed.split()[-1].partition(";")[0].encode())

@@ -32,7 +32,7 @@ class Chip:
 
 
 def find_chips(visible: str | None = None) -> list[Chip]:
-    """`visible` stands in for this process's own CUDA_VISIBLE_DEVICES."""
+    """`visible` replaces this process's own CUDA_VISIBLE_DEVICES."""
     return _gpus(os.environ.get("CUDA_VISIBLE_DEVICES") if visible is None else visible) + _tpus()
 
 
@@ -64,15 +64,12 @@ def _listing(program: str, fields: str) -> str:
 
 
 def _gpus(visible: str | None) -> list[Chip]:
-    listing = _query("index,uuid,name")
-    allowed = None if visible is None else [part.strip() for part in visible.split(",")]
-    chips = []
-    for index, uuid, name in re.findall(r"^(\d+), (\S+), (.+)$", listing, re.MULTILINE):
-        if allowed is None or any(
-            part == index or (part.startswith("GPU-") and uuid.startswith(part)) for part in allowed
-        ):
-            chips.append(Chip(uuid, name, "gpu", gpu_families(name)))
-    return chips
+    rows = re.findall(r"^(\d+), (\S+), (.+)$", _query("index,uuid,name"), re.MULTILINE)
+    if visible is not None:
+        allowed = [part.strip() for part in visible.split(",")]
+        uuids = tuple(part for part in allowed if part.startswith("GPU-"))
+        rows = [row for row in rows if row[0] in allowed or row[1].startswith(uuids)]
+    return [Chip(uuid, name, "gpu", gpu_families(name)) for _, uuid, name in rows]
 
 
 def _tpus() -> list[Chip]:

@@ -55,9 +55,8 @@ def _parents() -> dict[int, int]:
     if sys.platform == "linux":
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError, ValueError):
-                state, parent, *_ = (
-                    Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
-                )
+                stat = Path("/proc", pid, "stat").read_bytes()
+                state, parent, *_ = stat.rpartition(b")")[2].split()
                 rows.append((int(pid), int(parent), state))
     else:
         with subprocess.Popen(["ps", "-Ao", "pid=,ppid=,state="], stdout=subprocess.PIPE) as ps:

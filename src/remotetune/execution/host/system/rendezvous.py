@@ -24,7 +24,7 @@ class Rendezvous:
     jax_port: int
 
 
-def meeting_point(host: str) -> Rendezvous:
+def reserve_ports(host: str) -> Rendezvous:
     """Ports that are free now on this machine, which the other ranks know as `host`."""
     family, address = _resolve(host)
     with contextlib.ExitStack() as stack:
@@ -34,19 +34,19 @@ def meeting_point(host: str) -> Rendezvous:
         return Rendezvous(address, *(unused.getsockname()[1] for unused in sockets))
 
 
-def rank_variables(meeting: Rendezvous, rank: int, hosts: int, *, gang: bool) -> dict[str, str]:
-    host = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
+def rank_env_vars(rdzv: Rendezvous, rank: int, hosts: int, *, gang: bool) -> dict[str, str]:
+    host = f"[{rdzv.address}]" if ":" in rdzv.address else rdzv.address
     for_jax = {
-        "JAX_COORDINATOR_ADDRESS": f"{host}:{meeting.jax_port}",
-        "JAX_COORDINATOR_BIND_ADDRESS": f"{host}:{meeting.jax_port}",
+        "JAX_COORDINATOR_ADDRESS": f"{host}:{rdzv.jax_port}",
+        "JAX_COORDINATOR_BIND_ADDRESS": f"{host}:{rdzv.jax_port}",
         # JAX's service takes SIGTERM for itself, and `context().stopping` would never be set.
         "JAX_ENABLE_PREEMPTION_SERVICE": "0",
         # gRPC would ask a web proxy for the coordinator.
-        "no_grpc_proxy": ",".join(filter(None, [meeting.address, os.getenv("no_proxy")])),
+        "no_grpc_proxy": ",".join(filter(None, [rdzv.address, os.getenv("no_proxy")])),
     }
     for_torch = {
-        "MASTER_ADDR": meeting.address,
-        "MASTER_PORT": str(meeting.torch_port),
+        "MASTER_ADDR": rdzv.address,
+        "MASTER_PORT": str(rdzv.torch_port),
         "WORLD_SIZE": str(hosts),
         "RANK": str(rank),
         "LOCAL_RANK": "0",
@@ -72,7 +72,7 @@ def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
 
 
 def prepare_jax(rank: int, hosts: int) -> None:
-    """JAX reads no variable for the rank, so give `initialize` defaults once JAX is imported."""
+    """JAX reads the rank from no environment variable, so give `initialize` defaults."""
 
     def set_defaults(module: ModuleType) -> None:
         original = module.initialize

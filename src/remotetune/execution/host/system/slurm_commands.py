@@ -53,8 +53,8 @@ def run(*command: str, script: str = "", env: Mapping[str, str] | None = None) -
 
 def job_name(folder: Path) -> str:
     """Jobs are looked up by name, since Slurm uses its numbers again."""
-    lodged = folder / NAME
-    return lodged.read_text() if lodged.exists() else f"remotetune-{folder.name}"
+    inherited = folder / NAME
+    return inherited.read_text() if inherited.exists() else f"remotetune-{folder.name}"
 
 
 def seconds(duration: str) -> float:
@@ -84,19 +84,19 @@ class Queue:
         self._seen: dict[tuple[Path, JobState], tuple[float, list[str]]] = {}
 
     def state(self, folder: Path, stored: JobState) -> JobState | str:
-        """The state of a job that Slurm still holds, or else Slurm's word for how it ended."""
+        """The state of a job that Slurm still holds, or else Slurm's name for how it ended."""
         try:
-            word, reason, start = self._entry(folder, stored) or ("", "", "")
+            status, reason, start = self._entry(folder, stored) or ("", "", "")
         except TargetError:  # A controller that is down has lost no job.
             return stored
-        if not word:
+        if not status:
             return _accounted(folder)
-        if word in _ENDED:
-            return word
-        if word in ("RUNNING", "COMPLETING"):
+        if status in _ENDED:
+            return status
+        if status in ("RUNNING", "COMPLETING"):
             return stored
-        why = f"{word.lower()}{f': {reason}' * (reason != 'None')}"
-        expected = f", expected to start at {start}" * (word == "PENDING" and start != "N/A")
+        why = f"{status.lower()}{f': {reason}' * (reason != 'None')}"
+        expected = f", expected to start at {start}" * (status == "PENDING" and start != "N/A")
         number = (folder / NUMBER).read_text()
         return JobState(JobStatus.QUEUED, message=f"Slurm job {number} ({why}{expected})")
 
@@ -111,15 +111,15 @@ class Queue:
         return entry
 
 
-def ending(word: str, *, began: bool) -> Failure:
+def ending(status: str, *, began: bool) -> Failure:
     """For a job that has left the queue with no final state of its own."""
-    if word == "TIMEOUT":
+    if status == "TIMEOUT":
         return TIME_LIMIT
-    if word == "CANCELLED":
+    if status == "CANCELLED":
         return SCANCELLED
-    if word == "OUT_OF_MEMORY":
+    if status == "OUT_OF_MEMORY":
         return Failure("memory", "it ran out of memory.\n  Ask for more: ?mem=64G in the target.")
-    what = f"Slurm ended it as {word}" if word else "it has left Slurm's queue"
+    what = f"Slurm ended it as {status}" if status else "it has left Slurm's queue"
     if began:
         return failures.lost(f"{what}, and it gave no result.")
     return Failure(

@@ -1,7 +1,7 @@
 """How a job reaches a supervisor whose workers are still warm from the job before.
 
 The supervisor waits at a Unix socket in a private folder, and leaves an offer in the home that says
-where. Whoever removes the offer may use it. Variables pass through the socket, and are not stored.
+where. Whoever removes the offer may use it. Environment variables go by the socket, not by file.
 """
 
 import contextlib
@@ -34,8 +34,8 @@ _ANSWER_SECONDS = 120
 class WarmSocket:
     """The supervisor's side."""
 
-    def __init__(self, home: Path, key: str, approach: Sequence[str]) -> None:
-        """`approach` runs a command on this host, for an agent that is on another."""
+    def __init__(self, home: Path, key: str, launcher: Sequence[str]) -> None:
+        """`launcher` runs a command on this host, for an agent that is on another."""
         # A socket's path is limited to about 100 bytes, and not every home can hold one.
         self._folder = Path(tempfile.mkdtemp(prefix="remotetune-", dir="/tmp"))
         self._offer = atomic.private(home / OFFERS) / f"{key}.{os.urandom(4).hex()}"
@@ -44,7 +44,7 @@ class WarmSocket:
         self._socket.bind(path := str(self._folder / "door"))
         self._socket.listen()
         with atomic.replacing(self._offer) as file:
-            file.write(json.dumps([platform.node(), path, list(approach)]).encode())
+            file.write(json.dumps([platform.node(), path, list(launcher)]).encode())
 
     def accept(self, seconds: float) -> tuple[Path | None, EnvVars] | None:
         """The next job's folder and variables, if one comes. With no folder, it is time to go."""
@@ -53,10 +53,10 @@ class WarmSocket:
             self._caller = self._socket.accept()[0]
             self._caller.settimeout(_ANSWER_SECONDS)
             with self._caller.makefile("rb") as message:
-                location, variables = pickle.load(message)
+                location, env_vars = pickle.load(message)
         except (OSError, EOFError, pickle.UnpicklingError):
             return None
-        return Path(location) if location else None, variables
+        return Path(location) if location else None, env_vars
 
     def confirm(self) -> None:
         assert self._caller
@@ -64,7 +64,7 @@ class WarmSocket:
             self._caller.sendall(_TAKEN)
 
     def shut(self) -> None:
-        """Take no further job. One that has knocked still waits, for `close`."""
+        """Take no further job. One that has connected still waits, for `close`."""
         self._offer.unlink(missing_ok=True)
         self._socket.close()
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -75,10 +75,10 @@ class WarmSocket:
             self._caller.close()
 
 
-def hand_over(folder: Path, variables: EnvVars) -> bool:
+def hand_over(folder: Path, env_vars: EnvVars) -> bool:
     """Whether a waiting supervisor has taken the job."""
     key = Spec.load(folder / protocol.SPEC).warm_key
-    message = pickle.dumps((str(folder), variables), 4)
+    message = pickle.dumps((str(folder), env_vars), 4)
     for send in _offers(folder.parents[1], f"{key}.*"):
         # One that dies between taking the job and saying so has still left its mark.
         if send(message) or (folder / protocol.STATE).exists():
@@ -96,13 +96,13 @@ def _offers(home: Path, pattern: str) -> Iterator[Callable[[bytes], bool]]:
     """Claims them one by one."""
     for offer in sorted((home / OFFERS).glob(pattern)):
         try:
-            host, path, approach = json.loads(offer.read_bytes())
-            if not approach and host != platform.node():  # Hosts may share a home.
+            host, path, launcher = json.loads(offer.read_bytes())
+            if not launcher and host != platform.node():  # Hosts may share a home.
                 continue
             offer.unlink()
         except OSError:  # Another job was first.
             continue
-        send = functools.partial(_send_from_afar, approach) if approach else _send
+        send = functools.partial(_send_remotely, launcher) if launcher else _send
         yield functools.partial(send, path)
 
 
@@ -128,8 +128,8 @@ def _send(path: str, message: bytes) -> bool:
             return False
 
 
-def _send_from_afar(approach: list[str], path: str, message: bytes) -> bool:
-    command = [*approach, *interpreter.python_command(__name__, path)]
+def _send_remotely(launcher: list[str], path: str, message: bytes) -> bool:
+    command = [*launcher, *interpreter.python_command(__name__, path)]
     return _TAKEN in subprocess.run(command, input=message, capture_output=True).stdout
 
 

@@ -23,7 +23,7 @@ class Unusable(BaseException):
 
 
 def prepare(spec: Spec) -> None:
-    """For each call of a worker. JAX is told by a variable, which child processes get too."""
+    """For each call. JAX is told by an environment variable, which child processes get too."""
     if spec.needs == "cpu":
         return
     if os.environ.get(STAND_INS):

@@ -39,24 +39,24 @@ _DEVICE_ERROR = r"CUDA|CUBLAS|CUDNN|NCCL|(Xla|Jax)RuntimeError"
 
 def main() -> None:
     gc.freeze()  # Neither a warm worker's collections nor the exit need look at our own modules.
-    line = _Line()
-    residue, surroundings = WorkerReset(), ProcessSetup()
+    link = _NodeLink()
+    reset, setup = WorkerReset(), ProcessSetup()
     # A process pool ends its children with SIGTERM.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     # A library may remember an earlier call's secrets, which no later result may store either.
     earlier: dict[str, str] = {}
     pid, is_first = os.getpid(), True
-    while request := line.next_request():
+    while request := link.next_request():
         folder = AttemptFolder(Path(request.job), request.attempt)
         spec = Spec.load(folder.job / protocol.SPEC)
         # Set only now, secrets do not show in the process list's view of the environment.
-        residue.set_variables(request.environ | request.secret)
+        reset.set_env_vars(request.environ | request.secret)
         if is_first:
             rendezvous.prepare_jax(request.rank, spec.hosts)
         stop = context.StopSignal()
         own = request.stray | request.secret
         secrets = {name: value for name, value in earlier.items() if value not in own.values()}
-        report, is_reusable = _serve(spec, folder, request, stop, secrets | own, surroundings)
+        report, is_reusable = _serve(spec, folder, request, stop, secrets | own, setup)
         # Exit handlers may block in native code, where a Python signal handler never runs.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if os.getpid() != pid:
@@ -64,15 +64,15 @@ def main() -> None:
         if spec.keep_warm or spec.script:
             flush_open_files()
         if spec.keep_warm and not stop.event.is_set() and is_reusable:
-            if obstacle := residue.clear([request.job, *request.content.values()]):
+            if obstacle := reset.clear([request.job, *request.content.values()]):
                 print(f"remotetune: the worker is not kept warm: {obstacle}.", file=sys.stderr)
             else:
-                surroundings.leave()
-                report = dataclasses.replace(report, stays=True, sources=residue.sources())
-        report.insist(folder.report(request.rank))
+                setup.leave()
+                report = dataclasses.replace(report, stays=True, sources=reset.sources())
+        report.save_when_room(folder.report(request.rank))
         if not report.stays:
             return
-        line.ring()
+        link.notify()
         named = {f"{name} in job {spec.job_id}": value for name, value in own.items()}
         earlier, is_first = secrets | named, False
 
@@ -83,10 +83,10 @@ def _serve(
     request: WorkerRequest,
     stop: context.StopSignal,
     secrets: dict[str, str],
-    surroundings: ProcessSetup,
+    setup: ProcessSetup,
 ) -> tuple[Report, bool]:
     """Returns the report, and whether the process is fit for another call."""
-    rank, output = request.rank, Path(request.output)
+    rank, output, work = request.rank, Path(request.output), folder.work(request.rank)
     context.enter(context.Context(spec.job_id, rank, spec.hosts, folder.number, output, stop))
     os.environ[JOB_OUTPUT] = str(output)
     os.environ[JOB_WORK] = "\n".join(map(str, folder.work_folders(rank, output)))
@@ -94,23 +94,21 @@ def _serve(
     signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(stop))
     if spec.gang:
         rendezvous.prepare_gloo(request.address)
-    _enter_project(spec, folder.work(rank))
+    _enter_project(spec, work)
 
     pid = os.getpid()
     try:
         accelerator_check.prepare(spec)
-        value = _run(spec, folder, request, surroundings)
+        value = _run(spec, folder, request, setup)
         if rank == 0 and os.getpid() == pid:
             when_there_is_room(lambda: _store(value, folder.result(rank), secrets))
         return Report(time.time()), True
     except BaseException as error:
         if os.getpid() != pid:
             raise  # This is a child that the function forked, on its way out.
-        report = _failure(error, stopping=stop.event.is_set(), secrets=secrets, spec=spec)
+        report = _failure(error, spec, secrets, stopping=stop.event.is_set())
         if report.cause == "exception":
-            raw = exceptions.pickled(
-                error, secrets=secrets, work=folder.work(rank), project=spec.project
-            )
+            raw = exceptions.pickled(error, secrets=secrets, work=work, project=spec.project)
             when_there_is_room(lambda: folder.result(rank).write_bytes(raw))
         is_broken = isinstance(error, accelerator_check.Unusable) or report.cause == "lost"
         return report, not (is_broken or re.search(_DEVICE_ERROR, report.message))
@@ -121,13 +119,11 @@ def _store(value: object, path: Path, secrets: dict[str, str]) -> None:
         pickling.dump(value, file, roots={"result": value}, secrets=secrets)
 
 
-def _run(
-    spec: Spec, folder: AttemptFolder, request: WorkerRequest, surroundings: ProcessSetup
-) -> Any:
+def _run(spec: Spec, folder: AttemptFolder, request: WorkerRequest, setup: ProcessSetup) -> Any:
     if spec.python != interpreter.python_version():
         raise TargetError(
             f"The function was sent from Python {spec.python}, and the host runs Python "
-            f"{interpreter.python_version()}; functions do not travel between minor versions.\n"
+            f"{interpreter.python_version()}; a function cannot be sent between minor versions.\n"
             "  Use the same version on both."
         )
 
@@ -145,10 +141,10 @@ def _run(
     os.environ[protocol.LOADING_VARIABLE] = "1"
     with (folder.job / protocol.CALL).open("rb") as file:
         secrets = request.stray | request.secret
-        call, definitions = pickling.load_call(file, secrets, locate, surroundings.enter)
+        call, definitions = pickling.load_call(file, secrets, locate, setup.before_load)
     del os.environ[protocol.LOADING_VARIABLE]
     definitions.settle(spec.project, folder.work(request.rank))
-    surroundings.settle()
+    setup.after_load()
     function, args, kwargs = call
     value = function(*args, **kwargs)
     if inspect.iscoroutine(value):
@@ -158,9 +154,7 @@ def _run(
     return value
 
 
-def _failure(
-    error: BaseException, *, stopping: bool, secrets: dict[str, str], spec: Spec
-) -> Report:
+def _failure(error: BaseException, spec: Spec, secrets: dict[str, str], stopping: bool) -> Report:
     now = time.time()
     mask = Masker(secrets.values()).mask
     if isinstance(error, SystemExit):
@@ -216,7 +210,7 @@ def _on_sigterm(stop: context.StopSignal) -> None:
     threading.Thread(target=stop.event.set).start()
 
 
-class _Line:
+class _NodeLink:
     """The socket that was standard input. It closes when the node dies."""
 
     def __init__(self) -> None:
@@ -234,7 +228,7 @@ class _Line:
         line = self._lines.get()
         return WorkerRequest.from_json(line) if line else None
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         """Wake the node, which otherwise learns of a call's end from the worker's."""
         os.write(self._socket, b".")
 

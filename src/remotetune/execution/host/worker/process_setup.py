@@ -17,7 +17,7 @@ from remotetune.execution.serialization.process_state import ProcessState
 # Each has a default generator, which its `seed()` starts anew.
 _GENERATORS = ("random", "numpy.random", "torch")
 # Functions often set how much these say.
-_TALKATIVE = ("transformers", "datasets", "huggingface_hub", "absl", "jax", "torch")
+_VERBOSE = ("transformers", "datasets", "huggingface_hub", "absl", "jax", "torch")
 
 
 class ProcessSetup:
@@ -31,19 +31,19 @@ class ProcessSetup:
         self._levels: dict[str, int] = {}
         for library in library_settings.LIBRARIES:
             when_imported(library, functools.partial(self._note, library))
-        for library in _TALKATIVE:
+        for library in _VERBOSE:
             when_imported(library, self._note_level)
 
-    def enter(self, state: ProcessState) -> None:
-        """Before the call is loaded, since the project's modules may look as they are imported."""
+    def before_load(self, state: ProcessState) -> None:
+        """Before, since the project's modules may look as they are imported."""
         self._state = state
         os.umask(state.umask)
         sys.argv[:] = state.argv or self._argv
         for library in list(self._at_first):
             self._set(library)
 
-    def settle(self) -> None:
-        """After the call is loaded, since the caller's set-up came after its imports too."""
+    def after_load(self) -> None:
+        """After, since the caller's set-up came after its imports too."""
         state = self._state
         logging.disable(state.logging_disabled)
         for name, setup in state.loggers.items():
@@ -65,7 +65,7 @@ class ProcessSetup:
             sys.modules["keras"].backend.clear_session(free_memory=False)
         with contextlib.suppress(KeyError, AttributeError, ValueError, TypeError):
             sys.modules["jax"].set_mesh(None)
-        self.enter(ProcessState(self._state.umask))
+        self.before_load(ProcessState(self._state.umask))
         signal.setitimer(signal.ITIMER_REAL, 0)
         for number, handler in self._handlers.items():
             if handler is not None and signal.getsignal(number) not in (handler, None):

@@ -1,4 +1,4 @@
-"""What a call leaves in a worker: removed before the next call, or a reason not to wait for one."""
+"""Resets a warm worker between calls, or says why it cannot be reused."""
 
 import contextlib
 import gc
@@ -28,7 +28,7 @@ class WorkerReset:
         self._seen: set[str] = set()
         self._sources: set[str] = set()
 
-    def set_variables(self, environ: Mapping[str, str]) -> None:
+    def set_env_vars(self, environ: Mapping[str, str]) -> None:
         for name in set(os.environ) - set(environ):
             if name in self._given or not name.startswith(_SET_BY_JAX):
                 del os.environ[name]

@@ -28,9 +28,8 @@ class Shape:
         """Kinetic's node selector, resources and tolerations."""
         fields = dict(kinetic("backend.k8s_utils").parse_accelerator(self.kinetic_name, spot=spot))
         if self.accelerator.family == "v3":  # No node has Kinetic's label, tpu-v3-podslice.
-            fields["node_selector"][_TPU_LABEL] = (
-                "tpu-v3-slice" if self.hosts > 1 else "tpu-v3-device"
-            )
+            label = "tpu-v3-slice" if self.hosts > 1 else "tpu-v3-device"
+            fields["node_selector"][_TPU_LABEL] = label
         return fields
 
 
@@ -56,11 +55,7 @@ def offered() -> list[Shape]:
 def shape_of(accelerator: Accelerator) -> Shape:
     if accelerator.kind == "cpu":
         return Shape(accelerator, "cpu", 1, "")
-    alike = {
-        shape.accelerator: shape
-        for shape in offered()
-        if shape.accelerator.kind == accelerator.kind
-    }
+    alike = {s.accelerator: s for s in offered() if s.accelerator.kind == accelerator.kind}
     if accelerator in alike:
         return alike[accelerator]
     nearest = sorted(alike, key=lambda other: _distance(accelerator, other))[:3]

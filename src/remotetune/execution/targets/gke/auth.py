@@ -15,29 +15,23 @@ from remotetune.execution.host.gke.kubernetes_api import Api
 from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI, keeping_logging
 
 # After this long, it is for the caller to say so, and to decide whether to wait.
-_PATIENCE_SECONDS = 15
+_RETRY_SECONDS = 15
 
 
 @functools.cache
 def bucket(name: str, project: str) -> Bucket:
-    return Bucket(name, project, _PATIENCE_SECONDS)
+    return Bucket(name, project, _RETRY_SECONDS)
 
 
 @functools.cache
 def api(project: str, zone: str, cluster: str) -> Api:
     """Kinetic's own way would make this the user's current context, and may prompt for a login."""
     entry = f"gke_{project}_{zone}_{cluster}"
-    fetch = [
-        "container",
-        "clusters",
-        "get-credentials",
-        cluster,
-        f"--location={zone}",
-        f"--project={project}",
-    ]
+    where = (f"--location={zone}", f"--project={project}")
+    fetch = ["container", "clusters", "get-credentials", cluster, *where]
     if not (settings := _load(os.environ.get("KUBECONFIG") or "~/.kube/config", entry)):
         with tempfile.TemporaryDirectory() as scratch:
-            gcloud(*fetch, variables={"KUBECONFIG": f"{scratch}/config"})
+            gcloud(*fetch, env_vars={"KUBECONFIG": f"{scratch}/config"})
             settings = _load(f"{scratch}/config", entry)
     advice = (
         "Log in with `gcloud auth login`, with gke-gcloud-auth-plugin installed. If the cluster "
@@ -56,14 +50,14 @@ def api(project: str, zone: str, cluster: str) -> Api:
     return Api(f"the cluster {cluster}", session, settings.host, headers, advice)
 
 
-def gcloud(*arguments: str, variables: Mapping[str, str] | None = None) -> str:
+def gcloud(*arguments: str, env_vars: Mapping[str, str] | None = None) -> str:
     try:
         done = subprocess.run(
             ["gcloud", *arguments, "--quiet"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            env={**os.environ, **(variables or {})},
+            env={**os.environ, **(env_vars or {})},
             timeout=60,
         )
     except FileNotFoundError:
@@ -99,10 +93,6 @@ def _load(files: str, entry: str) -> Any:
     return None
 
 
-def _forget() -> None:
-    """A forked child must not speak on its parent's connections."""
-    bucket.cache_clear()
-    api.cache_clear()
-
-
-os.register_at_fork(after_in_child=_forget)
+# A forked child must not use its parent's connections.
+os.register_at_fork(after_in_child=bucket.cache_clear)
+os.register_at_fork(after_in_child=api.cache_clear)

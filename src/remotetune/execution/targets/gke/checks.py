@@ -11,7 +11,7 @@ from remotetune.execution.targets.gke import pools
 from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI
 from remotetune.execution.targets.gke.manifests import ACCOUNT, RBAC
-from remotetune.execution.targets.gke.permissions import objection
+from remotetune.execution.targets.gke.permissions import objection, service_account
 
 # Whoever grants a right has to hold it, so these include the pods'.
 _RIGHTS = {
@@ -51,13 +51,12 @@ def cluster(cluster: ClusterUrl) -> str:
     version = (cluster.api.find("/version") or {}).get("gitVersion")
     require_account(cluster)
     require_multi_host(cluster)
-    return (
-        f"Kubernetes {version}, with LeaderWorkerSets and Kinetic's account in {cluster.namespace}"
-    )
+    namespace = cluster.namespace
+    return f"Kubernetes {version}, with LeaderWorkerSets and Kinetic's account in {namespace}"
 
 
 def require_account(cluster: ClusterUrl) -> None:
-    if not cluster.api.find(f"/api/v1/namespaces/{cluster.namespace}/serviceaccounts/{ACCOUNT}"):
+    if not service_account(cluster):
         raise TargetError(
             f"The cluster has no namespace {cluster.namespace!r} with a service account "
             f"{ACCOUNT!r}.\n  `kinetic up {cluster.flags}` makes one in 'default'. One in another "
@@ -105,10 +104,8 @@ def permissions(cluster: ClusterUrl) -> str:
     def is_allowed(group: str, plural: str, verb: str) -> bool:
         asked = {"namespace": cluster.namespace, "group": group, "resource": plural, "verb": verb}
         review = {"kind": "SelfSubjectAccessReview", "spec": {"resourceAttributes": asked}}
-        answer = cluster.api.create(
-            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review
-        )
-        return bool(answer["status"]["allowed"])
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        return bool(cluster.api.create(path, review)["status"]["allowed"])
 
     lacking = [
         f"{verb} {plural}"
@@ -117,7 +114,9 @@ def permissions(cluster: ClusterUrl) -> str:
         if not is_allowed(group, plural, verb)
     ]
     if lacking:
-        raise TargetError(
-            f"In {cluster.namespace}, this account may not: {', '.join(lacking)}.\n{_GRANT}"
-        )
+        listed = ", ".join(lacking)
+        raise TargetError(f"In {cluster.namespace}, this account may not: {listed}.\n{_GRANT}")
     return f"this account may run jobs in {cluster.namespace}"
+
+
+ALL = (credentials, cluster, node_pools, bucket, permissions)

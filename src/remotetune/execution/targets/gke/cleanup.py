@@ -6,7 +6,7 @@ from collections.abc import Callable
 from remotetune.errors import JobNotFoundError
 from remotetune.execution.host.agent.prune import Force, Pruned, is_named
 from remotetune.execution.host.gke import uploads
-from remotetune.execution.host.gke.bucket import Bucket, Stored, together
+from remotetune.execution.host.gke.bucket import Bucket, Stored, thread_map
 from remotetune.execution.host.gke.job_store import JOBS, StoredJob
 from remotetune.execution.jobs import outputs, protocol, records
 from remotetune.execution.jobs.protocol import JobState
@@ -32,7 +32,7 @@ def prune(
             continue
         if pruned.may_remove(job.id, _never_downloaded(job), force):
             batches.append(objects_of(job))
-    contents = together(lambda job: [] if job.state().finished else job.spec().content, jobs)
+    contents = thread_map(lambda job: [] if job.state().finished else job.spec().content, jobs)
     batches += uploads.unused(bucket, {digest for each in contents for digest in each}, before)
     for batch in batches:
         pruned.freed_bytes += sum(each.size for each in batch)

@@ -1,4 +1,4 @@
-"""What a `gke://` URL means. Where it is silent, Kinetic's variables and profile decide."""
+"""What a `gke://` URL means. Kinetic's environment variables and profile give the defaults."""
 
 import functools
 import re
@@ -26,36 +26,30 @@ class ClusterUrl:
         parts = [address.machines, *address.path.split("/"), ""]
         if any(parts[3:]):
             raise malformed(url, _FORM)
-        self._given = dict(zip(_PARTS, parts, strict=False)) | {
-            "namespace": options.get("namespace", "")
-        }
-        self.project, self.zone, self.cluster = (
-            self._given[part] or self._default(part) for part in _PARTS
-        )
+        self._given = dict(zip(_PARTS, parts, strict=False), namespace=options.get("namespace", ""))
+        self.project, self.zone, self.name = map(self._part, _PARTS)
         patience = options.get("patience", str(24 * 3600))
         if not patience.isdecimal() or not int(patience):
-            raise TargetError(
-                f"patience is a whole number of seconds, 1 or more, not {patience!r}."
-            )
+            raise TargetError(f"patience is a whole number of seconds above 0, not {patience!r}.")
         self.patience = int(patience)
         self.image = options.get("image") or "built"
         self.auto = options.get("auto")
         bucket = options.get("bucket", "").removeprefix("gs://").rstrip("/")
         # Kinetic's own name for it. To ask Kinetic would make every `attach` import it.
-        self._bucket = _checked("bucket", bucket or f"{self.project}-kn-{self.cluster}-jobs")
+        self._bucket = _checked("bucket", bucket or f"{self.project}-kn-{self.name}-jobs")
         for part in _PARTS:
-            _checked(part, getattr(self, part))
+            _checked(part, self._part(part))
         # Whole, so that `attach` finds the job whatever the variables are by then.
         query = url.partition("?")[2]
-        self.url = f"gke://{self.project}/{self.zone}/{self.cluster}{'?' * bool(query)}{query}"
+        self.url = f"gke://{self.project}/{self.zone}/{self.name}{'?' * bool(query)}{query}"
 
     @functools.cached_property
     def namespace(self) -> str:
-        return _checked("namespace", self._given["namespace"] or self._default("namespace"))
+        return _checked("namespace", self._part("namespace"))
 
     @property
     def api(self) -> Api:
-        return auth.api(self.project, self.zone, self.cluster)
+        return auth.api(self.project, self.zone, self.name)
 
     @property
     def bucket(self) -> Bucket:
@@ -64,21 +58,21 @@ class ClusterUrl:
     @property
     def flags(self) -> str:
         """For Kinetic's commands."""
-        return f"--project {self.project} --zone {self.zone} --cluster {self.cluster}"
+        return f"--project {self.project} --zone {self.zone} --cluster {self.name}"
 
     @property
     def gcloud_flags(self) -> str:
         return f"--location={self.zone} --project={self.project}"
 
-    def _default(self, part: str) -> str:
-        return str(self._resolved[part])
+    def _part(self, part: str) -> str:
+        return self._given[part] or str(self._resolved[part])
 
     @functools.cached_property
     def _resolved(self) -> Any:
         # Kinetic reads its variables from the environment, and not from .env.
-        variables = user_env_vars()
+        env_vars = user_env_vars()
         known = {
-            part: given or variables.get(f"KINETIC_{part.upper()}") or None
+            part: given or env_vars.get(f"KINETIC_{part.upper()}") or None
             for part, given in self._given.items()
         }
         profiles = kinetic("cli.profiles")

@@ -19,7 +19,7 @@ from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.gke.kinetic_imports import keeping_logging, kinetic
 
 # What Kinetic adds to every image, in versions that a pod can work with.
-_KINETICS = ["jax", "keras", "cloudpickle", "google-cloud-storage>=3"]
+_IN_IMAGE = ["jax", "keras", "cloudpickle", "google-cloud-storage>=3"]
 _BUILDING = (
     "remotetune: waiting for Cloud Build to make an image. Later jobs with these packages reuse it."
 )
@@ -49,9 +49,7 @@ def image_for(cluster: ClusterUrl, packages: Packages) -> str:
         with atomic.replacing(kept) as file:
             # Kinetic drops a line for JAX unless it is marked.
             file.write("".join(f"{line}  # kn:keep\n" for line in lines).encode())
-    return _built(
-        cluster.project, cluster.zone, cluster.cluster, packages.python, packages.kind, kept
-    )
+    return _built(cluster.project, cluster.zone, cluster.name, packages.python, packages.kind, kept)
 
 
 def _to_build_in(packages: Packages) -> list[str]:
@@ -65,65 +63,47 @@ def _to_build_in(packages: Packages) -> list[str]:
     # torch's build depends on the node's driver, and may overwrite the CUDA files of Kinetic's JAX.
     if not versions or "torch" in versions:
         return []
-    preferred = {
-        name: version
-        for name, version in versions.items()
-        if packages.preferred.get(name) == version
-    }
+    preferred = {name: pin for name, pin in versions.items() if packages.preferred.get(name) == pin}
     return [*packages.lines, *installer.pins(preferred)]
 
 
 def _resolved(packages: Packages) -> dict[str, str]:
     """Here a conflict shows in seconds, and in a build after minutes."""
-    settings = machine_settings()
-    command = [settings["REMOTETUNE_UV"], "--quiet", "pip", "compile", "wanted.txt", "--no-config"]
+    env = machine_settings() | {"NO_COLOR": "1"}
+    command = [env["REMOTETUNE_UV"], "--quiet", "pip", "compile", "wanted.txt", "--no-config"]
     command += ["--constraints", "pins.txt", "--output-file", "all.txt", "--no-build"]
     command += ["--python", sys.executable, "--python-platform", "x86_64-manylinux_2_36"]
     with tempfile.TemporaryDirectory() as scratch:
 
         def attempt(pins: list[str]) -> str:
             Path(scratch, "pins.txt").write_text("\n".join([*packages.constraints, *pins]))
-            done = subprocess.run(
-                command,
-                capture_output=True,
-                text=True,
-                cwd=scratch,
-                env=settings | {"NO_COLOR": "1"},
-            )
+            done = subprocess.run(command, capture_output=True, text=True, cwd=scratch, env=env)
             return done.stderr.strip() if done.returncode else ""
 
-        Path(scratch, "wanted.txt").write_text("\n".join([*packages.lines, *_KINETICS]), "utf-8")
+        Path(scratch, "wanted.txt").write_text("\n".join([*packages.lines, *_IN_IMAGE]), "utf-8")
         if not installer.preferring(packages, attempt):
-            return dict(
-                re.findall(r"^([\w.-]+)==(\S+)", Path(scratch, "all.txt").read_text(), re.MULTILINE)
-            )
+            resolved = Path(scratch, "all.txt").read_text()
+            return dict(re.findall(r"^([\w.-]+)==(\S+)", resolved, re.MULTILINE))
         # The job's packages may only be at odds with the image's, or need building from source.
         Path(scratch, "wanted.txt").write_text("\n".join(packages.lines), "utf-8")
         command.remove("--no-build")
-        if "No solution found" in (said := attempt([])):
+        if "No solution found" in (output := attempt([])):
             raise InstallError(
-                f"The job's packages cannot be installed. uv says:\n{said}\n"
+                f"The job's packages cannot be installed. uv says:\n{output}\n"
                 "  Change the project's requirements or pass requirements=."
             )
     return {}
 
 
 @functools.cache
-def _built(
-    project: str, zone: str, cluster: str, python: str, kind: str, requirements: Path
-) -> str:
-    builder = kinetic("infra.container_builder")
+def _built(project: str, zone: str, cluster: str, python: str, kind: str, listed: Path) -> str:
+    build = kinetic("infra.container_builder").get_or_build_container
     # Looking an image up takes a moment, and building one takes minutes.
-    telling = threading.Timer(5, print, [_BUILDING], {"file": sys.stderr, "flush": True})
-    telling.start()
+    timer = threading.Timer(5, print, [_BUILDING], {"file": sys.stderr, "flush": True})
+    timer.start()
     try:
         with keeping_logging():
-            base = f"python:{python}-slim"
-            return str(
-                builder.get_or_build_container(
-                    base, str(requirements), kind, project, zone, cluster
-                )
-            )
+            return str(build(f"python:{python}-slim", str(listed), kind, project, zone, cluster))
     except Exception as error:  # Kinetic passes on whatever Google's clients raise.
         raise TargetError(
             f"Cloud Build made no image for the job: {error}\n"
@@ -131,4 +111,4 @@ def _built(
             "an image of your own with ?image=IMAGE in the target."
         ) from None
     finally:
-        telling.cancel()
+        timer.cancel()

@@ -2,7 +2,6 @@
 
 import base64
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,9 +49,9 @@ def lease(workload: Workload, image: str, patience: int) -> Json:
     }
 
 
-def secret(workload: Workload, variables: EnvVars) -> Json:
+def secret(workload: Workload, env_vars: EnvVars) -> Json:
     """The kubelet shows it to the pods, so no account needs the right to read it."""
-    data = {entrypoint.VARIABLES: variables.to_json(), entrypoint.KEY: os.urandom(32)}
+    data = {entrypoint.VARIABLES: env_vars.to_json(), entrypoint.KEY: os.urandom(32)}
     encoded = {name: base64.b64encode(raw).decode() for name, raw in data.items()}
     return _object("v1", "Secret", workload) | {"immutable": True, "data": encoded}
 
@@ -84,9 +83,7 @@ def owned(manifest: Json, owner: Json) -> Json:
     return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [reference]}}
 
 
-def kinetics(
-    workload: Workload, request: Request, retries: int, settings: Mapping[str, str]
-) -> Json:
+def from_kinetic(workload: Workload, request: Request, retries: int, settings: Json) -> Json:
     """`settings` go to Kinetic: the image, the bucket, and the hashes of its runner's files."""
     fields = request.shape.pod_fields(request.spot)
     common: dict[str, Any] = {
@@ -120,9 +117,8 @@ def kinetics(
 
 
 def _amend(template: Json, workload: Workload, request: Request) -> None:
-    template["metadata"]["annotations"] = {
-        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"
-    }
+    safe_to_evict = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+    template["metadata"]["annotations"] = {safe_to_evict: "false"}
     spec = template["spec"]
     spec["terminationGracePeriodSeconds"] = _GRACE_SECONDS
     if request.avoid_spot:
@@ -150,8 +146,5 @@ def _amend(template: Json, workload: Workload, request: Request) -> None:
 
 def _object(version: str, kind: str, workload: Workload) -> Json:
     labels = {"app": "remotetune", "job-id": workload.job_id}
-    return {
-        "apiVersion": version,
-        "kind": kind,
-        "metadata": {"name": workload.own_name, "labels": labels},
-    }
+    metadata = {"name": workload.own_name, "labels": labels}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata}

@@ -13,10 +13,8 @@ PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrIma
 def reason(workload: Workload, pods: Sequence[Pod]) -> str | None:
     """None if every pod runs."""
     current = [pod for pod in pods if not (pod.is_over or pod.is_leaving)]
-    if waiting := sorted(
-        (pod for pod in current if not pod.is_running), key=lambda pod: (pod.is_scheduled, pod.rank)
-    ):
-        pod = waiting[0]
+    if waiting := [pod for pod in current if not pod.is_running]:
+        pod = min(waiting, key=lambda pod: (pod.is_scheduled, pod.rank))
         if pod.is_scheduled:
             return _on_its_node(pod)
         return _for_a_node(pod, workload.events(f"involvedObject.uid={pod.uid}"))
@@ -25,45 +23,37 @@ def reason(workload: Workload, pods: Sequence[Pod]) -> str | None:
     if any(pod.is_leaving and not pod.is_over for pod in pods):
         return "its old pods to be removed"
     if refused := workload.events("reason=FailedCreate"):
-        said = _short(refused[-1]["message"])
-        return (
-            f"quota in its namespace ({said})"
-            if "quota" in said
-            else f"leave to create its pod ({said})"
-        )
+        text = _short(refused[-1]["message"])
+        what = "quota in its namespace" if "quota" in text else "permission to create its pod"
+        return f"{what} ({text})"
     return "Kubernetes to create its pod"
 
 
 def _on_its_node(pod: Pod) -> str:
-    why, said = pod.waiting.reason, _short(pod.waiting.message)
+    why, text = pod.waiting.reason, _short(pod.waiting.message)
     if why in PULL_FAILURES:
-        return f"its image, which cannot be pulled ({said or why})"
+        return f"its image, which cannot be pulled ({text or why})"
     if pod.crash:
-        last_words = _short(pod.crash.splitlines()[-1])
-        return f"its container, which has failed, to start again ({last_words})"
+        last_line = _short(pod.crash.splitlines()[-1])
+        return f"its container, which has failed, to start again ({last_line})"
     if pod.ended:
         return "its container to start again"
-    return (
-        f"its container, which cannot be made ({said})"
-        if said
-        else "its image to be pulled and started"
-    )
+    if text:
+        return f"its container, which cannot be made ({text})"
+    return "its image to be pulled and started"
 
 
 def _for_a_node(pod: Pod, events: Sequence[Json]) -> str:
     """The autoscaler's events say more than the scheduler, which sees only today's nodes."""
-    said = {event.get("reason"): _short(event.get("message", "")) for event in events}
+    text = {event.get("reason"): _short(event.get("message", "")) for event in events}
     reasons = [event.get("reason") for event in events]
-    last = next(
-        (each for each in reversed(reasons) if each in ("TriggeredScaleUp", "NotTriggerScaleUp")),
-        None,
-    )
+    decisions = [each for each in reasons if each in ("TriggeredScaleUp", "NotTriggerScaleUp")]
     # After a failure it backs off and tries again, so that stays the cause until a node comes.
-    if failed := said.get("FailedScaleUp"):
+    if failed := text.get("FailedScaleUp"):
         return f"{'quota' if 'quota' in failed.lower() else 'capacity in the zone'} ({failed})"
-    if last == "TriggeredScaleUp":
+    if decisions[-1:] == ["TriggeredScaleUp"]:
         return "a node to start"
-    declined = said.get("NotTriggerScaleUp", "")
+    declined = text.get("NotTriggerScaleUp", "")
     if "backoff" in declined:
         return f"quota, or capacity in the zone ({declined})"
     is_busy = "Insufficient" in pod.unschedulable or "anti-affinity" in pod.unschedulable

@@ -13,14 +13,14 @@ _WRITE, _READ = "roles/storage.objectAdmin", "roles/storage.objectViewer"
 _WRITERS = {_WRITE, "roles/storage.admin", "roles/storage.objectUser"}
 _READERS = {_READ, *_WRITERS}
 _EVERYONE = {"allUsers", "allAuthenticatedUsers"}
-# Whom these stand for does not show in a policy.
+# Who belongs to these does not show in a policy.
 _SETS = ("group:", "principal:", "principalSet:")
 
 
 def objection(cluster: ClusterUrl, bucket: str, *, writes: bool, may_ask: bool) -> Objection | None:
-    if bucket in (f"{cluster.project}-kn-{cluster.cluster}-{use}" for use in ("jobs", "builds")):
+    if bucket in (f"{cluster.project}-kn-{cluster.name}-{use}" for use in ("jobs", "builds")):
         return None
-    account = f"kn-{cluster.cluster}-nodes@{cluster.project}.iam.gserviceaccount.com"
+    account = f"kn-{cluster.name}-nodes@{cluster.project}.iam.gserviceaccount.com"
     is_granted = None
     if may_ask:
         account = _account(cluster)
@@ -37,10 +37,12 @@ def objection(cluster: ClusterUrl, bucket: str, *, writes: bool, may_ask: bool) 
     )
 
 
+def service_account(cluster: ClusterUrl) -> dict[str, Any] | None:
+    return cluster.api.find(f"/api/v1/namespaces/{cluster.namespace}/serviceaccounts/{ACCOUNT}")
+
+
 def _account(cluster: ClusterUrl) -> str:
-    found = (
-        cluster.api.find(f"/api/v1/namespaces/{cluster.namespace}/serviceaccounts/{ACCOUNT}") or {}
-    )
+    found = service_account(cluster) or {}
     bound = found.get("metadata", {}).get("annotations", {}).get("iam.gke.io/gcp-service-account")
     return str(bound or f"{cluster.project}.svc.id.goog[{cluster.namespace}/{ACCOUNT}]")
 

@@ -37,11 +37,11 @@ class Pool:
 class Pools:
     pools: list[Pool]
     # Whether the cluster makes pools with accelerators by itself.
-    self_made: bool
+    autocreates: bool
 
 
 def read(cluster: ClusterUrl) -> Pools:
-    return _read(cluster.project, cluster.zone, cluster.cluster)
+    return _read(cluster.project, cluster.zone, cluster.name)
 
 
 def automatic(cluster: ClusterUrl, spot: bool) -> Accelerator:
@@ -63,14 +63,14 @@ def require(cluster: ClusterUrl, shape: Shape, spot: bool) -> bool:
     """Refuse a shape that no pool provides. Returns whether the job can keep off spot nodes."""
     try:
         found = read(cluster)
-        if not found.self_made and spot not in _capacities(found, shape):
+        if not found.autocreates and spot not in _capacities(found, shape):
             _read.cache_clear()  # The pool may have been added since.
             found = read(cluster)
     except UnreachableError:  # Should there be no pool, the job will say so while it waits.
         return False
     capacities = _capacities(found, shape)
     name = shape.accelerator.name
-    if spot in capacities or found.self_made:
+    if spot in capacities or found.autocreates:
         return not spot
     if capacities and not spot:
         warn(f"The cluster has {name} only as spot nodes, so the job may be preempted.")
@@ -79,7 +79,7 @@ def require(cluster: ClusterUrl, shape: Shape, spot: bool) -> bool:
     add = f"kinetic pool add --accelerator {shape.kinetic_name}{' --spot' * spot} {cluster.flags}"
     ways = [f"  To add a node pool{' of spot nodes' * spot}: {add}", WHICH_CLI]
     asked = dataclasses.replace(shape.accelerator, name=name + " (spot)" * spot)
-    raise lacking(asked, f"the cluster {cluster.cluster}", has, *ways)
+    raise lacking(asked, f"the cluster {cluster.name}", has, *ways)
 
 
 def _capacities(found: Pools, shape: Shape) -> set[bool]:
@@ -92,18 +92,16 @@ def _read(project: str, zone: str, cluster: str) -> Pools:
     described = json.loads(auth.gcloud("container", "clusters", "describe", cluster, *where))
     scaling = described.get("autoscaling", {})
     limits = {limit.get("resourceType") for limit in scaling.get("resourceLimits", [])}
-    self_made = described.get("autopilot", {}).get("enabled") or (
+    autocreates = described.get("autopilot", {}).get("enabled") or (
         scaling.get("enableNodeAutoprovisioning") and limits - {"cpu", "memory"}
     )
-    return Pools([_pool(pool) for pool in described.get("nodePools", [])], bool(self_made))
+    return Pools([_pool(pool) for pool in described.get("nodePools", [])], bool(autocreates))
 
 
 def _pool(described: dict[str, Any]) -> Pool:
     config = described.get("config", {})
-    gpus = {
-        each["acceleratorType"]: int(each["acceleratorCount"])
-        for each in config.get("accelerators", [])
-    }
+    attached = config.get("accelerators", [])
+    gpus = {each["acceleratorType"]: int(each["acceleratorCount"]) for each in attached}
     topology = described.get("placementPolicy", {}).get("tpuTopology")
 
     def provides(shape: Shape) -> bool:

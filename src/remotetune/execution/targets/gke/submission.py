@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from remotetune.env_vars import user_env_vars
 from remotetune.execution.host.gke import entrypoint
-from remotetune.execution.host.gke.bucket import together
+from remotetune.execution.host.gke.bucket import thread_map
 from remotetune.execution.host.gke.job_store import StoredJob
 from remotetune.execution.host.gke.kubernetes_api import Json, RefusedError
 from remotetune.execution.host.gke.workload import Workload
@@ -34,31 +34,27 @@ def submit(
     spec: Spec,
     request: Request,
     image: str,
-    variables: EnvVars,
+    env_vars: EnvVars,
 ) -> None:
     hashes = _send_launcher(job)
     settings = {"container_uri": image, "bucket_name": job.bucket.name, **hashes}
     # Whatever happens from here on, the lease takes the rest with it.
-    lease = cluster.api.create(
-        workload.path("batch", "jobs"), manifests.lease(workload, image, cluster.patience)
-    )
+    manifest = manifests.lease(workload, image, cluster.patience)
+    lease = cluster.api.create(workload.path("batch", "jobs"), manifest)
     owner = _owner(cluster, workload, lease)
+    main = manifests.from_kinetic(workload, request, spec.retries, settings)
     for group, plural, manifest in (
-        ("", "secrets", manifests.secret(workload, variables)),
+        ("", "secrets", manifests.secret(workload, env_vars)),
         (RBAC, "roles", manifests.role(workload)),
         (RBAC, "rolebindings", manifests.binding(workload)),
-        (
-            workload.group,
-            workload.plural,
-            manifests.kinetics(workload, request, spec.retries, settings),
-        ),
+        (workload.group, workload.plural, main),
     ):
         cluster.api.create(workload.path(group, plural), manifests.owned(manifest, owner))
     handle = kinetic("jobs").JobHandle(
         job_id=job.id,
         backend="gke" if workload.hosts == 1 else "pathways",
         project=cluster.project,
-        cluster_name=cluster.cluster,
+        cluster_name=cluster.name,
         zone=cluster.zone,
         namespace=workload.namespace,
         bucket_name=job.bucket.name,
@@ -88,11 +84,9 @@ def _owner(cluster: ClusterUrl, workload: Workload, lease: Json) -> Json:
             return found[0] | {"apiVersion": "v1", "kind": "Pod"}
         time.sleep(0.1)
     about = f"involvedObject.name={workload.own_name}"
-    said = [
-        each["message"]
-        for each in cluster.api.items(workload.path("", "events"), fieldSelector=about)
-    ]
-    raise RefusedError(f"Kubernetes makes no pod in {workload.namespace}. {' '.join(said[-1:])}")
+    events = cluster.api.items(workload.path("", "events"), fieldSelector=about)
+    detail = events[-1]["message"] if events else ""
+    raise RefusedError(f"Kubernetes makes no pod in {workload.namespace}. {detail}")
 
 
 def _send_launcher(job: StoredJob) -> dict[str, str]:
@@ -107,8 +101,6 @@ def _send_launcher(job: StoredJob) -> dict[str, str]:
         "context.zip": bootstrap.runtime_archive(),
         "payload.pkl": pickle.dumps(call | {"env_vars": {"KINETIC_OUTPUT_DIR": output}}, 4),
     }
-    together(lambda name: job.bucket.put(f"{job.id}/{name}", files[name]), files)
-    return {
-        f"{name.partition('.')[0]}_sha256": hashlib.sha256(raw).hexdigest()
-        for name, raw in files.items()
-    }
+    thread_map(lambda name: job.bucket.put(f"{job.id}/{name}", files[name]), files)
+    hashes = {name: hashlib.sha256(raw).hexdigest() for name, raw in files.items()}
+    return {"context_sha256": hashes["context.zip"], "payload_sha256": hashes["payload.pkl"]}

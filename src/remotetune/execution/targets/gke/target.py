@@ -15,7 +15,7 @@ from remotetune.errors import TargetError, UnreachableError
 from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.host.agent.prune import Force, Pruned
 from remotetune.execution.host.gke import job_store, uploads
-from remotetune.execution.host.gke.bucket import together
+from remotetune.execution.host.gke.bucket import thread_map
 from remotetune.execution.host.gke.job_store import Outputs, Settings, StoredJob
 from remotetune.execution.host.gke.kubernetes_api import RefusedError
 from remotetune.execution.jobs import outputs, protocol
@@ -24,19 +24,12 @@ from remotetune.execution.jobs.warning import warn
 from remotetune.execution.storage import digests
 from remotetune.execution.storage.file_service import Entry
 from remotetune.execution.targets.base import CPU_ONLY, Placement
-from remotetune.execution.targets.gke import (
-    accelerators,
-    checks,
-    cleanup,
-    disks,
-    images,
-    permissions,
-    pools,
-    submission,
-)
+from remotetune.execution.targets.gke import checks, cleanup, disks, images, permissions, pools
+from remotetune.execution.targets.gke.accelerators import shape_of
 from remotetune.execution.targets.gke.cluster_url import ClusterUrl
 from remotetune.execution.targets.gke.kinetic_imports import WHICH_CLI
 from remotetune.execution.targets.gke.manifests import Request
+from remotetune.execution.targets.gke.submission import submit
 from remotetune.execution.targets.gke.watcher import Watcher
 from remotetune.execution.targets.host_limits import Needs, Objection
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE
@@ -57,11 +50,9 @@ class GkeTarget:
         self._watchers: dict[str, Watcher] = {}
         self._ask_again_at = 0.0
 
-    def place(
-        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
-    ) -> Placement:
+    def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:
         images.base_repository(self._cluster)
-        shape = accelerators.shape_of(accelerator or pools.automatic(self._cluster, spot))
+        shape = shape_of(wanted or pools.automatic(self._cluster, spot))
         kind = shape.accelerator.kind
         if kind == "tpu" and hosts not in (None, shape.accelerator.hosts, shape.hosts):
             raise TargetError(
@@ -75,24 +66,21 @@ class GkeTarget:
             checks.require_multi_host(self._cluster)
         request = Request(shape, spot, kind != "cpu" and pools.require(self._cluster, shape, spot))
         imposed = CPU_ONLY if kind == "cpu" else {}
-        return Placement(
-            kind, count, QUEUED_AT_ONCE, imposed=imposed, container=True, request=request
-        )
+        return Placement(kind, count, QUEUED_AT_ONCE, {}, imposed, container=True, request=request)
 
     def stated_auto(self) -> Accelerator | None:
         return lookup(self._cluster.auto) if self._cluster.auto else None
 
     def objections(self, needs: Needs, placement: Placement | None) -> Iterator[Objection]:
         shape = placement.request.shape if placement else None
-        found = [disks.objection(self._cluster, needs.disk_bytes, needs.accelerator, shape)]
+        found = [disks.objection(self._cluster, needs, shape)]
         buckets: dict[str, bool] = {}
         for url, writes in needs.urls.items():
             if (parts := urlsplit(url)).scheme in ("gs", "gcs"):
                 buckets[parts.netloc] = writes or buckets.get(parts.netloc, False)
+        may_ask = bool(placement)
         for name, writes in buckets.items():
-            found.append(
-                permissions.objection(self._cluster, name, writes=writes, may_ask=bool(placement))
-            )
+            found.append(permissions.objection(self._cluster, name, writes=writes, may_ask=may_ask))
         return filter(None, found)
 
     def check_keep_warm(self, retries: int) -> None:
@@ -108,33 +96,27 @@ class GkeTarget:
     def create(self, spec: Spec, call: IO[bytes]) -> str:
         self._image(spec)  # First, since a build may take minutes, or fail.
         job = StoredJob(self._cluster.bucket, spec.job_id)
-        # Below the ports that the kernel hands out.
-        settings = Settings(
-            self._cluster.namespace,
-            random.SystemRandom().randrange(20000, 30000),
-            self._cluster.patience,
-        )
+        port = random.SystemRandom().randrange(20000, 30000)  # Below those that the kernel assigns.
         first = {
             protocol.SPEC: spec,
-            job_store.SETTINGS: settings,
+            job_store.SETTINGS: Settings(self._cluster.namespace, port, self._cluster.patience),
             job_store.OUTPUTS: Outputs(),
             protocol.STATE: JobState(JobStatus.QUEUED, message=protocol.SUBMITTING),
         }
         job.bucket.upload(job.key(protocol.CALL), call, call.seek(0, os.SEEK_END))
         job.put_log(0, b"\n")
-        together(lambda name: job.put(name, first[name].to_json()), first)
+        thread_map(lambda name: job.put(name, first[name].to_json()), first)
         return job.location
 
-    def launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
+    def launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
         job, workload = self._job(location), self._watcher(location).workload
         try:
-            submission.submit(
-                self._cluster, job, workload, spec, placement.request, self._image(spec), variables
-            )
+            image = self._image(spec)
+            submit(self._cluster, job, workload, spec, placement.request, image, env_vars)
         except RefusedError as error:
             remedy = "`remotetune doctor` checks the cluster and your rights."
             if "Secret" in str(error) and "Too long" in str(error):
-                remedy = "A job's variables may hold 1 MiB in all. Pass larger values as Data."
+                remedy = "A job's environment variables may total 1 MiB. Pass larger ones as Data."
             raise TargetError(f"{error}\n  {remedy}") from None
 
     def discard(self, location: str) -> None:
@@ -154,9 +136,7 @@ class GkeTarget:
         except (UnreachableError, RefusedError) as error:
             # A control plane is away for minutes at each upgrade, while the pods run on.
             if not (state.finished or self._ask_again_at):
-                warn(
-                    f"Only the bucket tells how the job stands, so a lost pod may not show. {error}"
-                )
+                warn(f"Only the bucket gives the job's state, so a lost pod may not show. {error}")
             self._ask_again_at = time.monotonic() + _WITHOUT_CLUSTER_SECONDS
         return state
 
@@ -175,11 +155,8 @@ class GkeTarget:
         self._watcher(location).workload.remove()
 
     def open(self, path: str) -> IO[bytes]:
-        job_id, _, name = (
-            path.removeprefix(self._cluster.bucket.url(f"{job_store.JOBS}/"))
-            .strip("/")
-            .partition("/")
-        )
+        top = self._cluster.bucket.url(f"{job_store.JOBS}/")
+        job_id, _, name = path.removeprefix(top).strip("/").partition("/")
         job = StoredJob(self._cluster.bucket, job_id)
         if name == protocol.LOG:
             return job.open_log()
@@ -192,7 +169,7 @@ class GkeTarget:
             with self.open(path) as file:
                 return file.read()
 
-        return together(read, paths)
+        return thread_map(read, paths)
 
     def checksums(self, sizes: dict[str, int]) -> dict[str, str]:
         def checksum(path: str) -> str:
@@ -202,7 +179,7 @@ class GkeTarget:
             with self.open(path) as file:
                 return digests.checksum_of(digests.blocks(file, sizes[path]))
 
-        return dict(zip(sizes, together(checksum, sizes), strict=True))
+        return dict(zip(sizes, thread_map(checksum, sizes), strict=True))
 
     def outputs(self, location: str) -> Mapping[str, Entry]:
         return self._job(location).entries()
@@ -223,13 +200,7 @@ class GkeTarget:
         yield cleanup.prune(self._cluster.bucket, self.state, seconds, force=force, dry_run=dry_run)
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
-        for check in (
-            checks.credentials,
-            checks.cluster,
-            checks.node_pools,
-            checks.bucket,
-            checks.permissions,
-        ):
+        for check in checks.ALL:
             yield check.__name__.replace("_", " "), functools.partial(check, self._cluster)
 
     def _image(self, spec: Spec) -> str:

@@ -1,4 +1,4 @@
-"""Corrects a job's stored state by what Kubernetes shows, for when no supervisor can speak."""
+"""Corrects a job's stored state by what Kubernetes shows, for when no supervisor is running."""
 
 import contextlib
 import math
@@ -43,7 +43,7 @@ class Watcher:
             found = self._look(stored)
             state = self._job.publish(found.as_state()) if isinstance(found, Failure) else found
             self._last, self._looked_at = (stored, state), time.monotonic()
-        # A state that has changed since is a supervisor's own word.
+        # A state that has changed since comes from a supervisor.
         return self._last[1] if self._last[0] == stored else stored
 
     def _look(self, stored: JobState) -> JobState | Failure:
@@ -55,22 +55,20 @@ class Watcher:
         supervised = any(pod.uid == holder and not pod.is_over for pod in pods)
         if not manifest:
             if any(pod.rank == 0 and pod.is_running for pod in pods):
-                return stored  # It is on its way out, and has the last word.
+                return stored  # It is on its way out, and will store the final state.
             return self._without_workload(stored, submitted)
-        if not supervised and (failure := gke.aftermath(self._spec, self.workload, used)):
+        if not supervised and (failure := gke.no_retry(self._spec, self.workload, used)):
             return failure
         if supervised and stored.status == JobStatus.RUNNING:
             self._crashes.clear()
             return stored
-        if failure := self._hopeless(pods) or _given_up(manifest):
+        if failure := self._fatal_failure(pods) or _given_up(manifest):
             return failure
         if not supervised and self._job.is_cancelled():  # The cluster was out of reach then.
             return failures.CANCELLED
         with contextlib.suppress(TargetError):
             self.workload.renew()  # Someone still cares.
-        reason = pending_reasons.reason(self.workload, pods) or (
-            stored.message if supervised else ""
-        )
+        reason = pending_reasons.reason(self.workload, pods) or stored.message * supervised
         return JobState(JobStatus.QUEUED, message=reason or "its pod to start")
 
     def _without_workload(self, stored: JobState, submitted: bool) -> JobState | Failure:
@@ -89,7 +87,7 @@ class Watcher:
             "  Submit it again. For a long queue, add ?patience=SECONDS to the target.",
         )
 
-    def _hopeless(self, pods: Sequence[Pod]) -> Failure | None:
+    def _fatal_failure(self, pods: Sequence[Pod]) -> Failure | None:
         for pod in pods:
             if _cannot_pull(pod):
                 return Failure(
@@ -103,15 +101,16 @@ class Watcher:
                 self._crashes.add((pod.rank, pod.uid, number))
                 is_again = number or sum(rank == pod.rank for rank, *_ in self._crashes) > 1
                 if is_again and not pod.is_running:
-                    return Failure(
-                        "error", f"its container keeps failing:\n{pod.crash}\n{_IMAGE_NEEDS}"
-                    )
+                    message = f"its container keeps failing:\n{pod.crash}\n{_IMAGE_NEEDS}"
+                    return Failure("error", message)
         return None
 
 
 def _cannot_pull(pod: Pod) -> bool:
-    why, said = pod.waiting.reason, pod.waiting.message
-    is_refused = why in pending_reasons.PULL_FAILURES and re.search(_REFUSALS, said, re.IGNORECASE)
+    why, detail = pod.waiting.reason, pod.waiting.message
+    is_refused = why in pending_reasons.PULL_FAILURES and re.search(
+        _REFUSALS, detail, re.IGNORECASE
+    )
     is_overdue = pod.started and seconds_since(pod.started) > PULL_SECONDS
     return why == "InvalidImageName" or bool(is_refused and is_overdue)
 
@@ -119,5 +118,5 @@ def _cannot_pull(pod: Pod) -> bool:
 def _given_up(manifest: Json) -> Failure | None:
     if not (condition := failed(manifest)):
         return None
-    said = f"its pods kept failing or being lost before it began: {condition.get('message')}."
-    return Failure("error", f"{said}\n{_IMAGE_NEEDS}")
+    detail = f"its pods kept failing or being lost before it began: {condition.get('message')}."
+    return Failure("error", f"{detail}\n{_IMAGE_NEEDS}")

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import cast
 
-from remotetune.accelerators import Accelerator
+from remotetune.accelerators import Accelerator, Kind
 from remotetune.errors import DisconnectedError, TargetError
 from remotetune.execution.host.agent.main import Agent
 from remotetune.execution.host.supervisor.allocators.ray import Request
@@ -30,7 +31,7 @@ from remotetune.execution.transport import rpc
 _FORM = "ray://host:port[?cpus=N&tls=1&home=FOLDER]"
 _TYPE = "accelerator_type:"
 # Ray's own way to ask for a type of node without using the node up.
-_A_TRACE = 0.001
+_FRACTION = 0.001
 _RAY_TPU_NAMES = {"v5e": "v5litepod", "7x": "v7x"}
 
 
@@ -70,42 +71,32 @@ class RayTarget(HostedTarget):
         return self._connection(HEAD).agent
 
     def hosts(self) -> Mapping[str, Agent]:
-        workers = [
-            group.address
-            for group in self._capacity()
-            if group.address and HEAD not in group.resources
-        ]
-        return {"head": self._lead} | {
-            node: self._connection(f"node:{node}").agent for node in workers
-        }
+        workers = [g.address for g in self._capacity() if g.address and HEAD not in g.resources]
+        agents = {node: self._connection(f"node:{node}").agent for node in workers}
+        return {"head": self._lead} | agents
 
-    def place(
-        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
-    ) -> Placement:
+    def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:
         hosts, groups, able = hosts or 1, self._capacity(), 0
         base = {"CPU": float(self._cpus)}
-        for wanted in _choices(accelerator, groups):
-            if (able := _nodes_with(base | wanted, groups)) >= hosts:
+        for bundle in _choices(wanted, groups):
+            if (able := _nodes_with(base | bundle, groups)) >= hosts:
                 break
         else:
-            has = _describe(groups)
-            if accelerator and accelerator.kind != "cpu":
-                raise lacking(
-                    accelerator, "the Ray cluster", has, f"  It needs {hosts} such node(s)."
-                )
+            if wanted and wanted.kind != "cpu":
+                needs = f"  It needs {hosts} such node(s)."
+                raise lacking(wanted, "the Ray cluster", _describe(groups), needs)
             raise TargetError(
                 f"The job asks for {hosts} node(s) with {self._cpus} CPU(s) each, and the Ray "
                 f"cluster has {able}.\n  Ask for fewer, or add nodes."
             )
-        if accelerator and wanted and not any(name.startswith(_TYPE) for name in wanted):
-            kind = accelerator.kind.upper()
-            warn(f"The Ray cluster does not say which {kind}s it has, so the job takes any.")
-        request = Request(base | wanted, _slice_head(accelerator), self._home)
-        if not wanted:
+        if wanted and bundle and not any(name.startswith(_TYPE) for name in bundle):
+            chip = wanted.kind.upper()
+            warn(f"The Ray cluster does not say which {chip}s it has, so the job takes any.")
+        request = Request(base | bundle, _slice_head(wanted), self._home)
+        if not bundle:
             return Placement("cpu", hosts, QUEUED_AT_ONCE, imposed=CPU_ONLY, request=request)
-        return Placement(
-            "gpu" if "GPU" in wanted else "tpu", hosts, QUEUED_AT_ONCE, request=request
-        )
+        kind: Kind = "gpu" if "GPU" in bundle else "tpu"
+        return Placement(kind, hosts, QUEUED_AT_ONCE, request=request)
 
     def state(self, location: str) -> JobState:
         state = super().state(location)
@@ -116,20 +107,22 @@ class RayTarget(HostedTarget):
                 job = self._api.job(_job_name(location))
             self._asked_ray = time.monotonic()
             if job.has_ended:
-                said = job.message or "Ray no longer knows it."
-                return self._lead.give_up(location, Failure("lost", f"Ray did not run it: {said}"))
+                detail = job.message or "Ray no longer knows it."
+                return self._lead.give_up(
+                    location, Failure("lost", f"Ray did not run it: {detail}")
+                )
         return state
 
-    def _hand_over(self, location: str, variables: EnvVars) -> bool:
-        """A request rests in Ray's store for a moment, so none holds the variables whole."""
-        pad, sealed = secret_split.split(variables)
+    def _hand_over(self, location: str, env_vars: EnvVars) -> bool:
+        """Ray stores each request for a moment, so none may hold the environment variables."""
+        pad, encrypted = secret_split.split(env_vars)
         self._lead.leave_pad(location, pad)
-        return self._lead.hand_over(location, sealed)
+        return self._lead.hand_over(location, encrypted)
 
-    def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
+    def _launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
         python = self._lead.call(os.getenv, "REMOTETUNE_RAY_PYTHON")  # The bridge sets it.
-        arguments = (str(python), placement.request.to_json())
-        words, env = self._entrypoint(location, variables, Request.__module__, *arguments)
+        arguments = (str(python), json.dumps(vars(placement.request)))
+        words, env = self._entrypoint(location, env_vars, Request.__module__, *arguments)
         command = f"exec {shlex.join(words)}"
         with self._reaching():
             self._api.submit(_job_name(location), command, HEAD, {"env_vars": env})
@@ -141,12 +134,8 @@ class RayTarget(HostedTarget):
         return [_Nodes(*group) for group in rpc.proxy(ask).capacity()]
 
     def _connection(self, node: str) -> connection.Connection:
-        def make() -> connection.Connection:
-            return connection.Connection(
-                self.name, lambda: Mailbox(self._api, node), self._home, _advice
-            )
-
-        return connection.shared((self._api.url, node, self._home), make)
+        key, mailbox = (self._api.url, node, self._home), lambda: Mailbox(self._api, node)
+        return connection.shared(key, self.name, mailbox, self._home, _advice)
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -179,15 +168,12 @@ def _choices(accelerator: Accelerator | None, groups: list[_Nodes]) -> list[dict
     # An autoscaler's group may leave the type to be detected when its node starts. It then starts
     # none for a request that names the type. Going without is safe only if no other type is known.
     untyped = [chips] if len(matching) == len(types) else []
-    return [*(chips | {name: _A_TRACE} for name in matching), *untyped]
+    return [*(chips | {name: _FRACTION} for name in matching), *untyped]
 
 
 def _nodes_with(bundle: Mapping[str, float], groups: list[_Nodes]) -> int:
-    return sum(
-        group.count
-        for group in groups
-        if all(group.resources.get(name, 0) >= number for name, number in bundle.items())
-    )
+    able = (g for g in groups if all(g.resources.get(name, 0) >= n for name, n in bundle.items()))
+    return sum(group.count for group in able)
 
 
 def _slice_head(accelerator: Accelerator | None) -> str | None:
@@ -210,10 +196,10 @@ def _describe(groups: list[_Nodes]) -> str:
     )
 
 
-def _advice(said: str) -> str:
-    if said.startswith(("HTTP 401", "HTTP 403")):
+def _advice(detail: str) -> str:
+    if detail.startswith(("HTTP 401", "HTTP 403")):
         return "Put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token."
-    if "SSL" in said:
+    if "SSL" in detail:
         return "For a cluster without HTTPS, leave tls out. SSL_CERT_FILE names a private CA."
     return "The address is the dashboard's, usually on port 8265, and not Ray Client's on 10001."
 

@@ -5,7 +5,6 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from remotetune.accelerators import Accelerator, catalogue
 from remotetune.errors import TargetError, UnreachableError, suggestion
@@ -16,11 +15,11 @@ from remotetune.execution.host.system.slurm_commands import SPARE_SECONDS, run
 from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.packaging.env_vars import machine_settings
-from remotetune.execution.targets import slurm_resources
 from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.hosted import QUEUED_AT_ONCE, HostedTarget, lacking
 from remotetune.execution.targets.schemes.ssh import ssh_advice, ssh_command
 from remotetune.execution.targets.shell import shell_agent
+from remotetune.execution.targets.slurm_resources import Nodes, best_offers
 from remotetune.execution.targets.url import TargetUrl, malformed
 from remotetune.home import home
 
@@ -32,29 +31,6 @@ _OURS = {
     *("requeue", "no-requeue", "wrap", "wait", "parsable", "test-only"),
 }
 _LOGIN_SETTINGS = "SLURM_CONF* SLURM_JWT SBATCH_* MODULE* LMOD_*"
-
-
-@dataclass(frozen=True)
-class _Nodes:
-    """Like nodes of one partition."""
-
-    partition: str
-    is_default: bool
-    count: int
-    # By GRES type, which is empty where the cluster gives none.
-    gpus: dict[str, int]
-    features: list[str]
-    cpus: int
-    megabytes: int
-
-    @property
-    def gpu_names(self) -> list[str]:
-        """All that may name their model."""
-        return list(filter(None, [*self.gpus, *self.features]))
-
-    def has(self, kind: str, count: int, feature: str | None) -> bool:
-        number = self.gpus.get(kind, 0) if kind else sum(self.gpus.values())
-        return number >= count and feature in (None, *self.features)
 
 
 class SlurmTarget(HostedTarget):
@@ -84,11 +60,9 @@ class SlurmTarget(HostedTarget):
         # sbatch hands its environment to the job, which is to see only what was captured.
         own = {"REMOTETUNE_PYTHON": sys.executable, "REMOTETUNE_HOME": str(home())}
         env = machine_settings(_LOGIN_SETTINGS) | own
-        return shell_agent("this login node", ["sh"], self._home, lambda said: "", env)
+        return shell_agent("this login node", ["sh"], self._home, lambda detail: "", env)
 
-    def place(
-        self, accelerator: Accelerator | None, hosts: int | None, spot: bool = False
-    ) -> Placement:
+    def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:
         hosts = hosts or 1
         everywhere = self._nodes()
         where, nodes = self._chosen(everywhere)
@@ -96,25 +70,25 @@ class SlurmTarget(HostedTarget):
             raise TargetError(
                 f"The job asks for {hosts} hosts, and {where} has {total}.\n  Pass fewer hosts."
             )
-        if accelerator and accelerator.kind == "cpu":
+        if wanted and wanted.kind == "cpu":
             gpus: dict[str, str] | None = {}
-        elif self._names_gpus() and not (accelerator and accelerator.kind == "tpu"):
+        elif self._names_gpus() and not (wanted and wanted.kind == "tpu"):
             gpus = {"gres": ""}
-        elif accelerator is None:  # Without a GPU on every node, asking for one could mean a wait.
+        elif wanted is None:  # Without a GPU on every node, asking for one could mean a wait.
             gpus = {"gres": "gpu:1"} if all(group.gpus for group in nodes) else {}
             if not gpus and any(group.gpus for group in nodes):
                 warn(
                     f"Only some nodes of {where} have GPUs, so the job takes none. Name the "
                     "accelerator, or pass accelerator='cpu'."
                 )
-        elif (gpus := _gpu_options(accelerator, hosts, nodes)) is None:
+        elif (gpus := _gpu_options(wanted, hosts, nodes)) is None:
             has = {f"{kind or 'gpu'}:{n}" for group in nodes for kind, n in group.gpus.items()}
             elsewhere = {
                 f"  The partition {group.partition} has it: add /{group.partition} to the target."
                 for group in everywhere
-                if group not in nodes and _gpu_options(accelerator, hosts, [group])
+                if group not in nodes and _gpu_options(wanted, hosts, [group])
             }
-            raise lacking(accelerator, where, ", ".join(sorted(has)), *sorted(elsewhere))
+            raise lacking(wanted, where, ", ".join(sorted(has)), *sorted(elsewhere))
         elif "constraint" not in gpus and gpus["gres"].count(":") == 1:
             warn(f"Slurm does not say which GPUs {where} has, so the job takes any.")
         shape = {"nodes": str(hosts), "ntasks-per-node": "1", "partition": self._partition}
@@ -140,9 +114,9 @@ class SlurmTarget(HostedTarget):
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "Slurm", lambda: self._ask_slurm("scontrol", "ping").strip()
 
-    def _launch(self, location: str, spec: Spec, placement: Placement, variables: EnvVars) -> None:
+    def _launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
         seconds = spec.timeout and spec.timeout + spec.keep_warm
-        self._lead.submit(location, variables, self._sbatch_options(placement.request, seconds))
+        self._lead.submit(location, env_vars, self._sbatch_options(placement.request, seconds))
 
     def _ask_slurm(self, *command: str, script: str = "") -> str:
         return self._lead.call(run, *command, script=script)
@@ -152,13 +126,11 @@ class SlurmTarget(HostedTarget):
         as_gres = re.search(r"(^|,)(gres[:/])?gpu\b", self._options.get("gres", ""))
         return bool(as_gres) or any(name.startswith("gpus") for name in self._options)
 
-    def _share(self, request: dict[str, str], gpus: int, nodes: list[_Nodes]) -> dict[str, str]:
+    def _share(self, request: dict[str, str], gpus: int, nodes: list[Nodes]) -> dict[str, str]:
         """The largest share of a node for these GPUs that Slurm would take."""
         if not nodes:
             return {}
-        sizes = [slurm_resources.NodeSize(sum(g.gpus.values()), g.cpus, g.megabytes) for g in nodes]
-        partitions = sorted({group.partition for group in nodes})
-        offers = slurm_resources.offers(gpus, sizes, partitions, self._options, self._ask_slurm)
+        offers = best_offers(gpus, nodes, self._options, self._ask_slurm)
         for offer in offers:
             try:
                 self._sbatch_options(request | offer, timeout=None)
@@ -198,26 +170,18 @@ class SlurmTarget(HostedTarget):
                 ) from None
         return options
 
-    def _nodes(self) -> list[_Nodes]:
+    def _nodes(self) -> list[Nodes]:
         options = ("--noheader", "--all", "--exact", "--format=%P|%D|%G|%f|%c|%m")
         groups = []
         for row in self._ask_slurm("sinfo", *options).splitlines():
-            partition, count, gres, features, cpus, megabytes = row.split("|")
-            gpus = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)", gres)
-            groups.append(
-                _Nodes(
-                    partition.rstrip("*"),
-                    partition.endswith("*"),
-                    int(count),
-                    {kind: int(number) for kind, number in gpus},
-                    features.replace("(null)", "").split(","),
-                    int(cpus),
-                    int(megabytes),
-                )
-            )
+            name, count, gres, features, cpus, megabytes = row.split("|")
+            listed = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)", gres)
+            gpus = {kind: int(number) for kind, number in listed}
+            hardware = gpus, features.replace("(null)", "").split(","), int(cpus), int(megabytes)
+            groups.append(Nodes(name.rstrip("*"), name.endswith("*"), int(count), *hardware))
         return groups
 
-    def _chosen(self, groups: list[_Nodes]) -> tuple[str, list[_Nodes]]:
+    def _chosen(self, groups: list[Nodes]) -> tuple[str, list[Nodes]]:
         known = list(dict.fromkeys(group.partition for group in groups))
         default = [group.partition for group in groups if group.is_default]
         names = self._partition.split(",") if self._partition else default[:1] or known
@@ -230,18 +194,16 @@ class SlurmTarget(HostedTarget):
         return f"the partition {','.join(names)}", [g for g in groups if g.partition in names]
 
 
-def _gpu_options(
-    accelerator: Accelerator, hosts: int, nodes: list[_Nodes]
-) -> dict[str, str] | None:
+def _gpu_options(wanted: Accelerator, hosts: int, nodes: list[Nodes]) -> dict[str, str] | None:
     """Clusters name a GPU's model in its GRES type, or in a feature of its node, or nowhere."""
-    each, offers = accelerator.chips_per_host, collections.Counter[tuple[str, str]]()
+    each, offers = wanted.chips_per_host, collections.Counter[tuple[str, str]]()
     for group in nodes:
-        feature = next((f for f in group.features if accelerator.family in gpu_families(f)), "")
+        feature = next((f for f in group.features if wanted.family in gpu_families(f)), "")
         names_another = not feature and any(map(_names_a_gpu, group.features))
         for kind, number in group.gpus.items():
             is_slice = re.search(r"\dg\.\d+gb", kind)  # A MIG instance, and not the whole GPU.
-            if number >= each and accelerator.kind == "gpu" and not is_slice:
-                if accelerator.family in gpu_families(kind):
+            if number >= each and wanted.kind == "gpu" and not is_slice:
+                if wanted.family in gpu_families(kind):
                     offers[f"gpu:{kind}:{each}", ""] += group.count
                 elif feature or not (kind or names_another):
                     offers[f"gpu:{each}", feature] += group.count
@@ -261,9 +223,7 @@ def _gpus_asked(options: dict[str, str], hosts: int) -> tuple[str, int]:
 
 
 def _names_a_gpu(feature: str) -> bool:
-    return any(
-        entry.family in gpu_families(feature) for entry in catalogue() if entry.kind == "gpu"
-    )
+    return any(gpu.family in gpu_families(feature) for gpu in catalogue() if gpu.kind == "gpu")
 
 
 make = SlurmTarget

@@ -40,8 +40,8 @@ class SshTarget(ShellTarget):
         shells = {machine: ssh_command(machine, url, _FORM, user) for machine in machines}
         super().__init__(url, shells, home=address.options.get("home", ""))
 
-    def _advice(self, said: str) -> str:
-        return ssh_advice(said)
+    def _advice(self, detail: str) -> str:
+        return ssh_advice(detail)
 
 
 def ssh_command(machine: str, url: str, form: str, user: str = "") -> list[str]:
@@ -55,8 +55,8 @@ def ssh_command(machine: str, url: str, form: str, user: str = "") -> list[str]:
     return [*command, parts["host"] or parts["ipv6"], "sh"]
 
 
-def ssh_advice(said: str) -> str:
-    return next((advice for sign, advice in _ADVICE.items() if sign in said), "")
+def ssh_advice(detail: str) -> str:
+    return next((advice for sign, advice in _ADVICE.items() if sign in detail), "")
 
 
 make = SshTarget

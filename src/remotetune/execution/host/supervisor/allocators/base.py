@@ -1,4 +1,4 @@
-"""A fleet whose nodes all run on the supervisor's machine, and the base of the others."""
+"""An allocator whose nodes all run on the supervisor's machine, and the base of the others."""
 
 import functools
 import threading
@@ -22,8 +22,8 @@ class AllocatedNode:
     node: Node
     # Where the other hosts reach it.
     address: str
-    # True for a node that got the variables from the caller, since its link is not encrypted.
-    has_variables: bool = False
+    # Whether it got the environment variables from the caller, since its link is not encrypted.
+    has_env_vars: bool = False
 
 
 class NodeAllocator:
@@ -36,14 +36,14 @@ class NodeAllocator:
     def release(self) -> None:
         """The attempt is over."""
         for pipes in self._pipes:
-            pipes.close(patience=2 * GRACE_SECONDS)
+            pipes.close(timeout=2 * GRACE_SECONDS)
         self._pipes = ()
 
-    def approach(self) -> list[str]:
-        """What runs a command on the supervisor's host, if the agent is on another."""
+    def launcher(self) -> list[str]:
+        """The prefix that runs a command on the supervisor's host, if the agent is on another."""
         return []
 
-    def admit(self, folder: Path, spec: Spec, variables: EnvVars) -> bool:
+    def admit(self, folder: Path, spec: Spec, env_vars: EnvVars) -> bool:
         """Whether the nodes that are warm from the last job can serve this one."""
         return True
 
@@ -61,7 +61,7 @@ class NodeAllocator:
     def close(self) -> None:
         """No attempt follows."""
 
-    def withdraw(self) -> None:
+    def dequeue(self) -> None:
         """The final state is stored, so a scheduler should not start the job again."""
 
     def _start_node(self, home: Path, launcher: Sequence[str] = ()) -> Node:

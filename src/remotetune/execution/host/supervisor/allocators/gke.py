@@ -12,7 +12,7 @@ from remotetune.execution.host.gke.kubernetes_api import RefusedError
 from remotetune.execution.host.gke.publisher import Publisher
 from remotetune.execution.host.gke.workload import Workload
 from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, NodeAllocator, Wait
-from remotetune.execution.host.supervisor.allocators.ssh import SshAllocator
+from remotetune.execution.host.supervisor.allocators.ssh import Connection, SshAllocator
 from remotetune.execution.jobs import failures
 from remotetune.execution.jobs.failures import Failure
 from remotetune.execution.jobs.protocol import Progress, Spec
@@ -23,45 +23,40 @@ DELETED = Failure("cancelled", "its workload was deleted.")
 _REPORT_SECONDS = 5
 
 
-def aftermath(spec: Spec, workload: Workload, used: Progress) -> Failure | None:
+def no_retry(spec: Spec, workload: Workload, used: Progress) -> Failure | None:
     """Why no further attempt may follow those of a supervisor that has gone, if none may."""
     if not used.attempts:
         return None
     failure = _loss(workload) or pod_status.UNEXPLAINED
     if failure.may_retry and used.attempts <= spec.retries:
         return None
-    return Failure(
-        failure.cause, failures.on_attempt(used.attempts, spec.retries + 1) + failure.message
-    )
+    prefix = failures.on_attempt(used.attempts, spec.retries + 1)
+    return Failure(failure.cause, prefix + failure.message)
 
 
 class PodAllocator(NodeAllocator):
     def __init__(
-        self,
-        job: StoredJob,
-        workload: Workload,
-        publisher: Publisher,
-        links: Sequence[tuple[int, bytes]],
+        self, job: StoredJob, workload: Workload, publisher: Publisher, links: Sequence[Connection]
     ) -> None:
         self._job = job
         self._workload = workload
         self._publisher = publisher
-        self._nodes = SshAllocator(links, self._explain_drop) if links else NodeAllocator()
+        self._inner = SshAllocator(links, self._explain_drop) if links else NodeAllocator()
         self._peers: list[AllocatedNode] = []
         self._has_dropped = False
         self._loss: Failure | None = None
 
     def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         self._publisher.flush()  # The attempt counts, even if this pod is lost without a word.
-        members = self._nodes.allocate(home, spec, wait)
-        self._peers = members[1:]
-        return members
+        nodes = self._inner.allocate(home, spec, wait)
+        self._peers = nodes[1:]
+        return nodes
 
     def release(self) -> None:
-        self._nodes.release()
+        self._inner.release()
 
     def close(self) -> None:
-        self._nodes.close()
+        self._inner.close()
 
     def eviction(self, signalled: bool) -> Failure | None:
         if not (signalled or self._has_dropped or any(map(_is_going, self._peers))):

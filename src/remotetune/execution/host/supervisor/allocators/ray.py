@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from remotetune.execution.transport import bootstrap, rpc
 
 BRIDGE = Path(__file__).with_name("ray_bridge.py")
 # A job that has waited this long for its nodes asks the warm workers to make room.
-_PATIENCE_SECONDS = 2
+_DISMISS_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,6 @@ class Request:
     slice_head: str | None
     # Where the nodes keep their files, if not in the default place.
     home: str
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
 
 
 def main() -> None:
@@ -54,34 +51,32 @@ class BridgedShell:
 class RayAllocator(NodeAllocator):
     def __init__(self, python: str, request: Request) -> None:
         self._request = request
-        self._bridge = rpc.Pipes([python, str(BRIDGE), "gang"])
-        self._gang = rpc.proxy(rpc.over(self._bridge))
+        self._bridge = rpc.Pipes([python, str(BRIDGE), "nodes"])
+        self._group = rpc.proxy(rpc.over(self._bridge))
 
     def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         bundle = self._request.bundle
-        needs = ", ".join(
-            f"{name}={count:g}" if count >= 1 else name for name, count in bundle.items()
-        )
+        needs = ", ".join(f"{name}={n:g}" if n >= 1 else name for name, n in bundle.items())
         try:
-            self._gang.place(bundle, spec.hosts, self._request.slice_head)
-            patient_until = time.monotonic() + _PATIENCE_SECONDS
-            while not self._gang.place(bundle, spec.hosts, self._request.slice_head):
+            self._group.place(bundle, spec.hosts, self._request.slice_head)
+            dismiss_at = time.monotonic() + _DISMISS_SECONDS
+            while not self._group.place(bundle, spec.hosts, self._request.slice_head):
                 wait(f"Ray to find {spec.hosts} node(s) with {needs}")
-                if time.monotonic() > patient_until:
+                if time.monotonic() > dismiss_at:
                     warm_pool.dismiss(home, with_chips=False)
-            return [self._member(rank, spec) for rank in range(spec.hosts)]
+            return [self._node(rank, spec) for rank in range(spec.hosts)]
         except ConnectionError as error:
             raise rpc.Dropped(str(error)) from None
 
     def release(self) -> None:
         with contextlib.suppress(rpc.Dropped, ConnectionError):
-            self._gang.release()
+            self._group.release()
 
     def close(self) -> None:
         self._bridge.close()
 
-    def _member(self, rank: int, spec: Spec) -> AllocatedNode:
-        shell = BridgedShell(lambda *words: self._gang.call(rank, *words))
+    def _node(self, rank: int, spec: Spec) -> AllocatedNode:
+        shell = BridgedShell(lambda *words: self._group.call(rank, *words))
         bootstrap.start(shell, Node.__module__, home=self._request.home, python=spec.python)
-        address = self._gang.call(rank, "address") if spec.hosts > 1 else LOOPBACK
+        address = self._group.call(rank, "address") if spec.hosts > 1 else LOOPBACK
         return AllocatedNode(rpc.proxy(rpc.over(shell)), address)

@@ -1,6 +1,6 @@
 """Our only code that runs in a Ray cluster's own Python. That may be old, and lacks remotetune.
 
-As `ray_bridge.py gang`, it places a job's hosts for the supervisor and gives it a shell on each.
+As `ray_bridge.py nodes`, it places a job's hosts for the supervisor and gives it a shell on each.
 As `ray_bridge.py mailbox NAME SECONDS`, it is a Ray job that gives the caller a shell.
 """
 
@@ -41,8 +41,8 @@ def _answer(service: object, request: bytes) -> bytes:
     try:
         return pickle.dumps((None, getattr(service, name)(*args, **kwargs)), 4)
     except Exception as error:  # The other end could not load one of Ray's classes.
-        said = str(getattr(error, "cause", None) or error)
-        return pickle.dumps((ConnectionError(said), None), 4)
+        detail = str(getattr(error, "cause", None) or error)
+        return pickle.dumps((ConnectionError(detail), None), 4)
 
 
 class Shell:
@@ -67,8 +67,8 @@ class Shell:
         reply = _read_frame(self._process.stdout)
         if reply is None:
             self._errors.seek(0)
-            said = self._errors.read().decode(errors="replace")[-2000:].strip()
-            raise ConnectionError(said or f"it exited with status {self._process.wait()}")
+            detail = self._errors.read().decode(errors="replace")[-2000:].strip()
+            raise ConnectionError(detail or f"it exited with status {self._process.wait()}")
         return reply
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class Shell:
         return str(ray.util.get_node_ip_address())
 
 
-class Gang:
+class NodeGroup:
     def __init__(self) -> None:
         self._groups: list[Any] = []
         self._ready: Any = None
@@ -90,7 +90,7 @@ class Gang:
         if self._shells:
             return True
         if not self._groups:
-            # The hosts of a TPU job have to be one slice, which its first host stands for.
+            # The hosts of a TPU job have to be one slice, which is reserved by its first host.
             self._reserve([{slice_head: 1}] if slice_head else [bundle] * hosts)
         if not ray.wait([self._ready], timeout=0.1)[0]:
             return False
@@ -102,12 +102,8 @@ class Gang:
             ]
             self._reserve([bundle] * hosts, bundle_label_selector=selectors)
             return False
-        resources = {name: bundle[name] for name in bundle.keys() & {"TPU"}}
-        needs = {
-            "num_cpus": bundle["CPU"],
-            "num_gpus": bundle.get("GPU", 0),
-            "resources": resources,
-        }
+        needs: dict[str, object] = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
+        needs["resources"] = {name: bundle[name] for name in bundle.keys() & {"TPU"}}
         actor = ray.remote(Shell)
         for rank in range(hosts):
             strategy = PlacementGroupSchedulingStrategy(self._groups[-1], rank)
@@ -144,13 +140,13 @@ class Mailbox(Shell):
         return found
 
 
-def _serve_gang() -> None:
+def _serve_nodes() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever Ray prints stays out of the replies.
     ray.init(address="auto", log_to_driver=False)
-    gang = Gang()
+    group = NodeGroup()
     while (request := _read_frame(sys.stdin.buffer)) is not None:
-        replies.write(_frame(_answer(gang, request)))
+        replies.write(_frame(_answer(group, request)))
         replies.flush()
 
 
@@ -186,6 +182,6 @@ def _serve_mailbox(name: str, patience: float) -> None:
 
 
 if __name__ == "__main__":
-    _serve_gang() if sys.argv[1] == "gang" else _serve_mailbox(sys.argv[2], float(sys.argv[3]))
+    _serve_nodes() if sys.argv[1] == "nodes" else _serve_mailbox(sys.argv[2], float(sys.argv[3]))
     # Ray's exit handler sleeps for logs that we have not asked for, while the caller waits.
     os._exit(0)

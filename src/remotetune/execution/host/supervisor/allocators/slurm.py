@@ -10,6 +10,7 @@ from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, 
 from remotetune.execution.host.supervisor.main import supervise
 from remotetune.execution.host.system import slurm_commands
 from remotetune.execution.host.system.rendezvous import LOOPBACK
+from remotetune.execution.host.system.slurm_commands import SPARE_SECONDS, fields, run, seconds
 from remotetune.execution.jobs import failures, protocol, secret_split
 from remotetune.execution.jobs.failures import Failure
 from remotetune.execution.jobs.protocol import EnvVars, JobState, Spec
@@ -32,36 +33,26 @@ class SlurmAllocator(NodeAllocator):
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
     def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
-        names = slurm_commands.run(
-            "scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]
-        ).split()
+        names = run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
         srun = list(_SRUN)
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Some versions do not hand it down.
             srun.append(f"--cpus-per-task={cpus}")
-        return [
-            AllocatedNode(
-                self._start_node(home, [*srun, f"--nodelist={name}"]),
-                slurm_commands.fields("node", name).get("NodeAddr", name)
-                if spec.hosts > 1
-                else LOOPBACK,
-            )
-            for name in names[: spec.hosts]
-        ]
+        nodes = []
+        for name in names[: spec.hosts]:
+            node = self._start_node(home, [*srun, f"--nodelist={name}"])
+            address = fields("node", name).get("NodeAddr", name) if spec.hosts > 1 else LOOPBACK
+            nodes.append(AllocatedNode(node, address))
+        return nodes
 
-    def approach(self) -> list[str]:
+    def launcher(self) -> list[str]:
         return [*_SRUN, f"--jobid={self._job}", f"--nodelist={os.environ['SLURMD_NODENAME']}"]
 
-    def admit(self, folder: Path, spec: Spec, variables: EnvVars) -> bool:
+    def admit(self, folder: Path, spec: Spec, env_vars: EnvVars) -> bool:
         job = self._shown()
         if job.get("JobState") != "RUNNING" or job.get("PreemptTime", "None") != "None":
             return False
-        limit, used = (
-            slurm_commands.seconds(job.get(name, "")) for name in ("TimeLimit", "RunTime")
-        )
-        needed = (
-            spec.timeout + slurm_commands.SPARE_SECONDS if spec.timeout else _NEARLY_NEW * limit
-        )
-        if limit - used < needed:
+        limit, used = (seconds(job.get(name, "")) for name in ("TimeLimit", "RunTime"))
+        if limit - used < (spec.timeout + SPARE_SECONDS if spec.timeout else _NEARLY_NEW * limit):
             return False
         (folder / slurm_commands.NAME).write_text(os.environ["SLURM_JOB_NAME"])
         (folder / slurm_commands.NUMBER).write_text(self._job)
@@ -86,19 +77,19 @@ class SlurmAllocator(NodeAllocator):
         """A partition that cancels what it preempts does not requeue by itself."""
         try:
             if not self._is_requeued(self._shown()):
-                slurm_commands.run("scontrol", "requeue", self._job)
+                run("scontrol", "requeue", self._job)
         except TargetError:
             return False
         return True
 
-    def withdraw(self) -> None:
+    def dequeue(self) -> None:
         if self._is_requeued(self._shown()):
             with contextlib.suppress(TargetError):
-                slurm_commands.run("scancel", self._job)
+                run("scancel", self._job)
 
     def _shown(self) -> dict[str, str]:
         try:
-            return slurm_commands.fields("job", self._job)
+            return fields("job", self._job)
         except TargetError:
             return {}
 

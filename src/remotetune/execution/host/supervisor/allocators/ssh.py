@@ -1,7 +1,7 @@
-"""A gang of machines that have no scheduler, and need no keys for each other.
+"""A multi-host job on machines that have no scheduler, and need no keys for each other.
 
 While a job is being submitted, the first host listens on a port and the others connect. The
-connections then pass to the supervisor and the nodes, so the gang holds when the caller has gone.
+connections then pass to the supervisor and the nodes, so the job goes on without the caller.
 Each has a key that both ends got from the caller. Messages are signed with it, and not encrypted.
 """
 
@@ -20,15 +20,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from remotetune.errors import TargetError
-from remotetune.execution.host.node.main import Node, in_charge
+from remotetune.execution.host.node.main import Node, reaping
 from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, NodeAllocator, Wait
 from remotetune.execution.host.system.rendezvous import LOOPBACK
 from remotetune.execution.jobs.failures import Failure, Halt
 from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.transport import rpc
 
-_CONNECT_SECONDS = 10
+_JOIN_SECONDS = 10
 _SIGNATURE_BYTES = 32
+
+# A socket's descriptor, and its key.
+Connection = tuple[int, bytes]
 
 
 class Listener:
@@ -39,14 +42,11 @@ class Listener:
         for name in dict.fromkeys(names or _own_addresses()):
             with contextlib.suppress(OSError):
                 family = socket.AF_INET6 if ":" in name else socket.AF_INET
-                self._sockets.append(
-                    socket.create_server((name, port), family=family, backlog=1024)
-                )
+                server = socket.create_server((name, port), family=family, backlog=1024)
+                self._sockets.append(server)
         self.addresses: list[tuple[str, int]] = [s.getsockname()[:2] for s in self._sockets]
 
-    def accept(
-        self, keys: Sequence[bytes], seconds: float = _CONNECT_SECONDS
-    ) -> list[socket.socket]:
+    def accept(self, keys: Sequence[bytes], seconds: float = _JOIN_SECONDS) -> list[socket.socket]:
         """The connection for each key. Any other is dropped, and the port is closed."""
         expected = {_greeting(key): index for index, key in enumerate(keys)}
         joined: dict[int, socket.socket] = {}
@@ -84,7 +84,7 @@ def connect(addresses: Sequence[tuple[str, int]], key: bytes) -> socket.socket:
     problems = []
     for address in addresses:
         try:
-            connection = socket.create_connection(address, _CONNECT_SECONDS)
+            connection = socket.create_connection(address, _JOIN_SECONDS)
             connection.settimeout(None)
             connection.sendall(_greeting(key))
             return connection
@@ -137,29 +137,29 @@ class SshAllocator(NodeAllocator):
 
     def __init__(
         self,
-        connections: Sequence[tuple[int, bytes]],
+        connections: Sequence[Connection],
         on_drop: Callable[[], object] = lambda: None,
-        variables: EnvVars | None = None,
+        env_vars: EnvVars | None = None,
     ) -> None:
-        """`variables` are those that the other hosts got from the caller."""
-        self._variables = variables
+        """`env_vars` are those that the other hosts got from the caller."""
+        self._env_vars = env_vars
         self._on_drop = on_drop
         self._links = [_Link(*connection) for connection in connections]
-        self._members: list[AllocatedNode] = []
+        self._nodes: list[AllocatedNode] = []
         self._broken = False
 
     def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         if self._broken:
             message = "contact with one of its hosts is lost, and only the caller can log in there."
             raise Halt(Failure("lost", f"{message}\n  Submit it again.", final=True))
-        if not self._members:
+        if not self._nodes:
             own = AllocatedNode(self._start_node(home), self._links[0].socket.getsockname()[0])
-            self._members = [own, *map(self._member, self._links)]
-        return self._members
+            self._nodes = [own, *map(self._node, self._links)]
+        return self._nodes
 
-    def admit(self, folder: Path, spec: Spec, variables: EnvVars) -> bool:
+    def admit(self, folder: Path, spec: Spec, env_vars: EnvVars) -> bool:
         """Others would have to cross the connections, which are not encrypted."""
-        return variables == self._variables
+        return env_vars == self._env_vars
 
     def release(self) -> None:
         """Nodes keep their chips between attempts."""
@@ -170,7 +170,7 @@ class SshAllocator(NodeAllocator):
                 link.socket.shutdown(socket.SHUT_RDWR)
         super().release()
 
-    def _member(self, link: _Link) -> AllocatedNode:
+    def _node(self, link: _Link) -> AllocatedNode:
         def ask(request: bytes) -> bytes:
             try:
                 link.send(request)
@@ -181,17 +181,17 @@ class SshAllocator(NodeAllocator):
                 raise rpc.Dropped(str(error) or "it closed the connection") from None
 
         address = link.socket.getpeername()[0]
-        return AllocatedNode(rpc.proxy(rpc.one_at_a_time(ask)), address, has_variables=True)
+        return AllocatedNode(rpc.proxy(rpc.one_at_a_time(ask)), address, has_env_vars=True)
 
 
 def main() -> None:
     """A node on one of the other hosts."""
-    descriptor, key, variables = pickle.load(sys.stdin.buffer)
-    serve(Node(Path(sys.argv[1]), variables), descriptor, key)
+    descriptor, key, env_vars = pickle.load(sys.stdin.buffer)
+    serve(Node(Path(sys.argv[1]), env_vars), descriptor, key)
 
 
 def serve(peer: Node, descriptor: int, key: bytes) -> None:
     """Do as the supervisor says, until the connection closes."""
     link = _Link(descriptor, key)
-    with in_charge(peer):
+    with reaping(peer):
         rpc.serve(peer, link.receive, link.send)
