@@ -42,10 +42,10 @@ class Stored:
 
 
 class Bucket:
-    def __init__(self, name: str, project: str | None, retry_seconds: float) -> None:
-        """A request that fails for a passing reason is repeated for `retry_seconds` seconds."""
+    def __init__(self, name: str, project: str | None, patience: float) -> None:
+        """A request that fails for a passing reason is repeated for `patience` seconds."""
         self.name = name
-        self._retry = DEFAULT_RETRY.with_timeout(retry_seconds)
+        self._retry = DEFAULT_RETRY.with_timeout(patience)
         self._has_answered = False
         try:
             self._bucket = storage.Client(project=project).bucket(name)
