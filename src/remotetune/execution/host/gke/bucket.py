@@ -56,12 +56,12 @@ class Bucket:
         return f"gs://{self.name}/{key}".rstrip("/")
 
     def get(self, key: str) -> bytes | None:
-        with contextlib.suppress(FileNotFoundError), self._requesting(key):
+        with contextlib.suppress(FileNotFoundError), self._asking(key):
             return bytes(self._bucket.blob(key).download_as_bytes(retry=self._retry))
         return None
 
     def read(self, path: str, offset: int, size: int) -> bytes:
-        with self._requesting(path), contextlib.suppress(exceptions.RequestRangeNotSatisfiable):
+        with self._asking(path), contextlib.suppress(exceptions.RequestRangeNotSatisfiable):
             download = self._bucket.blob(path).download_as_bytes
             end = offset + size - 1
             return bytes(download(start=offset, end=end, checksum=None, retry=self._retry))
@@ -69,7 +69,7 @@ class Bucket:
 
     def download(self, key: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file, self._requesting(key):
+        with path.open("wb") as file, self._asking(key):
             self._bucket.blob(key).download_to_file(file, retry=self._retry)
 
     def put(self, key: str, data: bytes) -> None:
@@ -78,7 +78,7 @@ class Bucket:
     def put_unless(self, key: str, data: bytes, keep: Callable[[bytes | None], bool]) -> bytes:
         """Replace an object unless `keep` holds for it, retrying if raced. Returns its content."""
         while True:
-            with self._requesting(key), contextlib.suppress(exceptions.PreconditionFailed):
+            with self._asking(key), contextlib.suppress(exceptions.PreconditionFailed):
                 found = self._bucket.get_blob(key, retry=self._retry)
                 if keep(held := self.get(key)):
                     return held or b""
@@ -96,7 +96,7 @@ class Bucket:
         # is too short for a home's uplink.
         sending = min(size, _CHUNK_BYTES) / _SLOWEST_BYTES_PER_SECOND
         retry = self._retry.with_timeout(self._retry.timeout + sending)
-        with self._requesting(key):
+        with self._asking(key):
             blob.upload_from_file(_Prefix(file, size), size=size, timeout=60 + sending, retry=retry)
 
     def keep(self, prefix: str, path: Path, size: int, holds: Callable[[str], bool]) -> str | None:
@@ -119,29 +119,29 @@ class Bucket:
         return blob
 
     def find(self, key: str) -> Stored | None:
-        with self._requesting(key):
+        with self._asking(key):
             blob = self._bucket.get_blob(key, retry=self._retry)
         return Stored(key, blob.size, blob.time_created.timestamp()) if blob else None
 
     def listing(self, prefix: str, most: int | None = None) -> list[Stored]:
-        with self._requesting(prefix):
+        with self._asking(prefix):
             blobs = self._bucket.list_blobs(prefix=prefix, max_results=most, retry=self._retry)
             return [Stored(blob.name, blob.size, blob.time_created.timestamp()) for blob in blobs]
 
     def folders(self, prefix: str) -> list[str]:
-        with self._requesting(prefix):
+        with self._asking(prefix):
             found = self._bucket.list_blobs(prefix=f"{prefix}/", delimiter="/", retry=self._retry)
             return [name.split("/")[-2] for page in found.pages for name in page.prefixes]
 
     def remove(self, keys: Iterable[str]) -> None:
         def remove_one(key: str) -> None:
-            with contextlib.suppress(FileNotFoundError), self._requesting(key):
+            with contextlib.suppress(FileNotFoundError), self._asking(key):
                 self._bucket.delete_blob(key, retry=self._retry)
 
         thread_map(remove_one, keys)
 
     @contextlib.contextmanager
-    def _requesting(self, key: str) -> Iterator[None]:
+    def _asking(self, key: str) -> Iterator[None]:
         try:
             yield
         except exceptions.NotFound:

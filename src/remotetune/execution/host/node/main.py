@@ -213,7 +213,7 @@ class Node(FileService):
             self._written.finish()
         with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
             workdir_cleanup.remove_copies(self._attempt, self._rank, self._project)
-        note = workdir_cleanup.keep_misplaced(self._attempt, self._rank, self._spec, self._output)
+        note = workdir_cleanup.see_to_strays(self._attempt, self._rank, self._spec, self._output)
         return output + note
 
     def leave(self) -> None:
