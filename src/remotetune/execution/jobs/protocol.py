@@ -49,6 +49,8 @@ LOADING_VARIABLE = "REMOTETUNE_LOADING_CALL"
 
 
 class JobStatus(enum.StrEnum):
+    """The state of a job. Each member equals its text, such as `"running"`."""
+
     __module__ = "remotetune"
 
     QUEUED = "queued"
@@ -59,6 +61,7 @@ class JobStatus(enum.StrEnum):
 
     @property
     def finished(self) -> bool:
+        """Whether the job has ended: it succeeded, failed or was cancelled."""
         return self not in (JobStatus.QUEUED, JobStatus.RUNNING)
 
 
@@ -94,7 +97,7 @@ class Message:
         with replacing(path) as file:
             file.write(self.to_json())
 
-    def insist(self, path: Path) -> None:
+    def save_when_room(self, path: Path) -> None:
         """Save what a running job cannot do without."""
         when_there_is_room(lambda: self.save(path))
 
@@ -135,7 +138,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Spec(Message):
-    """How to run a job. It holds no variable's value."""
+    """How to run a job. It holds no environment variable's value."""
 
     job_id: str
     python: str
@@ -205,7 +208,7 @@ Cause = Literal["exception", "error", "install", "lost", "memory", "timeout", "c
 
 @dataclass(frozen=True)
 class JobState(Message):
-    """Where a job stands. `message` says what it waits for, or why it ended without a value."""
+    """A job's state. `message` says what it waits for, or why it ended without a value."""
 
     status: str
     cause: Cause | None = None

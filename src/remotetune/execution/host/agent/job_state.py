@@ -1,4 +1,4 @@
-"""How a job stands: by its own word while something runs it, and otherwise by what it has left."""
+"""A job's state: as stored while something runs it, and otherwise inferred from its files."""
 
 import contextlib
 import os
@@ -35,7 +35,7 @@ def state(folder: Path, queue: slurm_commands.Queue) -> JobState:
     elif errors.exists() or (folder / protocol.CANCEL).exists():
         killed = "its supervisor was killed, or the machine restarted. Submit it again."
         failure = Failure("lost", killed)
-    else:  # Ray has yet to start it.
+    else:  # The scheduler has yet to start it.
         return stored
     return give_up(folder, failure)
 
@@ -49,8 +49,8 @@ def give_up(folder: Path, failure: Failure) -> JobState:
     if protocol.CANCEL in names:
         failure = failures.CANCELLED
     errors = folder / protocol.SUPERVISOR_LOG
-    said = errors.read_text(errors="replace")[-2000:] if errors.exists() else ""
-    state = failure.as_state(suffix=f"\n{said}".rstrip())
+    detail = errors.read_text(errors="replace")[-2000:] if errors.exists() else ""
+    state = failure.as_state(suffix=f"\n{detail}".rstrip())
     with contextlib.suppress(OSError):  # A full disk may be what ended it.
         (folder / secret_split.PAD).unlink(missing_ok=True)
         state.save(folder / _ENDING)

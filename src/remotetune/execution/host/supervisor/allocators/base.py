@@ -1,4 +1,4 @@
-"""A fleet whose nodes all run on the supervisor's machine, and the base of the others."""
+"""An allocator whose nodes all run on the supervisor's machine, and the base of the others."""
 
 import functools
 import threading
@@ -13,8 +13,6 @@ from remotetune.execution.jobs.protocol import EnvVars, Spec
 from remotetune.execution.transport import interpreter, rpc
 from remotetune.execution.transport.fork import Forked
 
-NODE = "remotetune.execution.host.node.main"
-
 # Says what the job waits for, and raises `Halt` if it is to wait no more.
 Wait = Callable[[str], None]
 
@@ -24,28 +22,28 @@ class AllocatedNode:
     node: Node
     # Where the other hosts reach it.
     address: str
-    # True for a node that got the variables from the caller, since its link is not encrypted.
-    has_variables: bool = False
+    # Whether it got the environment variables from the caller, since its link is not encrypted.
+    has_env_vars: bool = False
 
 
 class NodeAllocator:
     _pipes: Sequence[rpc.Pipes] = ()
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
+    def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         """A node for each rank of one attempt."""
         return [AllocatedNode(self._start_node(home), LOOPBACK) for _ in range(spec.hosts)]
 
     def release(self) -> None:
         """The attempt is over."""
         for pipes in self._pipes:
-            pipes.close(patience=2 * GRACE_SECONDS)
+            pipes.close(timeout=2 * GRACE_SECONDS)
         self._pipes = ()
 
-    def approach(self) -> list[str]:
-        """What runs a command on the supervisor's host, if the agent is on another."""
+    def launcher(self) -> list[str]:
+        """The prefix that runs a command on the supervisor's host, if the agent is on another."""
         return []
 
-    def admit(self, folder: Path, spec: Spec, variables: EnvVars) -> bool:
+    def admit(self, folder: Path, spec: Spec, env_vars: EnvVars) -> bool:
         """Whether the nodes that are warm from the last job can serve this one."""
         return True
 
@@ -63,16 +61,15 @@ class NodeAllocator:
     def close(self) -> None:
         """No attempt follows."""
 
-    def withdraw(self) -> None:
+    def dequeue(self) -> None:
         """The final state is stored, so a scheduler should not start the job again."""
 
     def _start_node(self, home: Path, launcher: Sequence[str] = ()) -> Node:
         if launcher or threading.active_count() > 1:
-            pipes = rpc.Pipes([*launcher, *interpreter.python_command(NODE, home)])
+            pipes = rpc.Pipes([*launcher, *interpreter.python_command(Node.__module__, home)])
         else:
-            pipes = rpc.Pipes(
-                functools.partial(Forked, functools.partial(serve, home), f"{NODE} {home}")
-            )
+            child = functools.partial(serve, home)
+            pipes = rpc.Pipes(functools.partial(Forked, child, f"{Node.__module__} {home}"))
         self._pipes = [*self._pipes, pipes]
         node: Node = rpc.proxy(rpc.over(pipes))
         return node

@@ -2,30 +2,22 @@
 
 import contextlib
 import json
-import os
-import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from remotetune.execution.host.supervisor.allocators.base import (
-    NODE,
-    AllocatedNode,
-    NodeAllocator,
-    Wait,
-)
-from remotetune.execution.host.supervisor.main import supervise
+from remotetune.execution.host.node.main import Node
+from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, NodeAllocator, Wait
+from remotetune.execution.host.supervisor.main import supervise_scheduled
 from remotetune.execution.host.system import warm_pool
 from remotetune.execution.host.system.rendezvous import LOOPBACK
-from remotetune.execution.jobs import protocol, secret_split
 from remotetune.execution.jobs.protocol import Spec
-from remotetune.execution.storage import locks
 from remotetune.execution.transport import bootstrap, rpc
 
 BRIDGE = Path(__file__).with_name("ray_bridge.py")
 # A job that has waited this long for its nodes asks the warm workers to make room.
-_PATIENCE_SECONDS = 2
+_DISMISS_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -38,18 +30,9 @@ class Request:
     # Where the nodes keep their files, if not in the default place.
     home: str
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
 
 def main() -> None:
-    folder, ray_python, request = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
-    variables = secret_split.join(folder)
-    (folder / secret_split.PAD).unlink()
-    # Locked before it is in place, so that there is no moment at which the job looks dead.
-    with locks.holding(folder / f".{protocol.SUPERVISOR_LOG}") as lock:
-        os.rename(lock.name, folder / protocol.SUPERVISOR_LOG)
-        supervise(folder, variables, RayAllocator(ray_python, Request(**request)))
+    supervise_scheduled(lambda python, raw: RayAllocator(python, Request(**json.loads(raw))))
 
 
 class BridgedShell:
@@ -68,34 +51,32 @@ class BridgedShell:
 class RayAllocator(NodeAllocator):
     def __init__(self, python: str, request: Request) -> None:
         self._request = request
-        self._bridge = rpc.Pipes([python, str(BRIDGE), "gang"])
-        self._gang = rpc.proxy(rpc.over(self._bridge))
+        self._bridge = rpc.Pipes([python, str(BRIDGE), "nodes"])
+        self._group = rpc.proxy(rpc.over(self._bridge))
 
-    def gather(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
+    def allocate(self, home: Path, spec: Spec, wait: Wait) -> list[AllocatedNode]:
         bundle = self._request.bundle
-        needs = ", ".join(
-            f"{name}={count:g}" if count >= 1 else name for name, count in bundle.items()
-        )
+        needs = ", ".join(f"{name}={n:g}" if n >= 1 else name for name, n in bundle.items())
         try:
-            self._gang.place(bundle, spec.hosts, self._request.slice_head)
-            patient_until = time.monotonic() + _PATIENCE_SECONDS
-            while not self._gang.place(bundle, spec.hosts, self._request.slice_head):
+            self._group.place(bundle, spec.hosts, self._request.slice_head)
+            dismiss_at = time.monotonic() + _DISMISS_SECONDS
+            while not self._group.place(bundle, spec.hosts, self._request.slice_head):
                 wait(f"Ray to find {spec.hosts} node(s) with {needs}")
-                if time.monotonic() > patient_until:
+                if time.monotonic() > dismiss_at:
                     warm_pool.dismiss(home, with_chips=False)
-            return [self._member(rank, spec) for rank in range(spec.hosts)]
+            return [self._node(rank, spec) for rank in range(spec.hosts)]
         except ConnectionError as error:
             raise rpc.Dropped(str(error)) from None
 
     def release(self) -> None:
         with contextlib.suppress(rpc.Dropped, ConnectionError):
-            self._gang.release()
+            self._group.release()
 
     def close(self) -> None:
         self._bridge.close()
 
-    def _member(self, rank: int, spec: Spec) -> AllocatedNode:
-        shell = BridgedShell(lambda *words: self._gang.call(rank, *words))
-        bootstrap.start(shell, NODE, home=self._request.home, python=spec.python)
-        address = self._gang.call(rank, "address") if spec.hosts > 1 else LOOPBACK
+    def _node(self, rank: int, spec: Spec) -> AllocatedNode:
+        shell = BridgedShell(lambda *words: self._group.call(rank, *words))
+        bootstrap.start(shell, Node.__module__, home=self._request.home, python=spec.python)
+        address = self._group.call(rank, "address") if spec.hosts > 1 else LOOPBACK
         return AllocatedNode(rpc.proxy(rpc.over(shell)), address)
