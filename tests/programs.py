@@ -104,7 +104,7 @@ def supervisor_of(job):
         process
         for process in psutil.process_iter(["cmdline"])
         if re.search(
-            rf"((supervisor|fleets.\w+) import |remote_runner).*{job.id}",
+            rf"((supervisor\.main|allocators\.\w+) import |remote_runner).*{job.id}",
             str(process.info["cmdline"]),
         )
         and "python" in process.info["cmdline"][0]

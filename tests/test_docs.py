@@ -49,7 +49,7 @@ def follower(shared_home, checkpoint, monkeypatch):
     }.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("remotetune.execution.targets._SCHEMES", {})
+    monkeypatch.setattr("remotetune.execution.targets._schemes", lambda: [])
     reader.write_files(checkpoint)
     return reader.Reader(checkpoint)
 

@@ -227,7 +227,7 @@ def test_prune_keeps_output_that_was_not_downloaded_and_running_jobs(hosts, meet
 def test_doctor_passes_a_sound_gang_and_names_what_another_lacks():
     sound = programs.command("doctor", "--target", "ssh://box1,box2", "--json")
     checks = [check["check"] for check in json.loads(sound.stdout)["checks"]]
-    assert (sound.returncode, {"box2: gang", "box2: packages"} <= set(checks)) == (0, True)
+    assert (sound.returncode, {"box2: multi-host", "box2: packages"} <= set(checks)) == (0, True)
     flags = [
         "--accelerator",
         "h100",

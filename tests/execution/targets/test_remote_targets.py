@@ -16,8 +16,8 @@ from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE
 from remotetune.execution.host.supervisor import slurm_submit
 from remotetune.execution.jobs.logs import notice
 from remotetune.execution.jobs.protocol import EnvVars, JobState
-from remotetune.execution.targets import ray, slurm
 from remotetune.execution.targets.reconnect import Outage
+from remotetune.execution.targets.schemes import ray, slurm
 from tests import programs
 
 
@@ -72,7 +72,7 @@ def test_a_ray_address_that_does_not_answer_says_which_port_is_meant():
     ],
 )
 def test_slurm_finds_a_gpu_however_the_cluster_names_it(gpus, features, expected):
-    nodes = [slurm._Nodes("p", True, 1, gpus, features, 8, 64000)]
+    nodes = [slurm.Nodes("p", True, 1, gpus, features, 8, 64000)]
     assert slurm._gpu_options(accelerators.lookup("a100x2"), 1, nodes) == expected
 
 
@@ -85,7 +85,7 @@ def test_slurm_finds_a_gpu_however_the_cluster_names_it(gpus, features, expected
     ],
 )
 def test_slurm_options_add_to_the_request_for_gpus(monkeypatch, options, expected):
-    login = SimpleNamespace(ask_slurm=lambda *words, **_: "p*|1|gpu:4|A100,ib|1|1")
+    login = SimpleNamespace(call=lambda *words, **_: "p*|1|gpu:4|A100,ib|1|1")
     monkeypatch.setattr(slurm.SlurmTarget, "_lead", login)
     target = targets.named(f"slurm://?{options}")
     asked = target._sbatch_options(target.place(accelerators.lookup("a100x2"), None).request, None)
@@ -99,7 +99,7 @@ def sbatch_options(monkeypatch):
     """For a cluster of small and large nodes. tests/clusters asks a real Slurm."""
 
     def ask_for(name, options="", partition="", config="", variables="", most_cpus=99):
-        def ask_slurm(program, *words, script=""):
+        def ask_slurm(_, program, *words, script=""):
             cpus = [int(word.partition("=")[2]) for word in words if "--cpus-per-task" in word]
             if max(cpus, default=1) > most_cpus:
                 raise errors.TargetError("Slurm says: QOSMaxCpuPerJobLimit")
@@ -109,7 +109,7 @@ def sbatch_options(monkeypatch):
                 "sh": variables,
             }.get(program, "")
 
-        monkeypatch.setattr(slurm.SlurmTarget, "_lead", SimpleNamespace(ask_slurm=ask_slurm))
+        monkeypatch.setattr(slurm.SlurmTarget, "_lead", SimpleNamespace(call=ask_slurm))
         target = targets.named(f"slurm://?{options}")
         placement = target.place(name and accelerators.lookup(name), None)
         asked = target._sbatch_options(placement.request, None)

@@ -194,7 +194,7 @@ def test_a_devices_process_that_is_lost_is_retried(checkpoint):
     home = Path(programs.supervisor_of(job).environ()["REMOTETUNE_HOME"])
     programs.eventually(lambda: any(home.glob("jobs/**/checkpoints/step-*")), seconds=120)
     below = programs.supervisor_of(job).children(recursive=True)
-    spawned = [process for process in below if "training.spawn" in str(process.cmdline())]
+    spawned = [process for process in below if "training.multiprocess" in str(process.cmdline())]
     assert len(spawned) == 2
     spawned[1].kill()
     assert_same_curve(job.result(), expected, 1e-3, keys=["loss"])
