@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType, NoneType, UnionType
+from types import ModuleType, NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_overloads
 
 import remotetune
@@ -29,12 +29,12 @@ _MODULES = {remotetune: "", recipes: "recipes.", targets: "targets."}
 _CONSTRUCTED = (remotetune.Data, remotetune.TuningConfig, targets.ShellTarget)
 _SEE = {
     "TuningConfig": "[Settings](settings.md) lists every field.",
-    "Plan": "[The plan](plan.md) explains each field.",
+    "Plan": "[The plan](plan.md#the-fields-of-a-plan) explains each field.",
     "TuningResult": "[The output folder](tuning.md#the-output-folder) lists the files and metrics.",
 }
 
 
-def page() -> str:
+def settings_page() -> str:
     tables = {_RUN: "", _PLACE: ""}
     for name, field in setting_fields().items():
         section = name.rpartition(".")[0] or (
@@ -62,8 +62,8 @@ def _kind(annotation: Any) -> str:
         return f"list of {_kind(parts[0])}"
     if origin is dict:
         keys = f", by {_kind(parts[0])}" if parts[0] is not str else ""
-        return f"table of {_kind(parts[1])}{keys}"
-    return _WORDS.get(annotation, "tables" if isinstance(annotation, type) else "anything")
+        return f"object of {_kind(parts[1])}{keys}"
+    return _WORDS.get(annotation, "objects" if isinstance(annotation, type) else "anything")
 
 
 def _default(value: object) -> str:
@@ -175,13 +175,22 @@ def _signature(name: str, function: Any) -> str:
         words.append(f"{parameter.name}: {_type(parameter.annotation)}{default}")
         if parameter.kind is parameter.POSITIONAL_ONLY:
             words = [*(word for word in words if word != "/"), "/"]
-    # An overloaded function's own return type is too wide to say anything.
-    returns = _type([*get_overloads(function), function][0].__annotations__["return"])
     start = f"{'async ' * inspect.iscoroutinefunction(function)}{name}("
+    returns = _type(_returned(function))
     line = f"{start}{', '.join(words)}) -> {returns}"
     if len(line) > 100:
         line = "\n".join([start, *(f"    {word}," for word in words), f") -> {returns}"])
     return line.replace("'", '"')
+
+
+def _returned(function: Any) -> Any:
+    """That of the first overload, since the implementation's own is too wide to say anything."""
+    # Overloads are kept under the defining module, and a public function's `__module__` hides that.
+    module = function.__globals__["__name__"]
+    overloads = get_overloads(
+        SimpleNamespace(__module__=module, __qualname__=function.__qualname__)
+    )
+    return [*overloads, function][0].__annotations__["return"]
 
 
 def _type(annotation: Any) -> str:
@@ -206,5 +215,5 @@ def _own_text(path: Path) -> str:
 
 
 if __name__ == "__main__":
-    SETTINGS.write_text(page(), encoding="utf-8")
+    SETTINGS.write_text(settings_page(), encoding="utf-8")
     API.write_text(api_page(), encoding="utf-8")

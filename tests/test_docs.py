@@ -1,12 +1,16 @@
-"""The manual's examples run, its links lead somewhere, and its settings are the code's."""
+"""The manual's examples run, its links lead somewhere, and what it quotes is the code's."""
 
+import ast
 import os
 import re
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+import remotetune
+from remotetune import errors, recipes, targets
 from remotetune.execution.host.system import warm_pool
 from remotetune.recipes.config.tuning_config import setting_fields
 from tests import pages, reader
@@ -136,6 +140,41 @@ def test_the_source_files_that_a_page_names_exist(name):
     assert {one for one in named if not any(file.endswith(f"/{one}") for file in files)} == set()
 
 
-def test_the_settings_page_is_current():
-    generator = runpy.run_path(str(pages.ROOT / "docs/generate.py"))
-    assert TEXTS["docs/settings.md"] == generator["page"](), "Run: python docs/generate.py"
+@pytest.fixture(scope="module")
+def generator():
+    return SimpleNamespace(**runpy.run_path(str(pages.ROOT / "docs/generate.py")))
+
+
+@pytest.mark.parametrize("name", ["settings", "api"])
+def test_a_generated_page_is_current(name, generator):
+    written = getattr(generator, f"{name}_page")()
+    assert TEXTS[f"docs/{name}.md"] == written, "Run: python docs/generate.py"
+
+
+def test_every_public_name_has_a_docstring(generator):
+    public = dict(generator.public_errors())
+    for module in (remotetune, recipes, targets):
+        for name, one in generator.public_objects(module):
+            public |= {name: one, **dict(generator.public_members(name, one))}
+    assert {"run_tuning.map", "Job.result", "recipes.merge", "DataError"} <= public.keys()
+    assert [name for name, one in public.items() if not generator.docstring(one)] == []
+
+
+def test_the_errors_page_quotes_the_sources_messages():
+    """A line of a `text` block is `Class: fixed words ... more fixed words`, or has no class."""
+    quoted = [block for block in pages.blocks(TEXTS["docs/errors.md"]) if block.language == "text"]
+    strings = "\0".join(_strings_of_the_source())
+    stale = []
+    for line in (line for block in quoted for line in block.text.splitlines()):
+        kind, message = re.fullmatch(r"(?:(\w+(?:Error|Warning)): )?(.*)", line).groups()
+        stale += [kind] if kind and not hasattr(errors, kind) else []
+        stale += [words for words in message.split("...") if words.strip() not in strings]
+    assert quoted
+    assert stale == []
+
+
+def _strings_of_the_source():
+    for path in Path(pages.ROOT, "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield node.value
