@@ -36,6 +36,8 @@ def write_files(checkpoint):
         tiny.write_rows(f"{name}.jsonl", tiny.ORDERS[20:24])
     tiny.write_rows("pairs.jsonl", tiny.PAIRS)
     shutil.copytree(pages.ROOT / "recipes/data", "recipes/data")
+    for path in Path("recipes/data").glob("orders*.csv"):  # Two steps check the tutorial's runs.
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:17]))
     for name, rows in (("train", tiny.ORDERS[:20]), ("tickets", tiny.LABELLED)):
         with open(f"{name}.csv", "w", newline="") as file:
             csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
