@@ -11,7 +11,12 @@ from remotetune.env_vars import rank_and_world_size
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import engines
 from remotetune.recipes.api.inference import Location, Section
-from remotetune.recipes.config.tuning_config import EngineChoice, EngineName, TuningConfig
+from remotetune.recipes.config.tuning_config import (
+    TASK_SECTIONS,
+    EngineChoice,
+    EngineName,
+    TuningConfig,
+)
 from remotetune.recipes.engines.base import DeviceMemory
 from remotetune.recipes.files import atomic
 from remotetune.recipes.files.temporary import Scratch
@@ -131,7 +136,7 @@ def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Pa
     inputs = [origin.repository.name]
     with atomic.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
         save(model, origin, partial)
-        own = {"task": None, "dpo": None, "has_reference": False, **origin.notes}
+        own = dict.fromkeys(["task", *TASK_SECTIONS]) | {"has_reference": False, **origin.notes}
         _notes[model].model_copy(update=own).write(partial)
         _ready_tokenizer(origin).save_pretrained(partial)
     return final

@@ -45,15 +45,15 @@ class Preview:
             return cls(config, sources.data, *parts)
         if not (model := without_transformers(sources.open_model(config.model))):
             raise missing_extra("torch", "transformers, for a tokenizer with no tokenizer.json,")
-        classifies = config.task == "classify"
+        classifies = tasks.task_class(config.task).is_classifier
         labels = choose_labels(sources.data, parts[1], (), model.config) if classifies else ()
         examples = tasks.create(config, model, sources.data, RowDataset(), labels).training
         return cls(config, sources.data, *parts, examples, model.tokenizer, labels)
 
-    def spans(self, run: Tokens) -> Iterator[tuple[str, bool]]:
-        """The text of a run in pieces, each with whether it is learned."""
-        ids, read, end = run.ids.tolist(), "", 0
-        for is_learned, group in itertools.groupby(run.learned.tolist()):
+    def spans(self, sequence: Tokens) -> Iterator[tuple[str, bool]]:
+        """The text of a sequence in pieces, each with whether it is learned."""
+        ids, read, end = sequence.ids.tolist(), "", 0
+        for is_learned, group in itertools.groupby(sequence.learned.tolist()):
             end += len(list(group))
             if self.labels and is_learned:
                 yield f" {self.labels[ids[-1]]}", True

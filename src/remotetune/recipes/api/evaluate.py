@@ -7,11 +7,12 @@ from typing import Any
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import tasks
 from remotetune.recipes.api.inference import Inference, Location, Section
-from remotetune.recipes.config.sections import TaskName
+from remotetune.recipes.config.sections import TASKS, TaskName
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.loading import fitting_task, has_text_column
 from remotetune.recipes.data.mix import load_sources
+from remotetune.recipes.data.schemas.columns import schema_of
 from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import notice
@@ -47,36 +48,39 @@ def evaluate(
     if config.data.eval or config.data.eval_split:
         notice("Warning: data.eval has no effect here. Every row of data.path is scored.")
     inference = Inference.open(config, adapter)
-    if task and (task == "classify") != bool(inference.labels):
-        has = "is" if inference.labels else "is not"
+    is_classifier = bool(inference.labels)
+    suited = [name for name in TASKS if tasks.task_class(name).is_classifier == is_classifier]
+    if task and task not in suited:
+        has = "is" if is_classifier else "is not"
         raise ModelError(f"The task is {task}, and this {has} a classifier.\n  Leave task out.")
     if not task:
-        prefers_pairs = dpo or reference or inference.notes.task == "dpo"
-        order: list[TaskName] = ["dpo", "sft"] if prefers_pairs else ["sft", "dpo"]
-        task = "classify" if inference.labels else fitting_task(config.data, order)
+        preferred = "dpo" if dpo or reference else inference.notes.task
+        order = sorted(suited, key=lambda name: name != preferred)
+        task = order[0] if is_classifier else fitting_task(config.data, order)
     config = inference.notes.applied_to(config.model_copy(update={"task": task}))
-    if task != "dpo" and (dpo or reference):
+    uses_reference = tasks.task_class(task).uses_reference(config)
+    if task != "dpo" and (dpo or (reference and not uses_reference)):
         notice(f"Warning: dpo and reference have no effect here, since the task is {task}.")
-    elif reference and config.dpo.reference_free:
+    elif reference and not uses_reference:
         notice("Warning: reference has no effect with dpo.reference_free.")
     rows = _rows(config, inference.notes)
     dated = inference.model.dated(inference.notes.template_date)
     work = tasks.create(config, dated, RowDataset(), rows, inference.labels)
     with explaining_memory_errors():
-        if task == "dpo" and not config.dpo.reference_free:
-            _score(_reference(inference, reference), work, as_reference=True)
+        if uses_reference:
+            _score(_reference(inference, reference, task), work, as_reference=True)
         return _score(inference, work) | {"eval_rows": len(work.held_out)}
 
 
 def _rows(config: TuningConfig, notes: Notes) -> RowDataset:
     """The run's answer marker applies to a file that has a column of texts too."""
-    is_open = config.task == "sft" and config.data.answer_marker is None
+    is_open = schema_of(config.task).takes_answer_marker and config.data.answer_marker is None
     if is_open and notes.answer_marker is not None and has_text_column(config.data):
         config = config.changed({"data.answer_marker": notes.answer_marker})
     return load_sources(config.data.sources, config.task)
 
 
-def _reference(tuned: Inference, parent: Location | None) -> Inference:
+def _reference(tuned: Inference, parent: Location | None, task: TaskName) -> Inference:
     settings, notes = tuned.config.model, tuned.notes
     kept = None
     if parent is None and notes.has_reference:
@@ -86,7 +90,7 @@ def _reference(tuned: Inference, parent: Location | None) -> Inference:
                 "The reference of this run had a parent adapter, which is not kept here.\n"
                 "  Name that as reference, or pass reference='' for the bare model."
             )
-    if tuned.adapter or not (tuned.source or notes.task == "dpo"):
+    if tuned.adapter or not (tuned.source or notes.task == task):
         loaded = Adapter.load(find_adapter(parent, tuned.scratch)) if parent else kept or None
         return dataclasses.replace(tuned, adapter=loaded)
     # This is a whole model, so the reference is another.
@@ -94,7 +98,7 @@ def _reference(tuned: Inference, parent: Location | None) -> Inference:
     if not (tuned.source and "name" in settings.model_fields_set):
         if not notes.base_model:
             raise ConfigError(
-                "DPO's reference is the model that this one was tuned from.\n"
+                f"{task.upper()}'s reference is the model that this one was tuned from.\n"
                 "  Name it as the model."
             )
         other |= {"name": notes.base_model, "revision": notes.base_revision}
@@ -107,11 +111,6 @@ def _reference(tuned: Inference, parent: Location | None) -> Inference:
 def _score(inference: Inference, task: Task, *, as_reference: bool = False) -> dict[str, Any]:
     """The model is let go on return, so that there are never two."""
     engine = inference.load_engine()
-    microbatcher = Microbatcher.choose(
-        engine, inference.config, task.sequence_lengths, paired=task.paired
-    )
-    return (
-        task.begin(engine, microbatcher, [])
-        if as_reference
-        else task.evaluate(engine, microbatcher)
-    )
+    lengths = task.sequence_lengths
+    batcher = Microbatcher.choose(engine, inference.config, lengths, paired=task.paired)
+    return task.begin(engine, batcher, []) if as_reference else task.evaluate(engine, batcher)

@@ -13,6 +13,7 @@ from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import collected
 from remotetune.recipes.messages.oom import explaining_memory_errors
+from remotetune.recipes.tasks.base import TaskSetup
 from remotetune.recipes.tasks.classify import Classify
 
 
@@ -52,19 +53,15 @@ def predict(
             f"Neither {inference.model.settings.name} nor an adapter has labels.\n"
             "  Pass the adapter of a run with task='classify', or use sample() for answers."
         )
-    task = Classify(config, inference.model, RowDataset(), RowDataset(), labels)
-    if not task.questions:
+    task = Classify(TaskSetup(config, inference.model, RowDataset(), RowDataset(), labels))
+    if not (examples := task.prompt_examples):
         return []
     with explaining_memory_errors():
         loaded = inference.load_engine()
         with collected():  # Whether the texts are packed is of no interest here.
-            microbatcher = Microbatcher.choose(
-                loaded, config, [asked.tokens for asked in task.questions]
-            )
-        chances = np.exp(task.logprobs(loaded, microbatcher, task.questions))
+            microbatcher = Microbatcher.choose(loaded, config, [one.tokens for one in examples])
+        probs = np.exp(task.logprobs(loaded, microbatcher, examples))
     return [
-        Prediction(
-            labels[row.argmax()], float(row.max()), dict(zip(labels, row.tolist(), strict=True))
-        )
-        for row in chances
+        Prediction(labels[p.argmax()], float(p.max()), dict(zip(labels, p.tolist(), strict=True)))
+        for p in probs
     ]

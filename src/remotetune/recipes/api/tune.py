@@ -1,4 +1,4 @@
-"""The three ways to tune, in this process."""
+"""The functions that tune in this process."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,21 +17,24 @@ from remotetune.recipes.training.trainer import train
 
 
 def sft(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
-    """Tune a model on a data file's answers. Takes what `run_tuning` takes."""
-    return _tune("sft", config, settings)
+    """Supervised fine-tuning, in this process. Takes what `run_tuning` takes.
+
+    The options of `@remote` have no effect.
+    """
+    return tune("sft", config, settings)
 
 
 def dpo(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
-    """Tune a model to prefer each row's chosen answer. Takes what `run_tuning` takes."""
-    return _tune("dpo", config, settings)
+    """Tune a model to prefer each row's chosen answer, in this process. Takes what `sft` takes."""
+    return tune("dpo", config, settings)
 
 
 def classify(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
-    """Tune a model to give each text its label. Takes what `run_tuning` takes."""
-    return _tune("classify", config, settings)
+    """Tune a model to give each text its label, in this process. Takes what `sft` takes."""
+    return tune("classify", config, settings)
 
 
-def _tune(task: TaskName, source: ConfigSource, settings: Mapping[str, Any]) -> TuningResult:
+def tune(task: TaskName, source: ConfigSource, settings: Mapping[str, Any]) -> TuningResult:
     config = resolve(source, settings, task=task)
     if config.task != task:
         raise ConfigError(

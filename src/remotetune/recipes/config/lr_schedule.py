@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from remotetune.recipes.config.sections import TrainConfig
-from remotetune.recipes.config.tuning_config import TuningConfig
 
 
 @dataclass(frozen=True)
@@ -45,15 +44,6 @@ class Schedule:
             ** ((step - 1) // (train.decay_every or self.steps_per_epoch)),
         }
         return train.learning_rate * factors[train.schedule]
-
-
-def default_learning_rate(width: int | None, config: TuningConfig) -> float:
-    """The customary 2e-4 suits a width of 4096, and narrower models take a higher rate.
-
-    Training every weight takes a tenth of that, and so does dpo.
-    """
-    tenths = (config.task == "dpo") + (config.lora.rank == 0)
-    return min(max(2e-4 * 4096 / (width or 4096), 1e-4), 1e-3) / 10.0**tenths
 
 
 def _ceiling(value: float) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 import pydantic
@@ -13,6 +13,7 @@ from pydantic_core import PydanticCustomError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 TaskName = Literal["sft", "dpo", "classify"]
+TASKS: tuple[TaskName, ...] = get_args(TaskName)
 Packing = Literal["tree", "concat", "none"]
 Role = Literal[
     "messages",

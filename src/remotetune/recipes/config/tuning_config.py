@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from remotetune.errors import ConfigError, suggestion
 from remotetune.recipes.config.sections import (
+    TASKS,
     Count,
     DataConfig,
     DpoConfig,
@@ -165,6 +166,12 @@ class TuningConfig(RemoteOptions):
             if getattr(before := getattr(config, section), key) != value:
                 config = config.model_copy(update={section: before.model_copy(update={key: value})})
         return config
+
+
+# A task's own settings are the section that has its name.
+TASK_SECTIONS: dict[str, type[Section]] = {
+    name: type(field.default) for name, field in TuningConfig.model_fields.items() if name in TASKS
+}
 
 
 def setting_fields() -> dict[str, pydantic.fields.FieldInfo]:

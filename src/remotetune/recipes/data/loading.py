@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from remotetune.errors import DataError
-from remotetune.recipes.config.sections import DataConfig, TaskName
+from remotetune.recipes.config.sections import TASKS, DataConfig, TaskName
 from remotetune.recipes.data import cache, sources
 from remotetune.recipes.data.bad_rows import BadRows
 from remotetune.recipes.data.dataset import Facts, RowDataset, Writer
@@ -16,11 +16,11 @@ from remotetune.recipes.data.formats import read_records
 from remotetune.recipes.data.formats.base import File, Record
 from remotetune.recipes.data.ranked_answers import with_sides
 from remotetune.recipes.data.schemas.answer_markers import find_marker
-from remotetune.recipes.data.schemas.cell_values import BadRowError
-from remotetune.recipes.data.schemas.columns import Columns, likelier_task, match_columns, spelling
+from remotetune.recipes.data.schemas.cell_values import BadRowError, normalized
+from remotetune.recipes.data.schemas.columns import match_columns, schema_of
 from remotetune.recipes.data.schemas.loss_flags import may_be_a_class, unequal, verdict_of
 from remotetune.recipes.data.schemas.optional_columns import can_be
-from remotetune.recipes.data.schemas.row_schemas import Cells, Row
+from remotetune.recipes.data.schemas.row_schemas import Cells, Columns, Row
 from remotetune.recipes.data.sources import Files, Wanted
 from remotetune.recipes.messages.notices import collected, counting, notice
 
@@ -70,7 +70,7 @@ def fitting_task(settings: DataConfig, tasks: Sequence[TaskName]) -> TaskName:
 
 def has_text_column(settings: DataConfig) -> bool:
     settings = settings.sources[0]
-    return "text" in (settings.columns or map(spelling, _first_columns(settings)[1]))
+    return "text" in (settings.columns or map(normalized, _first_columns(settings)[1]))
 
 
 def _first_columns(settings: DataConfig) -> tuple[str, list[str]]:
@@ -156,7 +156,7 @@ class _Shape:
         note: Callable[[str], None],
     ) -> None:
         self.name, self._settings, self._task = name, settings, task
-        self._seen = dict.fromkeys(_columns(first))
+        self._schema, self._seen = schema_of(task), dict.fromkeys(_columns(first))
         self._passed_over: set[str] = set()
         self.columns = self._match() if self._seen else Columns({}, {})
         answer = self.columns.required.get("completion", self.columns.required.get("output", ""))
@@ -170,7 +170,7 @@ class _Shape:
         if self._passed_over:
             self.columns = self._match()
         text = self.columns.required.get("text")
-        seeks_marker = task == "sft" and settings.answer_marker is None
+        seeks_marker = self._schema.takes_answer_marker and settings.answer_marker is None
         if seeks_marker and text and (marker := find_marker(_cells(first, text))):
             self._settings = settings.model_copy(update={"answer_marker": marker})
             note(
@@ -188,8 +188,10 @@ class _Shape:
     def likelier_task(self) -> TaskName | None:
         if self._task != "sft" or self._settings.columns.keys() & {"completion", "output"}:
             return None
-        is_whole = "text" in self.columns.required and not self._settings.answer_marker
-        return likelier_task(self.unused, learns_whole_text=is_whole)
+        whole = "text" in self.columns.required and not self._settings.answer_marker
+        unused = set(map(normalized, self.unused))
+        found = (t for t in TASKS if schema_of(t).is_suggested_by(unused, learns_whole_text=whole))
+        return next(found, None)
 
     def row(self, record: Record) -> Row | None:
         """None for an answer that is labelled as bad."""
@@ -206,7 +208,7 @@ class _Shape:
         for name in self.columns.optional.get("label", ()):
             if verdict_of(cell := record.values.get(name), name):
                 continue
-            is_certain = "label" in self._settings.columns or spelling(name) != "label"
+            is_certain = "label" in self._settings.columns or normalized(name) != "label"
             if may_be_a_class(cell) and not is_certain:  # Skipping such rows would lose a class.
                 raise DataError(
                     f"{self.name}, {record.place}: {name!r} is {cell}, which may be a class or "
@@ -215,7 +217,7 @@ class _Shape:
                 )
             return None
         place = f"{self.name}, {record.place}"
-        return Cells(place, record.values, self.columns, self._settings).row()
+        return self._schema.row(Cells(place, record.values, self.columns, self._settings))
 
     def usual_weight(self, records: Sequence[Record]) -> float:
         """1, unless all these have another, which then changes nothing."""
@@ -240,12 +242,12 @@ class _Shape:
     def _match(self) -> Columns:
         found = [name for name in self._seen if name not in self._passed_over]
         named, marker = self._settings.columns, self._settings.answer_marker
-        if marker and self._task == "sft" and not named:
+        if marker and self._schema.takes_answer_marker and not named:
             # Such a file often keeps the columns that its text was made from.
-            text = next((name for name in found if spelling(name) == "text"), None)
+            text = next((name for name in found if normalized(name) == "text"), None)
             named = {"text": text} if text else {}
         columns = match_columns(self.name, found, named, self._task)
-        if marker and (self._task != "sft" or "text" not in columns.required):
+        if marker and not (self._schema.takes_answer_marker and "text" in columns.required):
             raise DataError(
                 f"data.answer_marker is for sft on a text column, and {self.name} is read by "
                 f"{', '.join(columns.required.values())}.\n"

@@ -15,23 +15,22 @@ from remotetune.recipes.messages.notices import counting
 
 def plain(row: Row) -> dict[str, Any]:
     """The same whatever shape and format the row came in, and itself a row that can be read."""
-    beside = {"tools": row.tools, "chat_template_kwargs": row.template_kwargs}
-    tools = {name: value for name, value in beside.items() if value}
+    beside = {"tools": row.tools, "chat_template_kwargs": row.template_kwargs, "label": row.label}
+    extra = {name: value for name, value in beside.items() if value}
     if row.text is None and row.rejected:
         start = min(row.answers[0], row.rejected.answers[0])
         prompt, sides = list(row.messages[:start]), (row, row.rejected)
         chosen, rejected = (_messages(side)[start:] for side in sides)
-        return {"prompt": prompt, "chosen": chosen, "rejected": rejected, **tools}
+        return {"prompt": prompt, "chosen": chosen, "rejected": rejected, **extra}
     if row.text is None:
-        return {"messages": _messages(row), **tools}
+        return {"messages": _messages(row), **extra}
     if row.rejected and row.rejected.text:
         start = row.starts[0]
         answers = {"chosen": row.text[start:], "rejected": row.rejected.text[start:]}
         return {"prompt": row.text[:start], **answers}
     if row.stops:
         return {"segments": [{"label": label, "text": text} for text, label in row.segments]}
-    extra = {"label": row.label, "answer_starts": list(row.starts)}
-    return {"text": row.text} | {name: value for name, value in extra.items() if value}
+    return {"text": row.text, **extra} | ({"answer_starts": list(row.starts)} if row.starts else {})
 
 
 def _messages(row: Row) -> list[dict[str, Any]]:

@@ -41,7 +41,7 @@ class Trait(enum.IntFlag):
     BAD = enum.auto()
     QUOTED = enum.auto()
     PARTIAL = enum.auto()
-    SAME_RUNS = enum.auto()
+    SAME_PAIR = enum.auto()
     UNASKED_REASONING = enum.auto()
 
 
@@ -244,6 +244,6 @@ def _traits(example: Example) -> int:
         Trait.TRUNCATED * example.truncated
         + Trait.QUOTED * example.quoted
         + Trait.PARTIAL * example.partial
-        + Trait.SAME_RUNS * is_same
+        + Trait.SAME_PAIR * is_same
         + Trait.UNASKED_REASONING * example.unasked_reasoning
     )

@@ -1,23 +1,22 @@
-"""What is learned: answers, preferences or labels. The loop and the engines serve all three."""
+"""What is learned. The task NAME is the class `Name` in the module NAME, and needs no listing."""
 
+import importlib
 from collections.abc import Sequence
 
+from remotetune.recipes.config.sections import TaskName
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.models.model_info import Model
-from remotetune.recipes.tasks.base import Task
-from remotetune.recipes.tasks.classify import Classify
-from remotetune.recipes.tasks.dpo import Dpo
-from remotetune.recipes.tasks.sft import Sft
+from remotetune.recipes.tasks.base import Task, TaskSetup
+
+
+def task_class(name: TaskName) -> type[Task]:
+    module = importlib.import_module(f"{__name__}.{name}")
+    found: type[Task] = getattr(module, name.title().replace("_", ""))
+    return found
 
 
 def create(
-    config: TuningConfig,
-    model: Model,
-    train_rows: RowDataset,
-    eval_rows: RowDataset,
-    labels: Sequence[str],
+    config: TuningConfig, model: Model, train: RowDataset, held: RowDataset, labels: Sequence[str]
 ) -> Task:
-    if config.task == "classify":
-        return Classify(config, model, train_rows, eval_rows, labels)
-    return (Dpo if config.task == "dpo" else Sft)(config, model, train_rows, eval_rows)
+    return task_class(config.task)(TaskSetup(config, model, train, held, labels))

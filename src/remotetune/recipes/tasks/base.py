@@ -1,35 +1,72 @@
 """What a task offers. By default it raises the log-probability of its examples' labels."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
+from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.dataset import Numbers, RowDataset
 from remotetune.recipes.data.tokenized_dataset import TokenizedDataset, Tokenizing, Trait
 from remotetune.recipes.engines.base import Engine, Loss
 from remotetune.recipes.engines.generation import Prompt
 from remotetune.recipes.engines.microbatching import Microbatcher, Step
 from remotetune.recipes.messages.notices import collected, notice
+from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.tensors import Tensors
 from remotetune.recipes.output.metrics import Metrics
 
 
+@dataclass(frozen=True)
+class TaskSetup:
+    config: TuningConfig
+    model: Model
+    train_rows: RowDataset
+    eval_rows: RowDataset
+    # Empty unless the task is a classifier's.
+    labels: Sequence[str] = ()
+
+
 class Task(abc.ABC):
-    # Whether an example's loss needs all its runs at once.
+    # Whether an example's loss needs all its sequences at once.
     paired: ClassVar[bool] = False
+    # Whether the model gets a head for labels. If not it writes text, so it cannot be an encoder.
+    is_classifier: ClassVar[bool] = False
+    # What `evaluate` gives beside `eval_loss`, for summary.json to have even with no eval rows.
+    eval_metrics: ClassVar[tuple[str, ...]] = ()
+    # How many times lower the default learning rate is than sft's.
+    learning_rate_divisor: ClassVar[float] = 1
 
     prompts: list[Prompt]
 
-    def __init__(
-        self, tokenizing: Tokenizing, train_rows: RowDataset, eval_rows: RowDataset
-    ) -> None:
+    def __init__(self, setup: TaskSetup) -> None:
+        self.config = setup.config
+        tokenizing = self._tokenizing(setup)
         with collected() as notes:  # Rows of one file would give the same notice twice.
-            self.training = TokenizedDataset.of(train_rows, tokenizing, "training")
-            self.held_out = TokenizedDataset.of(eval_rows, tokenizing, "eval")
+            self.training = TokenizedDataset.of(setup.train_rows, tokenizing, "training")
+            self.held_out = TokenizedDataset.of(setup.eval_rows, tokenizing, "eval")
         for note in notes:
             notice(note)
+
+    @classmethod
+    def default_learning_rate(cls, width: int | None, config: TuningConfig) -> float:
+        """The customary 2e-4 suits a width of 4096, and narrower models take a higher rate.
+
+        Training every weight takes a tenth of that.
+        """
+        divisor = cls.learning_rate_divisor * (1 if config.lora.rank else 10)
+        return min(max(2e-4 * 4096 / (width or 4096), 1e-4), 1e-3) / divisor
+
+    @classmethod
+    def uses_reference(cls, config: TuningConfig) -> bool:
+        """Whether `begin` takes the model as the reference that the loss compares with."""
+        return False
+
+    @abc.abstractmethod
+    def _tokenizing(self, setup: TaskSetup) -> Tokenizing:
+        """How rows become examples."""
 
     @property
     def sequence_lengths(self) -> Numbers:
@@ -54,21 +91,19 @@ class Task(abc.ABC):
     def begin(
         self, engine: Engine, microbatcher: Microbatcher, steps: Iterable[list[int]]
     ) -> Metrics:
-        """Look at the model before it is trained on these rows, and return its eval scores."""
+        """Look at the model before it is trained on these rows, and return its eval metrics."""
         return self.evaluate(engine, microbatcher)
 
     def accumulate(
         self, engine: Engine, microbatcher: Microbatcher, step: Step, scale: float
     ) -> Metrics:
         """Add up the gradient of `scale` times the step's loss. Returns `loss`, unscaled."""
-        examples = step.examples
-        # Every bin is weighted by the whole batch, so that its size does not matter.
-        labels = sum(example.labels for example in examples)
-        loss_inputs = np.full(
-            (sum(len(e.sequences) for e in examples), 1), scale / labels, np.float32
-        )
-        sums = microbatcher.backward(engine, step, Loss(weighted_nll, loss_inputs))
-        return {"loss": -float(sums.sum(dtype=np.float64)) / labels}
+        # Every microbatch is weighted by the whole batch, so that its size does not matter.
+        labels = sum(example.labels for example in step.examples)
+        sequences = sum(len(example.sequences) for example in step.examples)
+        loss_inputs = np.full((sequences, 1), scale / labels, np.float32)
+        logprobs = microbatcher.backward(engine, step, Loss(weighted_nll, loss_inputs))
+        return {"loss": -float(logprobs.sum(dtype=np.float64)) / labels}
 
     def evaluate(self, engine: Engine, microbatcher: Microbatcher) -> Metrics:
         if not self.held_out:
@@ -88,5 +123,5 @@ class Task(abc.ABC):
         assert not state
 
 
-def weighted_nll(xp: Any, sums: Any, loss_inputs: Any) -> Any:
-    return -(loss_inputs[:, 0] * sums).sum()
+def weighted_nll(xp: Any, sequence_logprobs: Any, loss_inputs: Any) -> Any:
+    return -(loss_inputs[:, 0] * sequence_logprobs).sum()

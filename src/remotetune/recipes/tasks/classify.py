@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.labels import LabelEncoder, check_labels
 from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokenized_dataset import Tokenizing
@@ -13,29 +11,22 @@ from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.engines import generation
 from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.engines.microbatching import Microbatcher
-from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.tensors import Tensor
 from remotetune.recipes.output.metrics import Metrics
-from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.tasks.base import Task, TaskSetup
 
 
 class Classify(Task):
-    def __init__(
-        self,
-        config: TuningConfig,
-        model: Model,
-        train_rows: RowDataset,
-        eval_rows: RowDataset,
-        labels: Sequence[str],
-    ) -> None:
-        check_labels(eval_rows, labels)
+    is_classifier = True
+    eval_metrics = ("eval_accuracy",)
+
+    def __init__(self, setup: TaskSetup) -> None:
+        config, model, self._labels = setup.config, setup.model, setup.labels
+        check_labels(setup.eval_rows, self._labels)
         model.ensure_padding()
-        self._labels = labels
         longest = min(config.data.max_length or model.context, model.context)
-        encoder = LabelEncoder(model.tokenizer, labels, longest, model.embeddings)
-        skips = config.data.skip_bad_rows
-        tokenizing = Tokenizing(encoder.example, encoder.key, encoder.max_length, skips)
-        super().__init__(tokenizing, train_rows, eval_rows)
+        self._encoder = LabelEncoder(model.tokenizer, self._labels, longest, model.embeddings)
+        super().__init__(setup)
         rows: Sequence[Row]
         if config.samples is None:
             rows = (self.held_out or self.training).rows
@@ -44,24 +35,26 @@ class Classify(Task):
         else:
             rows = [Row(f"Text {number}", text) for number, text in enumerate(config.samples, 1)]
         self.prompts = [generation.Prompt(row.text or "", [], row.label) for row in rows]
-        self.questions = [encoder.example(row) for row in rows]
+        self.prompt_examples = [self._encoder.example(row) for row in rows]
+
+    def _tokenizing(self, setup: TaskSetup) -> Tokenizing:
+        encoder, skips = self._encoder, setup.config.data.skip_bad_rows
+        return Tokenizing(encoder.example, encoder.key, encoder.max_length, skips)
 
     def evaluate(self, engine: Engine, microbatcher: Microbatcher) -> Metrics:
         if not self.held_out:
             return {}
-        scores = self.logprobs(engine, microbatcher, self.held_out)
+        logprobs = self.logprobs(engine, microbatcher, self.held_out)
         wanted = np.array([example.sequences[0].ids[-1] for example in self.held_out])
         return {
-            "eval_loss": -float(scores[np.arange(len(wanted)), wanted].mean(dtype=np.float64)),
-            "eval_accuracy": float((scores.argmax(1) == wanted).mean()),
+            "eval_loss": -float(logprobs[np.arange(len(wanted)), wanted].mean(dtype=np.float64)),
+            "eval_accuracy": float((logprobs.argmax(1) == wanted).mean()),
         }
 
     def answers(self, engine: Engine, microbatcher: Microbatcher) -> list[str]:
-        scores = self.logprobs(engine, microbatcher, self.questions)
-        return [self._labels[number] for number in scores.argmax(1)]
+        logprobs = self.logprobs(engine, microbatcher, self.prompt_examples)
+        return [self._labels[number] for number in logprobs.argmax(1)]
 
-    def logprobs(
-        self, engine: Engine, microbatcher: Microbatcher, rows: Sequence[Example]
-    ) -> Tensor:
+    def logprobs(self, engine: Engine, batcher: Microbatcher, rows: Sequence[Example]) -> Tensor:
         """Of each label, for each row."""
-        return microbatcher.classify(engine, rows, len(self._labels))
+        return batcher.classify(engine, rows, len(self._labels))

@@ -5,7 +5,7 @@ from typing import Any
 
 from remotetune.recipes.config.sections import DpoConfig
 
-# The columns of a `Loss`'s terms. Runs alternate: chosen, rejected.
+# The columns of the loss inputs. Sequences alternate: chosen, rejected.
 WEIGHT, REFERENCE, PER_TOKEN = range(3)
 
 
@@ -13,13 +13,13 @@ WEIGHT, REFERENCE, PER_TOKEN = range(3)
 class DpoLoss:
     settings: DpoConfig
 
-    def __call__(self, xp: Any, sums: Any, loss_inputs: Any) -> Any:
-        return (loss_inputs[::2, WEIGHT] * self.of_each_pair(xp, sums, loss_inputs)).sum()
+    def __call__(self, xp: Any, logprobs: Any, loss_inputs: Any) -> Any:
+        return (loss_inputs[::2, WEIGHT] * self.per_pair(xp, logprobs, loss_inputs)).sum()
 
-    def of_each_pair(self, xp: Any, sums: Any, loss_inputs: Any) -> Any:
+    def per_pair(self, xp: Any, logprobs: Any, loss_inputs: Any) -> Any:
         kind, beta, flips = self.settings.loss, self.settings.beta, self.settings.label_smoothing
-        gains = sums - loss_inputs[:, REFERENCE]
-        chosen, rejected = beta * gains[::2], beta * gains[1::2]
+        log_ratios = logprobs - loss_inputs[:, REFERENCE]
+        chosen, rejected = beta * log_ratios[::2], beta * log_ratios[1::2]
         margin = chosen - rejected
 
         def softplus(x: Any) -> Any:
@@ -35,7 +35,7 @@ class DpoLoss:
         if kind == "hinge":
             return (1 - margin) * (margin < 1)
         if kind == "ipo":
-            means = gains * loss_inputs[:, PER_TOKEN]
+            means = log_ratios * loss_inputs[:, PER_TOKEN]
             return (means[::2] - means[1::2] - 1 / (2 * beta)) ** 2
         if kind == "apo_zero":
             return sigmoid(-chosen) + sigmoid(rejected)

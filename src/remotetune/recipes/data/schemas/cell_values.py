@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import re
 
 from remotetune.recipes.data.limits import LONGEST_ROW, TOO_LONG
 
@@ -50,6 +51,11 @@ def decoded(cell: object) -> object:
             with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
                 return ast.literal_eval(cell.lstrip())
     return cell
+
+
+def normalized(column: str) -> str:
+    """A header without its case, and without the spaces that cannot be seen."""
+    return "_".join(re.sub("[\ufeff\u200b]", "", column).casefold().split())
 
 
 def first_of(values: dict[str, object], *keys: str) -> object:

@@ -1,134 +1,120 @@
-"""Works out which of a file's columns plays which role."""
+"""Works out which of a file's columns plays which role, by the schema of the task."""
 
+import abc
+import functools
+import importlib
 import itertools
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import get_args
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import ClassVar, get_args
 
 from remotetune.errors import DataError, suggestion
-from remotetune.recipes.config.sections import Role, TaskName
+from remotetune.recipes.config.sections import TASKS, Role, TaskName
+from remotetune.recipes.data.schemas.cell_values import normalized
+from remotetune.recipes.data.schemas.row_schemas import Cells, Columns, Row
 
-# For each task, the roles that make a row.
-_SHAPES: dict[TaskName, list[tuple[Role, ...]]] = {
-    "sft": [
-        ("messages",),
-        ("prompt", "completion"),
-        ("instruction", "output"),
-        ("text",),
-        ("segments",),
-    ],
-    "dpo": [
-        ("prompt", "chosen", "rejected"),
-        ("instruction", "chosen", "rejected"),
-        ("chosen", "rejected"),
-    ],
-    "classify": [("text", "label")],
-}
-# What any conversation may have besides, whatever its other columns are called.
-_BESIDE_ANY: dict[Role, tuple[str, ...]] = {
-    "system": ("system", "system_prompt", "system_instruction", "systeminstruction"),
-    "input": ("input",),
-    "context": ("context", "article"),
-    "history": ("history",),
-    "tools": ("tools", "functions", "toolconfig", "tool_config"),
-    "chat_template_kwargs": ("chat_template_kwargs",),
-}
-_OPTIONAL: dict[TaskName, dict[Role, tuple[str, ...]]] = {
-    "sft": _BESIDE_ANY
-    | {"reasoning": ("reasoning_content", "reasoning", "thinking"), "label": ("kto_tag", "label")},
-    "dpo": _BESIDE_ANY,
-    "classify": {},
-}
-_ADVICE = {
-    "sft": "messages; prompt and completion; instruction, input and output; or text",
-    "dpo": "chosen and rejected, and the prompt unless they hold it",
-    "classify": "text and label",
-}
-# Other names under which a role is taken, where nothing else could be meant.
-_CONVERSATIONS = ("conversations", "conversation", "contents")
-_SYNONYMS: dict[TaskName, dict[Role, tuple[str, ...]]] = {
-    "sft": {
-        "messages": _CONVERSATIONS,
-        "prompt": ("instruction", "question", "query", "problem", "input"),
-        "completion": ("output", "answer", "response", "reply", "solution"),
-    },
-    "dpo": {
-        "chosen": ("preferred_output", "chosen_response", "chosen_messages"),
-        "rejected": ("non_preferred_output", "rejected_response", "rejected_messages"),
-        "prompt": ("question", "query", "problem", "input", *_CONVERSATIONS, "messages"),
-    },
-    "classify": {
-        "text": ("sentence", "content", "review", "utterance"),
-        "label": ("labels", "category", "class", "intent", "sentiment", "target"),
-    },
-}
-# Vaguer names, for a file that has no other for the role.
-_LAST_RESORTS: dict[Role, tuple[str, ...]] = {
-    "prompt": ("input_text", "message_1", "article", "context"),
-    "completion": (
-        *("output_text", "message_2", "summary", "generation", "revision"),
-        *("target", "targets"),
-    ),
-}
-_QUESTION_NAMES = ("prompt", "instruction", "question", "query", "source", "input", "text")
-_ANSWER_NAMES = ("completion", *_SYNONYMS["sft"]["completion"], "target")
-_KNOWN = {
-    *get_args(Role),
-    "system_prompt",
-    *(word for roles in _SYNONYMS.values() for words in roles.values() for word in words),
-}
+# The names under which each role is looked for, best first.
+Synonyms = dict[Role, tuple[str, ...]]
+# The columns that `data.columns` does not name, by their normalized names.
+Free = Mapping[str, str]
+Named = Mapping[Role, str]
+
+CONVERSATIONS = ("conversations", "conversation", "contents")
+COMPLETIONS = ("output", "answer", "response", "reply", "solution")
+ANSWERS = ("completion", *COMPLETIONS, "target")
 
 
-def spelling(column: str) -> str:
-    """A header without its case, and without the spaces that cannot be seen."""
-    return "_".join(re.sub("[\ufeff\u200b]", "", column).casefold().split())
+class TaskSchema(abc.ABC):
+    """A task's columns, and how they become a row. Each task has one, in `tasks/NAME.py`."""
+
+    # Each set of roles that makes a row, best first.
+    shapes: ClassVar[Sequence[tuple[Role, ...]]]
+    # Those in words, for "For TASK, name ...".
+    advice: ClassVar[str]
+    # Other names under which a role is taken, where nothing else could be meant.
+    synonyms: ClassVar[Synonyms] = {}
+    # What a row may have besides. By default, what any conversation may.
+    optional: ClassVar[Synonyms] = {
+        "system": ("system", "system_prompt", "system_instruction", "systeminstruction"),
+        "input": ("input",),
+        "context": ("context", "article"),
+        "history": ("history",),
+        "tools": ("tools", "functions", "toolconfig", "tool_config"),
+        "chat_template_kwargs": ("chat_template_kwargs",),
+    }
+    takes_answer_marker: ClassVar[bool] = False
+    # For "To learn the ..., pass task=", if `is_suggested_by` says so.
+    learns: ClassVar[str] = "rows"
+
+    @abc.abstractmethod
+    def row(self, cells: Cells) -> Row:
+        """Raises `BadRowError` for a record that makes none."""
+
+    def is_suggested_by(self, unused: set[str], *, learns_whole_text: bool) -> bool:
+        """Whether the columns that sft does not use were probably made for this task."""
+        return False
+
+    def candidates(self, free: Free, named: Named) -> list[Free]:
+        """Each way to take columns for roles, best first."""
+        return [with_synonyms(free, named, self.synonyms)]
+
+    def required(self, free: Free, named: Named) -> dict[Role, str]:
+        """Empty if the columns make no shape."""
+        for known, roles in itertools.product(self.candidates(free, named), self.shapes):
+            columns = {role: known[role] for role in roles if role in known} | dict(named)
+            # Text beside an answer is more likely a question than something to learn by itself.
+            doubtful = roles == ("text",) and "text" not in named and answer_columns(free)
+            if columns.keys() == set(roles) and not doubtful:
+                return columns
+        return {}
+
+    def explain(self, task: TaskName, free: Free) -> tuple[str, str]:
+        """What is wrong with a file whose columns make no shape, and the remedy."""
+        known = with_synonyms(free, {}, self.synonyms)
+        flags = (f"--data.columns.{role} {known.get(role, 'COLUMN')}" for role in self.shapes[0])
+        hint = "\n  For rows with one answer each, the task is sft." * bool(answer_columns(free))
+        return f"lacks a column that {task} needs", f"Name the columns: {' '.join(flags)}{hint}"
 
 
-def likelier_task(unused: Iterable[str], *, learns_whole_text: bool) -> TaskName | None:
-    """What the columns that sft does not use were probably made for."""
-    words = set(map(spelling, unused))
-    if {"chosen", "rejected"} <= words or words.intersection(_SYNONYMS["dpo"]["rejected"]):
-        return "dpo"
-    has_label = words & {"label", *_SYNONYMS["classify"]["label"]}
-    return "classify" if has_label and learns_whole_text else None
+@functools.cache
+def schema_of(task: str) -> TaskSchema:
+    schema: TaskSchema = importlib.import_module(f"{__package__}.tasks.{task}").Schema()
+    return schema
 
 
-def count_known(cells: Iterable[str], named: Mapping[Role, str]) -> int:
+def answer_columns(free: Free) -> list[str]:
+    return [free[word] for word in ANSWERS if word in free]
+
+
+def count_known(cells: Iterable[str], named: Named) -> int:
     """How many of these could name a column that we read."""
-    return len({*_KNOWN, *map(spelling, named.values())}.intersection(map(spelling, cells)))
+    return len({*_known(), *map(normalized, named.values())}.intersection(map(normalized, cells)))
 
 
-@dataclass(frozen=True)
-class Columns:
-    """The column of each role that makes a row, and those in which each other role may be."""
-
-    required: dict[Role, str]
-    optional: dict[Role, list[str]]
-
-
-def match_columns(
-    name: str, found: list[str], named: Mapping[Role, str], task: TaskName
-) -> Columns:
+def match_columns(name: str, found: list[str], named: Named, task: TaskName) -> Columns:
     """An optional role that is named as "" is not read."""
-    listing = f"  Found: {', '.join(found)[:500]}"
-    may_have = _OPTIONAL[task]
+    schema, listing = schema_of(task), f"  Found: {', '.join(found)[:500]}"
+    may_have = schema.optional
     named = {
-        role: column
-        if role in may_have and not column
-        else _as_found(name, role, column, found, listing)
+        role: _as_found(name, role, column, found, listing)
+        if column or role not in may_have
+        else ""
         for role, column in named.items()
     }
     free: dict[str, str] = {}
     for column in (column for column in found if column not in named.values()):
-        other = free.setdefault(spelling(column), column)
-        if other != column and spelling(other) in _KNOWN:
+        other = free.setdefault(normalized(column), column)
+        if other != column and normalized(other) in _known():
             raise DataError(f"{name} has both {other!r} and {column!r}.\n  Use one spelling.")
-    needed = {role: column for role, column in named.items() if role not in may_have}
-    required = _required(free, needed, task)
+    required = schema.required(free, {r: c for r, c in named.items() if r not in may_have})
+    if not (required or named):
+        problem, remedy = schema.explain(task, free)
+        raise DataError(f"{name} {problem}.\n{listing}\n  {remedy}")
     is_text = bool(required.keys() & {"text", "segments"})
     if not required or (is_text and any(named.get(role) for role in may_have)):
-        raise _no_shape(name, found, free, named, task, listing)
+        raise DataError(
+            f"data.columns names {', '.join(named)}, which does not make a whole row of {name}.\n"
+            f"{listing}\n  For {task}, name {schema.advice}."
+        )
     left = {word: column for word, column in free.items() if column not in required.values()}
     optional = {
         role: [named[role]] if role in named else [left[word] for word in words if word in left]
@@ -137,89 +123,25 @@ def match_columns(
     return Columns(required, {} if is_text else {r: c for r, c in optional.items() if any(c)})
 
 
-def _required(free: dict[str, str], named: dict[Role, str], task: TaskName) -> dict[Role, str]:
-    """Empty if the columns make no shape."""
-    answers = _answers(free)
-    synonyms = _SYNONYMS[task]
-    if task == "dpo" and free.keys() & {"rejected_response", "rejected_messages"}:
-        # ms-swift adds the rejected answer to a row for sft.
-        chosen = (*synonyms["chosen"], "messages", *_CONVERSATIONS, *_ANSWER_NAMES)
-        synonyms = synonyms | {"chosen": chosen}
-    if task == "dpo" and "instruction" in (*free, *named):
-        synonyms = synonyms | {"prompt": ()}
-    attempts = [free] if task == "sft" else []
-    # With several columns that could be the answer, only the user can say which is.
-    if task != "sft" or len(answers) < 2 or "completion" in named:
-        attempts.append(_with_synonyms(free, named, synonyms))
-        if task == "sft":
-            attempts.append(_with_synonyms(attempts[-1], named, _LAST_RESORTS))
-    for known, roles in itertools.product(attempts, _SHAPES[task]):
-        columns = {role: known[role] for role in roles if role in known} | named
-        # Text beside an answer is more likely a question than something to learn by itself.
-        doubtful = roles == ("text",) and "text" not in named and answers
-        if columns.keys() == set(roles) and not doubtful:
-            return columns
-    return {}
+def with_synonyms(free: Free, named: Named, synonyms: Synonyms) -> Free:
+    known = dict(free)
+    for role, words in synonyms.items():
+        if role not in (*known, *named) and (word := next((w for w in words if w in known), None)):
+            known[role] = known.pop(word)
+    return known
 
 
-def _answers(free: Mapping[str, str]) -> list[str]:
-    return [free[word] for word in _ANSWER_NAMES if word in free]
-
-
-def _no_shape(
-    name: str,
-    found: list[str],
-    free: Mapping[str, str],
-    named: Mapping[Role, str],
-    task: TaskName,
-    listing: str,
-) -> DataError:
-    answers = _answers(free)
-    answer = next(iter(answers), None)
-    if named:
-        return DataError(
-            f"data.columns names {', '.join(named)}, which does not make a whole row of {name}.\n"
-            f"{listing}\n"
-            f"  For {task}, name {_ADVICE[task]}."
-        )
-    if task != "sft":
-        roles = ("prompt", "chosen", "rejected") if task == "dpo" else ("text", "label")
-        known = _with_synonyms(free, named, _SYNONYMS[task])
-        flags = " ".join(f"--data.columns.{role} {known.get(role, 'COLUMN')}" for role in roles)
-        return DataError(
-            f"{name} lacks a column that {task} needs.\n{listing}\n  Name the columns: {flags}"
-            + "\n  For rows with one answer each, the task is sft." * bool(answer)
-        )
-    if _required(dict(free), {}, "dpo"):
-        return DataError(f"{name} holds preference pairs.\n{listing}\n  Pass task='dpo'.")
-    question = next((free[word] for word in _QUESTION_NAMES if word in free), "COLUMN")
-    has = "no known pair of columns for the question and the answer"
-    if len(answers) > 1:
-        has = f"several columns that could be the answer: {', '.join(answers)}"
-    return DataError(
-        f"{name} has {has}.\n{listing}\n"
-        f"  Name the columns: --data.columns.prompt {question} "
-        f"--data.columns.completion {answer or 'COLUMN'}"
-        + ". If the file has no header, add one."
-        * (not count_known(found, named))
-    )
+@functools.cache
+def _known() -> Collection[str]:
+    synonyms = (words for task in TASKS for words in schema_of(task).synonyms.values())
+    return {*get_args(Role), "system_prompt", *itertools.chain(*synonyms)}
 
 
 def _as_found(name: str, role: Role, column: str, found: list[str], listing: str) -> str:
-    alike = [other for other in found if spelling(other) == spelling(column)]
+    alike = [other for other in found if normalized(other) == normalized(column)]
     if column not in found and len(alike) != 1:
         raise DataError(
             f"data.columns.{role} is {column!r}, and {name} has no such column."
             f"{suggestion(column, found)}\n{listing}"
         )
     return column if column in found else alike[0]
-
-
-def _with_synonyms(
-    free: Mapping[str, str], named: Mapping[Role, str], synonyms: Mapping[Role, Sequence[str]]
-) -> dict[str, str]:
-    known = dict(free)
-    for role, words in synonyms.items():
-        if role not in (*known, *named) and (word := next((w for w in words if w in known), None)):
-            known[role] = known.pop(word)
-    return known

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from remotetune.recipes.config.sections import DataConfig, Role
-from remotetune.recipes.data.schemas.cell_values import decoded
-from remotetune.recipes.data.schemas.columns import spelling
+from remotetune.recipes.data.schemas.cell_values import decoded, normalized
 from remotetune.recipes.data.schemas.loss_flags import may_be_verdicts
 
 # An object, or a list that is empty or holds lists or objects, perhaps as JSON text.
@@ -25,7 +24,7 @@ def can_be(
         return settings.template and not (texts and all(map(_SWITCH.fullmatch, texts)))
     if role == "label":
         is_the_answer = list(map(_text, cells)) == list(map(_text, answers))
-        return spelling(name) != "label" or (may_be_verdicts(cells) and not is_the_answer)
+        return normalized(name) != "label" or (may_be_verdicts(cells) and not is_the_answer)
     is_listed = role == "history" and any(isinstance(decoded(cell), list) for cell in cells)
     return not texts or is_listed or any(map(_NESTED.match, texts))
 
