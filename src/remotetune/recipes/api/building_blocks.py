@@ -30,7 +30,7 @@ from remotetune.recipes.planning.inputs import find_adapter
 _origins: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
 # An adapted model keeps its parent's files, since `save_adapter` reads the tokenizer from them.
 _scratches: weakref.WeakKeyDictionary[Any, Scratch] = weakref.WeakKeyDictionary()
-# It also goes on being asked as its parent was.
+# It also keeps its parent's notes, which say how it is prompted.
 _notes: weakref.WeakKeyDictionary[Any, Notes] = weakref.WeakKeyDictionary()
 
 
@@ -54,7 +54,7 @@ def build_mesh(
 def load_model(model: Section, *, engine: EngineChoice = "auto", mesh: Any = None) -> Any:
     """A Flax NNX module with the call of Tunix's models, or a transformers model.
 
-    `model` is a name or that section of the settings, so it may be quantised. A JAX `mesh`
+    `model` is a name or that section of the settings, so it may be quantized. A JAX `mesh`
     chooses that engine, and the weights load straight into their shards.
     """
     config = TuningConfig(model=model, engine=engine)
@@ -89,9 +89,16 @@ def apply_lora(
     seed: int = 0,
     adapter: Location | None = None,
 ) -> Any:
-    """The model with a new adapter, or with `adapter`: from Qwix on JAX, a `PeftModel` on torch.
+    """Add a LoRA adapter to a model. Returns a module from Qwix on JAX, or a `PeftModel`.
 
-    With the same seed, the adapter starts as that of a run on either engine.
+    Args:
+        model: What `load_model` returned.
+        rank: The adapter's rank, 1 or more.
+        alpha: Its scale. The default is twice the rank.
+        dropout: Dropout on its input, on torch only.
+        targets: `all-linear`, or Hugging Face module names.
+        seed: With the same seed, the adapter starts as that of a run on either engine.
+        adapter: An adapter to continue from. It sets the rank, alpha and targets.
     """
     lora = {"rank": rank, "alpha": alpha, "dropout": dropout, "targets": targets}
     config = TuningConfig(lora=lora, seed=seed)
@@ -101,12 +108,8 @@ def apply_lora(
     source = find_adapter(adapter, scratch) if adapter else None
     parent = Adapter.load(source) if source else None
 
-    def make(lora_targets: LoraTargets) -> Adapter:
-        return (
-            parent.fitted_to(lora_targets)
-            if parent
-            else Adapter.new(config.lora, lora_targets, seed)
-        )
+    def make(modules: LoraTargets) -> Adapter:
+        return parent.fitted_to(modules) if parent else Adapter.new(config.lora, modules, seed)
 
     origin = _origin(model)
     if parent:
@@ -114,7 +117,7 @@ def apply_lora(
     adapted = engines.blocks(_engine_of(model)).apply_lora(model, origin, make, config.lora.dropout)
     # An adapter goes on with its own tokens and template, unless the settings name others.
     keeps_own = source and not origin.settings.add_tokens
-    # Marked as named, or the adapter's base would take its place.
+    # MaskedIds as named, or the adapter's base would take its place.
     named = origin.settings.model_copy(update={"name": origin.settings.name, "check_base": False})
     _origins[adapted] = Model.open(named, source) if keeps_own else origin
     _scratches[adapted] = scratch
@@ -123,9 +126,13 @@ def apply_lora(
 
 
 def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Path:
-    """Write what `apply_lora` added as a PEFT adapter, with the tokenizer. Returns the folder.
+    """Write what `apply_lora` added as a PEFT adapter with its tokenizer, and return the folder.
 
-    Of several processes, each has to call this, and the first writes.
+    With several processes, each has to call this, and the first writes.
+
+    Raises:
+        ModelError: `model` is not what `apply_lora` returned.
+        OutputError: `output` is not empty, and `overwrite` is false or it holds no earlier model.
     """
     origin = _origin(model)
     save = engines.blocks(_engine_of(model)).save_adapter

@@ -35,10 +35,20 @@ def evaluate(
     dpo: Mapping[str, Any] | None = None,
     reference: Location | None = None,
 ) -> dict[str, Any]:
-    """`eval_loss` over every row, `eval_rows`, and for dpo and classify `eval_accuracy`.
+    """Score a model on every row of a dataset.
 
-    The task is by default the adapter's, if the columns allow it, and so are the settings. For dpo,
-    the reference is the run's, unless `reference` names an adapter, or is "" for the bare model.
+    Args:
+        model: As in `sample`.
+        data: A path, rows, or the `data` section of the settings.
+        adapter: As in `sample`. Its run's settings are the defaults.
+        engine: As in the settings.
+        device: As in the settings.
+        task: The default is the adapter's, if the columns allow it.
+        dpo: The `dpo` section of the settings.
+        reference: For dpo, the reference's adapter, or `""` for none. The default is the run's.
+
+    Returns:
+        A dictionary with `eval_loss` and `eval_rows`. dpo and classify add `eval_accuracy`.
     """
     config = TuningConfig(
         model=model, data=data, engine=engine, device=device, task=task or "sft", dpo=dpo or {}

@@ -1,4 +1,4 @@
-"""Opens a model, with or without an adapter, to be asked rather than trained."""
+"""Opens a model, with or without an adapter, for inference."""
 
 import os
 from collections.abc import Mapping
@@ -51,13 +51,8 @@ class Inference(Tuned):
         return (self.adapter.labels if self.adapter else ()) or self.model.labels
 
     def load_engine(self) -> Engine:
-        adapter = self.adapter
-        setup = EngineSetup(
-            self.model,
-            lambda lora_targets: adapter and adapter.fitted_to(lora_targets),
-            self.config,
-            self.labels,
-        )
+        make = self.adapter.fitted_to if self.adapter else lambda _: None
+        setup = EngineSetup(self.model, make, self.config, self.labels)
         return engines.load(self.engine, setup)
 
 

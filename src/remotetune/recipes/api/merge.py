@@ -23,9 +23,21 @@ def merge(
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     overwrite: bool = False,
 ) -> Path:
-    """Write a plain Hugging Face model with its tokenizer, and return its folder.
+    """Add an adapter into its model's weights, and return the new model's folder.
 
-    float32 keeps the adapter's logits. The other types halve the size, and round part of it away.
+    The result is a plain Hugging Face model with its tokenizer.
+
+    Args:
+        model: As in `sample`.
+        adapter: As in `sample`.
+        output: The local folder to write.
+        dtype: float32 keeps the adapter's logits. The others halve the size, and round off part
+            of the adapter's change.
+        overwrite: Replace an earlier model in `output`.
+
+    Raises:
+        ModelError: The model is stored quantized, or the adapter does not fit it.
+        OutputError: `output` is not empty and may not be replaced, or cannot be written.
     """
     if dtype not in ("float32", "bfloat16", "float16"):
         raise ConfigError(f"dtype is {dtype!r}.\n  Choose float32, bfloat16 or float16.")

@@ -38,14 +38,21 @@ def predict(
     device: str = "auto",
     max_length: int | None = None,
 ) -> list[Prediction]:
-    """Classify each text, with an adapter from `classify` or with a whole classifier."""
-    config = TuningConfig(
-        model=model,
-        engine=engine,
-        device=device,
-        samples=texts if isinstance(texts, str) else list(texts),
-        data={"max_length": max_length},
-    )
+    """Classify each text, and return the predictions in order.
+
+    Args:
+        model: As in `sample`. With no adapter, it has to be a whole classifier.
+        texts: The texts to classify.
+        adapter: The adapter or the output of a `classify` run.
+        engine: As in the settings.
+        device: As in the settings.
+        max_length: Tokens kept of each text. The default is the run's.
+
+    Raises:
+        ModelError: Neither the model nor the adapter has labels.
+    """
+    texts, data = texts if isinstance(texts, str) else list(texts), {"max_length": max_length}
+    config = TuningConfig(model=model, data=data, samples=texts, engine=engine, device=device)
     inference = Inference.open(config, adapter)
     config = inference.config
     if not (labels := inference.labels):

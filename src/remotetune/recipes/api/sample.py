@@ -33,10 +33,26 @@ def sample(
     top_k: int | None = None,
     seed: int = 0,
 ) -> list[str]:
-    """Answer each prompt, or without `template` continue it. A temperature of 0 is greedy.
+    """Generate an answer to each prompt, and return the answers in order.
 
-    The system prompt, the template and its arguments are by default those of the adapter's run.
-    `text` is the answer alone, and `raw` has its reasoning and special tokens too.
+    Args:
+        model: A name, a folder or the `model` section of the settings. `{}` is the adapter's own.
+        prompts: The user's messages.
+        adapter: An adapter or a run's output: a folder, Hub name, URL or `.tar.gz`.
+        engine: As in the settings.
+        device: As in the settings.
+        system: The system prompt. The default is the run's, and `""` is none.
+        template: False continues each prompt with no chat template. The default is the run's.
+        chat_template_kwargs: The template's arguments, over those of the run.
+        returns: `text` is the answer alone. `raw` keeps its reasoning and special tokens.
+        max_new_tokens: The longest answer.
+        temperature: 0 is greedy.
+        top_p: Draw from the likeliest tokens that together have this probability.
+        top_k: Draw from this many of the likeliest tokens.
+        seed: The same seed gives the same answers on the same engine.
+
+    Raises:
+        ModelError: The model or the adapter cannot be loaded, or is a classifier.
     """
     if returns not in ("text", "raw"):
         raise ConfigError(f"returns is {returns!r}.\n  Choose text or raw.")
@@ -63,9 +79,8 @@ def sample(
         form = "text" if template is False else "chat"
     system = (inference.notes.prompt_system or data.system) if system is None else system
     asked = generation.given(config.samples or (), encoder, generation.Asking(form, system, {}))
-    heat = float(temperature) if temperature > _GREEDY else 0.0
-    sampling = Sampling(max_new_tokens, encoder.end_tokens, heat, top_p, top_k, seed)
+    temperature = float(temperature) if temperature > _GREEDY else 0.0
+    sampling = Sampling(max_new_tokens, encoder.end_tokens, temperature, top_p, top_k, seed)
     with explaining_memory_errors():
-        return generation.answers(
-            inference.load_engine(), encoder, asked, sampling, raw=returns == "raw"
-        )
+        loaded = inference.load_engine()
+        return generation.answers(loaded, encoder, asked, sampling, raw=returns == "raw")

@@ -18,7 +18,7 @@ from remotetune.env_vars import user_env_vars
 from remotetune.errors import ConfigError
 from remotetune.recipes.config import example
 from remotetune.recipes.config.sections import TaskName
-from remotetune.recipes.config.tuning_config import TuningConfig, setting_fields, written_out
+from remotetune.recipes.config.tuning_config import TuningConfig, expand_shorthand, setting_fields
 from remotetune.recipes.messages.notices import notice
 
 ConfigSource = TuningConfig | str | os.PathLike[str] | None
@@ -73,15 +73,13 @@ def nested(name: str, value: Any) -> Layer:
 
 
 def from_text(pairs: Iterable[tuple[str, str]]) -> Layer:
-    """Settings from dotted names and text, as flags and variables give them."""
+    """Settings from dotted names and text, as flags and environment variables give them."""
     fields = setting_fields()
     layers = []
     for name, text in pairs:
         value: Any = text
         kind = fields[name].annotation if name in fields else None
-        is_collection = any(
-            get_origin(option) in (tuple, dict) for option in (kind, *get_args(kind))
-        )
+        is_collection = any(get_origin(one) in (tuple, dict) for one in (kind, *get_args(kind)))
         is_section = name in TuningConfig.model_fields and name not in fields
         if text == "null":
             value = None
@@ -106,7 +104,7 @@ def _layer(values: Mapping[str, Any] | pydantic.BaseModel) -> Layer:
     for name, value in values.items():
         if isinstance(value, pydantic.BaseModel):
             value = value.model_dump(exclude_unset=True)
-        layer[str(name)] = written_out(name, value)
+        layer[str(name)] = expand_shorthand(name, value)
     return layer
 
 
@@ -124,21 +122,18 @@ def merged(layers: Iterable[Layer]) -> Layer:
 def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> Layer:
     result = dict(below)
     for key, value in above.items():
-        both_tables = isinstance(value, Mapping) and isinstance(below.get(key), Mapping)
-        result[key] = _overlay(below[key], value) if both_tables else value
+        are_sections = isinstance(value, Mapping) and isinstance(below.get(key), Mapping)
+        result[key] = _overlay(below[key], value) if are_sections else value
     return result
 
 
 def _from_environment() -> Layer:
     pairs = []
-    for variable, text in sorted(user_env_vars().items()):
-        section, is_nested, key = variable.removeprefix(_PREFIX).partition("__")
-        # Other variables share the prefix, but only a setting has two underscores.
-        if (
-            variable.startswith(_PREFIX)
-            and text
-            and (is_nested or section.lower() in TuningConfig.model_fields)
-        ):
+    for name, text in sorted(user_env_vars().items()):
+        section, is_nested, key = name.removeprefix(_PREFIX).partition("__")
+        # Other environment variables share the prefix, but only a setting has two underscores.
+        is_setting = is_nested or section.lower() in TuningConfig.model_fields
+        if name.startswith(_PREFIX) and text and is_setting:
             key = key if section == "ENV" else key.lower().replace("__", ".")
             pairs.append((f"{section.lower()}.{key}".rstrip("."), text))
     return from_text(pairs)
@@ -167,9 +162,8 @@ def _from_file(source: str | os.PathLike[str] | None) -> Layer:
             section |= {key: _beside(section[key], path.parent) for key in keys if key in section}
             if isinstance(section.get("mix"), list):
                 section["mix"] = [_beside(source, path.parent) for source in section["mix"]]
-    if isinstance(listed := layer.get("requirements"), str) and os.path.isfile(
-        path.parent / listed
-    ):
+    listed = layer.get("requirements")
+    if isinstance(listed, str) and os.path.isfile(path.parent / listed):
         layer["requirements"] = str(path.parent / listed)
     return layer
 
@@ -205,7 +199,7 @@ def _parse(path: Path) -> Mapping[str, Any]:
         raise ConfigError(f"{path} is not UTF-8 text.\n  Save it as UTF-8.") from None
     except (ValueError, yaml.YAMLError) as error:
         raise ConfigError(
-            f"{path} is not valid {path.suffix[1:].upper()}: {error}\n  Mend it there."
+            f"{path} is not valid {path.suffix[1:].upper()}: {error}\n  Fix it there."
         ) from None
     if not isinstance(values, Mapping | None):
         raise ConfigError(f"{path} holds a {type(values).__name__}, not settings.\n{remedy}")

@@ -172,7 +172,7 @@ class ModelConfig(Section):
     )
     adapter: Location | None = Field(
         default=None,
-        description="a PEFT adapter to continue from: a folder, hub name, URL or .tar.gz",
+        description="a PEFT adapter to continue from: a folder, Hub name, URL or .tar.gz",
     )
     check_base: bool = Field(
         default=True, description="refuse an adapter whose base's local weights have changed"
@@ -194,7 +194,7 @@ class MixSource(Section):
 class DataConfig(Section):
     path: Location | None = Field(
         default=None,
-        description="a file, folder, pattern, URL or hub data set; none is the built-in example",
+        description="a file, folder, pattern, URL or Hub dataset; none is the built-in example",
     )
     mix: tuple[Annotated[MixSource, BeforeValidator(_as_source, MixSource | str)], ...] = Field(
         default=(),
@@ -204,7 +204,7 @@ class DataConfig(Section):
         default=None,
         description="other data, or a fraction to hold out; by default a tenth, up to 100 rows",
     )
-    config: Text | None = Field(default=None, description="which of a data set's configs")
+    config: Text | None = Field(default=None, description="which of a dataset's configs")
     split: Text | None = Field(
         default=None, description="train by default; may have a slice, as in train[:1000]"
     )

@@ -31,7 +31,7 @@ from remotetune.recipes.config.sections import (
     separated,
 )
 
-# The key that a bare value stands for: `model="gpt2"` is `model={"name": "gpt2"}`.
+# The key that a bare value is short for: `model="gpt2"` is `model={"name": "gpt2"}`.
 SHORTHANDS = {"model": "name", "data": "path"}
 
 EngineName = Literal["jax", "torch"]
@@ -44,8 +44,8 @@ _Prompts = list[str] | str | None
 _Trackers = list[TrackerName] | str
 
 
-def written_out(name: str, value: object) -> object:
-    """A setting's value, with a shorthand replaced by the section that it stands for."""
+def expand_shorthand(name: str, value: object) -> object:
+    """A setting's value, with a shorthand written out as its section."""
     if name == "data" and not isinstance(value, Section):
         value = _with_rows_as_files(value)
     is_shorthand = name in SHORTHANDS and isinstance(value, str | os.PathLike)
@@ -74,7 +74,7 @@ class RemoteOptions(Section):
     )
     hosts: Count | None = Field(default=None, description="hosts that run the job together")
     capture_env_vars: Names = Field(default=(), description="names or PREFIX_* patterns to pass on")
-    env: dict[str, _Value] = Field(default={}, description="literal variables, as in env.NAME")
+    env: dict[str, _Value] = Field(default={}, description="environment variables, as in env.NAME")
     requirements: Annotated[tuple[str, ...] | str | None, BeforeValidator(path_as_text)] = Field(
         default=None, description="packages beside the engine's: a list or a file"
     )
@@ -89,7 +89,11 @@ class RemoteOptions(Section):
 
 
 class TuningConfig(RemoteOptions):
-    """The settings of a tuning run. Sections may be given as dictionaries."""
+    """The settings of a tuning run. A section may be a dictionary: `train={"steps": 50}`.
+
+    Raises:
+        ConfigError: A setting is unknown, or has a value that cannot work.
+    """
 
     __module__ = "remotetune"
 
@@ -151,7 +155,7 @@ class TuningConfig(RemoteOptions):
         return self
 
     def __init__(self, /, **settings: Any) -> None:
-        settings = {name: written_out(name, value) for name, value in settings.items()}
+        settings = {name: expand_shorthand(name, value) for name, value in settings.items()}
         try:
             super().__init__(**settings)
         except pydantic.ValidationError as error:
@@ -203,7 +207,7 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "not_utf8":
         return f"{key} {problem['msg']}"
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    # A section's whole input would be noise, and a variable's value may be a secret.
+    # A section's whole input would be noise, and an environment variable may be a secret.
     hidden = isinstance(problem["input"], dict) or key.startswith(("env", "capture_env_vars"))
     return f"{key}{': ' * bool(key)}{message}{'' if hidden else ', not ' + repr(problem['input'])}."
 

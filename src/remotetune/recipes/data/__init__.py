@@ -1,1 +1,1 @@
-"""From a file to batches: read, normalise, tokenize, pack. No framework is used here."""
+"""From a file to batches: read, normalize, tokenize, pack. No framework is used here."""

@@ -12,12 +12,12 @@ _LONGEST = 300
 
 @dataclass
 class BadRows:
-    # Of the file or the data set.
+    # Of the file or the dataset.
     name: str
     skips: bool
     count: int = 0
     first: list[str] = field(default_factory=list)
-    remedy: str = "Mend or remove them."
+    remedy: str = "Fix or remove them."
 
     def add(self, problem: str) -> None:
         self.count += 1
@@ -26,7 +26,7 @@ class BadRows:
         if self.count == _MOST_COUNTED and not self.skips:
             raise self._refusal(f"at least {self.count:,} bad rows")
 
-    def settle(self, total: int) -> list[str]:
+    def finish(self, total: int) -> list[str]:
         """Refuses, or gives the notice that rows are skipped."""
         if not self.count:
             return []

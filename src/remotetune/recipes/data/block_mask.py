@@ -1,4 +1,4 @@
-"""Finds the parts of a packed bin's attention that are not masked."""
+"""Finds the parts of a packed microbatch's attention that are not masked."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from remotetune.recipes.data.packing import Indices, Microbatch
 
-# Shorter stretches cost more in calls than they save, and longer ones fall out of the cache.
+# Shorter chunks cost more in calls than they save, and longer ones fall out of the cache.
 _SHORTEST, _LONGEST = 64, 128
 
 

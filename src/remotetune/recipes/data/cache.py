@@ -80,6 +80,6 @@ def _drop_unused(root: Path) -> None:
 
 @functools.cache
 def _code() -> str:
-    """Stands in for a format version: other code never reads what this code has cached."""
+    """Replaces a format version: other code never reads what this code has cached."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

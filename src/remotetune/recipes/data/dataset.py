@@ -1,4 +1,4 @@
-"""A data set's rows on disk, read as they are needed. This is also what a job is sent."""
+"""A dataset's rows on disk, read as they are needed. This is also what a job is sent."""
 
 import dataclasses
 import json
@@ -63,7 +63,7 @@ class RowDataset(Sequence[Row]):
         return cache.mapped(self.folder / _HASHES, np.int64).reshape(-1, 2).T
 
     def chunk_sizes(self, size: int) -> list[int]:
-        """Cuts the rows into stretches of about this many bytes, and gives each one's rows."""
+        """Cuts the rows into chunks of about this many bytes, and gives each one's rows."""
         ends = np.cumsum(np.diff(self._ends)[self.numbers])
         return list(np.unique(ends // size, return_counts=True)[1].tolist())
 

@@ -41,10 +41,9 @@ def as_file(value: Any) -> Any:
 
 def _rows(value: Any) -> Iterator[Any]:
     if hasattr(value, "with_format"):  # datasets
-        for table in value.with_format("arrow").iter(arrow_files.ROWS_AT_ONCE):
-            yield from arrow_files.rows(
-                [table], getattr(value.features, "arrow_schema", table.schema)
-            )
+        for batch in value.with_format("arrow").iter(arrow_files.ROWS_AT_ONCE):
+            schema = getattr(value.features, "arrow_schema", batch.schema)
+            yield from arrow_files.rows([batch], schema)
     elif hasattr(value, "iloc") and hasattr(value, "columns"):  # pandas
         if value.columns.has_duplicates:
             twice = value.columns[value.columns.duplicated()][0]

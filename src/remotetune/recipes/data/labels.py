@@ -47,14 +47,14 @@ def head_settings(labels: Sequence[str]) -> dict[str, Any]:
 
 def check_labels(rows: Iterable[Row], labels: Sequence[str]) -> None:
     known = set(labels)
-    strangers = (row for row in rows if row.label not in known)
-    if first := next(strangers, None):
-        count = 1 + sum(1 for _ in strangers)
+    unknown = (row for row in rows if row.label not in known)
+    if first := next(unknown, None):
+        count = 1 + sum(1 for _ in unknown)
         listing = ", ".join(labels[:_SHOWN]) + ", ..." * (len(labels) > _SHOWN)
         raise DataError(
             f"{first.place} has the label {first.label!r}, and {count:,} "
             f"row(s) in all have one that the classifier lacks.\n  It has: {listing}\n"
-            "  Mend those rows, or train a new classifier on rows with every label."
+            "  Fix those rows, or train a new classifier on rows with every label."
         )
 
 

@@ -24,7 +24,7 @@ from remotetune.recipes.data.schemas.row_schemas import Cells, Columns, Row
 from remotetune.recipes.data.sources import Files, Wanted
 from remotetune.recipes.messages.notices import collected, counting, notice
 
-# The rows that decide a file's shape.
+# The rows that decide a file's columns.
 _SAMPLED = 1000
 _SAMPLED_CHARACTERS = 2**24
 _FOR_READING = {
@@ -46,12 +46,12 @@ def load_dataset(
             reader = _Reader(found, settings, task)
             with contextlib.closing(Writer(folder)) as writer:
                 reader.copy(wanted.bounds, writer)
-                writer.describe(reader.facts(digest, hashlib.sha256(key.encode()).hexdigest()))
+                writer.describe(reader.facts(digest, joined_digest([key])))
 
-        table = RowDataset(cache.entry("rows", key, fill))
-    for note in table.facts.notes:
+        dataset = RowDataset(cache.entry("rows", key, fill))
+    for note in dataset.facts.notes:
         notice(note)
-    return table
+    return dataset
 
 
 def fitting_task(settings: DataConfig, tasks: Sequence[TaskName]) -> TaskName:
@@ -86,7 +86,7 @@ class _Reader:
         self._found, self._settings, self._task = found, settings, task
         self._problems = BadRows(found.name, settings.skip_bad_rows)
         self._notes: dict[str, None] = {}
-        self._shapes: list[_Shape] = []
+        self._schemas: list[_FileSchema] = []
         self._weights = {1.0}
 
     def copy(self, bounds: tuple[str | None, str | None], writer: Writer) -> None:
@@ -95,16 +95,16 @@ class _Reader:
         start, stop = (_index(bound, total) for bound in bounds)
         records = itertools.islice(self._records(), start, stop)
         bad_answers = 0
-        for shape, record in counting(records, f"Reading {self._found.name}", "rows"):
+        for schema, record in counting(records, f"Reading {self._found.name}", "rows"):
             try:
-                if row := shape.row(record):
+                if row := schema.row(record):
                     if row.weights != self._weights:
                         raise unequal(row.weights | self._weights)
                     writer.add(row)
                 else:
                     bad_answers += 1
             except BadRowError as error:
-                within = f"{shape.name}, " * (shape.name != self._found.name)
+                within = f"{schema.name}, " * (schema.name != self._found.name)
                 self._problems.add(f"{within}{record.place}: {error}")
         total = writer.count + self._problems.count
         if bad_answers and not total:
@@ -119,32 +119,32 @@ class _Reader:
             )
         if not total:
             raise DataError(f"{self._found.name} has no rows.\n  Check the file and data.split.")
-        self._notes |= dict.fromkeys(self._problems.settle(total))
+        self._notes |= dict.fromkeys(self._problems.finish(total))
 
     def facts(self, digest: str, key: str) -> Facts:
-        unused = list(dict.fromkeys(name for shape in self._shapes for name in shape.unused))
-        found = self._shapes[0].columns
+        unused = list(dict.fromkeys(name for schema in self._schemas for name in schema.unused))
+        found = self._schemas[0].columns
         columns = {str(role): name for role, name in found.required.items()}
         columns |= {role: " or ".join(names) for role, names in found.optional.items()}
-        task = next(filter(None, (shape.likelier_task for shape in self._shapes)), None)
+        task = next(filter(None, (schema.likelier_task for schema in self._schemas)), None)
         skipped, notes = self._problems.count, list(self._notes)
         return Facts(self._found.name, digest, key, columns, unused, task, skipped, notes)
 
-    def _records(self) -> Iterator[tuple["_Shape", Record]]:
+    def _records(self) -> Iterator[tuple["_FileSchema", Record]]:
         for name, path in self._found.paths.items():
             records = _read(File(path, name, self._settings, self._note))
             first = _sample(records)
-            shape = _Shape(name, first, self._settings, self._task, self._note)
-            if not self._shapes:
-                self._weights = {shape.usual_weight(first)}
-            self._shapes += [shape] * bool(first)
-            yield from ((shape, record) for record in itertools.chain(first, records))
+            schema = _FileSchema(name, first, self._settings, self._task, self._note)
+            if not self._schemas:
+                self._weights = {schema.usual_weight(first)}
+            self._schemas += [schema] * bool(first)
+            yield from ((schema, record) for record in itertools.chain(first, records))
 
     def _note(self, note: str) -> None:
         self._notes[note] = None
 
 
-class _Shape:
+class _FileSchema:
     """How the records of one file become rows."""
 
     def __init__(
@@ -156,21 +156,21 @@ class _Shape:
         note: Callable[[str], None],
     ) -> None:
         self.name, self._settings, self._task = name, settings, task
-        self._schema, self._seen = schema_of(task), dict.fromkeys(_columns(first))
-        self._passed_over: set[str] = set()
+        self._task_schema, self._seen = schema_of(task), dict.fromkeys(_columns(first))
+        self._ignored: set[str] = set()
         self.columns = self._match() if self._seen else Columns({}, {})
         answer = self.columns.required.get("completion", self.columns.required.get("output", ""))
-        self._passed_over = {
+        self._ignored = {
             name
             for role, names in self.columns.optional.items()
             for name in names
             if role not in settings.columns
             and not can_be(role, name, _cells(first, name), _cells(first, answer), settings)
         }
-        if self._passed_over:
+        if self._ignored:
             self.columns = self._match()
         text = self.columns.required.get("text")
-        seeks_marker = self._schema.takes_answer_marker and settings.answer_marker is None
+        seeks_marker = self._task_schema.takes_answer_marker and settings.answer_marker is None
         if seeks_marker and text and (marker := find_marker(_cells(first, text))):
             self._settings = settings.model_copy(update={"answer_marker": marker})
             note(
@@ -197,11 +197,11 @@ class _Shape:
         """None for an answer that is labelled as bad."""
         if record.problem or not isinstance(record.values, dict):
             kind = type(record.values).__name__
-            raise BadRowError(record.problem or f"a {kind}, not a table of columns")
+            raise BadRowError(record.problem or f"a {kind}, not an object")
         if not record.values.keys() <= self._seen.keys():
             self._widen(list(record.values))
         if not self.columns.required:
-            raise BadRowError("a table with no columns")
+            raise BadRowError("an object with no columns")
         for name, fault in (record.faults or {}).items():
             if name and name not in self.unused:
                 raise BadRowError(f"{name!r} {fault}")
@@ -217,7 +217,7 @@ class _Shape:
                 )
             return None
         place = f"{self.name}, {record.place}"
-        return self._schema.row(Cells(place, record.values, self.columns, self._settings))
+        return self._task_schema.row(Cells(place, record.values, self.columns, self._settings))
 
     def usual_weight(self, records: Sequence[Record]) -> float:
         """1, unless all these have another, which then changes nothing."""
@@ -240,14 +240,14 @@ class _Shape:
         raise BadRowError(f"it has other columns than the rows before it: {', '.join(names)}")
 
     def _match(self) -> Columns:
-        found = [name for name in self._seen if name not in self._passed_over]
+        found = [name for name in self._seen if name not in self._ignored]
         named, marker = self._settings.columns, self._settings.answer_marker
-        if marker and self._schema.takes_answer_marker and not named:
+        if marker and self._task_schema.takes_answer_marker and not named:
             # Such a file often keeps the columns that its text was made from.
             text = next((name for name in found if normalized(name) == "text"), None)
             named = {"text": text} if text else {}
         columns = match_columns(self.name, found, named, self._task)
-        if marker and not (self._schema.takes_answer_marker and "text" in columns.required):
+        if marker and not (self._task_schema.takes_answer_marker and "text" in columns.required):
             raise DataError(
                 f"data.answer_marker is for sft on a text column, and {self.name} is read by "
                 f"{', '.join(columns.required.values())}.\n"
@@ -271,8 +271,8 @@ def _sample(records: Iterator[Record]) -> list[Record]:
 
 
 def _columns(records: Sequence[Record]) -> list[str]:
-    tables = (record.values for record in records if isinstance(record.values, dict))
-    return list(dict.fromkeys(name for table in tables for name in table))
+    objects = (record.values for record in records if isinstance(record.values, dict))
+    return list(dict.fromkeys(name for one in objects for name in one))
 
 
 def _cells(records: Sequence[Record], name: str) -> list[object]:
@@ -287,6 +287,10 @@ def _index(bound: str | None, total: int) -> int | None:
     return max(0, total + index) if bound.startswith("-") else index
 
 
+def joined_digest(digests: Sequence[str]) -> str:
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
 def _digest(found: Files) -> str:
     digests = []
     for path in found.paths.values():
@@ -297,6 +301,4 @@ def _digest(found: Files) -> str:
             raise DataError(
                 f"Cannot read {path}: {error.strerror}.\n  Check that it is there and readable."
             ) from None
-    return (
-        digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-    )
+    return digests[0] if len(digests) == 1 else joined_digest(digests)

@@ -1,7 +1,7 @@
-"""Several sources as one table, and an epoch in which each has its share of the rows."""
+"""Several sources as one dataset, and an epoch in which each has its share of the rows."""
 
 import contextlib
-import hashlib
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from remotetune.errors import DataError
 from remotetune.recipes.config.sections import DataConfig, MixSource, TaskName
 from remotetune.recipes.data import cache
 from remotetune.recipes.data.dataset import Facts, RowDataset, Writer
-from remotetune.recipes.data.loading import load_dataset
+from remotetune.recipes.data.loading import joined_digest, load_dataset
 from remotetune.recipes.data.sources import Wanted
 from remotetune.recipes.messages.notices import notice
 
@@ -22,30 +22,29 @@ def load_sources(
     sources: Sequence[DataConfig], task: TaskName, usual: Sequence[str] = ("train",)
 ) -> RowDataset:
     """Their rows, one source after another. `usual` are the splits to take if none is named."""
-    tables = [
+    datasets = [
         load_dataset(str(one.path), one, task, Wanted(one.config, one.split, usual))
         for one in sources
     ]
-    if len(tables) == 1:
-        return tables[0]
-    parts = [table.facts for table in tables]
-    key = _joined([part.key for part in parts])
+    if len(datasets) == 1:
+        return datasets[0]
+    parts = [one.facts for one in datasets]
+    key = joined_digest([part.key for part in parts])
 
     def fill(folder: Path) -> None:
         with contextlib.closing(Writer(folder)) as writer:
-            for table in tables:
-                for row in table:
-                    writer.add(row)
+            for row in itertools.chain(*datasets):
+                writer.add(row)
             unused = dict.fromkeys(name for part in parts for name in part.unused_columns)
             facts = Facts(
                 name=" + ".join(part.name for part in parts),
-                digest=_joined([part.digest for part in parts]),
+                digest=joined_digest([part.digest for part in parts]),
                 key=key,
                 columns=parts[0].columns,
                 unused_columns=list(unused),
                 likelier_task=next(filter(None, (part.likelier_task for part in parts)), None),
                 skipped=sum(part.skipped for part in parts),
-                sources=[(table.facts.name, len(table)) for table in tables],
+                sources=[(one.facts.name, len(one)) for one in datasets],
             )
             writer.describe(facts)
 
@@ -85,7 +84,3 @@ def weighted(
     # Spread evenly, so that the shares hold without shuffling too.
     places = np.concatenate([(np.arange(len(some)) + 0.5) / len(some) for some in taken])
     return rows.subset(np.concatenate(taken)[np.argsort(places, kind="stable")])
-
-
-def _joined(digests: Sequence[str]) -> str:
-    return hashlib.sha256("".join(digests).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Lays a step's rows out in bins, as a prefix tree, end to end, or padded.
+"""Packs a step's rows into microbatches: as a prefix tree, end to end, or padded.
 
 Rows share prefixes: the template, the system prompt, few-shot examples. In a tree each shared
 token is computed once. The tree is laid out depth first, so the tokens that may attend to token
@@ -22,16 +22,16 @@ Indices = npt.NDArray[np.int32]
 class Microbatch:
     """The input of one forward pass."""
 
-    # All three are [lines, length]. A packed bin has one line.
+    # All three are [lines, length]. A packed microbatch has one line.
     tokens: Indices
     positions: Indices
     subtree_end: Indices
     # For each label: the node that predicts it (an index into the flattened tokens), the token to
-    # predict, and its run, counted over all the examples. A shared node has a label for each run.
+    # predict, and its sequence, counted over all the examples. A shared node has several labels.
     nodes: Indices
     targets: Indices
     sequence_ids: Indices
-    # Each line's length before its padding, or None if the bin is packed.
+    # Each line's length before its padding, or None if the microbatch is packed.
     lengths: Indices | None = None
 
 
@@ -46,6 +46,12 @@ class _Sequence:
         return self.tokens.ids[:-1]
 
 
+# Sequences that stay in one microbatch.
+_Group = list[_Sequence]
+# Each sequence, with how many tokens it shares with the one before.
+_Linked = list[tuple[_Sequence, int]]
+
+
 def pack(
     examples: Sequence[Example],
     packing: Packing,
@@ -54,14 +60,12 @@ def pack(
     paired: bool = False,
     share: slice = slice(None),
 ) -> Iterator[Microbatch]:
-    """Bins of at most `micro_batch_tokens`, for the examples in `share`. A longer row gets its own.
+    """Microbatches for the examples in `share`. A row past `micro_batch_tokens` gets its own.
 
-    With `paired`, an example's runs stay in one bin, since its loss needs them all.
+    With `paired`, an example's sequences stay in one microbatch, since its loss needs them all.
     """
     numbers = itertools.count()
-    groups = [[_Sequence(next(numbers), seq) for seq in example.sequences] for example in examples][
-        share
-    ]
+    groups = [[_Sequence(next(numbers), seq) for seq in one.sequences] for one in examples][share]
     if not paired:
         groups = [[seq] for group in groups for seq in group]
     if packing == "none":
@@ -83,39 +87,34 @@ def padded_length(length: int, *, on_cpu: bool) -> int:
     return -(-length // 64) * 64 if on_cpu and length <= 512 else rounded(length)
 
 
-def _packed(
-    groups: list[list[_Sequence]], micro_batch_tokens: int, *, merge: bool
-) -> Iterator[Microbatch]:
-    def following(
-        last: _Sequence | None, group: list[_Sequence]
-    ) -> tuple[list[tuple[_Sequence, int]], int]:
-        """Each run with what it shares with the one before, and the tokens that they add."""
+def _packed(groups: list[_Group], micro_batch_tokens: int, *, merge: bool) -> Iterator[Microbatch]:
+    def following(last: _Sequence | None, group: _Group) -> tuple[_Linked, int]:
+        """The group after `last`, and how many tokens it adds."""
         linked = [
             (seq, shared_length(before.inputs, seq.inputs) if merge and before else 0)
             for before, seq in zip([last, *group], group, strict=False)
         ]
         return linked, sum(len(seq.inputs) - shared for seq, shared in linked)
 
-    members: list[tuple[_Sequence, int]] = []
+    held: _Linked = []
     size = 0
     for group in groups:
-        linked, added = following(members[-1][0] if members else None, group)
-        if members and size + added > micro_batch_tokens:
-            yield _tree(members, size)
-            members, size = [], 0
+        linked, added = following(held[-1][0] if held else None, group)
+        if held and size + added > micro_batch_tokens:
+            yield _tree(held, size)
+            held, size = [], 0
             linked, added = following(None, group)
-        members += linked
+        held += linked
         size += added
-    if members:
-        yield _tree(members, size)
+    if held:
+        yield _tree(held, size)
 
 
-def _tree(members: list[tuple[_Sequence, int]], size: int) -> Microbatch:
-    """Each run comes with the number of tokens that it shares with the one before."""
+def _tree(held: _Linked, size: int) -> Microbatch:
     tokens, positions, subtree_end = np.zeros((3, 1, size), np.int32)
     paths = []
     path, used = np.zeros(0, np.int32), 0
-    for seq, shared in members:
+    for seq, shared in held:
         fresh = np.arange(used, used + len(seq.inputs) - shared, dtype=np.int32)
         used += len(fresh)
         tokens[0, fresh] = seq.inputs[shared:]
@@ -123,29 +122,29 @@ def _tree(members: list[tuple[_Sequence, int]], size: int) -> Microbatch:
         path = np.concatenate([path[:shared], fresh])
         subtree_end[0, path] = used
         paths.append(path)
-    return Microbatch(tokens, positions, subtree_end, *_labels([seq for seq, _ in members], paths))
+    return Microbatch(tokens, positions, subtree_end, *_labels([seq for seq, _ in held], paths))
 
 
-def _width(group: list[_Sequence]) -> int:
+def _width(group: _Group) -> int:
     return max(len(seq.inputs) for seq in group)
 
 
-def _padded(groups: list[list[_Sequence]], micro_batch_tokens: int) -> Iterator[Microbatch]:
+def _padded(groups: list[_Group], micro_batch_tokens: int) -> Iterator[Microbatch]:
     start = 0
     while start < len(groups):
         width = _width(groups[start])
         taken = groups[start : start + max(1, micro_batch_tokens // (width * len(groups[start])))]
         start += len(taken)
-        members = [seq for group in taken for seq in group]
-        lengths = np.array([len(seq.inputs) for seq in members], np.int32)
-        tokens = np.zeros((len(members), width), np.int32)
-        for line, seq in enumerate(members):
+        held = [seq for group in taken for seq in group]
+        lengths = np.array([len(seq.inputs) for seq in held], np.int32)
+        tokens = np.zeros((len(held), width), np.int32)
+        for line, seq in enumerate(held):
             tokens[line, : lengths[line]] = seq.inputs
-        positions = np.tile(np.arange(width, dtype=np.int32), (len(members), 1))
+        positions = np.tile(np.arange(width, dtype=np.int32), (len(held), 1))
         # Padding attends to itself alone.
         subtree_end = np.maximum(lengths[:, None], positions + 1)
         paths = [line * width + positions[line, :length] for line, length in enumerate(lengths)]
-        yield Microbatch(tokens, positions, subtree_end, *_labels(members, paths), lengths)
+        yield Microbatch(tokens, positions, subtree_end, *_labels(held, paths), lengths)
 
 
 def _labels(sequences: list[_Sequence], paths: list[Indices]) -> tuple[Indices, Indices, Indices]:

@@ -1,4 +1,4 @@
-"""Finds the files that a data setting names: here, at a URL, or on the Hugging Face Hub."""
+"""Finds the files that a datasetting names: here, at a URL, or on the Hugging Face Hub."""
 
 import contextlib
 import glob
@@ -82,7 +82,7 @@ def _here(source: str, wanted: Wanted) -> Files:
     beside = os.listdir(path.parent) if os.access(path.parent / ".", os.R_OK) else []
     raise DataError(
         f"{path} does not exist.{suggestion(path.name, beside)}\n"
-        "  Give a file, a folder, a pattern, a URL, or a hub data set as owner/name. "
+        "  Give a file, a folder, a pattern, a URL, or a Hub dataset as owner/name. "
         f"For a path that only the job's host has, write {ON_HOST}{source}"
     )
 
@@ -128,7 +128,7 @@ def _on_hub(source: str, wanted: Wanted) -> Files:
             yield
         except Exception as error:  # The client passes on those of its transport.
             raise DataError(
-                f"{name} is not a file or folder here, and cannot be fetched as a data set from "
+                f"{name} is not a file or folder here, and cannot be fetched as a dataset from "
                 f"the Hugging Face Hub: {first_line(error)}\n"
                 "  Check the name and the connection. For a gated or private one, set HF_TOKEN."
             ) from None
@@ -155,7 +155,7 @@ def _listed(name: str, names: list[str], fetch: Callable[[str], Path], wanted: W
         raise DataError(f"No data file matches {name}.\n  Check the pattern.")
     if wanted.split_name not in (None, "train"):
         raise DataError(
-            f"The split {wanted.split!r} is asked for, and {name} is not a folder or a data set.\n"
+            f"The split {wanted.split!r} is asked for, and {name} is not a folder or a dataset.\n"
             "  Leave the split out. A file of eval rows goes in data.eval."
         )
     return Files(name, {name: fetch(name) for name in in_order(names)})

@@ -1,4 +1,4 @@
-"""Chooses the files of one config and split, from a folder's or a hub data set's listing."""
+"""Chooses the files of one config and split, from a folder's or a Hub dataset's listing."""
 
 import json
 import re
@@ -23,10 +23,10 @@ _SPLITS = {word: split for split, words in _SPLIT_WORDS.items() for word in word
 _NOT_DATA = re.compile(
     r"(^|/)(\.|~\$|__MACOSX/|(readme|licen[cs]e|requirements)\.txt$|dataset_infos?\.json$)", re.I
 )
-_PAPERWORK = re.compile(
+_DOCUMENTS = re.compile(
     r"(^|/)(readme|licen[cs]e|copying|notice|changelog|citation|requirements)(\b|_)[^/]*$", re.I
 )
-# As the hub names the files of any split.
+# As the Hub names the files of any split.
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 _FILLERS = {"data", "dataset", "set", "split", "part", "shard", "of", "v"}
 _CARD, _SAVED_SPLITS, _SAVED_STATE = "README.md", "dataset_dict.json", "state.json"
@@ -51,7 +51,7 @@ class Listing:
     # Below the top, with slashes.
     files: Collection[str]
     fetch: Callable[[str], Path]
-    # There the hub's rules say what is data. A user's own folder may follow none.
+    # There the Hub's rules say what is data. A user's own folder may follow none.
     is_on_hub: bool = False
 
     def choose(self, config: str | None, split: str | None, usual: Sequence[str]) -> list[str]:
@@ -113,12 +113,9 @@ class Listing:
         defaults = [name for name, one in configs.items() if one.get("default")]
         default = list(configs) if len(configs) == 1 else [*defaults, "default"]
         if (name := config or default[0]) not in configs:
-            has = (
-                f"no config {name!r}.{suggestion(name, configs)}" if config else "several configs."
-            )
-            raise DataError(
-                f"{self.name} has {has}\n  Name one in data.config: {', '.join(list(configs)[:30])}"
-            )
+            hint, listed = suggestion(name, configs), ", ".join(list(configs)[:30])
+            has = f"no config {name!r}.{hint}" if config else "several configs."
+            raise DataError(f"{self.name} has {has}\n  Name one in data.config: {listed}")
         folder, entries = configs[name].get("data_dir"), configs[name].get("data_files")
         if not entries:
             return self._by_name(self._below(folder))
@@ -144,12 +141,12 @@ class Listing:
             raise DataError(
                 f"{self.name} has no config or subfolder {folder!r}.\n  Check data.config."
             )
-        tables = [name for name in names if suffix_of(name) != ".txt"]
-        if tables and keeps_text:
-            return [n for n in names if suffix_of(n) != ".txt" or not _PAPERWORK.search(n)]
-        if tables and len(tables) < len(names):
+        structured = [name for name in names if suffix_of(name) != ".txt"]
+        if structured and keeps_text:
+            return [n for n in names if suffix_of(n) != ".txt" or not _DOCUMENTS.search(n)]
+        if structured and len(structured) < len(names):
             notice(f"The .txt files in {self.name} are not read, since it has other data.")
-        return tables or names
+        return structured or names
 
     def _by_name(self, names: list[str], asked: str | None = None) -> Splits:
         """A split that is `asked` for under a name of its own, such as train_sft, is found too."""
@@ -168,7 +165,7 @@ class Listing:
         try:
             values = parse(self.fetch(name).read_text("utf-8-sig", "replace"))
         except (json.JSONDecodeError, yaml.YAMLError) as error:
-            raise DataError(f"{name} of {self.name} is damaged: {error}\n  Mend it.") from None
+            raise DataError(f"{name} of {self.name} is damaged: {error}\n  Fix it.") from None
         return values if isinstance(values, dict) else {}
 
 

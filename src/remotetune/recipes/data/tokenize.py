@@ -17,11 +17,11 @@ from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.templates.chat_template import Template, Turn, plain_template
 from remotetune.recipes.data.templates.end_tokens import EndTokens
 from remotetune.recipes.data.templates.reasoning import THINK
-from remotetune.recipes.data.templates.special_tokens import MARK, Quoting
+from remotetune.recipes.data.templates.special_tokens import MARK, Escaper
 from remotetune.recipes.data.tokens import Example, Tokens
 
 # Token ids, and whether each is learned.
-Marked = tuple[list[int], list[bool]]
+MaskedIds = tuple[list[int], list[bool]]
 
 # A longer conversation is rendered only as far as its length limit needs.
 _MOST_PREFETCHED_TURNS = 8
@@ -98,14 +98,13 @@ class ChatEncoder:
             self._prepared, self._turns, self._encoded = {}, {}, {}
 
     def example(self, row: Row) -> Example:
-        row, is_quoted = self.prepared(row)
+        row, is_escaped = self.prepared(row)
         sequences = self.sequences(row, most=self.max_length)
         kept = tuple(seq for ids, learned in sequences if (seq := self.cut(ids, learned)))
         truncated = any(len(ids) > self.max_length for ids, _ in sequences)
-        is_marked = row.starts and not row.stops
-        partial = bool(is_marked) and self._leaves_out(row, *sequences[0])
+        partial = bool(row.starts and not row.stops) and self._leaves_out(row, *sequences[0])
         unasked = self.template.reasons_against_prompt(row)
-        return Example(kept, truncated, is_quoted, partial, unasked)
+        return Example(kept, truncated, is_escaped, partial, unasked)
 
     def prepared(self, row: Row) -> tuple[Row, bool]:
         """The row as the template is to get it, and whether it spells a special token.
@@ -118,15 +117,15 @@ class ChatEncoder:
             return self._prepared[id(row)]
         row = self.template.fit(row)
         given = row.messages, row.tools, row.template_kwargs
-        if not self._quoting.is_needed(given):
+        if not self._escaper.is_needed(given):
             return row, False
-        messages, tools, kwargs = self._quoting.quoted(given)
+        messages, tools, kwargs = self._escaper.escaped(given)
         row = dataclasses.replace(row, messages=messages, tools=tools, template_kwargs=kwargs)
         return row, True
 
     def sequences(
         self, row: Row, *, separators: bool = False, most: float = math.inf
-    ) -> list[Marked]:
+    ) -> list[MaskedIds]:
         """Of a prepared row. A conversation ends with the first answer past `most` tokens.
 
         With `separators`, what a template writes after an answer's end token is learned too.
@@ -188,7 +187,7 @@ class ChatEncoder:
     def decode(self, ids: Sequence[int], *, special: bool = True) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=not special))
 
-    def _answers_in(self, row: Row, text: str) -> Marked:
+    def _answers_in(self, row: Row, text: str) -> MaskedIds:
         """Each answer runs from its character to its end token, or else to the next turn.
 
         A marker may be other tokens in context than alone, so it is never looked for as tokens.
@@ -230,9 +229,9 @@ class ChatEncoder:
         rest = self.decode(ids[len(ids) - learned[::-1].index(True) :], special=False)
         return bool(rest.strip()) or max(row.breaks, default=-1) >= row.starts[-1]
 
-    def _conversation(self, row: Row, separators: bool, most: float) -> list[Marked]:
+    def _conversation(self, row: Row, separators: bool, most: float) -> list[MaskedIds]:
         """Each answer after exactly the prompt that the model would be given for it."""
-        sequences: list[Marked] = []
+        sequences: list[MaskedIds] = []
         for prompt, answer, message in self._turns.get(id(row)) or self.template.turns(row):
             start = len(ids := self._ids(prompt))
             written = self._continuation(prompt, ids, answer)
@@ -280,20 +279,18 @@ class ChatEncoder:
     def _turn_ends(self) -> EndTokens:
         tokens = self.tokenizer.added_tokens_decoder.items()
         added = {number for number, token in tokens if token.content.strip()}
-        template, eos = self.template, self.tokenizer.eos_token_id
-        return EndTokens(
-            template.dialect, template.frame, self._ids, self._declared_ends, eos, added
-        )
+        dialect, eos = self.template.dialect, self.tokenizer.eos_token_id
+        return EndTokens(dialect, self.template.frame, self._ids, self._declared_ends, eos, added)
 
     @cached_property
-    def _quoting(self) -> Quoting:
-        return Quoting(self.tokenizer, self.end_tokens, self._new_tokens)
+    def _escaper(self) -> Escaper:
+        return Escaper(self.tokenizer, self.end_tokens, self._new_tokens)
 
     def _ids(self, text: str) -> list[int]:
         if text in self._encoded:
             ids = self._encoded[text].copy()
         elif MARK in text:
-            ids = self._quoting.encode(text)
+            ids = self._escaper.encode(text)
         else:  # A template writes its own start token, so the tokenizer must not add another.
             ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         check_embedded(ids, self.tokenizer, self._embeddings)

@@ -1,4 +1,4 @@
-"""Tokenizes a table once, into files that are mapped, and accounts for the rows that lose out."""
+"""Tokenizes a dataset once, into memory-mapped files, and reports rows that are cut or dropped."""
 
 import contextlib
 import enum
@@ -22,8 +22,8 @@ from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokens import Example, Tokens
 from remotetune.recipes.messages.notices import counting, notice
 
-# Each array's type. `runs` has where each run ends, and `rows` where each row's runs end.
-# `prompts` has how many tokens each run has before its first learned one.
+# Each array's type. `runs` has where each sequence ends, and `rows` where each row's last one is.
+# `prompts` has how many tokens each sequence has before its first learned one.
 _ARRAYS = {
     **{"ids": "i4", "learned": "?", "runs": "i8", "prompts": "i4"},
     **{"rows": "i8", "labels": "i4", "traits": "u1"},
@@ -33,16 +33,16 @@ _TOKENS_AT_ONCE = 2**22
 _BYTES_AT_ONCE = 2**17
 
 
-class Trait(enum.IntFlag):
+class RowFlag(enum.IntFlag):
     # It has lost some tokens, or its whole answer.
     TRUNCATED = enum.auto()
     DROPPED = enum.auto()
     # The template has refused it.
     BAD = enum.auto()
-    QUOTED = enum.auto()
+    ESCAPED = enum.auto()
     PARTIAL = enum.auto()
     SAME_PAIR = enum.auto()
-    UNASKED_REASONING = enum.auto()
+    UNASKED_THINKING = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Tokenizing:
 
 
 class TokenizedDataset(Sequence[Example]):
-    """Those of a table's rows that have something to learn."""
+    """Those of a dataset's rows that have something to learn."""
 
     def __init__(self, rows: RowDataset, folder: Path | None) -> None:
         self._arrays = {
@@ -65,8 +65,8 @@ class TokenizedDataset(Sequence[Example]):
             for name, kind in _ARRAYS.items()
         }
         self._rows = rows
-        self._traits = self._arrays["traits"][rows.numbers]
-        self._kept = np.flatnonzero(~self._mask(Trait.DROPPED | Trait.BAD))
+        self._flags = self._arrays["traits"][rows.numbers]
+        self._kept = np.flatnonzero(~self._mask(RowFlag.DROPPED | RowFlag.BAD))
         self._numbers = rows.numbers[self._kept]
 
     @classmethod
@@ -91,46 +91,39 @@ class TokenizedDataset(Sequence[Example]):
         """The row of each example."""
         return self._rows.subset(self._kept)
 
-    def having(self, trait: Trait) -> int:
-        return int(self._mask(trait).sum())
+    def having(self, flag: RowFlag) -> int:
+        return int(self._mask(flag).sum())
 
     @property
     def lengths(self) -> Numbers:
         """The tokens of each example."""
-        ends, sequences = self._arrays["rows"], self._arrays["runs"]
-        lengths: Numbers = sequences[ends[self._numbers + 1]] - sequences[ends[self._numbers]]
-        return lengths
+        return self._per_example(self._arrays["runs"])
 
     @property
     def labels(self) -> Numbers:
         """How many of each example's tokens are learned."""
-        labels: Numbers = self._arrays["labels"][self._numbers].astype(np.int64)
-        return labels
+        return np.asarray(self._arrays["labels"][self._numbers], np.int64)
 
     @property
     def sequence_lengths(self) -> Numbers:
         ends = self._arrays["rows"]
         is_ours = np.zeros(len(ends) - 1, bool)
         is_ours[self._numbers] = True
-        lengths: Numbers = np.diff(self._arrays["runs"])[np.repeat(is_ours, np.diff(ends))]
-        return lengths
+        return np.diff(self._arrays["runs"]).compress(np.repeat(is_ours, np.diff(ends)))
 
     def lost_to(self, max_length: int, *, paired: bool) -> tuple[int, int]:
         """How many examples this limit would cut short, and how many it would leave no answer."""
-        ends = self._arrays["rows"]
 
-        def runs_past(counts: Numbers) -> Numbers:
-            before = np.concatenate([[0], np.cumsum(counts > max_length)])
-            past: Numbers = before[ends[self._numbers + 1]] - before[ends[self._numbers]]
-            return past
+        def count_past(counts: Numbers) -> Numbers:
+            return self._per_example(np.concatenate([[0], np.cumsum(counts > max_length)]))
 
-        unanswered = runs_past(self._arrays["prompts"] + 1)
-        dropped = unanswered >= (1 if paired else np.diff(ends)[self._numbers])
-        truncated = (runs_past(np.diff(self._arrays["runs"])) > 0) & ~dropped
+        unanswered = count_past(self._arrays["prompts"] + 1)
+        dropped = unanswered >= (1 if paired else np.diff(self._arrays["rows"])[self._numbers])
+        truncated = (count_past(np.diff(self._arrays["runs"])) > 0) & ~dropped
         return int(truncated.sum()), int(dropped.sum())
 
     def among(self, tokens: Collection[int]) -> list[int]:
-        """Those of these tokens that occur in the examples' table."""
+        """Those of these tokens that occur anywhere in the dataset."""
         ids, found = self._arrays["ids"], np.zeros(max(tokens, default=0) + 1, bool)
         for start in range(0, len(ids), _TOKENS_AT_ONCE):
             some = ids[start : start + _TOKENS_AT_ONCE]
@@ -152,51 +145,56 @@ class TokenizedDataset(Sequence[Example]):
         edges = arrays["runs"][first : last + 1].tolist()
         spans = map(slice, edges, edges[1:])
         sequences = tuple(Tokens(arrays["ids"][span], arrays["learned"][span]) for span in spans)
-        return Example(sequences, bool(arrays["traits"][number] & Trait.TRUNCATED))
+        return Example(sequences, bool(arrays["traits"][number] & RowFlag.TRUNCATED))
 
-    def _mask(self, traits: Trait) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
-        return np.asarray(self._traits & int(traits), bool)
+    def _per_example(self, totals: Numbers) -> Numbers:
+        """Each example's share of a running total over the sequences."""
+        ends = self._arrays["rows"]
+        return np.asarray(totals[ends[self._numbers + 1]] - totals[ends[self._numbers]])
+
+    def _mask(self, flags: RowFlag) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+        return np.asarray(self._flags & int(flags), bool)
 
     def _report(self, limit: str, kind: str) -> None:
         total = f"{len(self._rows):,} {kind} rows"
         # The few that the seed has held out are no reason to refuse the others.
         if not self and (kind == "training" or len(self._rows) == len(self._rows.whole)):
-            if not self.having(Trait.DROPPED):
+            if not self.having(RowFlag.DROPPED):
                 raise DataError(
                     f"The chat template refuses all {total}.\n"
-                    "  Leave data.skip_bad_rows out to see why, and mend them."
+                    "  Leave data.skip_bad_rows out to see why, and fix them."
                 )
             raise DataError(
                 f"{limit} cuts off the whole answer of all {total}.\n"
                 "  Raise data.max_length (up to the model's own limit), or change the rows."
             )
-        if dropped := self.having(Trait.DROPPED):
+        if dropped := self.having(RowFlag.DROPPED):
             notice(
                 f"{limit} cuts off the whole answer of {dropped:,} of {total}, which are left out "
-                f"(the first is {self._first(Trait.DROPPED)})."
+                f"(the first is {self._first(RowFlag.DROPPED)})."
             )
-        if truncated := self.having(Trait.TRUNCATED):
+        if truncated := self.having(RowFlag.TRUNCATED):
             notice(f"A length limit cuts {truncated:,} of {total} short ({limit}).")
-        if quoted := self.having(Trait.QUOTED):
+        if escaped := self.having(RowFlag.ESCAPED):
             notice(
-                f"In {quoted:,} of {total} a message spells a special token, which is kept as "
-                f"plain text (the first is {self._first(Trait.QUOTED)})."
+                f"In {escaped:,} of {total} a message spells a special token, which is kept as "
+                f"plain text (the first is {self._first(RowFlag.ESCAPED)})."
             )
-        if partial := self.having(Trait.PARTIAL):
+        if partial := self.having(RowFlag.PARTIAL):
             notice(
                 f"In {partial:,} of {total} text follows the end of the last answer, and is not "
-                f"learned (the first is {self._first(Trait.PARTIAL)})."
+                f"learned (the first is {self._first(RowFlag.PARTIAL)})."
             )
-        if unasked := self.having(Trait.UNASKED_REASONING):
+        if unasked := self.having(RowFlag.UNASKED_THINKING):
             notice(
                 f"Warning: in {unasked:,} of {total} an answer has reasoning, and the template's "
-                f"prompt turns thinking off (the first is {self._first(Trait.UNASKED_REASONING)}). "
+                f"prompt turns thinking off (the first is {self._first(RowFlag.UNASKED_THINKING)}). "
                 "It is learned after that prompt. To use the model's own thinking mode, turn that "
                 "on in data.chat_template_kwargs, usually with enable_thinking."
             )
 
-    def _first(self, trait: Trait) -> str:
-        return self._rows[int(self._mask(trait).argmax())].place
+    def _first(self, flag: RowFlag) -> str:
+        return self._rows[int(self._mask(flag).argmax())].place
 
 
 def _write(rows: RowDataset, tokenizing: Tokenizing, folder: Path) -> None:
@@ -222,9 +220,9 @@ def _write(rows: RowDataset, tokenizing: Tokenizing, folder: Path) -> None:
             append("prompts", [seq.learned.argmax() for seq in sequences])
             append("rows", count + np.cumsum(list(map(len, each))))
             append("labels", [example.labels if example else 0 for example in examples])
-            append("traits", [_traits(one) if one else Trait.BAD for one in examples])
+            append("traits", [_flags(one) if one else RowFlag.BAD for one in examples])
             tokens, count = tokens + sum(len(seq.ids) for seq in sequences), count + len(sequences)
-    (folder / _NOTES).write_text(json.dumps(problems.settle(len(rows))))
+    (folder / _NOTES).write_text(json.dumps(problems.finish(len(rows))))
 
 
 def _example(row: Row, tokenizing: Tokenizing, problems: BadRows) -> Example | None:
@@ -236,14 +234,14 @@ def _example(row: Row, tokenizing: Tokenizing, problems: BadRows) -> Example | N
         return None
 
 
-def _traits(example: Example) -> int:
+def _flags(example: Example) -> int:
     if not (sequences := example.sequences):
-        return Trait.DROPPED
+        return RowFlag.DROPPED
     is_same = len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids)
     return (
-        Trait.TRUNCATED * example.truncated
-        + Trait.QUOTED * example.quoted
-        + Trait.PARTIAL * example.partial
-        + Trait.SAME_PAIR * is_same
-        + Trait.UNASKED_REASONING * example.unasked_reasoning
+        RowFlag.TRUNCATED * example.truncated
+        + RowFlag.ESCAPED * example.escaped
+        + RowFlag.PARTIAL * example.partial
+        + RowFlag.SAME_PAIR * is_same
+        + RowFlag.UNASKED_THINKING * example.unasked_reasoning
     )

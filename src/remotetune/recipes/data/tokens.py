@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 @dataclass(frozen=True)
 class Tokens:
-    """A run of tokens that ends with a learned one. The first is never learned."""
+    """A sequence that ends with a learned one. The first is never learned."""
 
     ids: npt.NDArray[np.int32]
     learned: npt.NDArray[np.bool_]
@@ -18,7 +18,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Example:
-    """A row as the model sees it: one run, or one per answer if the template rewrites history.
+    """A row's tokens: one sequence, or one for each answer if the template rewrites history.
 
     A preference pair has two, the chosen one first.
     """
@@ -26,7 +26,7 @@ class Example:
     sequences: tuple[Tokens, ...]
     truncated: bool
     # Whether a message spells a special token.
-    quoted: bool = False
+    escaped: bool = False
     # Whether text follows the last marked answer.
     partial: bool = False
     # Whether an answer has reasoning, though its prompt turns thinking off.
@@ -34,12 +34,12 @@ class Example:
 
     @classmethod
     def of_ids(cls, ids: npt.ArrayLike, *, learned_from: int = 1, truncated: bool = False) -> Self:
-        """One run, of which every token from an index on is learned."""
+        """One sequence, of which every token from an index on is learned."""
         seq = np.asarray(ids, np.int32)
         return cls((Tokens(seq, np.arange(len(seq)) >= learned_from),), truncated)
 
     def head(self, length: int) -> Self:
-        """Each run's first tokens, to size a pass by. They need not end with a learned one."""
+        """Each sequence's first tokens, to size a pass by. They need not end with a learned one."""
         sequences = tuple(Tokens(seq.ids[:length], seq.learned[:length]) for seq in self.sequences)
         return dataclasses.replace(self, sequences=sequences)
 
@@ -53,7 +53,7 @@ class Example:
 
 
 def shared_length(first: npt.ArrayLike, second: npt.ArrayLike) -> int:
-    """How many tokens two runs have in common at their start."""
+    """How many tokens two sequences have in common at their start."""
     a, b = np.asarray(first), np.asarray(second)
     length = min(len(a), len(b))
     different = np.flatnonzero(a[:length] != b[:length])

@@ -9,7 +9,7 @@ import numpy as np
 
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.dataset import Numbers, RowDataset
-from remotetune.recipes.data.tokenized_dataset import TokenizedDataset, Tokenizing, Trait
+from remotetune.recipes.data.tokenized_dataset import RowFlag, TokenizedDataset, Tokenizing
 from remotetune.recipes.engines.base import Engine, Loss
 from remotetune.recipes.engines.generation import Prompt
 from remotetune.recipes.engines.microbatching import Microbatcher, Step
@@ -79,12 +79,12 @@ class Task(abc.ABC):
 
     def row_counts(self, skipped_in_reading: int) -> dict[str, int]:
         """Under the names that a plan and summary.json share."""
-        refused = self.training.having(Trait.BAD) + self.held_out.having(Trait.BAD)
+        refused = self.training.having(RowFlag.BAD) + self.held_out.having(RowFlag.BAD)
         return {
             "train_rows": len(self.training),
             "eval_rows": len(self.held_out),
-            "truncated_rows": self.training.having(Trait.TRUNCATED),
-            "dropped_rows": self.training.having(Trait.DROPPED),
+            "truncated_rows": self.training.having(RowFlag.TRUNCATED),
+            "dropped_rows": self.training.having(RowFlag.DROPPED),
             "skipped_rows": skipped_in_reading + refused,
         }
 

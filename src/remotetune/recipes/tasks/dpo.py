@@ -12,7 +12,7 @@ import numpy as np
 
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.preference_pairs import pair_example
-from remotetune.recipes.data.tokenized_dataset import Tokenizing, Trait
+from remotetune.recipes.data.tokenized_dataset import RowFlag, Tokenizing
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.engines.base import Engine, Loss
 from remotetune.recipes.engines.microbatching import Microbatcher, Step
@@ -38,7 +38,9 @@ class Dpo(Sft):
         self._eval_reference = np.zeros((len(self.held_out), 2), np.float32)
         if settings.label_smoothing and settings.loss != "robust":
             notice(f"As in TRL, {settings.loss} ignores dpo.label_smoothing. robust uses it.")
-        if same := self.training.having(Trait.SAME_PAIR) + self.held_out.having(Trait.SAME_PAIR):
+        if same := self.training.having(RowFlag.SAME_PAIR) + self.held_out.having(
+            RowFlag.SAME_PAIR
+        ):
             pairs = len(self.training) + len(self.held_out)
             notice(
                 f"In {same:,} of {pairs:,} pairs the answers are the same. They teach "

@@ -1,4 +1,4 @@
-"""Recognises text that a template has been applied to, by what it writes before an answer."""
+"""Recognizes text that a template has been applied to, by what it writes before an answer."""
 
 from collections.abc import Sequence
 

@@ -95,10 +95,8 @@ def match_columns(name: str, found: list[str], named: Named, task: TaskName) -> 
     schema, listing = schema_of(task), f"  Found: {', '.join(found)[:500]}"
     may_have = schema.optional
     named = {
-        role: _as_found(name, role, column, found, listing)
-        if column or role not in may_have
-        else ""
-        for role, column in named.items()
+        role: _as_found(name, role, given, found, listing) if given or role not in may_have else ""
+        for role, given in named.items()
     }
     free: dict[str, str] = {}
     for column in (column for column in found if column not in named.values()):

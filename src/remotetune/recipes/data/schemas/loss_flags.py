@@ -15,7 +15,7 @@ _VERDICTS = {
     **dict.fromkeys(("true", "good", "desirable", "chosen", "preferred"), True),
     **dict.fromkeys(("false", "bad", "undesirable", "rejected", "non-preferred"), False),
 }
-# These are as likely to be the classes of a data set that was made from a classifier's.
+# These are as likely to be the classes of a dataset that was made from a classifier's.
 _VERDICTS_OR_CLASSES = {"1": True, "yes": True, "0": False, "-1": False, "no": False}
 
 

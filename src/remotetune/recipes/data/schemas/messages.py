@@ -216,7 +216,7 @@ def _one_turn(first: Message, second: Message) -> Message:
     for key in ("content", REASONING, "tool_calls"):
         if key in first and key in second:
             turn[key] = first[key] + second[key]
-    # ms-swift marks a run of calls on the first, and reasoning has no mark of its own.
+    # ms-swift marks a series of calls on the first, and reasoning has no mark of its own.
     if first["content"] or (second["content"] and "tool_calls" in first):
         common_weight([first.get("weight"), second.get("weight")])
     return turn

@@ -10,7 +10,7 @@ from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.templates import omissions
 from remotetune.recipes.data.templates.dialect import QUESTION, Dialect, said
 from remotetune.recipes.data.templates.reasoning import END_THINK, THINK, Frame, split_inline
-from remotetune.recipes.data.templates.row_adaptation import fitted
+from remotetune.recipes.data.templates.row_adaptation import adapt_row
 
 _PLAIN = (
     "{% for message in messages %}"
@@ -46,7 +46,7 @@ class Template:
         return self.dialect.probe(_ASKED, open_turn=True).rpartition(QUESTION)[2]
 
     def fit(self, row: Row) -> Row:
-        return fitted(row, self.dialect, self.frame)
+        return adapt_row(row, self.dialect, self.frame)
 
     def prompt(self, row: Row, end: int, checked: int = 0) -> str:
         """For the answer after `end` messages. Answers before `checked` follow the template."""
@@ -80,7 +80,7 @@ class Template:
     def reasons_against_prompt(self, row: Row) -> bool:
         """Whether the first answer with reasoning has a prompt that turns thinking off."""
         index = next((n for n in row.answers if any(_thoughts(row.messages[n]))), None)
-        return index is not None and self.frame.is_shut(self.prompt(row, index, index))
+        return index is not None and self.frame.is_closed(self.prompt(row, index, index))
 
     def _as_rendered(self, row: Row, index: int, prompt: str) -> str | None:
         """The template's own rendering, if that continues the prompt and has all of the turn."""

@@ -51,8 +51,8 @@ class EndTokens:
             return known[0]
         if self._next_role:
             between = self.dialect.probe(*messages).rpartition(last)[2].partition(RESULT)[0]
-            ends = self._ends(self.encode(between.removeprefix(closing).lstrip())[:1], ())
-        else:  # What may stand between two calls cannot end the turn.
+            ends = self._ends(self.encode(between.removeprefix(closing).lstrip())[:1])
+        else:  # What may come between two calls cannot end the turn.
             inner = self.encode(calls.partition(QUESTION)[2].removeprefix(self.frame.header))
             ends = self._ends(self.encode(closing.rstrip())[-1:], inner)
         return next(iter(ends), self.answer)
@@ -60,9 +60,7 @@ class EndTokens:
     @cached_property
     def _next_role(self) -> list[int]:
         """GLM closes no turn, so its answers end with the token that opens the next."""
-        return (
-            [] if self.closing.strip() else self._ends(self.encode(self._between.lstrip())[:1], ())
-        )
+        return [] if self.closing.strip() else self._ends(self.encode(self._between.lstrip())[:1])
 
     @cached_property
     def _between(self) -> str:
@@ -74,9 +72,6 @@ class EndTokens:
     def _exchange(self) -> list[dict[str, str]]:
         return [said("user", QUESTION), said("assistant", ANSWER)]
 
-    def _ends(self, tokens: list[int], inner: Collection[int]) -> list[int]:
-        return [
-            token
-            for token in tokens
-            if token in self.declared or (token in self.added and token not in inner)
-        ]
+    def _ends(self, tokens: list[int], inner: Collection[int] = ()) -> list[int]:
+        ends = set(self.added).difference(inner).union(self.declared)
+        return [token for token in tokens if token in ends]

@@ -44,7 +44,7 @@ class Frame:
         """Whether the prompt has begun the answer's reasoning."""
         return bool(opener := self.opener.strip()) and prompt.rstrip().endswith(opener)
 
-    def is_shut(self, prompt: str) -> bool:
+    def is_closed(self, prompt: str) -> bool:
         """Whether the prompt has ended the reasoning before it began, to turn thinking off."""
         return prompt.rstrip().endswith(self.closer.strip()) and not prompt.endswith(self.header)
 
@@ -64,7 +64,7 @@ class Frame:
             return block + rest
         if self.is_open(prompt):
             return self.closer.strip() + space + rest
-        if self.is_shut(prompt):
+        if self.is_closed(prompt):
             return space.removeprefix(prompt[len(prompt.rstrip()) :]) + rest
         return turn
 
@@ -79,7 +79,7 @@ class Frame:
             if not found:
                 return None
             rest = rest.lstrip()
-        elif self.is_shut(prompt):
+        elif self.is_closed(prompt):
             rest = rest.lstrip()
         lead = self.lead if rest.startswith(self.lead) else self.lead.lstrip()
         return len(written) - len(rest.removeprefix(lead))

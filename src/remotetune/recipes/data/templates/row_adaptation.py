@@ -15,8 +15,8 @@ _TOOLS_IN_TEXT = "You can call these tools:"
 _BLANK_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
-def fitted(row: Row, dialect: Dialect, frame: Frame) -> Row:
-    """The start of a conversation is fitted as it is within the whole."""
+def adapt_row(row: Row, dialect: Dialect, frame: Frame) -> Row:
+    """The start of a conversation is adapted as it is within the whole."""
     if _is_usual(row, dialect, frame):
         return row
     # Messages are added and joined, so the answers are marked, and counted again afterwards.
@@ -101,13 +101,13 @@ def _completed(tool: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
 
 def _with_calls(messages: list[Message], dialect: Dialect) -> list[Message]:
     """For a template that shows one call a turn, each is followed by its own result."""
-    fitted_messages: list[Message] = []
+    adapted: list[Message] = []
     numbers, index = itertools.count(), 0
     while index < len(messages):
         turn = messages[index]
         index += 1
         if "tool_calls" not in turn or not dialect.takes_calls:
-            fitted_messages.append(turn)
+            adapted.append(turn)
             continue
         results = list(itertools.takewhile(lambda one: one["role"] == "tool", messages[index:]))
         index += len(results)
@@ -124,13 +124,13 @@ def _with_calls(messages: list[Message], dialect: Dialect) -> list[Message]:
             for owner, result in owned
         ]
         if len(calls) == 1 or dialect.takes_several_calls or len(set(owners)) < len(calls):
-            fitted_messages += [turn | {"tool_calls": calls}, *results]
+            adapted += [turn | {"tool_calls": calls}, *results]
             continue
         blank = said("assistant", "", weight=turn.get("weight"))
         for number, call in enumerate(calls):
             own = (one for one, owner in zip(results, owners, strict=True) if owner == number)
-            fitted_messages += [(blank if number else turn) | {"tool_calls": [call]}, *own]
-    return fitted_messages
+            adapted += [(blank if number else turn) | {"tool_calls": [call]}, *own]
+    return adapted
 
 
 def _owners(calls: list[dict[str, Any]], results: list[Message]) -> list[int]:

@@ -18,7 +18,7 @@ MARK = "\ufdd0"
 _REASONING = ("<think>", "</think>", "[THINK]", "[/THINK]")
 
 
-class Quoting:
+class Escaper:
     def __init__(self, tokenizer: Any, ends: Collection[int], new: Collection[int]) -> None:
         """`new` tokens are there to be learned from the rows, unless they frame a turn."""
         self._tokenizer = tokenizer
@@ -39,21 +39,18 @@ class Quoting:
         if isinstance(value, dict):
             value = [*value, *value.values()]
         for item in value if isinstance(value, list | tuple) else ():
-            if (
-                self._pattern.search(item)
-                if isinstance(item, str)
-                else item and self.is_needed(item)
-            ):
+            is_text = isinstance(item, str)
+            if item and (self._pattern.search(item) if is_text else self.is_needed(item)):
                 return True
         return False
 
-    def quoted(self, value: Any) -> Any:
+    def escaped(self, value: Any) -> Any:
         """Every text in it, however deep."""
         if isinstance(value, str):
             return self._pattern.sub(rf"\g<0>{MARK}", value)
         if isinstance(value, dict):
-            return {self.quoted(key): self.quoted(item) for key, item in value.items()}
-        return type(value)(map(self.quoted, value)) if isinstance(value, list | tuple) else value
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        return type(value)(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
     def encode(self, text: str) -> list[int]:
         return list(self._unmarking.encode(text, add_special_tokens=False).ids)
