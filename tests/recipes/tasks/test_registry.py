@@ -14,13 +14,11 @@ from tests import oracles, tiny
 
 FILES = {
     "config/rated.py": """
-from pydantic import Field
-
-from remotetune.recipes.config.sections import Section
+from remotetune.recipes.config.sections import Section, setting
 
 
 class RatedConfig(Section):
-    penalty: float = Field(default=0.1, ge=0, description="the weight of a bad answer")
+    penalty: float = setting(0.1, "the weight of a bad answer", ge=0)
 """,
     "data/schemas/tasks/rated.py": """
 import dataclasses

@@ -134,13 +134,14 @@ Location = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(separated, list[str] | str)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
+_Every = Annotated[int, Field(ge=0)]
 _Steps = list[Count] | Count | str
-Interval = Annotated[
-    Annotated[int, Field(ge=0)] | Literal["epoch"] | None, pydantic.WrapValidator(_interval)
-]
-SaveInterval = Annotated[
-    Annotated[int, Field(ge=0)] | str | None, pydantic.WrapValidator(_interval_or_time)
-]
+Interval = Annotated[_Every | Literal["epoch"] | None, pydantic.WrapValidator(_interval)]
+SaveInterval = Annotated[_Every | str | None, pydantic.WrapValidator(_interval_or_time)]
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
 
 
 class Section(pydantic.BaseModel):
@@ -153,31 +154,24 @@ class Section(pydantic.BaseModel):
 
 
 class ModelConfig(Section):
-    name: Location = Field(default=DEFAULT_MODEL, description="a Hugging Face name or a folder")
-    revision: str | None = Field(default=None, description="a branch, tag or commit")
-    tokenizer: Location | None = Field(
-        default=None, description="another name or folder for the tokenizer"
+    name: Location = setting(DEFAULT_MODEL, "a Hugging Face name or a folder")
+    revision: str | None = setting(None, "a branch, tag or commit")
+    tokenizer: Location | None = setting(None, "another name or folder for the tokenizer")
+    chat_template: Location | None = setting(
+        None, "a .jinja file, or the model whose template to take"
     )
-    chat_template: Location | None = Field(
-        default=None, description="a .jinja file, or the model whose template to take"
+    add_tokens: Annotated[tuple[Text, ...], BeforeValidator(listed, list[Text] | Text)] = setting(
+        (), "tokens to add to the vocabulary, whose embeddings are trained"
     )
-    add_tokens: Annotated[tuple[Text, ...], BeforeValidator(listed, list[Text] | Text)] = Field(
-        default=(), description="tokens to add to the vocabulary, whose embeddings are trained"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "auto is bfloat16 on accelerators that have it, else float32"
     )
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        default="auto", description="auto is bfloat16 on accelerators that have it, else float32"
+    quantize: Literal["none", "nf4", "int8"] = setting("none", "how to store the frozen weights")
+    adapter: Location | None = setting(
+        None, "a PEFT adapter to continue from: a folder, Hub name, URL or .tar.gz"
     )
-    quantize: Literal["none", "nf4", "int8"] = Field(
-        default="none", description="how to store the frozen weights"
-    )
-    adapter: Location | None = Field(
-        default=None,
-        description="a PEFT adapter to continue from: a folder, Hub name, URL or .tar.gz",
-    )
-    check_base: bool = Field(
-        default=True, description="refuse an adapter whose base's local weights have changed"
-    )
-    trust_remote_code: bool = Field(default=False, description="run the model's own Python code")
+    check_base: bool = setting(True, "refuse an adapter whose base's local weights have changed")
+    trust_remote_code: bool = setting(False, "run the model's own Python code")
 
 
 class MixSource(Section):
@@ -192,51 +186,42 @@ class MixSource(Section):
 
 
 class DataConfig(Section):
-    path: Location | None = Field(
-        default=None,
-        description="a file, folder, pattern, URL or Hub dataset; none is the built-in example",
+    path: Location | None = setting(
+        None, "a file, folder, pattern, URL or Hub dataset; none is the built-in example"
     )
-    mix: tuple[Annotated[MixSource, BeforeValidator(_as_source, MixSource | str)], ...] = Field(
-        default=(),
-        description="instead of path, sources with path, weight, columns, config, split and system",
+    mix: tuple[Annotated[MixSource, BeforeValidator(_as_source, MixSource | str)], ...] = setting(
+        (), "instead of path, sources with path, weight, columns, config, split and system"
     )
-    eval: Annotated[float | str | None, BeforeValidator(_number_or_path)] = Field(
-        default=None,
-        description="other data, or a fraction to hold out; by default a tenth, up to 100 rows",
+    eval: Annotated[float | str | None, BeforeValidator(_number_or_path)] = setting(
+        None, "other data, or a fraction to hold out; by default a tenth, up to 100 rows"
     )
-    config: Text | None = Field(default=None, description="which of a dataset's configs")
-    split: Text | None = Field(
-        default=None, description="train by default; may have a slice, as in train[:1000]"
+    config: Text | None = setting(None, "which of a dataset's configs")
+    split: Text | None = setting(None, "train by default; may have a slice, as in train[:1000]")
+    eval_split: Text | None = setting(None, "the split to evaluate on")
+    sheet: Text | None = setting(None, "which of a workbook's sheets")
+    encoding: Text | None = setting(None, "such as cp1251; detected by default")
+    text_rows: Literal["line", "paragraph", "file"] | None = setting(
+        None, "a row of a .txt file: a line (the default), paragraph or file"
     )
-    eval_split: Text | None = Field(default=None, description="the split to evaluate on")
-    sheet: Text | None = Field(default=None, description="which of a workbook's sheets")
-    encoding: Text | None = Field(default=None, description="such as cp1251; detected by default")
-    text_rows: Literal["line", "paragraph", "file"] | None = Field(
-        default=None, description="a row of a .txt file: a line (the default), paragraph or file"
+    skip_bad_rows: bool = setting(False, "count bad rows, and go on without them")
+    columns: dict[Role, str] = setting({}, "role to column, as in data.columns.prompt")
+    system: Annotated[str | None, AfterValidator(in_utf8)] = setting(
+        None, "the system prompt of rows that have none"
     )
-    skip_bad_rows: bool = Field(default=False, description="count bad rows, and go on without them")
-    columns: dict[Role, str] = Field(
-        default={}, description="role to column, as in data.columns.prompt"
+    answer_marker: Annotated[Text | Literal[False] | None, BeforeValidator(_text_or_off)] = setting(
+        None, "in text rows, only what follows this is learned; false for no marker"
     )
-    system: Annotated[str | None, AfterValidator(in_utf8)] = Field(
-        default=None, description="the system prompt of rows that have none"
-    )
-    answer_marker: Annotated[Text | Literal[False] | None, BeforeValidator(_text_or_off)] = Field(
-        default=None,
-        description="in text rows, only what follows this is learned; false for no marker",
-    )
-    template: bool = Field(
-        default=True,
-        description="false joins a text prompt and its answer without the chat template",
+    template: bool = setting(
+        True, "false joins a text prompt and its answer without the chat template"
     )
     chat_template_kwargs: Annotated[
         dict[str, pydantic.JsonValue], AfterValidator(for_a_template)
-    ] = Field(default={}, description="the template's arguments, such as enable_thinking")
-    max_length: int | None = Field(
-        default=None, ge=2, description="tokens kept of each row; the model's own limit by default"
+    ] = setting({}, "the template's arguments, such as enable_thinking")
+    max_length: int | None = setting(
+        None, "tokens kept of each row; the model's own limit by default", ge=2
     )
-    shuffle: bool = Field(default=True, description="draw a new row order for each epoch")
-    packing: Packing = Field(default="tree", description="how the rows of a step are laid out")
+    shuffle: bool = setting(True, "draw a new row order for each epoch")
+    packing: Packing = setting("tree", "how the rows of a step are laid out")
 
     @pydantic.field_validator("eval")
     @classmethod
@@ -285,15 +270,11 @@ class DataConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: int = Field(default=16, ge=0, description="the adapter's rank; 0 trains every weight")
-    alpha: float | None = Field(
-        default=None, gt=0, description="the adapter's scale; twice the rank by default"
-    )
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="dropout on the adapter's input")
-    targets: Names = Field(
-        default=("all-linear",),
-        min_length=1,
-        description="all-linear, or Hugging Face module names",
+    rank: int = setting(16, "the adapter's rank; 0 trains every weight", ge=0)
+    alpha: float | None = setting(None, "the adapter's scale; twice the rank by default", gt=0)
+    dropout: float = setting(0.0, "dropout on the adapter's input", ge=0, lt=1)
+    targets: Names = setting(
+        ("all-linear",), "all-linear, or Hugging Face module names", min_length=1
     )
 
     @property
@@ -302,53 +283,39 @@ class LoraConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count | None = Field(default=None, description="optimizer steps, instead of epochs")
-    epochs: float | None = Field(
-        default=None, gt=0, le=1e6, description="passes over the rows; one by default"
+    steps: Count | None = setting(None, "optimizer steps, instead of epochs")
+    epochs: float | None = setting(None, "passes over the rows; one by default", gt=0, le=1e6)
+    batch_size: Count = setting(8, "rows per optimizer step")
+    micro_batch_tokens: Count | None = setting(
+        None, "tokens per forward pass; 512 on a CPU and 2048 elsewhere by default"
     )
-    batch_size: Count = Field(default=8, description="rows per optimizer step")
-    micro_batch_tokens: Count | None = Field(
-        default=None,
-        description="tokens per forward pass; 512 on a CPU and 2048 elsewhere by default",
+    learning_rate: float | None = setting(
+        None, "the peak rate; by default it follows the task and the model's width", ge=0
     )
-    learning_rate: float | None = Field(
-        default=None,
-        ge=0,
-        description="the peak rate; by default it follows the task and the model's width",
+    schedule: Literal["cosine", "linear", "constant", "step"] = setting(
+        "cosine", "how the rate falls after the warm-up"
     )
-    schedule: Literal["cosine", "linear", "constant", "step"] = Field(
-        default="cosine", description="how the rate falls after the warm-up"
+    warmup: float = setting(0.05, "steps, or below 1 a fraction of the run", ge=0)
+    decay_every: Count | None = setting(
+        None, "steps between the step schedule's drops; an epoch by default"
     )
-    warmup: float = Field(default=0.05, ge=0, description="steps, or below 1 a fraction of the run")
-    decay_every: Count | None = Field(
-        default=None, description="steps between the step schedule's drops; an epoch by default"
+    decay_factor: float = setting(0.85, "the size of those drops", gt=0, le=1)
+    weight_decay: float = setting(0.0, "decoupled weight decay, except on norms and biases", ge=0)
+    max_grad_norm: float | None = setting(
+        1.0, "the gradient is clipped to this; 0 for no clipping", ge=0
     )
-    decay_factor: float = Field(default=0.85, gt=0, le=1, description="the size of those drops")
-    weight_decay: float = Field(
-        default=0.0, ge=0, description="decoupled weight decay, except on norms and biases"
+    optimizer: OptimizerName = setting("adamw", "the paged and 8-bit ones need torch")
+    gradient_checkpointing: bool = setting(False, "recompute each layer to save memory")
+    eval_every: Interval = setting(
+        None, "steps between evaluations, or epoch, besides the first and last"
     )
-    max_grad_norm: float | None = Field(
-        default=1.0, ge=0, description="the gradient is clipped to this; 0 for no clipping"
+    save_every: SaveInterval = setting(
+        None, "steps between checkpoints, epoch, or a time such as 90s; 10m by default"
     )
-    optimizer: OptimizerName = Field(
-        default="adamw", description="the paged and 8-bit ones need torch"
-    )
-    gradient_checkpointing: bool = Field(
-        default=False, description="recompute each layer to save memory"
-    )
-    eval_every: Interval = Field(
-        default=None, description="steps between evaluations, or epoch, besides the first and last"
-    )
-    save_every: SaveInterval = Field(
-        default=None,
-        description="steps between checkpoints, epoch, or a time such as 90s; 10m by default",
-    )
-    keep: Count = Field(default=2, description="how many checkpoints are kept")
-    deterministic: bool = Field(
-        default=False, description="on a GPU, use only kernels that repeat their results"
-    )
-    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_step_numbers, _Steps)] = Field(
-        default=(), description="steps to trace with the profiler, as in 3,5 or 3-5"
+    keep: Count = setting(2, "how many checkpoints are kept")
+    deterministic: bool = setting(False, "on a GPU, use only kernels that repeat their results")
+    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_step_numbers, _Steps)] = setting(
+        (), "steps to trace with the profiler, as in 3,5 or 3-5"
     )
 
     @pydantic.model_validator(mode="after")
@@ -361,46 +328,36 @@ class TrainConfig(Section):
 
 
 class DpoConfig(Section):
-    beta: float = Field(default=0.1, gt=0, description="higher stays closer to the reference")
-    loss: Literal["sigmoid", "robust", "hinge", "ipo", "apo_zero", "apo_down"] = Field(
-        default="sigmoid", description="the preference loss"
+    beta: float = setting(0.1, "higher stays closer to the reference", gt=0)
+    loss: Literal["sigmoid", "robust", "hinge", "ipo", "apo_zero", "apo_down"] = setting(
+        "sigmoid", "the preference loss"
     )
-    label_smoothing: float = Field(
-        default=0.0, ge=0, lt=0.5, description="the share of flipped pairs that robust allows for"
+    label_smoothing: float = setting(
+        0.0, "the share of flipped pairs that robust allows for", ge=0, lt=0.5
     )
-    reference_free: bool = Field(default=False, description="compare with no reference model")
-    max_prompt_length: Count | None = Field(
-        default=None, description="tokens kept of a prompt, from its end"
-    )
-    max_completion_length: Count | None = Field(
-        default=None, description="tokens kept of each answer, from its start"
+    reference_free: bool = setting(False, "compare with no reference model")
+    max_prompt_length: Count | None = setting(None, "tokens kept of a prompt, from its end")
+    max_completion_length: Count | None = setting(
+        None, "tokens kept of each answer, from its start"
     )
 
 
 class MeshConfig(Section):
-    dp: Count | None = Field(
-        default=None, description="copies of the model, each with its own rows"
-    )
-    fsdp: Count | None = Field(
-        default=None, description="devices that split the weights, each with its own rows"
-    )
-    tp: Count | None = Field(default=None, description="devices that split each matrix product")
-    pp: Count | None = Field(default=None, description="stages that split the layers, on torch")
+    dp: Count | None = setting(None, "copies of the model, each with its own rows")
+    fsdp: Count | None = setting(None, "devices that split the weights, each with its own rows")
+    tp: Count | None = setting(None, "devices that split each matrix product")
+    pp: Count | None = setting(None, "stages that split the layers, on torch")
 
 
 class WandbConfig(Section):
-    project: Text | None = Field(default=None, description="WANDB_PROJECT or remotetune by default")
+    project: Text | None = setting(None, "WANDB_PROJECT or remotetune by default")
 
 
 class MlflowConfig(Section):
-    tracking_uri: Text | None = Field(default=None, description="MLFLOW_TRACKING_URI by default")
-    experiment: Text | None = Field(
-        default=None, description="MLFLOW_EXPERIMENT_NAME or remotetune by default"
-    )
-    system_metrics: bool = Field(default=True, description="log each host's load and memory")
-    register_as: Text | None = Field(
-        default=None, description="register the result as a version of this model"
-    )
+    tracking_uri: Text | None = setting(None, "MLFLOW_TRACKING_URI by default")
+    experiment: Text | None = setting(None, "MLFLOW_EXPERIMENT_NAME or remotetune by default")
+    system_metrics: bool = setting(True, "log each host's load and memory")
+    register_as: Text | None = setting(None, "register the result as a version of this model")
 
     @pydantic.model_validator(mode="after")
     def _holds_no_password(self) -> Self:

@@ -29,6 +29,7 @@ from remotetune.recipes.config.sections import (
     listed,
     path_as_text,
     separated,
+    setting,
 )
 
 # The key that a bare value is short for: `model="gpt2"` is `model={"name": "gpt2"}`.
@@ -59,33 +60,27 @@ def _with_rows_as_files(data: object) -> object:
         return data
     saved = {key: as_file(one) if key in ("path", "eval") else one for key, one in data.items()}
     if isinstance(mix := data.get("mix"), list | tuple):
-        saved["mix"] = [
-            one if isinstance(one, Section) else _with_rows_as_files(one) for one in mix
-        ]
+        saved["mix"] = [m if isinstance(m, Section) else _with_rows_as_files(m) for m in mix]
     return saved
 
 
 class RemoteOptions(Section):
     """The options of `@remote`. `run_tuning` uses them; recipes run where they are called."""
 
-    accelerator: str = Field(default="auto", description="a name from `remotetune accelerators`")
-    target: str | None = Field(
-        default=None, description="local, simulate, or an ssh://, ray://, slurm:// or gke:// URL"
+    accelerator: str = setting("auto", "a name from `remotetune accelerators`")
+    target: str | None = setting(
+        None, "local, simulate, or an ssh://, ray://, slurm:// or gke:// URL"
     )
-    hosts: Count | None = Field(default=None, description="hosts that run the job together")
-    capture_env_vars: Names = Field(default=(), description="names or PREFIX_* patterns to pass on")
-    env: dict[str, _Value] = Field(default={}, description="environment variables, as in env.NAME")
-    requirements: Annotated[tuple[str, ...] | str | None, BeforeValidator(path_as_text)] = Field(
-        default=None, description="packages beside the engine's: a list or a file"
+    hosts: Count | None = setting(None, "hosts that run the job together")
+    capture_env_vars: Names = setting((), "names or PREFIX_* patterns to pass on")
+    env: dict[str, _Value] = setting({}, "environment variables, as in env.NAME")
+    requirements: Annotated[tuple[str, ...] | str | None, BeforeValidator(path_as_text)] = setting(
+        None, "packages beside the engine's: a list or a file"
     )
-    retries: int = Field(default=0, ge=0, description="new attempts after a lost host")
-    timeout: float | None = Field(
-        default=None, gt=0, description="seconds for which the job may run"
-    )
-    spot: bool = Field(default=False, description="ask for preemptible capacity")
-    keep_warm: float = Field(
-        default=0, ge=0, description="seconds for which the worker waits for the next run"
-    )
+    retries: int = setting(0, "new attempts after a lost host", ge=0)
+    timeout: float | None = setting(None, "seconds for which the job may run", gt=0)
+    spot: bool = setting(False, "ask for preemptible capacity")
+    keep_warm: float = setting(0, "seconds for which the worker waits for the next run", ge=0)
 
 
 class TuningConfig(RemoteOptions):
@@ -97,22 +92,14 @@ class TuningConfig(RemoteOptions):
 
     __module__ = "remotetune"
 
-    task: TaskName = Field(default="sft", description="what to train")
-    engine: EngineChoice = Field(
-        default="auto", description="auto is JAX on TPUs, else torch if installed"
+    task: TaskName = setting("sft", "what to train")
+    engine: EngineChoice = setting("auto", "auto is JAX on TPUs, else torch if installed")
+    device: str = setting("auto", "a torch device such as cpu, mps or xpu; auto is CUDA or the CPU")
+    output: Location | None = setting(
+        None, "a folder or a bucket URL; by default a new folder under outputs/"
     )
-    device: str = Field(
-        default="auto",
-        description="a torch device such as cpu, mps or xpu; auto is CUDA or the CPU",
-    )
-    output: Location | None = Field(
-        default=None, description="a folder or a bucket URL; by default a new folder under outputs/"
-    )
-    seed: int = Field(
-        default=0,
-        ge=0,
-        lt=2**31,
-        description="decides row order, held-out rows and the initial adapter",
+    seed: int = setting(
+        0, "decides row order, held-out rows and the initial adapter", ge=0, lt=2**31
     )
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
@@ -122,21 +109,18 @@ class TuningConfig(RemoteOptions):
     mesh: MeshConfig = MeshConfig()
     samples: Annotated[
         tuple[str, ...] | None, BeforeValidator(listed, _Prompts), AfterValidator(in_utf8)
-    ] = Field(
-        default=None,
-        description="prompts to answer before and after; three eval rows by default, [] for none",
-    )
-    sample_tokens: Count = Field(default=64, description="the longest answer to a sample")
-    track: Annotated[tuple[TrackerName, ...], BeforeValidator(separated, _Trackers)] = Field(
-        default=(), description="any of wandb, mlflow and tensorboard"
+    ] = setting(None, "prompts to answer before and after; three eval rows by default, [] for none")
+    sample_tokens: Count = setting(64, "the longest answer to a sample")
+    track: Annotated[tuple[TrackerName, ...], BeforeValidator(separated, _Trackers)] = setting(
+        (), "any of wandb, mlflow and tensorboard"
     )
     wandb: WandbConfig = WandbConfig()
     mlflow: MlflowConfig = MlflowConfig()
-    force: bool = Field(default=False, description="start even if the plan says that it will fail")
-    verbose: bool = Field(default=False, description="show the libraries' own logs and warnings")
-    merge: bool = Field(default=False, description="also write the merged model, to merged/")
-    push_to_hub: str | None = Field(
-        default=None, description="a repository for the result, made private if it is new"
+    force: bool = setting(False, "start even if the plan says that it will fail")
+    verbose: bool = setting(False, "show the libraries' own logs and warnings")
+    merge: bool = setting(False, "also write the merged model, to merged/")
+    push_to_hub: str | None = setting(
+        None, "a repository for the result, made private if it is new"
     )
 
     @pydantic.model_validator(mode="after")
@@ -222,8 +206,7 @@ def _unknown(key: str) -> str:
         return f"{key!r} goes inside its section: {section}={{{leaf!r}: ...}}"
     elsewhere = [name for name in known if name.rpartition(".")[2] == leaf]
     hint = f" Did you mean {elsewhere[0]!r}?" if elsewhere else suggestion(key, known)
-    siblings = dict.fromkeys(
-        name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section
-    )
+    parts = (name.rpartition(".") for name in known)
+    siblings = dict.fromkeys(last for first, _, last in parts if first == section)
     listing = f"{section or 'The top level'} has: {', '.join(siblings)}"
     return f"There is no setting {key!r}.{hint}\n  {listing}"

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from remotetune.errors import DataError
@@ -132,9 +132,9 @@ class _Reader:
 
     def _records(self) -> Iterator[tuple["_FileSchema", Record]]:
         for name, path in self._found.paths.items():
-            records = _read(File(path, name, self._settings, self._note))
+            records = _read(file := File(path, name, self._settings, self._note))
             first = _sample(records)
-            schema = _FileSchema(name, first, self._settings, self._task, self._note)
+            schema = _FileSchema(file, first, self._task)
             if not self._schemas:
                 self._weights = {schema.usual_weight(first)}
             self._schemas += [schema] * bool(first)
@@ -147,15 +147,9 @@ class _Reader:
 class _FileSchema:
     """How the records of one file become rows."""
 
-    def __init__(
-        self,
-        name: str,
-        first: Sequence[Record],
-        settings: DataConfig,
-        task: TaskName,
-        note: Callable[[str], None],
-    ) -> None:
-        self.name, self._settings, self._task = name, settings, task
+    def __init__(self, file: File, first: Sequence[Record], task: TaskName) -> None:
+        settings = file.settings
+        self.name, self._settings, self._task = file.name, settings, task
         self._task_schema, self._seen = schema_of(task), dict.fromkeys(_columns(first))
         self._ignored: set[str] = set()
         self.columns = self._match() if self._seen else Columns({}, {})
@@ -173,7 +167,7 @@ class _FileSchema:
         seeks_marker = self._task_schema.takes_answer_marker and settings.answer_marker is None
         if seeks_marker and text and (marker := find_marker(_cells(first, text))):
             self._settings = settings.model_copy(update={"answer_marker": marker})
-            note(
+            file.note(
                 f"In the texts, only what follows {marker!r} is learned. To learn all of each, "
                 "set data.answer_marker to false."
             )

@@ -51,9 +51,7 @@ def load_sources(
     return RowDataset(cache.entry("mix", key, fill))
 
 
-def weighted(
-    rows: RowDataset, mix: Sequence[MixSource], generator: np.random.Generator
-) -> RowDataset:
+def weighted(rows: RowDataset, mix: Sequence[MixSource], rng: np.random.Generator) -> RowDataset:
     """The shortest epoch that has every row, and each source in proportion to its weight."""
     if len(mix) < 2 or not any(source.weight for source in mix):
         return rows
@@ -75,7 +73,7 @@ def weighted(
     taken = []
     for group, count in zip(groups, wanted.astype(int), strict=True):
         passes, rest = divmod(count, len(group))
-        taken.append(np.concatenate([np.tile(group, passes), generator.permutation(group)[:rest]]))
+        taken.append(np.concatenate([np.tile(group, passes), rng.permutation(group)[:rest]]))
     shares = (
         f"{name} {share / wanted.sum():.0%} ({count:,} rows, {share / count:.3g} times each)"
         for name, count, share in zip(names, counts, wanted, strict=True)

@@ -17,9 +17,7 @@ def with_sides(record: Record) -> Record:
         return record
     if "completions" in values and "contents" in values:  # Vertex AI
         used, prompt = {"contents", "completions"}, values["contents"]
-        answers = [
-            (one.get("score"), one.get("completion")) for one in _objects(values["completions"])
-        ]
+        answers = [(c.get("score"), c.get("completion")) for c in _objects(values["completions"])]
     elif candidates := _candidates(values.get("messages")):  # Bedrock
         used, prompt = {"messages"}, _objects(values["messages"])[:-1]
         answers = [

@@ -71,7 +71,7 @@ class Statistics:
 def _facts(row: Row) -> tuple[int, int, int]:
     sides = filter(None, (row, row.rejected))
     length = max(
-        len(side.text or "") + sum(len(m["content"]) for m in side.messages) for side in sides
+        len(one.text or "") + sum(len(m["content"]) for m in one.messages) for one in sides
     )
     asked = int.from_bytes(row_hashes.hashes(row)[:8], signed=True)
     return length, _hash(json.dumps(plain(row))), asked

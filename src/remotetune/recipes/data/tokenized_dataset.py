@@ -42,7 +42,20 @@ class RowFlag(enum.IntFlag):
     ESCAPED = enum.auto()
     PARTIAL = enum.auto()
     SAME_PAIR = enum.auto()
-    UNASKED_THINKING = enum.auto()
+    UNASKED_REASONING = enum.auto()
+
+
+_NOTICES = {
+    RowFlag.DROPPED: "{limit} cuts off the whole answer of {rows}, which are left out {first}.",
+    RowFlag.TRUNCATED: "A length limit cuts {rows} short ({limit}).",
+    RowFlag.ESCAPED: "In {rows} a message spells a special token, which is kept as plain text "
+    "{first}.",
+    RowFlag.PARTIAL: "In {rows} text follows the end of the last answer, and is not learned "
+    "{first}.",
+    RowFlag.UNASKED_REASONING: "Warning: in {rows} an answer has reasoning, and the template's "
+    "prompt turns thinking off {first}. It is learned after that prompt. To use the model's own "
+    "thinking mode, turn that on in data.chat_template_kwargs, usually with enable_thinking.",
+}
 
 
 @dataclass(frozen=True)
@@ -168,33 +181,10 @@ class TokenizedDataset(Sequence[Example]):
                 f"{limit} cuts off the whole answer of all {total}.\n"
                 "  Raise data.max_length (up to the model's own limit), or change the rows."
             )
-        if dropped := self.having(RowFlag.DROPPED):
-            notice(
-                f"{limit} cuts off the whole answer of {dropped:,} of {total}, which are left out "
-                f"(the first is {self._first(RowFlag.DROPPED)})."
-            )
-        if truncated := self.having(RowFlag.TRUNCATED):
-            notice(f"A length limit cuts {truncated:,} of {total} short ({limit}).")
-        if escaped := self.having(RowFlag.ESCAPED):
-            notice(
-                f"In {escaped:,} of {total} a message spells a special token, which is kept as "
-                f"plain text (the first is {self._first(RowFlag.ESCAPED)})."
-            )
-        if partial := self.having(RowFlag.PARTIAL):
-            notice(
-                f"In {partial:,} of {total} text follows the end of the last answer, and is not "
-                f"learned (the first is {self._first(RowFlag.PARTIAL)})."
-            )
-        if unasked := self.having(RowFlag.UNASKED_THINKING):
-            notice(
-                f"Warning: in {unasked:,} of {total} an answer has reasoning, and the template's "
-                f"prompt turns thinking off (the first is {self._first(RowFlag.UNASKED_THINKING)}). "
-                "It is learned after that prompt. To use the model's own thinking mode, turn that "
-                "on in data.chat_template_kwargs, usually with enable_thinking."
-            )
-
-    def _first(self, flag: RowFlag) -> str:
-        return self._rows[int(self._mask(flag).argmax())].place
+        for flag, text in _NOTICES.items():
+            if count := self.having(flag):
+                first = f"(the first is {self._rows[int(self._mask(flag).argmax())].place})"
+                notice(text.format(limit=limit, rows=f"{count:,} of {total}", first=first))
 
 
 def _write(rows: RowDataset, tokenizing: Tokenizing, folder: Path) -> None:
@@ -243,5 +233,5 @@ def _flags(example: Example) -> int:
         + RowFlag.ESCAPED * example.escaped
         + RowFlag.PARTIAL * example.partial
         + RowFlag.SAME_PAIR * is_same
-        + RowFlag.UNASKED_THINKING * example.unasked_reasoning
+        + RowFlag.UNASKED_REASONING * example.unasked_reasoning
     )

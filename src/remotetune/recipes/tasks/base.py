@@ -88,31 +88,29 @@ class Task(abc.ABC):
             "skipped_rows": skipped_in_reading + refused,
         }
 
-    def begin(
-        self, engine: Engine, microbatcher: Microbatcher, steps: Iterable[list[int]]
-    ) -> Metrics:
+    def begin(self, engine: Engine, batcher: Microbatcher, steps: Iterable[list[int]]) -> Metrics:
         """Look at the model before it is trained on these rows, and return its eval metrics."""
-        return self.evaluate(engine, microbatcher)
+        return self.evaluate(engine, batcher)
 
     def accumulate(
-        self, engine: Engine, microbatcher: Microbatcher, step: Step, scale: float
+        self, engine: Engine, batcher: Microbatcher, step: Step, scale: float
     ) -> Metrics:
         """Add up the gradient of `scale` times the step's loss. Returns `loss`, unscaled."""
         # Every microbatch is weighted by the whole batch, so that its size does not matter.
         labels = sum(example.labels for example in step.examples)
         sequences = sum(len(example.sequences) for example in step.examples)
         loss_inputs = np.full((sequences, 1), scale / labels, np.float32)
-        logprobs = microbatcher.backward(engine, step, Loss(weighted_nll, loss_inputs))
+        logprobs = batcher.backward(engine, step, Loss(weighted_nll, loss_inputs))
         return {"loss": -float(logprobs.sum(dtype=np.float64)) / labels}
 
-    def evaluate(self, engine: Engine, microbatcher: Microbatcher) -> Metrics:
+    def evaluate(self, engine: Engine, batcher: Microbatcher) -> Metrics:
         if not self.held_out:
             return {}
-        total = float(microbatcher.forward(engine, self.held_out).sum(dtype=np.float64))
+        total = float(batcher.forward(engine, self.held_out).sum(dtype=np.float64))
         return {"eval_loss": -total / int(self.held_out.labels.sum())}
 
     @abc.abstractmethod
-    def answers(self, engine: Engine, microbatcher: Microbatcher) -> list[str]:
+    def answers(self, engine: Engine, batcher: Microbatcher) -> list[str]:
         """What the model makes of each of `prompts`."""
 
     def state(self) -> Tensors:

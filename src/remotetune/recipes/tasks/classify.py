@@ -41,18 +41,18 @@ class Classify(Task):
         encoder, skips = self._encoder, setup.config.data.skip_bad_rows
         return Tokenizing(encoder.example, encoder.key, encoder.max_length, skips)
 
-    def evaluate(self, engine: Engine, microbatcher: Microbatcher) -> Metrics:
+    def evaluate(self, engine: Engine, batcher: Microbatcher) -> Metrics:
         if not self.held_out:
             return {}
-        logprobs = self.logprobs(engine, microbatcher, self.held_out)
+        logprobs = self.logprobs(engine, batcher, self.held_out)
         wanted = np.array([example.sequences[0].ids[-1] for example in self.held_out])
         return {
             "eval_loss": -float(logprobs[np.arange(len(wanted)), wanted].mean(dtype=np.float64)),
             "eval_accuracy": float((logprobs.argmax(1) == wanted).mean()),
         }
 
-    def answers(self, engine: Engine, microbatcher: Microbatcher) -> list[str]:
-        logprobs = self.logprobs(engine, microbatcher, self.prompt_examples)
+    def answers(self, engine: Engine, batcher: Microbatcher) -> list[str]:
+        logprobs = self.logprobs(engine, batcher, self.prompt_examples)
         return [self._labels[number] for number in logprobs.argmax(1)]
 
     def logprobs(self, engine: Engine, batcher: Microbatcher, rows: Sequence[Example]) -> Tensor:

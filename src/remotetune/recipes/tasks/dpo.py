@@ -38,9 +38,7 @@ class Dpo(Sft):
         self._eval_reference = np.zeros((len(self.held_out), 2), np.float32)
         if settings.label_smoothing and settings.loss != "robust":
             notice(f"As in TRL, {settings.loss} ignores dpo.label_smoothing. robust uses it.")
-        if same := self.training.having(RowFlag.SAME_PAIR) + self.held_out.having(
-            RowFlag.SAME_PAIR
-        ):
+        if same := sum(rows.having(RowFlag.SAME_PAIR) for rows in (self.training, self.held_out)):
             pairs = len(self.training) + len(self.held_out)
             notice(
                 f"In {same:,} of {pairs:,} pairs the answers are the same. They teach "
@@ -51,28 +49,26 @@ class Dpo(Sft):
     def uses_reference(cls, config: TuningConfig) -> bool:
         return not config.dpo.reference_free
 
-    def begin(
-        self, engine: Engine, microbatcher: Microbatcher, steps: Iterable[list[int]]
-    ) -> Metrics:
+    def begin(self, engine: Engine, batcher: Microbatcher, steps: Iterable[list[int]]) -> Metrics:
         is_free = self.config.dpo.reference_free
         for rows in counting([] if is_free else list(steps), "Scoring the reference", "batches"):
             # In the microbatches of the step itself, so that the first margins are exactly zero.
             pairs = [self.training[row] for row in rows]
-            self._reference[rows] = microbatcher.forward(engine, pairs).reshape(-1, 2)
-        logprobs = microbatcher.forward(engine, self.held_out)
+            self._reference[rows] = batcher.forward(engine, pairs).reshape(-1, 2)
+        logprobs = batcher.forward(engine, self.held_out)
         if not is_free:
             self._eval_reference = logprobs.reshape(-1, 2)
         return self._eval_metrics(logprobs)
 
     def accumulate(
-        self, engine: Engine, microbatcher: Microbatcher, step: Step, scale: float
+        self, engine: Engine, batcher: Microbatcher, step: Step, scale: float
     ) -> Metrics:
         loss_inputs = _inputs(step.examples, self._reference[step.rows], scale / len(step.rows))
-        logprobs = microbatcher.backward(engine, step, Loss(self._loss, loss_inputs))
+        logprobs = batcher.backward(engine, step, Loss(self._loss, loss_inputs))
         return self._metrics(logprobs, loss_inputs)
 
-    def evaluate(self, engine: Engine, microbatcher: Microbatcher) -> Metrics:
-        return self._eval_metrics(microbatcher.forward(engine, self.held_out))
+    def evaluate(self, engine: Engine, batcher: Microbatcher) -> Metrics:
+        return self._eval_metrics(batcher.forward(engine, self.held_out))
 
     def state(self) -> Tensors:
         return {"reference": self._reference, "eval_reference": self._eval_reference}

@@ -38,6 +38,6 @@ class Sft(Task):
             "end_tokens": self._encoder.end_tokens,
         }
 
-    def answers(self, engine: Engine, microbatcher: Microbatcher) -> list[str]:
+    def answers(self, engine: Engine, batcher: Microbatcher) -> list[str]:
         sampling = Sampling(self.config.sample_tokens, self._encoder.end_tokens)
         return generation.answers(engine, self._encoder, self.prompts, sampling)

@@ -63,7 +63,5 @@ def first_of(values: dict[str, object], *keys: str) -> object:
     return next((values[key] for key in keys if values.get(key) is not None), None)
 
 
-def _is_text_part(part: object) -> bool:
-    return (
-        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-    )
+def _is_text_part(one: object) -> bool:
+    return isinstance(one, dict) and one.get("type") == "text" and isinstance(one.get("text"), str)

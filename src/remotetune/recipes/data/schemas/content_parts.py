@@ -73,13 +73,10 @@ def result_text(content: object) -> str:
 
 
 def _is_part(item: object) -> bool:
-    if not isinstance(item, dict):
+    if not isinstance(item, dict) or ("type" not in item and len(item) != 1):
         return False
-    if "type" not in item and len(item) != 1:
-        return False
-    return (kind := _kind(item)) in _MEDIA or (
-        kind in (*_TEXTS, "json") and item.keys() <= _PART_KEYS
-    )
+    kind = _kind(item)
+    return kind in _MEDIA or (kind in (*_TEXTS, "json") and item.keys() <= _PART_KEYS)
 
 
 def _kind(part: dict[str, Any]) -> str:

@@ -70,10 +70,9 @@ def as_messages(cell: object) -> list[Message]:
             messages.append(message)
         was_piece = is_piece
     for message in messages:
-        says_more = any(message.get(key) for key in ("tool_calls", "function_calls", REASONING))
-        if message["role"] in ("user", "assistant") and not (
-            message["content"].strip() or says_more
-        ):
+        has_more = any(message.get(key) for key in ("tool_calls", "function_calls", REASONING))
+        is_empty = not (message["content"].strip() or has_more)
+        if is_empty and message["role"] in ("user", "assistant"):
             raise BadRowError(f"a message of the {message['role']} has no content")
     return messages
 

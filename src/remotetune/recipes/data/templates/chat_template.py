@@ -117,11 +117,9 @@ class Template:
         self._refuse(row, omissions.missing_from(turn, bare))
         return frame.following(prompt, block, turn)
 
-    def _render(self, row: Row, messages: Sequence[Message], *, open_turn: bool = False) -> str:
+    def _render(self, row: Row, turns: Sequence[Message], *, open_turn: bool = False) -> str:
         try:
-            return self.dialect.render(
-                messages, row.tools, row.template_kwargs, open_turn=open_turn
-            )
+            return self.dialect.render(turns, row.tools, row.template_kwargs, open_turn=open_turn)
         except Exception as error:  # A template is a program, and raises what it likes.
             raise _refusal(row, f"refuses it: {error}") from None
 

@@ -143,9 +143,7 @@ class Dialect:
             return "bare"
         system = self._said("system", _SYSTEMS[0])
         keys: tuple[Literal["tools", "functions"], ...] = ("tools", "functions")
-        return next(
-            (key for key in keys if _NAME in self._try([system | {key: _NAME}, asked])), None
-        )
+        return next((k for k in keys if _NAME in self._try([system | {k: _NAME}, asked])), None)
 
     @cached_property
     def needs_whole_tools(self) -> bool:
