@@ -133,7 +133,9 @@ def _padded(groups: list[_Group], micro_batch_tokens: int) -> Iterator[Microbatc
     start = 0
     while start < len(groups):
         width = _width(groups[start])
-        taken = groups[start : start + max(1, micro_batch_tokens // (width * len(groups[start])))]
+        room = micro_batch_tokens // width
+        lines = itertools.accumulate(map(len, groups[start : start + room]))
+        taken = groups[start : start + max(1, sum(count <= room for count in lines))]
         start += len(taken)
         held = [seq for group in taken for seq in group]
         lengths = np.array([len(seq.inputs) for seq in held], np.int32)
