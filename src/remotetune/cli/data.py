@@ -7,13 +7,14 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from remotetune.cli.printing import AddCommand, print_table
+from remotetune.cli.schema import task_names
 from remotetune.display.text import as_text, one_line
 from remotetune.errors import ConfigError
 
 if TYPE_CHECKING:
     from remotetune.recipes.api.data_preview import Preview
 
-SECTIONS = ("data", "model", "dpo", "task", "seed")
+SECTIONS = ("data", "model", *task_names(with_section=True), "task", "seed")
 
 _ROWS_SHOWN = 3
 _CELL_SHOWN = 300

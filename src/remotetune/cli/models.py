@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import remotetune
 from remotetune.cli.printing import AddCommand, add_json_flag, print_json, print_table
+from remotetune.cli.schema import task_names
 from remotetune.display.text import as_text, one_line
 from remotetune.errors import ConfigError
 
@@ -71,9 +72,7 @@ def add_commands(add: AddCommand) -> None:
 
     evaluate = command("evaluate", "measure the loss on a data file", _evaluate)
     evaluate.add_argument("--data", help="a JSON, JSON Lines or CSV file or URL")
-    evaluate.add_argument(
-        "--task", choices=["sft", "dpo", "classify"], help="by default the adapter's"
-    )
+    evaluate.add_argument("--task", choices=task_names(), help="by default the adapter's")
     evaluate.add_argument(
         "--reference", help="for dpo, another adapter than the run's, or '' for none"
     )

@@ -30,6 +30,11 @@ def flags() -> list[Flag]:
     return list(_flags(json.loads(_FILE.read_bytes()), "--"))
 
 
+def task_names(*, with_section: bool = False) -> list[str]:
+    settings = json.loads(_FILE.read_bytes())["properties"]
+    return [name for name in settings["task"]["enum"] if name in settings or not with_section]
+
+
 def _print(_: argparse.Namespace) -> None:
     print(_FILE.read_text("utf-8"), end="")
 

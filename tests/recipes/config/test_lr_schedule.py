@@ -3,9 +3,10 @@ import torch
 import transformers
 
 from remotetune import TuningConfig
-from remotetune.recipes.config.lr_schedule import Schedule, default_learning_rate
+from remotetune.recipes.config.lr_schedule import Schedule
 from remotetune.recipes.config.sections import ModelConfig, TrainConfig
 from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.tasks import task_class
 
 
 def rates(rows=80, **settings):
@@ -45,10 +46,11 @@ def test_a_single_step_learns():
 
 def test_the_default_rate_falls_with_the_models_width():
     widths = (576, 2048, 4096, 16384, None)
-    rates = [default_learning_rate(width, TuningConfig()) for width in widths]
+    rates = [task_class("sft").default_learning_rate(width, TuningConfig()) for width in widths]
     assert rates == [1e-3, 4e-4, 2e-4, 1e-4, 2e-4]
     gentler = ({"task": "dpo"}, {"lora": {"rank": 0}}, {"task": "dpo", "lora": {"rank": 0}})
-    rates = [default_learning_rate(4096, TuningConfig(**settings)) for settings in gentler]
+    configs = [TuningConfig(**settings) for settings in gentler]
+    rates = [task_class(config.task).default_learning_rate(4096, config) for config in configs]
     assert rates == pytest.approx([2e-5, 2e-5, 2e-6])
 
 

@@ -124,7 +124,7 @@ def test_a_bad_row_names_its_own_file():
         ("set", {"config": "long", "split": "train+test"}, "no split"),
         ("set/*.csv", {}, "No data file matches"),
         ("set/long/trian.jsonl", {}, "Did you mean 'train.jsonl'"),
-        ("set/long/train.jsonl", {"split": "test"}, "not a folder or a data set"),
+        ("set/long/train.jsonl", {"split": "test"}, "not a folder or a dataset"),
     ],
 )
 def test_what_is_not_there_is_refused_with_what_is(path, settings, message):

@@ -11,7 +11,12 @@ from remotetune.env_vars import rank_and_world_size
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import engines
 from remotetune.recipes.api.inference import Location, Section
-from remotetune.recipes.config.tuning_config import EngineChoice, EngineName, TuningConfig
+from remotetune.recipes.config.tuning_config import (
+    TASK_SECTIONS,
+    EngineChoice,
+    EngineName,
+    TuningConfig,
+)
 from remotetune.recipes.engines.base import DeviceMemory
 from remotetune.recipes.files import atomic
 from remotetune.recipes.files.temporary import Scratch
@@ -25,7 +30,7 @@ from remotetune.recipes.planning.inputs import find_adapter
 _origins: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
 # An adapted model keeps its parent's files, since `save_adapter` reads the tokenizer from them.
 _scratches: weakref.WeakKeyDictionary[Any, Scratch] = weakref.WeakKeyDictionary()
-# It also goes on being asked as its parent was.
+# It also keeps its parent's notes, which say how it is prompted.
 _notes: weakref.WeakKeyDictionary[Any, Notes] = weakref.WeakKeyDictionary()
 
 
@@ -49,7 +54,7 @@ def build_mesh(
 def load_model(model: Section, *, engine: EngineChoice = "auto", mesh: Any = None) -> Any:
     """A Flax NNX module with the call of Tunix's models, or a transformers model.
 
-    `model` is a name or that section of the settings, so it may be quantised. A JAX `mesh`
+    `model` is a name or that section of the settings, so it may be quantized. A JAX `mesh`
     chooses that engine, and the weights load straight into their shards.
     """
     config = TuningConfig(model=model, engine=engine)
@@ -84,9 +89,16 @@ def apply_lora(
     seed: int = 0,
     adapter: Location | None = None,
 ) -> Any:
-    """The model with a new adapter, or with `adapter`: from Qwix on JAX, a `PeftModel` on torch.
+    """Add a LoRA adapter to a model. Returns a module from Qwix on JAX, or a `PeftModel`.
 
-    With the same seed, the adapter starts as that of a run on either engine.
+    Args:
+        model: What `load_model` returned.
+        rank: The adapter's rank, 1 or more.
+        alpha: Its scale. The default is twice the rank.
+        dropout: Dropout on its input, on torch only.
+        targets: `all-linear`, or Hugging Face module names.
+        seed: With the same seed, the adapter starts as that of a run on either engine.
+        adapter: An adapter to continue from. It sets the rank, alpha and targets.
     """
     lora = {"rank": rank, "alpha": alpha, "dropout": dropout, "targets": targets}
     config = TuningConfig(lora=lora, seed=seed)
@@ -96,12 +108,8 @@ def apply_lora(
     source = find_adapter(adapter, scratch) if adapter else None
     parent = Adapter.load(source) if source else None
 
-    def make(lora_targets: LoraTargets) -> Adapter:
-        return (
-            parent.fitted_to(lora_targets)
-            if parent
-            else Adapter.new(config.lora, lora_targets, seed)
-        )
+    def make(modules: LoraTargets) -> Adapter:
+        return parent.fitted_to(modules) if parent else Adapter.new(config.lora, modules, seed)
 
     origin = _origin(model)
     if parent:
@@ -109,7 +117,7 @@ def apply_lora(
     adapted = engines.blocks(_engine_of(model)).apply_lora(model, origin, make, config.lora.dropout)
     # An adapter goes on with its own tokens and template, unless the settings name others.
     keeps_own = source and not origin.settings.add_tokens
-    # Marked as named, or the adapter's base would take its place.
+    # MaskedIds as named, or the adapter's base would take its place.
     named = origin.settings.model_copy(update={"name": origin.settings.name, "check_base": False})
     _origins[adapted] = Model.open(named, source) if keeps_own else origin
     _scratches[adapted] = scratch
@@ -118,9 +126,13 @@ def apply_lora(
 
 
 def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Path:
-    """Write what `apply_lora` added as a PEFT adapter, with the tokenizer. Returns the folder.
+    """Write what `apply_lora` added as a PEFT adapter with its tokenizer, and return the folder.
 
-    Of several processes, each has to call this, and the first writes.
+    With several processes, each has to call this, and the first writes.
+
+    Raises:
+        ModelError: `model` is not what `apply_lora` returned.
+        OutputError: `output` is not empty, and `overwrite` is false or it holds no earlier model.
     """
     origin = _origin(model)
     save = engines.blocks(_engine_of(model)).save_adapter
@@ -131,7 +143,7 @@ def save_adapter(model: Any, output: Location, *, overwrite: bool = False) -> Pa
     inputs = [origin.repository.name]
     with atomic.writing(output, overwrite=overwrite, inputs=inputs) as (partial, final):
         save(model, origin, partial)
-        own = {"task": None, "dpo": None, "has_reference": False, **origin.notes}
+        own = dict.fromkeys(["task", *TASK_SECTIONS]) | {"has_reference": False, **origin.notes}
         _notes[model].model_copy(update=own).write(partial)
         _ready_tokenizer(origin).save_pretrained(partial)
     return final

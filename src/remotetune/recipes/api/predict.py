@@ -13,6 +13,7 @@ from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import collected
 from remotetune.recipes.messages.oom import explaining_memory_errors
+from remotetune.recipes.tasks.base import TaskSetup
 from remotetune.recipes.tasks.classify import Classify
 
 
@@ -37,14 +38,21 @@ def predict(
     device: str = "auto",
     max_length: int | None = None,
 ) -> list[Prediction]:
-    """Classify each text, with an adapter from `classify` or with a whole classifier."""
-    config = TuningConfig(
-        model=model,
-        engine=engine,
-        device=device,
-        samples=texts if isinstance(texts, str) else list(texts),
-        data={"max_length": max_length},
-    )
+    """Classify each text, and return the predictions in order.
+
+    Args:
+        model: As in `sample`. With no adapter, it has to be a whole classifier.
+        texts: The texts to classify.
+        adapter: The adapter or the output of a `classify` run.
+        engine: As in the settings.
+        device: As in the settings.
+        max_length: Tokens kept of each text. The default is the run's.
+
+    Raises:
+        ModelError: Neither the model nor the adapter has labels.
+    """
+    texts, data = texts if isinstance(texts, str) else list(texts), {"max_length": max_length}
+    config = TuningConfig(model=model, data=data, samples=texts, engine=engine, device=device)
     inference = Inference.open(config, adapter)
     config = inference.config
     if not (labels := inference.labels):
@@ -52,19 +60,15 @@ def predict(
             f"Neither {inference.model.settings.name} nor an adapter has labels.\n"
             "  Pass the adapter of a run with task='classify', or use sample() for answers."
         )
-    task = Classify(config, inference.model, RowDataset(), RowDataset(), labels)
-    if not task.questions:
+    task = Classify(TaskSetup(config, inference.model, RowDataset(), RowDataset(), labels))
+    if not (examples := task.prompt_examples):
         return []
     with explaining_memory_errors():
         loaded = inference.load_engine()
         with collected():  # Whether the texts are packed is of no interest here.
-            microbatcher = Microbatcher.choose(
-                loaded, config, [asked.tokens for asked in task.questions]
-            )
-        chances = np.exp(task.logprobs(loaded, microbatcher, task.questions))
+            microbatcher = Microbatcher.choose(loaded, config, [one.tokens for one in examples])
+        probs = np.exp(task.logprobs(loaded, microbatcher, examples))
     return [
-        Prediction(
-            labels[row.argmax()], float(row.max()), dict(zip(labels, row.tolist(), strict=True))
-        )
-        for row in chances
+        Prediction(labels[p.argmax()], float(p.max()), dict(zip(labels, p.tolist(), strict=True)))
+        for p in probs
     ]

@@ -9,7 +9,7 @@ import pydantic
 
 from remotetune.errors import ModelError
 from remotetune.recipes.config.sections import DpoConfig, ModelConfig
-from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.config.tuning_config import TASK_SECTIONS, TuningConfig
 from remotetune.recipes.files.hub import Repository
 from remotetune.recipes.messages.error_text import in_one_line
 from remotetune.recipes.messages.notices import notice
@@ -28,7 +28,8 @@ PromptFormat = Literal["chat", "text", "templated"]
 class Notes(pydantic.BaseModel):
     """The template itself is saved with the tokenizer."""
 
-    model_config = pydantic.ConfigDict(frozen=True)
+    # The extras are the settings sections of other tasks than dpo, each under its task's name.
+    model_config = pydantic.ConfigDict(frozen=True, extra="allow")
 
     task: str | None = None
     labels: tuple[str, ...] = ()
@@ -73,7 +74,10 @@ class Notes(pydantic.BaseModel):
             base = peft.get("base_model_name_or_path"), peft.get("revision")
             stored |= dict(zip(("base_model", "base_revision"), base, strict=True))
         try:
-            return cls(**stored)
+            known = {key: value for key, value in stored.items() if key in cls.model_fields}
+            others = (name for name in TASK_SECTIONS if stored.get(name) and name not in known)
+            known |= {name: TASK_SECTIONS[name].model_validate(stored[name]) for name in others}
+            return cls(**known)
         except pydantic.ValidationError as error:
             raise ModelError(
                 f"{FILE} of {source.name} is damaged: {in_one_line(error)}\n  Copy it again."
@@ -98,14 +102,14 @@ class Notes(pydantic.BaseModel):
         model, data = config.model, config.data
         given = {f"model.{key}" for key in model.model_fields_set}
         given |= {f"data.{key}" for key in data.model_fields_set if getattr(data, key) is not None}
-        given |= {f"dpo.{key}" for key in config.dpo.model_fields_set}
         stored: dict[str, Any] = {"model.quantize": self.quantize, "model.dtype": self.dtype}
         stored["data.max_length"] = self.max_length
         # A system prompt needs the template, so asking for one of the two decides the other.
         stored |= {"data.system": self.system} if data.template else {}
         stored |= {} if data.system else {"data.template": self.template}
-        if self.dpo and config.task == "dpo":
-            stored |= {f"dpo.{key}": value for key, value in self.dpo}
+        if section := getattr(self, task := config.task, None):
+            given |= {f"{task}.{key}" for key in getattr(config, task).model_fields_set}
+            stored |= {f"{task}.{key}": value for key, value in section}
         changes = {name: value for name, value in stored.items() if name not in given}
         changes["data.chat_template_kwargs"] = self.chat_template_kwargs | data.chat_template_kwargs
         if model.name == self.base_model and not model.revision:

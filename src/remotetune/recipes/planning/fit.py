@@ -122,7 +122,7 @@ class Fit:
         while length >= _SMALLEST_BIN and sum(limit.fits for limit in found) < _LENGTHS_THAT_FIT:
             other = self._changed({"data.max_length": length})
             cut, dropped = examples.lost_to(length, paired=paired)
-            if self.config.task == "classify":  # A text that is cut keeps its label.
+            if self.workload.task.is_classifier:  # A text that is cut keeps its label.
                 cut, dropped = examples.lost_to(length + 1, paired=paired)[::-1]
             if other.total < before and dropped < len(examples):
                 found.append(LengthLimit(length, cut, dropped, other.total, other._has_room()))

@@ -12,6 +12,7 @@ from remotetune.recipes.models.families import FUSED
 from remotetune.recipes.models.lora_targets import Shapes, targeted
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.planning.workload import Shape
+from remotetune.recipes.tasks import task_class
 
 # Measured on Linux. A CPU's memory also holds the libraries, and JAX's compiler.
 _RUNTIME = {"torch": 600 * 2**20, "jax": 1150 * 2**20}
@@ -139,7 +140,7 @@ class MemoryEstimate:
     @property
     def _logits(self) -> float:
         """A chunk of them, their softmax and their gradient, in float32."""
-        if self.meshes.config.task == "classify":
+        if task_class(self.meshes.config.task).is_classifier:
             return 0
         chunk = head_chunk(on_cpu=self.device_spec.kind == "cpu")
         rows = chunk if self._is_jax else min(chunk, self._bin.labels)

@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any, Self
 
 from remotetune.errors import ConfigError, DataError, ModelError
-from remotetune.recipes import engines, tracking
-from remotetune.recipes.config.lr_schedule import default_learning_rate
-from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
+from remotetune.recipes import engines, tasks, tracking
+from remotetune.recipes.config.tuning_config import TASK_SECTIONS, EngineName, TuningConfig
 from remotetune.recipes.data import sampling
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.labels import choose_labels
+from remotetune.recipes.data.schemas.columns import schema_of
 from remotetune.recipes.data.tokenized_dataset import TokenizedDataset
 from remotetune.recipes.models import fingerprints
 from remotetune.recipes.models.lora import Adapter
@@ -27,7 +27,6 @@ from remotetune.recipes.output.run_identity import UNREAD
 from remotetune.recipes.planning.inputs import Inputs
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_LEARNED_BY = {"classify": "labels", "dpo": "preferences"}
 # Settings that change where or how fast a run goes, or what it reports, and not what it learns.
 _INCIDENTAL = {
     "model.check_base",
@@ -84,13 +83,14 @@ class RunSpec:
             check_mergeable(model)
         if config.push_to_hub:
             check_push(config.push_to_hub)
+        task = tasks.task_class(config.task)
         if config.train.learning_rate is None:
-            rate = {"learning_rate": default_learning_rate(model.width, config)}
+            rate = {"learning_rate": task.default_learning_rate(model.width, config)}
             config = config.model_copy(update={"train": config.train.model_copy(update=rate)})
         parent = Adapter.load(sources.adapter) if sources.adapter else None
         if parent:
             _check_agrees(config, parent)
-        if model.is_encoder and config.task != "classify":
+        if model.is_encoder and not task.is_classifier:
             raise ModelError(
                 f"{config.model.name} is an encoder, which writes no text.\n"
                 "  Pass task='classify', or another model."
@@ -98,7 +98,7 @@ class RunSpec:
         _check_task_is_meant(config, sources.data)
         _check_modules(config, model, parent)
         labels: tuple[str, ...] = ()
-        if config.task == "classify" and train_rows:
+        if task.is_classifier and train_rows:
             # A label may be so rare that all its rows are held out.
             inherited = parent.labels if parent else ()
             labels = choose_labels(train_rows.whole, eval_rows, inherited, model.config)
@@ -116,8 +116,7 @@ class RunSpec:
         needs = {
             name: f"track='{name}'" for name in ("wandb", "mlflow") if name not in config.track
         }
-        if config.task != "dpo":
-            needs["dpo"] = "task='dpo'"
+        needs |= {name: f"task='{name}'" for name in TASK_SECTIONS if name != config.task}
         found = [
             f"Warning: the {name} settings have no effect without {need}."
             for name, need in needs.items()
@@ -128,7 +127,7 @@ class RunSpec:
         if config.data.chat_template_kwargs and self.train_rows and self.train_rows[0].text:
             found.append("Warning: data.chat_template_kwargs has no effect on rows of plain text.")
         if task := self.train_rows.facts.likelier_task:
-            found.append(f"Warning: to learn the {_LEARNED_BY[task]}, pass task='{task}'.")
+            found.append(f"Warning: to learn the {schema_of(task).learns}, pass task='{task}'.")
         return found
 
     def check_weights(self) -> None:
@@ -210,7 +209,7 @@ class RunSpec:
         """What makes two calls the same run. Files count by their content, not their path."""
         settings, model = self.config.model_dump(mode="json"), self.model
         identity: dict[str, Any] = {"task": self.config.task, "seed": self.config.seed}
-        for section in ("model", "data", "lora", "train", *(["dpo"] * (self.config.task == "dpo"))):
+        for section in ("model", "data", "lora", "train", *{self.config.task} & {*TASK_SECTIONS}):
             identity |= {f"{section}.{key}": value for key, value in settings[section].items()}
         identity["model.name"] = model.base.name
         identity["model.files"] = fingerprints.sampled(model.repository)
@@ -237,7 +236,7 @@ def _content(rows: RowDataset | None) -> str:
 def _check_task_is_meant(config: TuningConfig, rows: RowDataset | None) -> None:
     if rows and (task := rows.facts.likelier_task) and "task" not in config.model_fields_set:
         raise DataError(
-            f"No task is named, and sft would not learn the {_LEARNED_BY[task]} in "
+            f"No task is named, and sft would not learn the {schema_of(task).learns} in "
             f"{rows.facts.name}: it does not use {', '.join(rows.facts.unused_columns)}.\n"
             f"  Pass task='{task}' to learn them, or task='sft' to go without them."
         )
@@ -255,7 +254,7 @@ def _check_modules(config: TuningConfig, model: Model, parent: Adapter | None) -
 
 
 def _check_agrees(config: TuningConfig, parent: Adapter) -> None:
-    if parent.labels and config.task != "classify":
+    if parent.labels and not tasks.task_class(config.task).is_classifier:
         raise ModelError(
             f"The adapter to continue from is a classifier, and the task is {config.task}.\n"
             "  Pass task='classify', or another adapter."

@@ -7,6 +7,7 @@ from markupsafe import Markup
 
 from remotetune.display import html
 from remotetune.display.text import clock, counted, size
+from remotetune.recipes.config.tuning_config import TASK_SECTIONS
 from remotetune.recipes.distributed.mesh import MeshSizes
 from remotetune.recipes.output.metrics import outcome
 from remotetune.recipes.output.result import TuningResult
@@ -21,7 +22,7 @@ def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
     """`config` is the run's config.json."""
     settings = settings_of(config)
     model = settings["model.name"].rstrip("/").rpartition("/")[2]
-    idle = {"dpo", "mlflow"} - {settings["task"], *settings["track"]}
+    idle = {*TASK_SECTIONS, "mlflow"} - {settings["task"], *settings["track"]}
     given = [
         (name, in_words(value))
         for name, value in settings.items()

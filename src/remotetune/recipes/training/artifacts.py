@@ -115,14 +115,13 @@ def _weights_folder(engine: Engine) -> str:
 def _summary(run: RunSpec, loop: Loop, state: TrainState) -> dict[str, Any]:
     engine, task = loop.engine, loop.task
     memory = engine.memory()
-    accuracy = {} if run.config.task == "sft" else {"eval_accuracy": None}
     return {
         "steps": state.step,
         "skipped_steps": state.step - len(state.losses),
         "train_loss": statistics.fmean(state.losses),
         "eval_loss_before": state.scores_before.get("eval_loss"),
         "eval_loss": None,
-        **accuracy,
+        **dict.fromkeys(task.eval_metrics),
         **{key: value for key, value in state.history[-1].items() if key.startswith("eval_")},
         "tokens_per_second": state.tokens_per_second,
         "memory_before_bytes": state.memory_before_bytes,

@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from remotetune import urls
+from remotetune.recipes.config.tuning_config import TASK_SECTIONS
 from remotetune.recipes.models.notes import FORMER_MAX_LENGTH, Notes
 from remotetune.recipes.output.directory import FORMAT_VERSION
 from remotetune.recipes.output.run_identity import is_legacy
@@ -58,7 +59,7 @@ def stored_config(run: RunSpec, loop: Loop) -> dict[str, Any]:
 
 def notes(run: RunSpec, task: Task) -> Notes:
     """To be taken as the run starts, since the base's files may change while it trains."""
-    config, is_dpo = run.config, run.config.task == "dpo"
+    config = run.config
     own: dict[str, Any] = {
         "task": config.task,
         "labels": run.labels,
@@ -66,8 +67,8 @@ def notes(run: RunSpec, task: Task) -> Notes:
         "template_date": run.model.template_date,
         "answer_marker": config.data.answer_marker,
         "max_length": config.data.max_length,
-        "dpo": config.dpo if is_dpo else None,
-        "has_reference": is_dpo and bool(run.parent) and not config.dpo.reference_free,
+        **{name: getattr(config, name) for name in TASK_SECTIONS if name == config.task},
+        "has_reference": bool(run.parent) and task.uses_reference(config),
     }
     if run.begun:  # A resume has resolved it, and `auto` is to stay open for other hardware.
         own["dtype"] = (identity := run.begun["identity"])["model.dtype"]

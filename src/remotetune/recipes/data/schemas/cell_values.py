@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import re
 
 from remotetune.recipes.data.limits import LONGEST_ROW, TOO_LONG
 
@@ -52,12 +53,15 @@ def decoded(cell: object) -> object:
     return cell
 
 
+def normalized(column: str) -> str:
+    """A header without its case, and without the spaces that cannot be seen."""
+    return "_".join(re.sub("[\ufeff\u200b]", "", column).casefold().split())
+
+
 def first_of(values: dict[str, object], *keys: str) -> object:
     """The value under whichever of these keys has one."""
     return next((values[key] for key in keys if values.get(key) is not None), None)
 
 
-def _is_text_part(part: object) -> bool:
-    return (
-        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-    )
+def _is_text_part(one: object) -> bool:
+    return isinstance(one, dict) and one.get("type") == "text" and isinstance(one.get("text"), str)

@@ -70,10 +70,9 @@ def as_messages(cell: object) -> list[Message]:
             messages.append(message)
         was_piece = is_piece
     for message in messages:
-        says_more = any(message.get(key) for key in ("tool_calls", "function_calls", REASONING))
-        if message["role"] in ("user", "assistant") and not (
-            message["content"].strip() or says_more
-        ):
+        has_more = any(message.get(key) for key in ("tool_calls", "function_calls", REASONING))
+        is_empty = not (message["content"].strip() or has_more)
+        if is_empty and message["role"] in ("user", "assistant"):
             raise BadRowError(f"a message of the {message['role']} has no content")
     return messages
 
@@ -216,7 +215,7 @@ def _one_turn(first: Message, second: Message) -> Message:
     for key in ("content", REASONING, "tool_calls"):
         if key in first and key in second:
             turn[key] = first[key] + second[key]
-    # ms-swift marks a run of calls on the first, and reasoning has no mark of its own.
+    # ms-swift marks a series of calls on the first, and reasoning has no mark of its own.
     if first["content"] or (second["content"] and "tool_calls" in first):
         common_weight([first.get("weight"), second.get("weight")])
     return turn
