@@ -187,10 +187,29 @@ def test_a_class_is_read_by_its_name():
         ("cp1252", "It costs £5"),
     ],
 )
-def test_a_windows_encoding_is_guessed_aloud(encoding, text, capsys):
-    assert load("a.csv", f"text\n{text}\n".encode(encoding))[0].text == text
+@pytest.mark.parametrize("ascii_rows", [0, 5000])
+def test_a_windows_encoding_is_guessed_with_a_notice(encoding, text, ascii_rows, capsys):
+    content = (
+        "text\n" + "What is the time in London or Paris and Rome?\n" * ascii_rows + text
+    ).encode(encoding)
+    assert load("a.tsv", content)[ascii_rows].text == text
     assert f"is read as {encoding}" in capsys.readouterr().err
-    assert load("a.csv", encoding="latin-1")[0].text == text.encode(encoding).decode("latin-1")
+    named = load("a.tsv", encoding="latin-1")
+    assert named[ascii_rows].text == text.encode(encoding).decode("latin-1")
+
+
+def test_a_damaged_byte_below_the_sampled_lines_makes_a_bad_row():
+    with pytest.raises(errors.DataError, match=r"line 202: the byte 0xE9.*data\.encoding"):
+        load("a.csv", ("text\n" + "café\n" * 200).encode() + b"caf\xe9 noir\n")
+
+
+def test_bytes_that_are_not_text_are_refused():
+    with pytest.raises(errors.DataError, match=r"(?s)a\.txt cannot be decoded.*data\.encoding"):
+        load("a.txt", bytes(range(256)))
+
+
+def test_ascii_with_control_characters_is_text():
+    assert load("a.csv", "text\n\x1b[1ma\n\x1a")[0].text == "\x1b[1ma"
 
 
 def test_a_json_number_stays_as_it_was_typed():
