@@ -10,9 +10,10 @@ import pexpect
 import pyte
 import pytest
 
-from remotetune import recipes
+from remotetune import errors, recipes
 from remotetune.display import text
 from remotetune.recipes.engines.microbatching import Microbatcher
+from remotetune.recipes.messages.library_logs import quiet
 from tests import programs, runs, tiny
 
 BAR = r"training \|█* *\| (\d)/6  loss \d\.\d{4}  [\d,]+ tokens/s  \d:\d\d left"
@@ -117,6 +118,20 @@ def test_a_pipe_gets_plain_lines_and_libraries_speak_only_when_asked(
     assert verbose or not re.search("[\r\x1b\x1e]", err)
     logging.getLogger("library").warning("afterwards")
     assert "afterwards" in caplog.text
+
+
+def test_our_own_warnings_show_while_the_libraries_are_quiet():
+    with warnings.catch_warnings(record=True) as shown, quiet():
+        warnings.warn("theirs", stacklevel=1)
+        warnings.warn("ours", errors.RemoteTuneWarning, stacklevel=1)
+    assert [str(one.message) for one in shown] == ["ours"]
+
+
+def test_a_filter_that_a_library_adds_during_a_recipe_is_kept():
+    before = list(warnings.filters)
+    with quiet():
+        warnings.simplefilter("ignore", BytesWarning)
+    assert warnings.filters == [("ignore", None, BytesWarning, None, 0), *before]
 
 
 def test_control_characters_are_spelled_out():

@@ -3,14 +3,12 @@
 import contextlib
 import functools
 import logging
-import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from remotetune.env_vars import VERBOSE, rank_and_world_size, user_env_vars
+from remotetune.env_vars import VERBOSE, user_env_vars
 from remotetune.errors import RemoteTuneWarning
 
 P = ParamSpec("P")
@@ -42,7 +40,7 @@ def quiet(verbose: bool = False) -> Iterator[None]:
 
 
 def quietly(recipe: Callable[P, T]) -> Callable[P, T]:
-    """For a recipe that takes no settings, and so has only the variable to go by."""
+    """For a recipe that takes no settings, and so has only the environment variable to go by."""
 
     @functools.wraps(recipe)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -70,36 +68,14 @@ def without_loading_bars() -> Iterator[None]:
 @contextlib.contextmanager
 def _silence() -> Iterator[None]:
     # Libraries set their loggers' levels and add warning filters when they are imported, which may
-    # be in here. These two switches are above both, and leave both as the libraries made them.
-    disabled, show = logging.root.manager.disable, warnings.showwarning
-
-    def show_ours(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
-        if issubclass(category, RemoteTuneWarning):
-            show(message, category, *rest, **more)
-
+    # be in here. So the levels are left alone, and `catch_warnings` would drop those filters.
+    disabled, before = logging.root.manager.disable, list(warnings.filters)
     logging.disable(max(disabled, logging.WARNING))
-    warnings.showwarning = show_ours
+    warnings.simplefilter("default", RemoteTuneWarning, append=True)  # After the user's own.
+    warnings.simplefilter("ignore", append=True)
+    ours = [one for one in warnings.filters if one not in before]
     try:
-        with _without_native_prints():
-            yield
+        yield
     finally:
         logging.disable(disabled)
-        warnings.showwarning = show
-
-
-@contextlib.contextmanager
-def _without_native_prints() -> Iterator[None]:
-    """Gloo prints a line from C++ for each process of each group. Python's prints still show."""
-    stdout = sys.__stdout__
-    if rank_and_world_size()[1] == 1 or not stdout or sys.stdout is not stdout:
-        yield
-        return
-    stdout.flush()
-    with open(os.dup(1), "w", 1, stdout.encoding) as real:
-        with open(os.devnull, "w") as nothing:
-            os.dup2(nothing.fileno(), 1)
-        try:
-            with contextlib.redirect_stdout(real):
-                yield
-        finally:
-            os.dup2(real.fileno(), 1)
+        warnings.filters[:] = [one for one in warnings.filters if one not in ours]  # type: ignore[index]
