@@ -16,7 +16,7 @@ from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quiet
 from tests import programs, runs, tiny
 
-BAR = r"training \|█* *\| (\d)/6  loss \d\.\d{4}  [\d,]+ tokens/s  \d:\d\d left"
+BAR = r"training \|[█-▏]* *\| (\d)/6  loss \d\.\d{4}  [\d,]+ tokens/s  \d:\d\d left"
 
 
 def screens(*words, columns=100):
