@@ -32,9 +32,9 @@ def test_statuses_and_output_come_apart_however_a_pipe_cuts_them(size):
 
 
 def test_a_run_that_starts_again_loses_the_points_after_its_checkpoint():
-    course = RunHistory().add(Status("training", 3, 4, losses=[(1, 3.0), (2, 2.0), (3, 1.0)]))
-    course.add(Status("loading")).add(Status("training", 2, 4, losses=[(1, 3.0), (2, 2.0)]))
-    assert course.losses == {1: 3.0, 2: 2.0}
+    history = RunHistory().add(Status("training", 3, 4, losses=[(1, 3.0), (2, 2.0), (3, 1.0)]))
+    history.add(Status("loading")).add(Status("training", 2, 4, losses=[(1, 3.0), (2, 2.0)]))
+    assert history.losses == {1: 3.0, 2: 2.0}
 
 
 @given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=5))
@@ -45,6 +45,6 @@ def test_a_scale_holds_any_values_with_a_few_ticks(values):
     assert scale.low < scale.high and 2 <= len(scale.ticks) <= 8
 
 
-def test_a_long_curve_is_thinned_without_losing_a_spike():
-    points = scales.thinned(dict.fromkeys(range(100_000), 1.0) | {54_321: 9.0}, 600)
+def test_a_long_curve_is_downsampled_without_losing_a_spike():
+    points = scales.downsampled(dict.fromkeys(range(100_000), 1.0) | {54_321: 9.0}, 600)
     assert len(points) <= 602 and (54_321, 9.0) in points

@@ -1,4 +1,4 @@
-"""Where runs say what they do. The plain display prints lines, and the others redraw."""
+"""Where runs report progress. The plain display prints lines, and the others redraw."""
 
 import sys
 from typing import TextIO
@@ -15,7 +15,7 @@ class Display:
             self.say(label + status.line)
 
     def say(self, text: str) -> None:
-        """A line in remotetune's own voice, which may quote data."""
+        """A message of remotetune's own, which may quote data."""
         self.write(f"{as_text(text)}\n", sys.stderr)
 
     def write(self, text: str, file: TextIO) -> None:

@@ -23,7 +23,7 @@ def new_display() -> Display:
 
 
 def _is_notebook() -> bool:
-    """Jupyter, Colab and VS Code all give IPython a kernel, whose streams stand in for ours."""
+    """Jupyter, Colab and VS Code all give IPython a kernel, whose streams replace ours."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     return hasattr(shell, "kernel") and hasattr(sys.stderr, "pub_thread")
 

@@ -47,7 +47,7 @@ _PAGE = Markup("""<!doctype html>
 
 
 def fragment(*parts: Markup) -> str:
-    """For a notebook, whose MathJax would otherwise typeset what stands between dollar signs."""
+    """For a notebook, whose MathJax would otherwise typeset what is between dollar signs."""
     frame = Markup('<div class="remotetune tex2jax_ignore mathjax_ignore">{}{}</div>')
     return str(frame.format(_STYLE, Markup("\n").join(parts)))
 

@@ -17,36 +17,36 @@ from remotetune.display.status import FINISHED, RunHistory, Status
 from remotetune.display.text import as_text
 
 # Jupyter's server stops passing on a kernel's output when too much comes at once.
-_SECONDS_BETWEEN_DRAWINGS = 0.5
+_SECONDS_BETWEEN_REDRAWS = 0.5
 
 
 class NotebookDisplay(Display):
     def __init__(self) -> None:
-        self._courses: dict[str, RunHistory] = {}
+        self._histories: dict[str, RunHistory] = {}
         self._handle: Any = None
         self._drawn_at = -math.inf
         self._is_stale = False
 
     def show(self, status: Status, label: str = "") -> None:
-        course = self._courses.setdefault(label, RunHistory())
-        is_new_phase = status.phase != course.latest.phase
-        course.add(status)
+        history = self._histories.setdefault(label, RunHistory())
+        is_new_phase = status.phase != history.latest.phase
+        history.add(status)
         self._is_stale = True
         self._draw() if is_new_phase else self.refresh()
         if status.phase == FINISHED and not label:  # The job may go on to another run.
-            self._courses, self._handle = {}, None
+            self._histories, self._handle = {}, None
 
     def say(self, text: str) -> None:
         # A notebook paints standard error red.
         self.write(f"{as_text(text)}\n", sys.stderr if "Warning: " in text else sys.stdout)
 
     def refresh(self) -> None:
-        if time.monotonic() > self._drawn_at + _SECONDS_BETWEEN_DRAWINGS:
+        if time.monotonic() > self._drawn_at + _SECONDS_BETWEEN_REDRAWS:
             self._draw()
 
     def end(self, label: str = "") -> None:
-        if (course := self._courses.get(label)) and course.latest.phase != FINISHED:
-            course.add(course.latest.ended())
+        if (history := self._histories.get(label)) and history.latest.phase != FINISHED:
+            history.add(history.latest.ended())
             self._is_stale = True
         self._draw()
 
@@ -56,8 +56,8 @@ class NotebookDisplay(Display):
         if not self._is_stale:
             return
         bundle = {
-            "text/html": html.fragment(progress(self._courses)),
-            "text/plain": "\n".join(_in_words(*each) for each in self._courses.items()),
+            "text/html": html.fragment(progress(self._histories)),
+            "text/plain": "\n".join(_summary(*each) for each in self._histories.items()),
         }
         if self._handle:
             self._handle.update(bundle, raw=True)
@@ -66,22 +66,22 @@ class NotebookDisplay(Display):
         self._drawn_at, self._is_stale = time.monotonic(), False
 
 
-def progress(courses: Mapping[str, RunHistory]) -> Markup:
+def progress(histories: Mapping[str, RunHistory]) -> Markup:
     """The bars and the curves of these runs, by their labels."""
     bars = Markup().join(
         Markup('<div class="run"><progress max="{}" value="{}"></progress> {}</div>').format(
-            course.latest.steps or 1, course.latest.step, _in_words(label, course)
+            history.latest.steps or 1, history.latest.step, _summary(label, history)
         )
-        for label, course in courses.items()
+        for label, history in histories.items()
     )
-    if list(courses) == [""]:
-        curves = {"loss": courses[""].losses, "eval loss": courses[""].eval_losses}
+    if list(histories) == [""]:
+        curves = {"loss": histories[""].losses, "eval loss": histories[""].eval_losses}
     else:
-        curves = {label.strip(): course.losses for label, course in courses.items()}
+        curves = {label.strip(): history.losses for label, history in histories.items()}
     return bars + charts.row(charts.chart("Loss", curves))
 
 
-def _in_words(label: str, course: RunHistory) -> str:
-    status = course.latest
+def _summary(label: str, history: RunHistory) -> str:
+    status = history.latest
     step = [f"step {status.step}/{status.steps}"] if status.steps else []
     return ", ".join([f"{label}{status.phase}", *step, *status.figures])

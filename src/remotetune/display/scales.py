@@ -33,19 +33,19 @@ class Scale:
         ticks = [count * gap for count in range(math.floor(first), math.ceil(last) + 1)]
         return cls(ticks[0], ticks[-1], ticks)
 
-    def share(self, value: float) -> float:
+    def fraction(self, value: float) -> float:
         """From 0 at the low end to 1 at the high one."""
         return min(1, max(0, (value - self.low) / (self.high - self.low)))
 
 
-def scales_of(curves: Curves) -> tuple[Scale, Scale]:
+def axes_of(curves: Curves) -> tuple[Scale, Scale]:
     """For the steps and for the values."""
     steps = (step for curve in curves.values() for step in curve)
     values = (value for curve in curves.values() for value in curve.values())
     return Scale.around(steps, whole=True), Scale.around(values)
 
 
-def thinned(curve: Mapping[int, float], most: int) -> list[tuple[int, float]]:
+def downsampled(curve: Mapping[int, float], most: int) -> list[tuple[int, float]]:
     """About that many points. Each stretch keeps its lowest and highest, so no spike is lost."""
     points = sorted(curve.items())
     if len(points) <= most:

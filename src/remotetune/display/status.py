@@ -1,6 +1,6 @@
-"""How far a run has come, and how that travels from a job to its caller.
+"""How far a run has come, and how a job reports that to its caller.
 
-A job's log reaches the caller on every target, so a status travels as a marked line of it.
+A job's log reaches the caller on every target, so a status is sent as a marked line of it.
 """
 
 import json
@@ -14,7 +14,7 @@ from remotetune.display.text import clock
 # A line of a job's output that starts with this goes on in JSON. Stored logs hold such lines.
 MARK = "\x1eremotetune-1 "
 # Names the pipe that is a job's log. A process that writes to anything else marks no lines.
-_PIPE_VARIABLE = "REMOTETUNE_JOB_LOG"
+_PIPE_ENV_VAR = "REMOTETUNE_JOB_LOG"
 
 TRAINING = "training"
 FINISHED = "finished"
@@ -40,13 +40,13 @@ class Status:
     @property
     def figures(self) -> list[str]:
         """The most wanted first, since a narrow terminal cuts the end."""
-        forms = (
+        formats = (
             ("loss {:.4f}".format, self.loss),
             ("{:,.0f} tokens/s".format, self.tokens_per_second),
             (lambda seconds: f"{clock(seconds)} left", self.seconds_left),
             ("eval loss {:.4f}".format, self.eval_loss),
         )
-        return [form(value) for form, value in forms if value is not None]
+        return [form(value) for form, value in formats if value is not None]
 
     def ended(self) -> "Status":
         """What is left to show when no other will follow."""
@@ -73,26 +73,26 @@ class RunHistory:
         return self
 
 
-def marked(said: Status | str) -> str:
-    return f"{MARK}{json.dumps(said if isinstance(said, str) else vars(said))}\n"
+def marked(entry: Status | str) -> str:
+    return f"{MARK}{json.dumps(entry if isinstance(entry, str) else vars(entry))}\n"
 
 
 def unmarked(line: str) -> Status | str | None:
-    """None for a line that was torn, or in which a secret's mask has replaced some digits."""
+    """None for a line that was cut off, or in which a secret's mask has replaced some digits."""
     try:
-        said = json.loads(line.removeprefix(MARK))
-        return said if isinstance(said, str) else Status(**said)
+        entry = json.loads(line.removeprefix(MARK))
+        return entry if isinstance(entry, str) else Status(**entry)
     except (ValueError, TypeError):
         return None
 
 
 def declare_job_log() -> None:
     """Say that standard error is a job's log, to this process and its children."""
-    os.environ[_PIPE_VARIABLE] = _pipe()
+    os.environ[_PIPE_ENV_VAR] = _pipe()
 
 
 def writes_to_job_log() -> bool:
-    return _PIPE_VARIABLE in os.environ and os.environ[_PIPE_VARIABLE] == _pipe()
+    return _PIPE_ENV_VAR in os.environ and os.environ[_PIPE_ENV_VAR] == _pipe()
 
 
 def _pipe() -> str:
