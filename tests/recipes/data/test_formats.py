@@ -1,4 +1,4 @@
-"""However a table is saved, it gives the rows that were typed."""
+"""However a dataset is saved, it gives the rows that were typed."""
 
 import bz2
 import csv
@@ -31,15 +31,15 @@ RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion i
 
 PIECES = ["a", "word", " ", "  ", ",", ";", "\t", "|", '"', "'", "\n", "\\", "é", "😀", "0", "NA"]
 CELL = st.lists(st.sampled_from([*PIECES, "\u2028", "{", "["]), min_size=1, max_size=6).map("".join)
-TABLE = st.lists(st.tuples(*[CELL.filter(str.strip)] * 2), min_size=1, max_size=4)
+ROWS = st.lists(st.tuples(*[CELL.filter(str.strip)] * 2), min_size=1, max_size=4)
 ENCODING = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 LINE_END = st.sampled_from(["\n", "\r\n", "\r"])
 HEADER = st.sampled_from([("prompt", "completion"), ("Question ", "ANSWER")])
 sharing_a_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
-def pairs(table):
-    return [tuple(message["content"] for message in row.messages) for row in table]
+def pairs(dataset):
+    return [tuple(message["content"] for message in row.messages) for row in dataset]
 
 
 def load(name, content=None, **options):
@@ -55,7 +55,7 @@ def as_csv(rows, **options):
 
 @sharing_a_folder
 @given(
-    TABLE,
+    ROWS,
     HEADER,
     st.sampled_from(",;\t|"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
@@ -63,18 +63,18 @@ def as_csv(rows, **options):
     ENCODING,
     LINE_END,
 )
-def test_any_csv_gives_its_cells(table, header, separator, quoting, above, encoding, end):
-    rows = [*above, header, table[0], [], ["", ""], *table[1:]]
+def test_any_csv_gives_its_cells(cells, header, separator, quoting, above, encoding, end):
+    rows = [*above, header, cells[0], [], ["", ""], *cells[1:]]
     text = as_csv(rows, delimiter=separator, quoting=quoting)
     # If every line is a whole row of a TSV, a quote that spans two is taken for a stray one.
     tabs = {line.count("\t") for line in text.split("\n") if line.strip()}
-    assume(tabs != {1} or not any("\n" in "".join(row) for row in table))
-    assert pairs(load("a.csv", text.replace("\n", end).encode(encoding))) == table
+    assume(tabs != {1} or not any("\n" in "".join(row) for row in cells))
+    assert pairs(load("a.csv", text.replace("\n", end).encode(encoding))) == cells
 
 
 @sharing_a_folder
 @given(
-    TABLE,
+    ROWS,
     HEADER,
     st.sampled_from(["lines", "list", "wrapped", "spread"]),
     st.booleans(),
@@ -82,13 +82,13 @@ def test_any_csv_gives_its_cells(table, header, separator, quoting, above, encod
     LINE_END,
     st.sampled_from([1, 7, 2**16]),
 )
-def test_any_json_gives_its_cells(monkeypatch, table, header, form, escaped, encoding, end, chunk):
+def test_any_json_gives_its_cells(monkeypatch, cells, header, form, escaped, encoding, end, chunk):
     monkeypatch.setattr(json_files, "_CHUNK", chunk)
-    records = [dict(zip(header, row, strict=True)) for row in table]
+    records = [dict(zip(header, row, strict=True)) for row in cells]
     values = {"list": [records], "wrapped": [{"version": 1, "data": records}]}.get(form, records)
     indent = None if form == "lines" else 1
     text = "\n\n".join(json.dumps(one, ensure_ascii=escaped, indent=indent) for one in values)
-    assert pairs(load("a.json", text.replace("\n", end).encode(encoding))) == table
+    assert pairs(load("a.json", text.replace("\n", end).encode(encoding))) == cells
 
 
 @sharing_a_folder
@@ -134,7 +134,7 @@ def test_rows_are_taken_from_python(make):
 
 
 @pytest.mark.parametrize("make", [datasets.Dataset.from_list, datasets.Dataset.from_json])
-def test_tool_calls_come_out_of_a_table_as_they_went_in(make):
+def test_tool_calls_come_out_of_arrow_as_they_went_in(make):
     def row(arguments):
         call = {"role": "assistant", "content": "", "tool_calls": [{"function": arguments}]}
         return {"messages": [{"role": "user", "content": "a"}, call], "Tools": [arguments]}
@@ -143,10 +143,10 @@ def test_tool_calls_come_out_of_a_table_as_they_went_in(make):
     expected = [(r.messages, r.tools) for r in load("a.jsonl", "\n".join(map(json.dumps, rows)))]
     assert all(tools for _, tools in expected)
     is_file = make == datasets.Dataset.from_json
-    (table := make("a.jsonl", cache_dir="theirs") if is_file else make(rows)).to_parquet(
+    (dataset := make("a.jsonl", cache_dir="theirs") if is_file else make(rows)).to_parquet(
         "a.parquet"
     )
-    for data in (table, "a.parquet"):
+    for data in (dataset, "a.parquet"):
         assert [(r.messages, r.tools) for r in Inputs.of(TuningConfig(data=data)).data] == expected
 
 
@@ -175,8 +175,8 @@ def test_a_class_is_read_by_its_name():
     rows = datasets.Dataset.from_dict({"text": ["a", "b"], "label": ["up", "down"]})
     (numbered := rows.class_encode_column("label")).to_parquet("a.parquet")
     for data in (numbered, "a.parquet"):
-        table = Inputs.of(TuningConfig(data=data, task="classify")).data
-        assert [row.label for row in table] == ["up", "down"]
+        dataset = Inputs.of(TuningConfig(data=data, task="classify")).data
+        assert [row.label for row in dataset] == ["up", "down"]
 
 
 @pytest.mark.parametrize(
@@ -321,8 +321,8 @@ def test_bad_rows_are_skipped_only_when_asked_and_are_counted(capsys):
     with pytest.raises(errors.DataError, match=r"(?s)7 bad row.*line 2.*line 6.*skip_bad_rows"):
         load("a.jsonl", text)
     for _ in range(2):  # The second comes from the cache.
-        table = load("a.jsonl", skip_bad_rows=True)
-        assert ([row.text for row in table], table.facts.skipped) == (["a", "b"], 7)
+        dataset = load("a.jsonl", skip_bad_rows=True)
+        assert ([row.text for row in dataset], dataset.facts.skipped) == (["a", "b"], 7)
         assert "7 bad row(s) of 9 in a.jsonl are skipped" in capsys.readouterr().err
 
 
@@ -357,7 +357,7 @@ def test_a_download_that_was_cut_short_is_named():
         load("a.json.bz2", bz2.compress(json.dumps(RECORDS).encode())[:-9])
 
 
-def test_the_cache_follows_the_file_and_mends_itself():
+def test_the_cache_follows_the_file_and_repairs_itself():
     first = load("a.csv", "text\na\n")
     assert load("a.csv").folder == first.folder
     (first.folder / "rows.jsonl").write_text("")

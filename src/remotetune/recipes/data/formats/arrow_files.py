@@ -27,16 +27,13 @@ def records(file: File) -> Iterator[Record]:
 
         is_stream = opened.read(6) != b"ARROW1"
         opened.seek(0)
-        if is_stream:
-            batches = reader = ipc.open_stream(opened)
-        else:
-            reader = ipc.open_file(opened)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
+        reader = ipc.open_stream(opened) if is_stream else ipc.open_file(opened)
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         yield from _records(batches, reader.schema)
 
 
 def rows(batches: Iterable[Any], schema: Any) -> Iterator[dict[str, Any]]:
-    """Each as it was before it was put in a table. `datasets` stores a class as its number."""
+    """Each as it was before Arrow stored it. `datasets` stores a class as its number."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features") or {}
     restorers = {field.name: _restorer(field.type) for field in schema}
@@ -56,7 +53,7 @@ def _restorer(kind: Any) -> Callable[[Any], Any]:
         return json.loads
     if types.is_struct(kind):  # It has the keys of every row, with nulls for those of the others.
         inner = {field.name: _restorer(field.type) for field in kind}
-        return lambda table: {k: inner[k](v) for k, v in table.items() if v is not None}
+        return lambda struct: {k: inner[k](v) for k, v in struct.items() if v is not None}
     if types.is_list(kind) or types.is_large_list(kind):
         each = _restorer(kind.value_type)
         return lambda items: [None if item is None else each(item) for item in items]

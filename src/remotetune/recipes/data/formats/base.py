@@ -64,10 +64,10 @@ class File:
 
 
 def lines(text: IO[str]) -> Iterator[str | None]:
-    """None stands for a line that is too long, which is never held whole."""
+    """None is for a line that is too long, which is never held whole."""
     while line := text.readline(LONGEST_ROW + 1):
         if len(line) <= LONGEST_ROW or line.endswith("\n"):
-            # Files that were joined have a byte-order mark at each seam. DOS ends one with Ctrl-Z.
+            # Files that were joined have a byte-order mark at each join. DOS ends one with Ctrl-Z.
             yield line.lstrip("\ufeff").rstrip("\x1a")
             continue
         yield None

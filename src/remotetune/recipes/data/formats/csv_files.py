@@ -11,14 +11,7 @@ from remotetune.errors import DataError
 from remotetune.recipes.data import limits
 from remotetune.recipes.data.formats import base
 from remotetune.recipes.data.formats.base import File, Record
-from remotetune.recipes.data.formats.header import (
-    SEARCHED,
-    Header,
-    Line,
-    find_header,
-    non_empty,
-    under_header,
-)
+from remotetune.recipes.data.formats.header import Header, Line, find_header, top, under_header
 from remotetune.recipes.data.schemas.columns import count_known
 
 _SEPARATORS = ",\t;|"
@@ -50,7 +43,7 @@ def dialect(file: File, encoding: str) -> tuple[str, Header, bool]:
     for separator in declared[1] if declared else _SEPARATORS:
         # Each line alone, so that a stray quote in a title does not swallow the header.
         cells = (_split(line, separator) for line in _before_the_rows(sample, file))
-        first = list(itertools.islice(non_empty(Line("", row) for row in cells), SEARCHED))
+        first = top(Line("", row) for row in cells)
         header = find_header(first, file)
         names = first[-header.height].cells[1:] if first else []
         found.append((separator, header, bool(names) and all(n[:1] == " " for n in names)))

@@ -1,7 +1,6 @@
 """Reads a sheet of an xlsx workbook, with each cell as the text that it shows."""
 
 import contextlib
-import itertools
 import re
 import warnings
 import zipfile
@@ -11,13 +10,7 @@ from typing import Any
 from remotetune.errors import DataError, suggestion
 from remotetune.recipes.data.formats import number_formats
 from remotetune.recipes.data.formats.base import File, Record
-from remotetune.recipes.data.formats.header import (
-    SEARCHED,
-    Line,
-    find_header,
-    non_empty,
-    under_header,
-)
+from remotetune.recipes.data.formats.header import Line, find_header, top, under_header
 
 _ERROR = "\0error "
 # Before what is wrong with a cell that matters only if its column is used.
@@ -44,7 +37,7 @@ def records(file: File) -> Iterator[Record]:
             with contextlib.closing(book), contextlib.closing(typed):
                 sheet = _sheet(book, file)
                 with zipfile.ZipFile(opened) as archive:
-                    stubs = (None, 0) if _awaits_computing(archive) else (None,)
+                    stubs = (None, 0) if _needs_recalculation(archive) else (None,)
                 lines = _lines(_shown_rows(_rows(sheet), _rows(typed[sheet.title]), stubs, file))
                 yield from map(_checked, under_header(lines, file, "give each column a name"))
         except DataError:
@@ -67,8 +60,7 @@ def _sheet(book: Any, file: File) -> Any:
     headers = {
         title: find_header(first, file)
         for title, sheet in sheets.items()
-        if sheet.sheet_state == "visible"
-        and (first := list(itertools.islice(non_empty(_lines(_texts(sheet))), SEARCHED)))
+        if sheet.sheet_state == "visible" and (first := top(_lines(_texts(sheet))))
     }
     likely = [title for title, header in headers.items() if header.known_names] or list(headers)
     if len(likely) > 1:
@@ -90,7 +82,7 @@ def _texts(sheet: Any) -> Iterator[list[str]]:
     return (list(map(_shown, row)) for row in _rows(sheet))
 
 
-def _awaits_computing(archive: zipfile.ZipFile) -> bool:
+def _needs_recalculation(archive: zipfile.ZipFile) -> bool:
     """XlsxWriter, which pandas prefers, says so, and stores 0 as each formula's value."""
     name = "xl/workbook.xml"
     return name in archive.namelist() and b'fullCalcOnLoad="1"' in archive.read(name)
@@ -136,12 +128,12 @@ def _shown(cell: Any) -> str:
         return str(value).upper()
     style = cell.number_format or "General"
     try:
-        if isinstance(value, number_formats.Moment):
-            return number_formats.moment(value, style)
+        if isinstance(value, number_formats.Temporal):
+            return number_formats.date_time(value, style)
         if isinstance(value, int | float):
             return number_formats.number(value, style)
         return number_formats.text(str(unescape(str(value))).replace("\r\n", "\n"), style)
-    except number_formats.UnknownStyleError:
+    except number_formats.UnknownFormatError:
         return (
             f"{_FAULT}has the format {style}, which is not known here; give it another, or save "
             "the sheet as CSV"

@@ -9,8 +9,7 @@ from remotetune.recipes.data import limits
 from remotetune.recipes.data.formats.base import File, Record
 from remotetune.recipes.data.schemas.columns import count_known
 
-# How many lines that are not empty may be searched for the header.
-SEARCHED = 20
+_LINES_SEARCHED = 20
 
 
 class Line(NamedTuple):
@@ -28,8 +27,13 @@ class Header(NamedTuple):
     height: int
 
 
-def non_empty(lines: Iterable[Line]) -> Iterator[Line]:
+def _non_empty(lines: Iterable[Line]) -> Iterator[Line]:
     return (line for line in lines if any(cell.strip() for cell in line.cells))
+
+
+def top(lines: Iterable[Line]) -> list[Line]:
+    """The first lines that are not empty, among which the header is looked for."""
+    return list(itertools.islice(_non_empty(lines), _LINES_SEARCHED))
 
 
 def find_header(first: Sequence[Line], file: File) -> Header:
@@ -48,8 +52,8 @@ def find_header(first: Sequence[Line], file: File) -> Header:
 
 def under_header(lines: Iterable[Line], file: File, advice: str) -> Iterator[Record]:
     """`advice` is for a row with more cells than the header."""
-    rest = non_empty(lines)
-    if not (first := list(itertools.islice(rest, SEARCHED))):
+    rest = _non_empty(lines)
+    if not (first := top(rest)):
         return
     index = -find_header(first, file).height
     place, cells = first[index]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
@@ -20,7 +21,7 @@ _CHUNK = 2**16
 _LONGEST_WORD = 16
 
 
-class _Typed(float):
+class _FloatAsWritten(float):
     """A number that remembers how it was written, so that 1.10 is not learned as 1.1."""
 
     text: str
@@ -34,17 +35,14 @@ class _Typed(float):
         return self.text
 
 
-def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(table := dict(pairs)) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise BadRowError(f"the key {key!r} is given twice")
-            seen.add(key)
-    return table
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise BadRowError(f"the key {key!r} is given twice")
+    return found
 
 
-_DECODER = json.JSONDecoder(parse_float=_Typed, object_pairs_hook=_table)
+_DECODER = json.JSONDecoder(parse_float=_FloatAsWritten, object_pairs_hook=_object)
 
 
 def records(file: File, encoding: str) -> Iterator[Record]:
@@ -85,7 +83,7 @@ def _record(place: str, value: object, text: str) -> Record:
 
 
 class _Stream:
-    """Gives one JSON value after another."""
+    """Gives one JSON value after another. ijson gives no lines, and respells 1e3 as 1E+3."""
 
     def __init__(self, text: IO[str], name: str) -> None:
         self._text, self._name = text, name
@@ -115,17 +113,18 @@ class _Stream:
                 near_end = error.pos > len(self._buffer) - _LONGEST_WORD
                 if not ((near_end or "Unterminated" in error.msg) and self._read_more()):
                     self._advance(error.pos)
-                    raise self.refusal(f"is not valid JSON: {error.msg}") from None
+                    raise self.error(f"is not valid JSON: {error.msg}") from None
             except RecursionError:
-                raise self.refusal(f"is {limits.TOO_DEEP}") from None
+                raise self.error(f"is {limits.TOO_DEEP}") from None
             except (BadRowError, ValueError) as error:
-                raise self.refusal(f"cannot be read: {error}") from None
+                raise self.error(f"cannot be read: {error}") from None
         place = f"line {self._line}" + (f", row {number}" if number else "")
         record = _record(place, value, self._buffer[self._at : end])
         self._advance(end)
         return record
 
-    def refusal(self, what: str, remedy: str = "Mend it there.") -> DataError:
+    def error(self, what: str, remedy: str = "") -> DataError:
+        remedy = remedy or f"Fix line {self._line} of {self._name}."
         return DataError(f"{self._name}, line {self._line}, {what}.\n  {remedy}")
 
     def _advance(self, to: int) -> None:
@@ -136,7 +135,7 @@ class _Stream:
         held = len(self._buffer) - self._at
         if held > limits.LONGEST_ROW:
             remedy = "Shorten it. If it wraps the rows, save them as a plain list or as JSON Lines."
-            raise self.refusal(f"begins a value that is {limits.TOO_LONG}", remedy)
+            raise self.error(f"begins a value that is {limits.TOO_LONG}", remedy)
         if more := self._text.read(min(max(_CHUNK, held), limits.LONGEST_ROW + 1 - held)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
@@ -154,14 +153,14 @@ def _of_stream(stream: _Stream, file: File) -> Iterator[Record]:
             while stream.take(","):
                 yield stream.record(next(numbers))
             if not stream.take("]"):
-                raise stream.refusal("is not valid JSON: Expecting ',' or ']'")
+                raise stream.error("is not valid JSON: Expecting ',' or ']'")
 
 
 def _unwrapped(record: Record, file: File) -> list[Record]:
-    """A file of one table is a row, or else it wraps the rows, as in {"data": [...]}."""
-    table = record.values if isinstance(record.values, dict) else {}
-    nested = {key: cell for key, cell in table.items() if isinstance(cell, list | dict)}
-    has_columns = count_known(table.keys() - nested.keys(), file.settings.columns)
+    """A file of one object is a row, or else it wraps the rows, as in {"data": [...]}."""
+    outer = record.values if isinstance(record.values, dict) else {}
+    nested = {key: cell for key, cell in outer.items() if isinstance(cell, list | dict)}
+    has_columns = count_known(outer.keys() - nested.keys(), file.settings.columns)
     if has_columns or not nested or any(map(holds_messages, nested.values())):
         return [record]
     lists = [
@@ -171,7 +170,7 @@ def _unwrapped(record: Record, file: File) -> list[Record]:
     ]
     if len(lists) != 1:
         raise DataError(
-            f"{file.name} holds one table ({', '.join(list(table)[:10])}), not a list of rows.\n"
-            "  Save a list with a table for each row; in pandas, to_json(orient='records')."
+            f"{file.name} holds one object ({', '.join(list(outer)[:10])}), not a list of rows.\n"
+            "  Save a list with an object for each row; in pandas, to_json(orient='records')."
         )
-    return [Record(f"row {n} of {lists[0]!r}", row) for n, row in enumerate(table[lists[0]], 1)]
+    return [Record(f"row {n} of {lists[0]!r}", row) for n, row in enumerate(outer[lists[0]], 1)]

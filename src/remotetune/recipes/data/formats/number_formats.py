@@ -25,10 +25,10 @@ _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 _DAY_ZERO = datetime.datetime(1899, 12, 30)
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
-Moment = datetime.datetime | datetime.date | datetime.time | datetime.timedelta
+Temporal = datetime.datetime | datetime.date | datetime.time | datetime.timedelta
 
 
-class UnknownStyleError(Exception):
+class UnknownFormatError(Exception):
     pass
 
 
@@ -52,7 +52,7 @@ def number(value: float, style: str) -> str:
     return "-" * (has_sign and bool(re.search("[1-9]", shown))) + shown.strip()
 
 
-def moment(value: Moment, style: str) -> str:
+def date_time(value: Temporal, style: str) -> str:
     if _OF_THE_READER.match(style) or style == "General":
         return str(value).removesuffix(" 00:00:00")
     tokens = _sections(style)[0]
@@ -67,7 +67,7 @@ def moment(value: Moment, style: str) -> str:
     value += datetime.timedelta(seconds=0.5 / 10**places)
     has_names = any(code.startswith(("mmm", "ddd")) for code in codes)
     if value < _DAY_ZERO or (has_names and _NOT_ENGLISH.search(style)):
-        raise UnknownStyleError
+        raise UnknownFormatError
     units = {n: c.lstrip("[")[0] for n, c in enumerate(codes) if re.match(r"[ymdhs]|\[[hms]+]", c)}
     order = ["", *units.values(), ""]
     for (index, unit), before, after in zip(units.items(), order, order[2:], strict=False):
@@ -79,7 +79,7 @@ def moment(value: Moment, style: str) -> str:
 
 
 def _part(value: datetime.datetime, code: str, has_halves: bool) -> str:
-    """`n` stands for minutes."""
+    """`n` means minutes."""
     if code[0] == "[":
         elapsed = int((value - _DAY_ZERO).total_seconds()) // _SECONDS[code[1]]
         return str(elapsed).zfill(len(code) - 2)
@@ -114,7 +114,7 @@ def _section_for(value: float, style: str) -> tuple[list[str], bool]:
         own = _CONDITION.search("".join(tokens))
         test, bound = own.groups() if own else usual[index]
         if test not in _TESTS:
-            raise UnknownStyleError
+            raise UnknownFormatError
         if _TESTS[test](value, float(bound)):
             return tokens, value < 0 and bool(own)
     return sections[-1], value < 0 and (len(sections) == 1 or bool(_CONDITION.search(style)))
@@ -135,7 +135,7 @@ def _decimal(size: Decimal, tokens: list[str]) -> str:
         for index, token in enumerate(tokens):
             if re.match("e[+-]", token, re.I):
                 if len(whole) != 1:
-                    raise UnknownStyleError
+                    raise UnknownFormatError
                 power = int(f"{size:.{len(decimals)}e}".partition("e")[2]) if size else 0
                 sign = "-" if power < 0 else token[1].strip("-")
                 shown[index] = token[0] + sign + str(abs(power)).zfill(len(token) - 2)
@@ -154,7 +154,7 @@ def _decimal(size: Decimal, tokens: list[str]) -> str:
 
 def _fraction(size: Fraction, style: str) -> str:
     if not (found := re.fullmatch(r"([#0]\\? )?\?+/(\?+|[1-9]\d*)", style)):
-        raise UnknownStyleError
+        raise UnknownFormatError
     has_whole, below = found.groups()
     is_fixed = below.isdecimal()
     under = int(below) if is_fixed else size.limit_denominator(10 ** len(below) - 1).denominator
@@ -170,5 +170,5 @@ def _literal(token: str) -> str:
     if token.startswith("[$"):
         return token[2:-1].partition("-")[0]
     if re.match(r"(?![tz])[a-z]|\[(dbnum|natnum)", token, re.I):
-        raise UnknownStyleError
+        raise UnknownFormatError
     return "" if token[0] in "[_*" else token
