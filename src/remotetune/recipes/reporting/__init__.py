@@ -1,1 +1,1 @@
-"""Runs and plans for people to read: report.html, comparisons, tables for terminals and cells."""
+"""Stored runs for people to read: report.html and comparisons."""

@@ -16,11 +16,11 @@ from remotetune.errors import ConfigError, OutputError
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output.metrics import Metrics, curves
 from remotetune.recipes.output.result import TuningResult
-from remotetune.recipes.reporting.load_runs import StoredRun, in_words, read_runs
+from remotetune.recipes.reporting.load_runs import StoredRun, format_value, read_runs
 
 Named = TuningResult | str | os.PathLike[str]
 
-_FORMS: dict[str, Callable[[Any], str]] = {
+_FORMATS: dict[str, Callable[[Any], str]] = {
     "steps": "{:,}".format,
     "train_loss": "{:.4f}".format,
     "eval_loss_before": "{:.4f}".format,
@@ -42,9 +42,15 @@ _TITLE = "Runs compared"
 
 @dataclass(frozen=True)
 class ComparedRun:
-    """`settings` are those in which the runs differ. `metrics` is empty until it has finished.
+    """One run of a `Comparison`.
 
-    Runs with the same `eval_set`, counted from 1, were evaluated on the same rows.
+    Attributes:
+        name: A short name, from the end of its path.
+        output: Its folder or bucket URL.
+        settings: Its values of the settings in which the runs differ.
+        metrics: As in `TuningResult`. Empty until the run has finished.
+        history: As in `TuningResult`.
+        eval_set: Runs with the same number, from 1, were evaluated on the same rows.
     """
 
     name: str
@@ -57,7 +63,7 @@ class ComparedRun:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Prints as a table and curves, and a notebook draws them."""
+    """Runs side by side, from `compare()`. It prints as a table and curves, also in a notebook."""
 
     __module__ = "remotetune"
 
@@ -75,7 +81,11 @@ class Comparison:
         return html.fragment(*self._parts())
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write it as one self-contained page. Only an earlier such page is replaced."""
+        """Write the comparison as one self-contained HTML page, and return its path.
+
+        Raises:
+            OutputError: The file exists and is not an earlier comparison, or cannot be written.
+        """
         path = Path(os.path.expanduser(path))
         try:
             if path.exists() and f"<title>{_TITLE}</title>".encode() not in path.read_bytes():
@@ -83,9 +93,8 @@ class Comparison:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(html.page(_TITLE, *self._parts()), "utf-8")
         except OSError as error:
-            raise OutputError(
-                f"Cannot write {path}: {error.strerror}.\n  Choose another name."
-            ) from None
+            why = error.strerror
+            raise OutputError(f"Cannot write {path}: {why}.\n  Choose another name.") from None
         return path
 
     def _parts(self) -> list[Markup]:
@@ -109,12 +118,10 @@ class Comparison:
         ]
 
     def _table(self, names: Sequence[str]) -> tuple[list[str], list[list[str]]]:
-        shown = [
-            key for key in _FORMS if any(run.metrics.get(key) is not None for run in self.runs)
-        ]
-        shown = shown or ["steps"]
+        known = {k for run in self.runs for k, value in run.metrics.items() if value is not None}
+        shown = [key for key in _FORMATS if key in known] or ["steps"]
         rows = [
-            [name, *map(in_words, run.settings.values()), *(_figure(run, key) for key in shown)]
+            [name, *map(format_value, run.settings.values()), *(_metric(run, key) for key in shown)]
             for name, run in zip(names, self.runs, strict=True)
         ]
         return ["run", *self.runs[0].settings, *(key.removesuffix("_bytes") for key in shown)], rows
@@ -128,7 +135,7 @@ def compare(*runs: Named | Iterable[Named | Exception]) -> Comparison:
     """The settings in which runs differ, with their metrics and curves.
 
     A run is a `TuningResult`, or its output folder or bucket URL. A sweep's folder, or the list
-    that `run_tuning.map` gives, stands for all of its runs.
+    that `run_tuning.map` gives, means all of its runs.
     """
     found = {run.location: run for location in _locations(runs) for run in read_runs(location)}
     if not found:
@@ -177,7 +184,7 @@ def _differences(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
     return found
 
 
-def _figure(run: ComparedRun, key: str) -> str:
+def _metric(run: ComparedRun, key: str) -> str:
     if key == "steps" and not run.metrics:
         return f"{len(run.history):,}, unfinished"
-    return "" if run.metrics.get(key) is None else _FORMS[key](run.metrics[key])
+    return "" if run.metrics.get(key) is None else _FORMATS[key](run.metrics[key])

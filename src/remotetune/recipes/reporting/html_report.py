@@ -11,7 +11,7 @@ from remotetune.recipes.distributed.mesh import MeshSizes
 from remotetune.recipes.output.metrics import outcome
 from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.output.result_html import RESULTS, curve_charts, sample_table
-from remotetune.recipes.reporting.load_runs import in_words, settings_of
+from remotetune.recipes.reporting.load_runs import format_value, settings_of
 
 _UNSET: tuple[object, ...] = (None, [], {})
 _COSTS = ("Seconds per step, with any evaluation", "Gradient norm")
@@ -21,11 +21,11 @@ def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
     """`config` is the run's config.json."""
     settings = settings_of(config)
     model = settings["model.name"].rstrip("/").rpartition("/")[2]
-    idle = {"dpo", "mlflow"} - {settings["task"], *settings["track"]}
+    unused = {"dpo", "mlflow"} - {settings["task"], *settings["track"]}
     given = [
-        (name, in_words(value))
+        (name, format_value(value))
         for name, value in settings.items()
-        if value not in _UNSET and name.partition(".")[0] not in idle
+        if value not in _UNSET and name.partition(".")[0] not in unused
     ]
     return html.page(
         f"{model}, tuned with {config['task']}",
@@ -48,23 +48,16 @@ def _costs(result: TuningResult) -> list[tuple[str, str]]:
     mesh = MeshSizes(**metrics["mesh"])
     took = clock(result.history[-1]["elapsed"])
     lost = (f"{metrics[f'{how}_rows']:,} {how}" for how in ("truncated", "dropped", "skipped"))
+    before, peak, after = (
+        size(metrics[f"{name}_bytes"]) for name in ("memory_before", "peak_memory", "memory_after")
+    )
+    trained = f"{metrics['trainable_parameters']:,} parameters to train"
+    rows = f"{metrics['train_rows']:,} to train on, {metrics['eval_rows']:,} to evaluate on"
     return [
         ("Device", f"{metrics['device']}, with {metrics['engine']}; {mesh}"),
         ("Training", f"{counted(metrics['steps'], 'step')} in {took}"),
         ("Speed", f"{metrics['tokens_per_second']:,.0f} of the rows' own tokens a second"),
-        (
-            "Memory",
-            f"{size(metrics['memory_before_bytes'])} before, {size(metrics['peak_memory_bytes'])} "
-            f"at the peak, {size(metrics['memory_after_bytes'])} after",
-        ),
-        (
-            "Weights",
-            f"{size(metrics['weight_bytes'])}, and {metrics['trainable_parameters']:,} parameters "
-            "to train",
-        ),
-        (
-            "Rows",
-            f"{metrics['train_rows']:,} to train on, {metrics['eval_rows']:,} to evaluate on; "
-            + ", ".join(lost),
-        ),
+        ("Memory", f"{before} before, {peak} at the peak, {after} after"),
+        ("Weights", f"{size(metrics['weight_bytes'])}, and {trained}"),
+        ("Rows", f"{rows}; {', '.join(lost)}"),
     ]

@@ -31,20 +31,15 @@ class StoredRun:
     @property
     def eval_rows(self) -> str | None:
         """The same for runs that were evaluated on the same rows. None if there were none."""
-        identity = self.identity
+        get = self.identity.get
         if self.held_out_rows:
-            splits = [source.get("split") for source in identity.get("data.mix") or ()]
-            rows = [
-                identity.get("data.path"),
-                identity.get("data.split"),
-                splits,
-                self.held_out_rows,
-            ]
-        elif isinstance(identity.get("data.eval"), str):
-            rows = [identity["data.eval"], identity.get("data.eval_split")]
+            splits = [source.get("split") for source in get("data.mix") or ()]
+            rows = [get("data.path"), get("data.split"), splits, self.held_out_rows]
+        elif isinstance(get("data.eval"), str):
+            rows = [get("data.eval"), get("data.eval_split")]
         else:
             return None
-        return json.dumps([rows, identity.get("data.sheet"), identity.get("data.text_rows")])
+        return json.dumps([rows, get("data.sheet"), get("data.text_rows")])
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,7 +52,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def in_words(value: object) -> str:
+def format_value(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
