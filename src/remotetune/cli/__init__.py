@@ -33,9 +33,9 @@ from remotetune.cli.settings import take_settings
 from remotetune.display.text import as_text
 from remotetune.errors import FULL_DISK, InputError, RemoteTuneError
 
-# The commands that take settings as flags, and which ones. None stands for all.
+# The commands that take settings as flags, and which ones. None means all.
 _SECTIONS = {"tune": None, "plan": None, "data": data.SECTIONS, **models.SECTIONS}
-# The commands whose libraries have something to say.
+# The commands whose libraries write logs of their own.
 _WITH_VERBOSE = (*_SECTIONS, "push", "sagemaker")
 _MODULES = (tune, plan, data, compare, models, run, jobs, prune, doctor, accelerators, sagemaker)
 _BAD_PATHS = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR)
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.choices[name].add_argument(
             "--verbose", action="store_true", help="show the libraries' own logs and warnings"
         )
-    if completion.VARIABLE in os.environ:
+    if completion.ENV_VAR in os.environ:
         completion.answer(parser, commands.choices, _SECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than a locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -69,12 +69,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command in _SECTIONS and {"-h", "--help"} & set(itertools.takewhile("--".__ne__, words)):
             parser.parse_args([command, "--help"])  # Before the settings' slow imports.
         settings = take_settings(words, _SECTIONS[command]) if command in _SECTIONS else []
-        arguments = parser.parse_args(words, argparse.Namespace(settings=settings))
-        if getattr(arguments, "verbose", False):
+        args = parser.parse_args(words, argparse.Namespace(settings=settings))
+        if getattr(args, "verbose", False):
             from remotetune.env_vars import VERBOSE
 
             os.environ[VERBOSE] = "true"
-        status = int(arguments.run(arguments) or 0)
+        status = int(args.run(args) or 0)
         print(end="", flush=True)  # At exit, a failure to write could no longer be explained.
         return status
     except RemoteTuneError as error:

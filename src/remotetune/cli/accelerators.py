@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from typing import Any
 
 from remotetune import accelerators
 from remotetune.cli.printing import AddCommand, add_json_flag, print_json, print_table
@@ -14,15 +15,13 @@ def add_commands(add: AddCommand) -> None:
     parser.set_defaults(run=_show)
 
 
-def _show(arguments: argparse.Namespace) -> None:
-    entries = [accelerators.lookup(arguments.name)] if arguments.name else accelerators.catalogue()
-    if arguments.json:
-        tables = [dataclasses.asdict(entry) for entry in entries]
-        print_json(tables[0] if arguments.name else tables)
+def _show(args: argparse.Namespace) -> None:
+    entries = [accelerators.lookup(args.name)] if args.name else accelerators.catalogue()
+    if args.json:
+        objects = [dataclasses.asdict(entry) for entry in entries]
+        print_json(objects[0] if args.name else objects)
         return
-    rows: list[tuple[object, ...]] = [
-        ("NAME", "CHIPS", "DEVICES", "HOSTS", "GiB PER CHIP", "TOPOLOGY")
-    ]
+    rows: list[Any] = [("NAME", "CHIPS", "DEVICES", "HOSTS", "GiB PER CHIP", "TOPOLOGY")]
     for entry in entries:
         memory = entry.memory_bytes // accelerators.GIB if entry.memory_bytes else ""
         devices = entry.chips * entry.devices_per_chip

@@ -18,8 +18,8 @@ def add_commands(add: AddCommand) -> None:
     parser.set_defaults(run=_compare)
 
 
-def _compare(arguments: argparse.Namespace) -> None:
-    comparison = remotetune.compare(*arguments.runs)
-    if arguments.html:
-        print(f"The page is {comparison.save(arguments.html)}.", file=sys.stderr)
-    print_json(dataclasses.asdict(comparison)) if arguments.json else print(comparison)
+def _compare(args: argparse.Namespace) -> None:
+    comparison = remotetune.compare(*args.runs)
+    if args.html:
+        print(f"The page is {comparison.save(args.html)}.", file=sys.stderr)
+    print_json(dataclasses.asdict(comparison)) if args.json else print(comparison)

@@ -10,7 +10,7 @@ from remotetune.cli.printing import AddCommand
 from remotetune.errors import RemoteTuneError
 
 # A shell sets this when it runs us to complete a word.
-VARIABLE = "_ARGCOMPLETE"
+ENV_VAR = "_ARGCOMPLETE"
 
 
 def add_commands(add: AddCommand) -> None:
@@ -36,25 +36,22 @@ def answer(
             _add_settings(command, sections[name])
         for action in command._actions:
             key = "accelerator" if name == "accelerators" and action.dest == "name" else action.dest
-            if key in _WORDS:
-                vars(action)["completer"] = _WORDS[key]
+            if key in _COMPLETERS:
+                vars(action)["completer"] = _COMPLETERS[key]
     argcomplete.autocomplete(parser, always_complete_options=False)
 
 
-def _print_script(arguments: argparse.Namespace) -> None:
+def _print_script(args: argparse.Namespace) -> None:
     from argcomplete.shell_integration import shellcode
 
-    print(shellcode(["remotetune"], shell=arguments.shell))
+    print(shellcode(["remotetune"], shell=args.shell))
 
 
 def _add_settings(command: argparse.ArgumentParser, sections: Collection[str] | None) -> None:
     shorthands = [schema.Flag(f"--{name}", "", [], False) for name in ("model", "data")]
     for flag in (*schema.flags(), *shorthands):
         if sections is None or flag.name[2:].partition(".")[0] in sections:
-            kind: dict[str, Any] = {
-                "choices": flag.choices or None,
-                "nargs": "?" * flag.is_switch or None,
-            }
+            kind: Any = {"choices": flag.choices or None, "nargs": "?" * flag.is_switch or None}
             with contextlib.suppress(argparse.ArgumentError):  # The command has it already.
                 command.add_argument(flag.name, help=flag.help.replace("%", "%%"), **kind)
 
@@ -73,7 +70,7 @@ def _accelerators(**_: object) -> list[str]:
     return ["auto", *(entry.name for entry in accelerators.catalogue())]
 
 
-_WORDS: dict[str, Callable[..., list[str]]] = {
+_COMPLETERS: dict[str, Callable[..., list[str]]] = {
     "id": _job_ids,
     "accelerator": _accelerators,
     "target": lambda **_: ["local", "simulate", "ssh://", "ray://", "slurm://", "gke://"],

@@ -26,7 +26,7 @@ def add_commands(add: AddCommand) -> None:
         epilog="It also takes --seed, and the data, model and dpo settings of `tune --help`.",
     )
     parser.add_argument(
-        "path", nargs="?", metavar="PATH", help="a file, folder, pattern, URL or hub data set"
+        "path", nargs="?", metavar="PATH", help="a file, folder, pattern, URL or hub dataset"
     )
     # These two are only for the help, since the settings are taken out before parsing.
     parser.add_argument("--model", help="a hub name or a folder, for its tokenizer")
@@ -37,26 +37,26 @@ def add_commands(add: AddCommand) -> None:
     parser.set_defaults(run=_data)
 
 
-def _data(arguments: argparse.Namespace) -> None:
+def _data(args: argparse.Namespace) -> None:
     from remotetune.recipes.api.data_preview import Preview
     from remotetune.recipes.config.loading import from_text
     from remotetune.recipes.messages.library_logs import quietly
 
-    if (arguments.rows or 0) < 0:
-        raise ConfigError(f"--rows must be 0 or more, not {arguments.rows}.")
-    settings = from_text(arguments.settings)
-    if arguments.path is not None:
-        settings["data"] = {**settings.get("data", {}), "path": arguments.path}
+    if (args.rows or 0) < 0:
+        raise ConfigError(f"--rows must be 0 or more, not {args.rows}.")
+    settings = from_text(args.settings)
+    if args.path is not None:
+        settings["data"] = {**settings.get("data", {}), "path": args.path}
     elif not settings.get("data", {}).keys() & {"path", "mix"}:
         raise ConfigError("There is no data to show.\n  Give a PATH, or --data.mix.")
     preview = quietly(Preview.of)(settings)
-    if arguments.json:
-        _print_lines(preview, arguments.rows)
+    if args.json:
+        _print_lines(preview, args.rows)
         return
-    has_colour = (sys.stdout.isatty() and not os.getenv("NO_COLOR")) or os.getenv("FORCE_COLOR")
-    in_colour = {"auto": bool(has_colour), "always": True, "never": False}[arguments.color]
-    _show_rows(preview, _ROWS_SHOWN if arguments.rows is None else arguments.rows, in_colour)
-    print_table(_figures(preview))
+    has_color = (sys.stdout.isatty() and not os.getenv("NO_COLOR")) or os.getenv("FORCE_COLOR")
+    in_color = {"auto": bool(has_color), "always": True, "never": False}[args.color]
+    _show_rows(preview, _ROWS_SHOWN if args.rows is None else args.rows, in_color)
+    print_table(_summary(preview))
 
 
 def _print_lines(preview: "Preview", count: int | None) -> None:
@@ -66,26 +66,27 @@ def _print_lines(preview: "Preview", count: int | None) -> None:
     for index, row in enumerate((examples.rows if examples else preview.rows)[:count]):
         line = plain(row)
         if examples:
-            runs = examples[index].sequences
-            line["tokens"] = [run.ids.tolist() for run in runs]
-            line["learned"] = [text for run in runs for text, is_so in preview.spans(run) if is_so]
+            sequences = examples[index].sequences
+            line["tokens"] = [one.ids.tolist() for one in sequences]
+            spans = (span for one in sequences for span in preview.spans(one))
+            line["learned"] = [text for text, is_learned in spans if is_learned]
         print(json.dumps(line))
 
 
-def _show_rows(preview: "Preview", count: int, in_colour: bool) -> None:
+def _show_rows(preview: "Preview", count: int, in_color: bool) -> None:
     from remotetune.recipes.data.statistics import plain
 
     examples = preview.examples
-    opening, closing = ("\x1b[1;32m", "\x1b[0m") if in_colour else ("[[", "]]")
+    opening, closing = ("\x1b[1;32m", "\x1b[0m") if in_color else ("[[", "]]")
     if examples and count:
         print(f"What is learned is {opening}like this{closing}.\n")
     for index, row in enumerate((examples.rows if examples else preview.rows)[:count]):
         print(one_line(row.place))
         if not examples:
             print_table([(f"  {name}", _cell(value)) for name, value in _cells(plain(row))])
-        for run in examples[index].sequences if examples else ():
-            spans = ((as_text(text), is_learned) for text, is_learned in preview.spans(run))
-            print("".join(opening + text + closing if is_so else text for text, is_so in spans))
+        for sequence in examples[index].sequences if examples else ():
+            spans = ((as_text(text), learned) for text, learned in preview.spans(sequence))
+            print("".join(opening + text + closing if learned else text for text, learned in spans))
         print()
 
 
@@ -108,37 +109,33 @@ def _cell(value: object) -> str:
     return text[:_CELL_SHOWN] + "..." * (len(text) > _CELL_SHOWN)
 
 
-def _figures(preview: "Preview") -> list[tuple[str, str]]:
+def _summary(preview: "Preview") -> list[tuple[str, str]]:
     from remotetune.recipes.data.statistics import Statistics
 
     rows, facts, held_out = preview.rows, preview.rows.facts, preview.eval_rows
-    survey = Statistics.of(rows)
-    columns = (
-        name if name == role else f"{name} as {role}" for role, name in facts.columns.items()
-    )
-    figures = [
+    stats = Statistics.of(rows)
+    columns = (c if c == role else f"{c} as {role}" for role, c in facts.columns.items())
+    summary = [
         ("Rows", f"{len(rows):,} for {preview.config.task}, {facts.skipped:,} skipped"),
         ("Columns", ", ".join(columns)),
         *[("Not used", ", ".join(facts.unused_columns))] * bool(facts.unused_columns),
-        ("Characters", _parallel(survey.characters)),
+        ("Characters", _distribution(stats.characters)),
     ]
     if examples := preview.examples:
-        figures += [
-            ("Tokens", _parallel(examples.lengths)),
-            ("Learned", _parallel(examples.labels)),
-        ]
-    repeats = survey.duplicates()
+        summary.append(("Tokens", _distribution(examples.lengths)))
+        summary.append(("Learned", _distribution(examples.labels)))
+    repeats = stats.duplicates()
     first = " ({} repeats {})".format(*(rows[n].place for n in repeats[0])) if len(repeats) else ""
-    figures.append(("Duplicates", f"{len(repeats):,}{first}"))
+    summary.append(("Duplicates", f"{len(repeats):,}{first}"))
     if held_out:
-        seen = Statistics.of(held_out).asked_in(survey.of_rows(preview.train_rows.numbers))
+        seen = Statistics.of(held_out).asked_in(stats.of_rows(preview.train_rows.numbers))
         first = f" (the first is {held_out[seen[0]].place})" if len(seen) else ""
         share = f"{len(seen):,} of {len(held_out):,} eval rows"
-        figures.append(("Overlap", f"{share} have the prompt of a training row{first}"))
-    return figures
+        summary.append(("Overlap", f"{share} have the prompt of a training row{first}"))
+    return summary
 
 
-def _parallel(counts: Any) -> str:
+def _distribution(counts: Any) -> str:
     import numpy as np
 
     least, median, high, most = np.percentile(counts, [0, 50, 95, 100], method="nearest")

@@ -30,24 +30,24 @@ def add_commands(add: AddCommand) -> None:
         add_json_flag(parser)
 
 
-def _describe(job: "remotetune.Job[object]", out_of_reach: set[str]) -> dict[str, str | None]:
+def _describe(job: "remotetune.Job[object]", unreachable: set[str]) -> dict[str, str | None]:
     """One target that does not answer is tried once, and hides no other's jobs."""
     status, reason = "unknown", None
     try:
-        if job.target not in out_of_reach or job._has_ended():
+        if job.target not in unreachable or job._has_ended():
             status = job.status()
             reason = job.waiting_for() if status == "queued" else None
     except (TargetError, MissingExtraError) as error:
-        out_of_reach.add(job.target)
+        unreachable.add(job.target)
         print(error, file=sys.stderr)
     named = {"id": job.id, "status": status, "target": job.target, "function": job.function}
     return {**named, "waiting_for": reason}
 
 
-def _list(arguments: argparse.Namespace) -> None:
-    out_of_reach: set[str] = set()
-    described = [_describe(job, out_of_reach) for job in remotetune.jobs()]
-    if arguments.json:
+def _list(args: argparse.Namespace) -> None:
+    unreachable: set[str] = set()
+    described = [_describe(job, unreachable) for job in remotetune.jobs()]
+    if args.json:
         print_json(described)
         return
     waiting = "WAITING FOR" if any(job["waiting_for"] for job in described) else ""
@@ -55,29 +55,23 @@ def _list(arguments: argparse.Namespace) -> None:
     print_table([["ID", "STATUS", "TARGET", "FUNCTION", waiting], *rows])
 
 
-def _logs(arguments: argparse.Namespace) -> None:
-    job = remotetune.attach(arguments.id)
+def _logs(args: argparse.Namespace) -> None:
+    job = remotetune.attach(args.id)
     if reason := job.waiting_for():
         print(f"The job is waiting for {reason}.", file=sys.stderr)
-    for line in job.logs(follow=arguments.follow):
+    for line in job.logs(follow=args.follow):
         print(line, flush=True)
 
 
-def _cancel(arguments: argparse.Namespace) -> None:
-    job = remotetune.attach(arguments.id)
+def _cancel(args: argparse.Namespace) -> None:
+    job = remotetune.attach(args.id)
     job.cancel()
-    if arguments.json:
-        print_json(_describe(job, set()))
-    else:
-        print(job.status())
+    print_json(_describe(job, set())) if args.json else print(job.status())
 
 
-def _download(arguments: argparse.Namespace) -> None:
-    job = remotetune.attach(arguments.id)
+def _download(args: argparse.Namespace) -> None:
+    job = remotetune.attach(args.id)
     if (status := job.status()) != "succeeded":
         print(f"The job's status is {status}, so its output may be incomplete.", file=sys.stderr)
-    folder = job.download(arguments.folder, overwrite=arguments.overwrite)
-    if arguments.json:
-        print_json({"output": folder})
-    else:
-        print(folder)
+    folder = job.download(args.folder, overwrite=args.overwrite)
+    print_json({"output": folder}) if args.json else print(folder)

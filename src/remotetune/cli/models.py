@@ -23,6 +23,7 @@ SECTIONS = {
     "evaluate": ("model", "data", "dpo"),
     "merge": ("model",),
 }
+_PIPED = "or one a line, on standard input"
 
 
 def add_commands(add: AddCommand) -> None:
@@ -39,9 +40,7 @@ def add_commands(add: AddCommand) -> None:
         return parser
 
     sample = command("sample", "answer prompts", _sample)
-    sample.add_argument(
-        "texts", nargs="*", metavar="PROMPT", help="or one a line, on standard input"
-    )
+    sample.add_argument("texts", nargs="*", metavar="PROMPT", help=_PIPED)
     sample.add_argument("--system", help="the system prompt; by default the run's, and '' for none")
     sample.add_argument(
         "--chat-template-kwargs",
@@ -65,9 +64,7 @@ def add_commands(add: AddCommand) -> None:
     sample.add_argument("--seed", type=int, default=0)
 
     predict = command("predict", "label texts with a classifier", _predict)
-    predict.add_argument(
-        "texts", nargs="*", metavar="TEXT", help="or one a line, on standard input"
-    )
+    predict.add_argument("texts", nargs="*", metavar="TEXT", help=_PIPED)
 
     evaluate = command("evaluate", "measure the loss on a data file", _evaluate)
     evaluate.add_argument("--data", help="a JSON, JSON Lines or CSV file or URL")
@@ -91,89 +88,73 @@ def add_commands(add: AddCommand) -> None:
     push.set_defaults(run=_push)
 
 
-def _sample(arguments: argparse.Namespace) -> None:
+def _sample(args: argparse.Namespace) -> None:
     names = [
         *("system", "template", "chat_template_kwargs", "returns"),
         *("max_new_tokens", "temperature", "top_p", "top_k", "seed"),
     ]
-    options = {name: getattr(arguments, name) for name in names}
-    answers = _to_stderr(
-        remotetune.recipes.sample,
-        _sections(arguments)["model"],
-        _texts(arguments),
-        **_where(arguments),
-        **options,
-    )
-    if arguments.json:
-        print_json(answers)
-    else:
-        print("\n\n".join(map(as_text, answers)))
+    options = {name: getattr(args, name) for name in names}
+    model, texts = _sections(args)["model"], _texts(args)
+    answers = _to_stderr(remotetune.recipes.sample, model, texts, **_load_options(args), **options)
+    print_json(answers) if args.json else print("\n\n".join(map(as_text, answers)))
 
 
-def _predict(arguments: argparse.Namespace) -> None:
-    model, texts = _sections(arguments)["model"], _texts(arguments)
-    predictions = _to_stderr(remotetune.recipes.predict, model, texts, **_where(arguments))
-    if arguments.json:
+def _predict(args: argparse.Namespace) -> None:
+    model, texts = _sections(args)["model"], _texts(args)
+    predictions = _to_stderr(remotetune.recipes.predict, model, texts, **_load_options(args))
+    if args.json:
         print_json([dataclasses.asdict(prediction) for prediction in predictions])
     else:
         for found, text in zip(predictions, texts, strict=True):
             print(one_line(found.label), f"{found.probability:.3f}", one_line(text), sep="\t")
 
 
-def _evaluate(arguments: argparse.Namespace) -> None:
-    sections = _sections(arguments)
-    scores = _to_stderr(
-        remotetune.recipes.evaluate,
-        sections["model"],
-        sections["data"],
-        dpo=sections["dpo"],
-        task=arguments.task,
-        reference=arguments.reference,
-        **_where(arguments),
-    )
-    if arguments.json:
-        print_json(scores)
+def _evaluate(args: argparse.Namespace) -> None:
+    options = {
+        **_sections(args),
+        **_load_options(args),
+        "task": args.task,
+        "reference": args.reference,
+    }
+    metrics = _to_stderr(remotetune.recipes.evaluate, **options)
+    if args.json:
+        print_json(metrics)
     else:
-        print_table([(name, round(value, 4)) for name, value in scores.items()])
+        print_table([(name, round(value, 4)) for name, value in metrics.items()])
 
 
-def _merge(arguments: argparse.Namespace) -> None:
-    model = _sections(arguments)["model"]
-    if not (adapter := arguments.adapter or model.get("adapter")):
+def _merge(args: argparse.Namespace) -> None:
+    model = _sections(args)["model"]
+    if not (adapter := args.adapter or model.get("adapter")):
         raise ConfigError("There is no adapter to merge.\n  Name one with --adapter.")
     if "dtype" in model:
         raise ConfigError("A merge computes in float32.\n  Name the type to store in --dtype.")
-    options = {"dtype": arguments.dtype, "overwrite": arguments.overwrite}
-    folder = _to_stderr(remotetune.recipes.merge, model, adapter, arguments.output, **options)
-    print_json({"output": folder}) if arguments.json else print(folder)
+    options = {"dtype": args.dtype, "overwrite": args.overwrite}
+    folder = _to_stderr(remotetune.recipes.merge, model, adapter, args.output, **options)
+    print_json({"output": folder}) if args.json else print(folder)
 
 
-def _push(arguments: argparse.Namespace) -> None:
-    url = _to_stderr(
-        remotetune.recipes.push,
-        arguments.folder,
-        arguments.repository,
-        private=not arguments.public,
-    )
-    print_json({"url": url}) if arguments.json else print(url)
+def _push(args: argparse.Namespace) -> None:
+    url = _to_stderr(remotetune.recipes.push, args.folder, args.repository, private=not args.public)
+    print_json({"url": url}) if args.json else print(url)
 
 
-def _sections(arguments: argparse.Namespace) -> dict[str, Any]:
+def _sections(args: argparse.Namespace) -> dict[str, Any]:
     from remotetune.recipes.config.loading import from_text
 
-    given = from_text(arguments.settings)
-    return {name: given.get(name) or {} for name in SECTIONS[arguments.command]}
+    given = from_text(args.settings)
+    return {name: given.get(name) or {} for name in SECTIONS[args.command]}
 
 
-def _where(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("adapter", "engine", "device")}
+def _load_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("adapter", "engine", "device")}
 
 
-def _texts(arguments: argparse.Namespace) -> list[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper) and not arguments.texts:
+def _texts(args: argparse.Namespace) -> list[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper) and not args.texts:
         sys.stdin.reconfigure(errors="surrogateescape")  # The settings say where it is not UTF-8.
-    piped = [] if arguments.texts or sys.stdin.isatty() else sys.stdin
-    if texts := arguments.texts or [line.rstrip("\r\n") for line in piped if line.strip()]:
+    piped = [] if args.texts or sys.stdin.isatty() else sys.stdin
+    if texts := args.texts or [line.rstrip("\r\n") for line in piped if line.strip()]:
         return texts
     raise ConfigError(
         "There is no text.\n  Give it as arguments, or a line each on standard input."

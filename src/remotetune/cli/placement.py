@@ -21,17 +21,17 @@ def add_flags(parser: argparse.ArgumentParser, *, for_a_job: bool) -> None:
     add("requirements", action="append", metavar="FILE|PACKAGE", help="packages for the host")
     add("capture_env_vars", action="append", metavar="NAMES", help="names or PREFIX_* to pass on")
     if for_a_job:
-        add("env", action="append", metavar="NAME=VALUE", help="a literal variable")
+        add("env", action="append", metavar="NAME=VALUE", help="a literal environment variable")
         add("retries", type=int, metavar="N", help="new attempts after a lost host")
         add("timeout", type=float, metavar="SECONDS", help="how long the job may run")
         add("spot", action="store_true", help="ask for preemptible capacity")
         add("keep_warm", type=float, metavar="SECONDS", help="keep the worker for the next job")
 
 
-def options(arguments: argparse.Namespace) -> "Options":
+def options(args: argparse.Namespace) -> "Options":
     from remotetune.execution.jobs.options import Options, OptionValues
 
-    given = {k: value for k, value in vars(arguments).items() if k in OptionValues.__annotations__}
+    given = {k: value for k, value in vars(args).items() if k in OptionValues.__annotations__}
     lists = given.get("capture_env_vars", [])
     given["capture_env_vars"] = [name.strip() for names in lists for name in names.split(",")]
     if not all("=" in pair for pair in given.get("env", [])):

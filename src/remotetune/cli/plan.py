@@ -21,13 +21,13 @@ def add_commands(add: AddCommand) -> None:
     parser.set_defaults(run=_plan)
 
 
-def _plan(arguments: argparse.Namespace) -> None:
+def _plan(args: argparse.Namespace) -> None:
     from remotetune.recipes.config.loading import from_text, resolve
     from remotetune.recipes.planning.plan import check_fits
 
-    config = resolve(arguments.config, from_text(arguments.settings))
+    config = resolve(args.config, from_text(args.settings))
     plan = remotetune.plan(config)
-    print_json(dataclasses.asdict(plan)) if arguments.json else _show(plan)
+    print_json(dataclasses.asdict(plan)) if args.json else _show(plan)
     check_fits(plan, config)
 
 

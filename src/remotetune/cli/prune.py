@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from remotetune.cli.printing import AddCommand, add_json_flag, print_json
-from remotetune.display.text import one_line
+from remotetune.display.text import first_few, one_line
 from remotetune.errors import ConfigError, JobNotFoundError, MissingExtraError, TargetError
 
 if TYPE_CHECKING:
@@ -31,37 +31,37 @@ def add_commands(add: AddCommand) -> None:
     parser.set_defaults(run=_prune)
 
 
-def _prune(arguments: argparse.Namespace) -> int:
+def _prune(args: argparse.Namespace) -> int:
     from remotetune.execution.client import prune
 
-    if not 0 <= arguments.older_than < math.inf:
-        raise ConfigError(f"--older-than must be 0 or more days, not {arguments.older_than:g}.")
-    seconds, dry_run = arguments.older_than * 24 * 3600, arguments.dry_run
-    if arguments.forget:
-        if not arguments.target:
+    if not 0 <= args.older_than < math.inf:
+        raise ConfigError(f"--older-than must be 0 or more days, not {args.older_than:g}.")
+    seconds, dry_run = args.older_than * 24 * 3600, args.dry_run
+    if args.forget:
+        if not args.target:
             raise ConfigError("--forget needs --target.\n  `remotetune jobs` shows the targets.")
-        ids = prune.forget(arguments.target, seconds, dry_run=dry_run)
-        said = f"{'Would forget' if dry_run else 'Forgot'} {len(ids)} job(s)."
-        print_json({"forgotten": ids}) if arguments.json else print(said)
+        ids = prune.forget(args.target, seconds, dry_run=dry_run)
+        summary = f"{'Would forget' if dry_run else 'Forgot'} {len(ids)} job(s)."
+        print_json({"forgotten": ids}) if args.json else print(summary)
         return 0
-    force = arguments.force or arguments.force is not None
+    force = args.force or args.force is not None
     results: list[dict[str, Any]] = []
     status = 0
-    for name in [arguments.target] if arguments.target else prune.known_targets():
+    for name in [args.target] if args.target else prune.known_targets():
         try:
             for pruned in prune.prune(name, seconds, force=force, dry_run=dry_run):
                 results.append({"target": name, **dataclasses.asdict(pruned)})
-                if not arguments.json:
+                if not args.json:
                     _show(pruned, dry_run)
         except (TargetError, MissingExtraError) as error:
-            if arguments.target:
+            if args.target:
                 raise
             print(f"{error}\n  If {name} is gone, add --target and --forget.", file=sys.stderr)
             status = 1
-    if arguments.json:
+    if args.json:
         print_json(results)
     gone = {job_id for result in results for job_id in result["jobs"]}
-    if missed := [job_id for job_id in arguments.force or () if job_id not in gone]:
+    if missed := [job_id for job_id in args.force or () if job_id not in gone]:
         raise JobNotFoundError(
             f"No finished job was found for {', '.join(missed)}.\n"
             "  `remotetune jobs` lists the jobs. Cancel one that still runs."
@@ -79,8 +79,7 @@ def _show(pruned: "Pruned", dry_run: bool) -> None:
     )
     for verb, jobs in ((removed, pruned.discarded), ("kept", pruned.kept)):
         for job_id, names in jobs.items():
-            more = f" and {len(names) - 3} more" * (len(names) > 3)
-            listed = ", ".join(map(one_line, names[:3])) + more
+            listed = one_line(first_few(names))
             print(f"  {verb} {job_id}, whose output was not downloaded: {listed}")
     if pruned.kept:
         print("  Fetch it with `remotetune download ID`, or remove it with --force ID.")

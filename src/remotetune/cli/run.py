@@ -6,14 +6,8 @@ import sys
 import traceback
 
 import remotetune
-from remotetune.cli import placement
-from remotetune.cli.printing import (
-    AddCommand,
-    add_json_flag,
-    drop_output,
-    print_detached,
-    print_json,
-)
+from remotetune.cli import placement, printing
+from remotetune.cli.printing import AddCommand, add_json_flag, print_json
 from remotetune.errors import RemoteTuneError, UnreachableError
 
 
@@ -35,39 +29,39 @@ def add_commands(add: AddCommand) -> None:
     parser.add_argument("--detach", action="store_true", help="start the job and print its id")
     add_json_flag(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
-    parser.set_defaults(run=_run, refuse=parser.error)
+    parser.set_defaults(run=_run, usage_error=parser.error)
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(args: argparse.Namespace) -> int:
     from remotetune.execution.client import follow, script
 
-    words = arguments.words[arguments.words[:1] == ["--"] :]
+    words = args.words[args.words[:1] == ["--"] :]
     if not words:
-        arguments.refuse("the script is missing")
-    job = script.submit(words[0], words[1:], placement.options(arguments), arguments.data)
+        args.usage_error("the script is missing")
+    job = script.submit(words[0], words[1:], placement.options(args), args.data)
     _say(f"job {job.id} runs on {job.target}.")
-    if arguments.detach:
-        print_detached(job.id, as_json=arguments.json)
+    if args.detach:
+        printing.print_detached(job.id, as_json=args.json)
         return 0
     try:
-        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
             follow.wait(job)
     except RemoteTuneError:
         raise
     except Exception as error:
         if job.status() == "cancelled":  # By us, since its output could not be shown.
-            drop_output()
+            printing.drop_output()
             _say(f"standard output cannot be written: {error}")
         else:
             _print_own_frames(error)
         return 1
     finally:
         with contextlib.suppress(UnreachableError) if sys.exception() else contextlib.nullcontext():
-            _conclude(job, as_json=arguments.json)
+            _fetch_output(job, as_json=args.json)
     return 0
 
 
-def _conclude(job: "remotetune.Job[None]", *, as_json: bool) -> None:
+def _fetch_output(job: "remotetune.Job[None]", *, as_json: bool) -> None:
     """What a failed or interrupted script wrote is worth having too."""
     status, output = job.status(), None
     if status == "cancelled":

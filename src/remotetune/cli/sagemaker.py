@@ -22,15 +22,15 @@ def add_commands(add: AddCommand) -> None:
     parser.set_defaults(run=_train)
 
 
-def _train(arguments: argparse.Namespace) -> None:
+def _train(args: argparse.Namespace) -> None:
     from remotetune.env_vars import rank_and_world_size
     from remotetune.sagemaker.job import train
 
     with contextlib.redirect_stdout(sys.stderr):
-        metrics = train(arguments.root).metrics
+        metrics = train(args.root).metrics
     if rank_and_world_size()[0]:
         return
-    if arguments.json:
+    if args.json:
         print_json(metrics)
     else:  # For the regular expressions of a job's metric definitions.
         print("\n".join(f"{name}={value};" for name, value in metrics.items()))

@@ -8,6 +8,7 @@ from remotetune.cli.placement import names_a_file
 from remotetune.errors import ConfigError
 
 _OWN_FLAGS = ("--json", "--detach", "--verbose")
+_BOOLEANS = ("true", "false", "1", "0", "yes", "no")
 
 
 def add_config_argument(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +38,7 @@ def take_settings(
             continue
         following = queue[-1] if queue and not queue[-1].startswith("--") else None
         is_switch = name in fields and fields[name].annotation is bool
-        if (
-            is_switch
-            and not equals
-            and str(following).lower() not in ("true", "false", "1", "0", "yes", "no")
-        ):
+        if is_switch and not equals and str(following).lower() not in _BOOLEANS:
             value = "true"
         elif not equals:
             if following is None and (name in fields or name in SHORTHANDS):

@@ -7,14 +7,8 @@ import sys
 from typing import Any
 
 import remotetune
-from remotetune.cli import schema
-from remotetune.cli.printing import (
-    AddCommand,
-    add_json_flag,
-    print_detached,
-    print_json,
-    print_table,
-)
+from remotetune.cli import printing, schema
+from remotetune.cli.printing import AddCommand, add_json_flag, print_json, print_table
 from remotetune.cli.settings import add_config_argument
 
 
@@ -35,20 +29,19 @@ def add_commands(add: AddCommand) -> None:
     parser.set_defaults(run=_tune)
 
 
-def _tune(arguments: argparse.Namespace) -> None:
+def _tune(args: argparse.Namespace) -> None:
     from remotetune.recipes.config.loading import from_text
 
-    settings = from_text(arguments.settings)
-    if arguments.detach:
-        job = remotetune.run_tuning.submit(arguments.config, **settings)
-        print_detached(job.id, as_json=arguments.json)
+    settings = from_text(args.settings)
+    if args.detach:
+        job = remotetune.run_tuning.submit(args.config, **settings)
+        printing.print_detached(job.id, as_json=args.json)
         return
     with contextlib.redirect_stdout(sys.stderr):  # Whatever a library prints is not the result.
-        result = remotetune.run_tuning(arguments.config, **settings)
-    if arguments.json:
-        print_json(
-            {**dataclasses.asdict(result), "adapter": result.adapter, "report": result.report}
-        )
+        result = remotetune.run_tuning(args.config, **settings)
+    if args.json:
+        paths = {"adapter": result.adapter, "report": result.report}
+        print_json(dataclasses.asdict(result) | paths)
     else:
         _print_result(result)
 
@@ -59,10 +52,8 @@ def _print_result(result: "remotetune.TuningResult") -> None:
 
     for sample in result.samples:
         print()
-        texts = {
-            name: text for name, text in dataclasses.asdict(sample).items() if text is not None
-        }
-        print_table([(name.capitalize(), text) for name, text in texts.items()])
+        texts = dataclasses.asdict(sample).items()
+        print_table([(name.capitalize(), text) for name, text in texts if text is not None])
     rows: list[tuple[str, object]] = [*outcome(result.metrics)]
     rows += [(result.adapter.name.capitalize(), result.adapter), ("Report", result.report)]
     if (merged := result.output / MERGED).is_dir():
