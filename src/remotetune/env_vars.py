@@ -1,4 +1,4 @@
-"""The variables that a user has set, in the environment or in the nearest `.env`."""
+"""The environment variables that a user has set, in the environment or in the nearest `.env`."""
 
 import io
 import os
@@ -38,10 +38,10 @@ def _read(path: Path) -> dict[str, str]:
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read {path}: {error}.\n  Save it as UTF-8.") from None
     values = dotenv.dotenv_values(stream=io.StringIO(text, newline=None))
-    doubtful = [name for name, value in values.items() if not f"{name}{value}".isascii()]
-    if encoding.guessed_word and doubtful:  # A secret that is misread fails far from here.
+    non_ascii = [name for name, value in values.items() if not f"{name}{value}".isascii()]
+    if encoding.guessed_word and non_ascii:  # A secret that is misread fails far from here.
         raise ConfigError(
-            f"{path} is not UTF-8, so the value of {doubtful[0]} could be misread.\n"
+            f"{path} is not UTF-8, so the value of {non_ascii[0]} could be misread.\n"
             "  Save it as UTF-8."
         )
     return {name: value for name, value in values.items() if value is not None}

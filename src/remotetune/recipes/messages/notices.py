@@ -11,9 +11,7 @@ from remotetune.display.choice import new_display
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_COUNTS = 15
-_collecting: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar(
-    "notes", default=None
-)
+_collecting = contextvars.ContextVar[list[str] | None]("notes", default=None)
 _label = contextvars.ContextVar("label", default="")
 
 
@@ -49,9 +47,9 @@ def collected() -> Iterator[list[str]]:
 def counting(items: Iterable[T], what: str, unit: str) -> Iterator[T]:
     """The items, with a line now and then if they take long."""
     total = f" of {len(items):,}" if isinstance(items, Sized) else ""
-    said_at = time.monotonic()
+    shown_at = time.monotonic()
     for done, item in enumerate(items):
-        if time.monotonic() > said_at + _SECONDS_BETWEEN_COUNTS:
-            said_at = time.monotonic()
+        if time.monotonic() > shown_at + _SECONDS_BETWEEN_COUNTS:
+            shown_at = time.monotonic()
             new_display().say(f"{what}: {done:,}{total} {unit}.")
         yield item
