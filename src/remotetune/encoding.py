@@ -27,8 +27,9 @@ def detect(file: IO[bytes]) -> Encoding:
     import chardet
 
     # Plain ASCII lines say nothing, and would drown out the others in chardet's statistics.
-    lines = iter(lambda: file.readline(1024), b"")
-    telling = (line for line in lines if not line.isascii() or 0 in line)
+    # A line of UTF-16 has zeros, but its last one comes after the \n.
+    lines = itertools.pairwise(itertools.chain(iter(lambda: file.readline(1024), b""), [b""]))
+    telling = (line for line, after in lines if not line.isascii() or 0 in line or 0 in after[:1])
     sample = b"".join(itertools.islice(telling, _LINES_SAMPLED))
     name = chardet.detect(
         sample, include_encodings=_UNICODE + _WINDOWS, no_match_encoding=None, compat_names=False

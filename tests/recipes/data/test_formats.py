@@ -203,6 +203,12 @@ def test_a_damaged_byte_below_the_sampled_lines_makes_a_bad_row():
         load("a.csv", ("text\n" + "café\n" * 200).encode() + b"caf\xe9 noir\n")
 
 
+@pytest.mark.parametrize("first", ["", "вокзал"])
+def test_utf_16_with_no_zero_in_its_first_line_is_read(first):
+    rows = load("a.txt", f"{first}\nWhere is the station?\n".encode("utf-16-le"))
+    assert [row.text for row in rows] == [*filter(None, [first]), "Where is the station?"]
+
+
 def test_bytes_that_are_not_text_are_refused():
     with pytest.raises(errors.DataError, match=r"(?s)a\.txt cannot be decoded.*data\.encoding"):
         load("a.txt", bytes(range(256)))
