@@ -37,7 +37,7 @@ def detect(file: IO[bytes]) -> Encoding:
     if not name:
         raise UnicodeError("its encoding is not recognised")
     word = re.search(r"\w{0,20}[^\x00-\x7f]\S{0,20}", sample.decode(name, "ignore"))
-    return Encoding(name, word[0] if word and name in _WINDOWS else None)
+    return Encoding(name, word[0] if word and not name.startswith("utf") else None)
 
 
 def decode(raw: bytes) -> str:
