@@ -23,7 +23,7 @@ class Encoding:
 
 
 def detect(file: IO[bytes]) -> Encoding:
-    """Raises UnicodeError for bytes that chardet does not take for text."""
+    """Raises UnicodeError for bytes that are not text in one encoding."""
     import chardet
 
     # Plain ASCII lines say nothing, and would drown out the others in chardet's statistics.
@@ -36,9 +36,21 @@ def detect(file: IO[bytes]) -> Encoding:
     )["encoding"]
     if not name:
         raise UnicodeError("its encoding is not recognised")
+    if name.startswith("utf"):
+        return Encoding(name)
+    _refuse_damaged_utf8(sample, name)
     word = re.search(r"\w{0,20}[^\x00-\x7f]\S{0,20}", sample.decode(name, "ignore"))
-    return Encoding(name, word[0] if word and not name.startswith("utf") else None)
+    return Encoding(name, word[0] if word else None)
 
 
 def decode(raw: bytes) -> str:
     return raw.decode(detect(io.BytesIO(raw)).name)
+
+
+def _refuse_damaged_utf8(sample: bytes, guess: str) -> None:
+    """One bad byte makes chardet rule UTF-8 out, and its guess would garble every other row."""
+    readable = sample.decode("utf-8", "ignore")
+    good, bad = len(re.findall(r"[^\x00-\x7f]", readable)), len(sample) - len(readable.encode())
+    # Latin letters hardly ever add up to UTF-8 by chance, but those of other scripts do.
+    if good and good * (50 if guess in _LATIN else 1) >= bad:
+        raise UnicodeError("part of it is UTF-8, and part is damaged or in another encoding")

@@ -199,6 +199,16 @@ def test_a_windows_encoding_is_guessed_with_a_notice(encoding, text, ascii_rows,
     assert named[ascii_rows].text == text.encode(encoding).decode("latin-1")
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("word", ["café", "вокзал", "火車站"])
+def test_damaged_utf_8_is_never_read_as_a_windows_encoding(mark, word):
+    content = f"{mark}text\n{word}\n".encode() + b"caf\xe9 noir\n" + f"{word}\n".encode()
+    with pytest.raises(errors.DataError, match=r"(?s)part of it is UTF-8.*data\.encoding"):
+        load("a.csv", content)
+    rows = load("a.csv", encoding="utf-8", skip_bad_rows=True)
+    assert [row.text for row in rows] == [word, word]
+
+
 def test_a_damaged_byte_below_the_sampled_lines_makes_a_bad_row():
     with pytest.raises(errors.DataError, match=r"line 202: the byte 0xE9.*data\.encoding"):
         load("a.csv", ("text\n" + "café\n" * 200).encode() + b"caf\xe9 noir\n")

@@ -1,10 +1,9 @@
 """Reads a chat template from a file, or from a model's tokenizer files."""
 
-import io
 import os
 from pathlib import Path
 
-from remotetune.encoding import detect
+from remotetune.encoding import decode
 from remotetune.errors import ModelError
 from remotetune.recipes.files.hub import Repository
 
@@ -46,8 +45,7 @@ def _read(path: Path) -> str:
     try:
         if path.stat().st_size > _LONGEST:
             raise OSError(0, f"a template may have {_LONGEST:,} bytes")
-        raw = path.read_bytes()
-        return raw.decode(detect(io.BytesIO(raw)).name)
+        return decode(path.read_bytes())
     except (OSError, UnicodeError) as error:
         raise ModelError(
             f"Cannot read the chat template {path}: {getattr(error, 'strerror', error)}.\n"

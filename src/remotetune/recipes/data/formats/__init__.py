@@ -61,7 +61,8 @@ def read_records(file: File) -> Iterator[Record]:
             )
     except UnicodeError as error:
         raise DataError(
-            f"{file.name} cannot be decoded: {error}.\n  Save it as UTF-8, or set data.encoding."
+            f"{file.name} cannot be decoded: {error}.\n  Save it as UTF-8, or set data.encoding. "
+            "With that, the rows that do not fit are named."
         ) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         reason = getattr(error, "strerror", None) or error
