@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from remotetune.errors import ConfigError
 from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 from remotetune.recipes.distributed.hardware import Hardware
+from remotetune.recipes.models.dimensions import Dimensions
+from remotetune.recipes.models.families import known_families
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.quantization import QUANTIZED_BYTES
 
@@ -25,18 +27,6 @@ OPTIMIZER_BYTES = {
     **dict.fromkeys(("adafactor", "sgd"), 0),
 }
 _MOST_SUGGESTED = 6
-# Families whose layers have Llama's projections, and pass on nothing but the hidden state.
-_PLAIN_DECODERS = (
-    "cohere",
-    "gemma2",
-    "gemma3",
-    "gemma3_text",
-    "granite",
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-)
 # The others keep state that spans a weight's rows or blocks.
 _ELEMENTWISE_OPTIMIZERS = ("adamw", "paged_adamw", "sgd")
 
@@ -91,6 +81,8 @@ class Meshes:
     model: Model
     config: TuningConfig
     hardware: Hardware
+    # May have to build the model, so it is not called unless sizes matter.
+    dimensions_of: Callable[[Model], Dimensions]
 
     def possible(self) -> list[MeshSizes]:
         if not any(size for _, size in self.config.mesh):
@@ -126,7 +118,7 @@ class Meshes:
 
     def held_parameters(self, sizes: MeshSizes) -> tuple[float, float]:
         """On one device: those of the layers' linear modules, and the others."""
-        shape, is_jax = self.model.dimensions, self.engine == "jax"
+        shape, is_jax = self.dimensions_of(self.model), self.engine == "jax"
         heads = sizes.tp if splits_heads(self.model, sizes.tp) else 1
 
         def share(rows: int, columns: int, tp: int) -> float:
@@ -178,8 +170,9 @@ class Meshes:
         quantize, optimizer = self.config.model.quantize, self.config.train.optimizer
         layers = self.model.size("num_hidden_layers")
         splits_trained = sizes.tp > 1 or (sizes.fsdp > 1 and not self.config.lora.rank)
-        if sizes.tp * sizes.pp > 1 and self.model.type not in _PLAIN_DECODERS:
-            return f"tp and pp take {', '.join(_PLAIN_DECODERS)}, and not {self.model.type}"
+        if sizes.tp * sizes.pp > 1 and not self.model.family.supports_tp_pp:
+            names = (name for name, family in known_families().items() if family.supports_tp_pp)
+            return f"tp and pp take {', '.join(names)}, and not {self.model.type}"
         if layers and sizes.pp > layers:
             return f"the model has only {layers} layers for its stages"
         if quantize != "none" and sizes.tp > 1:

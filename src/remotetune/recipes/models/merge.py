@@ -16,9 +16,6 @@ from remotetune.recipes.models.quantization import quantized
 from remotetune.recipes.models.sharded_weights import HEAD, Shards, check_safetensors
 from remotetune.recipes.models.tensors import Tensor, grown
 
-# These store a linear module as [inputs, outputs].
-_TRANSPOSED_TYPES = ("gpt2", "openai-gpt")
-
 
 def check_mergeable(model: Model) -> None:
     if model.config.get("quantization_config"):
@@ -32,7 +29,7 @@ def check_mergeable(model: Model) -> None:
 def write_merged(model: Model, adapter: Adapter, dtype: str, folder: Path) -> None:
     check_mergeable(model)
     shards, drift = Shards(model.repository), _Drift(dtype, adapter.notes.quantize)
-    transposed = model.type in _TRANSPOSED_TYPES
+    transposed = model.family.is_transposed
 
     def add(a: Tensor, b: Tensor, stored: Tensor) -> Tensor:
         weight = (stored.T if transposed else stored).astype(np.float32)

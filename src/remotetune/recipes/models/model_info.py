@@ -17,24 +17,11 @@ from remotetune.recipes.messages.error_text import in_one_line
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.messages.oom import is_out_of_memory
 from remotetune.recipes.models import fingerprints, template_files
-from remotetune.recipes.models.dimensions import Dimensions
+from remotetune.recipes.models.families import known_families
+from remotetune.recipes.models.families.base import Family
 from remotetune.recipes.models.lora import CONFIG_FILE
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.template_files import TOKENIZER_CONFIG, ChatTemplate
-
-# Whatever head they were saved with.
-_ENCODERS = (
-    *("albert", "bert", "deberta", "deberta-v2", "distilbert"),
-    *("electra", "modernbert", "mpnet", "roberta", "xlm-roberta"),
-)
-# transformers' defaults, which the files of the larger Gemma 3 models leave out.
-_GEMMA_3 = {
-    "vocab_size": 262_208,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "max_position_embeddings": 131_072,
-}
 
 
 @dataclass(frozen=True)
@@ -117,8 +104,12 @@ class Model:
         return str(self.config.get("model_type"))
 
     @property
+    def family(self) -> Family:
+        return known_families().get(self.type) or Family(self.type)
+
+    @property
     def is_encoder(self) -> bool:
-        if self.type in _ENCODERS:
+        if self.family.is_encoder:
             return not self.config.get("is_decoder")
         return any(kind.endswith("ForMaskedLM") for kind in self.config.get("architectures") or ())
 
@@ -129,17 +120,12 @@ class Model:
     @property
     def text_settings(self) -> dict[str, Any]:
         """What config.json says of the language model."""
-        given = self.config.get("text_config") or self.config
-        return _GEMMA_3 | given if self.type.startswith("gemma3") else dict(given)
+        return {**self.family.defaults, **(self.config.get("text_config") or self.config)}
 
     def size(self, *keys: str) -> int | None:
         """The first of these that config.json gives for the language model."""
         sizes = map(self.text_settings.get, keys)
         return next((size for size in sizes if isinstance(size, int)), None)
-
-    @cached_property
-    def dimensions(self) -> Dimensions:
-        return Dimensions.of(self)
 
     def load_config(self) -> Any:
         """transformers' view of config.json, with the family's defaults filled in."""

@@ -17,4 +17,4 @@ def disk_bytes(run: RunSpec) -> int:
         each += (config.train.keep + 1) * (4 + OPTIMIZER_BYTES[config.train.optimizer])
     elif config.merge:
         each += 4
-    return int(run.model.dimensions.parameters * each)
+    return int(run.dimensions.parameters * each)

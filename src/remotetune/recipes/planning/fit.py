@@ -13,6 +13,7 @@ from remotetune.errors import ConfigError, DoesNotFitError
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.distributed.mesh import Meshes, MeshSizes
+from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.engines.microbatching import microbatch_limit
 from remotetune.recipes.planning.memory_estimate import MemoryEstimate
 from remotetune.recipes.planning.run_spec import RunSpec
@@ -87,7 +88,7 @@ class Fit:
     @property
     def fits(self) -> bool | None:
         """None where it rests on a guess."""
-        memory, source = self.device_spec.memory, self.run.model.dimensions.source
+        memory, source = self.device_spec.memory, self.run.dimensions.source
         if memory is None:
             return None
         if self.total <= memory:
@@ -141,7 +142,8 @@ class Fit:
 
     @cached_property
     def _meshes(self) -> Meshes:
-        return Meshes(self.run.engine, self.run.model, self.config, self.device_spec.hardware)
+        run = self.run
+        return Meshes(run.engine, run.model, self.config, self.device_spec.hardware, dimensions_of)
 
     @property
     def _micro_batch_tokens(self) -> int:

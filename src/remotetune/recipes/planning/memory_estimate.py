@@ -8,7 +8,6 @@ from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.distributed.mesh import OPTIMIZER_BYTES, Meshes, MeshSizes, splits_heads
 from remotetune.recipes.engines.base import head_chunk
 from remotetune.recipes.models.dimensions import Dimensions
-from remotetune.recipes.models.families import FUSED
 from remotetune.recipes.models.lora_targets import Shapes, targeted
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.planning.workload import Shape
@@ -50,7 +49,7 @@ class MemoryEstimate:
 
     @property
     def _sizes(self) -> Dimensions:
-        return self.run.model.dimensions
+        return self.run.dimensions
 
     @property
     def _bytes(self) -> int:
@@ -105,7 +104,7 @@ class MemoryEstimate:
     def _torch_activations(self) -> float:
         sizes, (lines, length, _) = self._sizes, self._bin
         config, on_cpu = self.meshes.config, self.device_spec.kind == "cpu"
-        is_fused = self.run.model.type in FUSED and config.lora.rank and self.mesh.tp == 1
+        is_fused = self.run.model.family.fused_prefix and config.lora.rank and self.mesh.tp == 1
         is_plain = config.model.quantize == "none" and not config.lora.dropout
         # Two norms keep their output. As they come, they keep their input too, in float32.
         of_input = 4 if not is_fused else 0 if on_cpu else self._bytes

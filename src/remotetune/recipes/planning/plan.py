@@ -113,7 +113,7 @@ def check_fits(plan: Plan, config: TuningConfig) -> None:
 def make_plan(run: RunSpec, device_spec: DeviceSpec) -> Plan:
     with collected() as notes:
         fit = Fit.of(run, _task(run), device_spec)
-        if run.model.dimensions.source != "family":
+        if run.dimensions.source != "family":
             notice(f"The memory of a {run.model.type} model is a rough estimate.")
         if device_spec.memory is None:
             notice(

@@ -15,7 +15,9 @@ from remotetune.recipes.data import sampling
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.labels import choose_labels
 from remotetune.recipes.data.tokenized_dataset import TokenizedDataset
+from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.models import fingerprints
+from remotetune.recipes.models.dimensions import Dimensions
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.lora_targets import LoraTargets, targeted
 from remotetune.recipes.models.merge import check_mergeable
@@ -103,6 +105,10 @@ class RunSpec:
             inherited = parent.labels if parent else ()
             labels = choose_labels(train_rows.whole, eval_rows, inherited, model.config)
         return cls(config, sources, engine, model, parent, train_rows, eval_rows, labels)
+
+    @property
+    def dimensions(self) -> Dimensions:
+        return dimensions_of(self.model)
 
     @property
     def held_out_rows(self) -> list[int]:
@@ -247,7 +253,7 @@ def _check_modules(config: TuningConfig, model: Model, parent: Adapter | None) -
     """Of a family that is not known here, the engine checks them once it has the model."""
     if not config.lora.rank or (not parent and config.lora.targets == TuningConfig().lora.targets):
         return
-    dimensions = model.dimensions
+    dimensions = dimensions_of(model)
     if parent and dimensions.source == "family":
         parent.check_fits(dimensions.linears)
     elif not parent and dimensions.source != "guessed":

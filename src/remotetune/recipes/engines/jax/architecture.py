@@ -7,25 +7,19 @@ from typing import Any, Self
 import numpy as np
 
 from remotetune.errors import ModelError
+from remotetune.recipes.models.families import known_families
+from remotetune.recipes.models.families.base import Family, JaxSupport, llama_linears
 from remotetune.recipes.models.lora_targets import Shapes
 from remotetune.recipes.models.model_info import Model
 
-_FAMILIES = {
-    "llama": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "gemma3_text": "gemma3",
-    "gemma3": "gemma3",
-}
 NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
 class Architecture:
-    family: str
+    family: Family
+    support: JaxSupport
     dtype: str
-    # Where transformers puts the decoder in the model, which PEFT's names start with.
-    prefix: str
     # With the new tokens, and as the files have it.
     vocabulary: int
     stored_vocabulary: int
@@ -47,43 +41,33 @@ class Architecture:
 
     @classmethod
     def of(cls, model: Model, dtype: str, classes: int = 0) -> Self:
-        check_supported(model)
-        family = _FAMILIES[model.type]
-        outer = model.load_config()
+        support, outer = check_supported(model), model.load_config()
         config = outer.get_text_config()
-        head_dim = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        )
-        kinds = (
-            ["full_attention"] * config.num_hidden_layers
-            if family == "llama"
-            else config.layer_types
-        )
-        rope = config.rope_parameters
-        biased = {"q_proj", "k_proj", "v_proj"} if family == "qwen2" else set()
-        if family != "qwen2" and config.attention_bias:
+        options = {key: getattr(config, key) for key in support.options}
+        heads, rope = config.num_attention_heads, config.rope_parameters
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        kinds = options.get("layer_types", ["full_attention"] * config.num_hidden_layers)
+        biased = {"q_proj", "k_proj", "v_proj"} if support.has_qkv_bias else set()
+        if options.get("attention_bias"):
             biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
-        if family == "llama" and config.mlp_bias:
+        if options.get("mlp_bias"):
             biased |= {"gate_proj", "up_proj", "down_proj"}
-        # transformers does not cap the logits of the Gemma 3 that also reads images.
-        text_gemma = model.type == "gemma3_text"
         return cls(
-            family=family,
+            family=model.family,
+            support=support,
             dtype=dtype,
-            prefix="model.language_model" if model.type == "gemma3" else "model",
             vocabulary=model.embeddings,
             stored_vocabulary=config.vocab_size,
             classes=classes,
             width=config.hidden_size,
             mlp_width=config.intermediate_size,
-            heads=config.num_attention_heads,
+            heads=heads,
             kv_heads=config.num_key_value_heads,
             head_dim=head_dim,
             norm_eps=config.rms_norm_eps,
-            attention_scale=(config.query_pre_attn_scalar if family == "gemma3" else head_dim)
-            ** -0.5,
+            attention_scale=options.get("query_pre_attn_scalar", head_dim) ** -0.5,
             tied_head=bool(outer.tie_word_embeddings),
-            logit_cap=config.final_logit_softcapping if text_gemma else None,
+            logit_cap=options.get("final_logit_softcapping"),
             biased=frozenset(biased),
             windows=tuple(
                 config.sliding_window if kind == "sliding_attention" else NO_WINDOW
@@ -104,26 +88,32 @@ class Architecture:
         return not (self.tied_head or self.classes)
 
     @property
-    def normalises_heads(self) -> bool:
-        return self.family in ("qwen3", "gemma3")
+    def prefix(self) -> str:
+        """Where transformers puts the decoder in the model, which PEFT's names start with."""
+        return self.family.layers_path.rpartition(".")[0]
 
     @property
-    def projections(self) -> dict[str, tuple[int, int]]:
+    def tunix_sizes(self) -> dict[str, Any]:
+        """What the configurations of Tunix's models have in common."""
+        return {
+            "num_layers": self.layers,
+            "embed_dim": self.width,
+            "hidden_dim": self.mlp_width,
+            "num_heads": self.heads,
+            "head_dim": self.head_dim,
+            "num_kv_heads": self.kv_heads,
+            "param_dtype": self.dtype,
+        }
+
+    @property
+    def projections(self) -> Shapes:
         """The (inputs, outputs) of a layer's linear modules, under Hugging Face's names."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return {
-            "self_attn.q_proj": (self.width, queries),
-            "self_attn.k_proj": (self.width, keys),
-            "self_attn.v_proj": (self.width, keys),
-            "self_attn.o_proj": (queries, self.width),
-            "mlp.gate_proj": (self.width, self.mlp_width),
-            "mlp.up_proj": (self.width, self.mlp_width),
-            "mlp.down_proj": (self.mlp_width, self.width),
-        }
+        return (self.family.linears or llama_linears)(self.width, queries, keys, self.mlp_width)
 
     def module_names(self, projection: str) -> list[str]:
         """One projection's full name in each layer."""
-        return [f"{self.prefix}.layers.{layer}.{projection}" for layer in range(self.layers)]
+        return [f"{self.family.layers_path}.{layer}.{projection}" for layer in range(self.layers)]
 
     @property
     def shapes(self) -> Shapes:
@@ -134,18 +124,15 @@ class Architecture:
         }
 
 
-def check_supported(model: Model) -> None:
+def check_supported(model: Model) -> JaxSupport:
     """Goes by config.json as it is written, so it needs no transformers."""
-    if model.type not in _FAMILIES:
-        raise _refusal(
-            model, f"the {model.type!r} architecture; it runs Gemma 3, Llama, Qwen2 and Qwen3"
-        )
+    if not (support := model.family.jax):
+        *others, last = sorted({one.jax.name for one in known_families().values() if one.jax})
+        runs = f"it runs {', '.join(others)} and {last}"
+        raise _refusal(model, f"the {model.type!r} architecture; {runs}")
     if model.config.get("quantization_config"):
         raise _refusal(model, "weights that are stored quantised")
-    given, is_gemma = model.text_settings, _FAMILIES[model.type] == "gemma3"
-    key, expected = (
-        ("hidden_activation", "gelu_pytorch_tanh") if is_gemma else ("hidden_act", "silu")
-    )
+    given, (key, expected) = model.text_settings, support.activation
     if given.get(key, expected) != expected:
         raise _refusal(model, f"the activation {given[key]!r}")
     for feature in ("attn_logit_softcapping", "use_bidirectional_attention"):
@@ -154,6 +141,7 @@ def check_supported(model: Model) -> None:
     rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
     for one in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
         _check_rope(model, one)
+    return support
 
 
 def _check_rope(model: Model, rope: dict[str, Any]) -> None:

@@ -60,8 +60,8 @@ class Attention(nnx.Module):
         self.k_proj = linear(shape, "self_attn.k_proj", rngs)
         self.v_proj = linear(shape, "self_attn.v_proj", rngs)
         self.o_proj = linear(shape, "self_attn.o_proj", rngs)
-        self.normalises = shape.normalises_heads
-        if self.normalises:
+        self.has_qk_norm = shape.support.has_qk_norm
+        if self.has_qk_norm:
             self.q_norm = rms_norm(shape, shape.head_dim, rngs)
             self.k_norm = rms_norm(shape, shape.head_dim, rngs)
 
@@ -78,7 +78,7 @@ class Attention(nnx.Module):
         queries, keys, values = (
             f(x).reshape(by_head) for f in (self.q_proj, self.k_proj, self.v_proj)
         )
-        if self.normalises:
+        if self.has_qk_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         queries, keys = _rotate(queries, turn), _rotate(keys, turn)
         if cache is not None:

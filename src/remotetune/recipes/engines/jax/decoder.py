@@ -21,19 +21,7 @@ from remotetune.recipes.engines.jax.attention import (
     rotation,
 )
 from remotetune.recipes.engines.jax.attention_kernels import Kernel
-from remotetune.recipes.engines.jax.tunix_imports import gemma3, qwen3
-
-# Tunix's name for each of a layer's norms, and Hugging Face's.
-_NORMS = {
-    "input_layernorm": "input_layernorm",
-    "post_attention_layernorm": "post_attention_layernorm",
-}
-_GEMMA_NORMS = {
-    "pre_attention_norm": "input_layernorm",
-    "post_attention_norm": "post_attention_layernorm",
-    "pre_ffw_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
+from remotetune.recipes.engines.jax.layers import layer_form
 
 
 class Cache(NamedTuple):
@@ -42,38 +30,14 @@ class Cache(NamedTuple):
     positions: jax.Array
 
 
-def layer_norms(shape: Architecture) -> dict[str, str]:
-    return _GEMMA_NORMS if shape.family == "gemma3" else _NORMS
-
-
 def new_layer(shape: Architecture, rngs: nnx.Rngs) -> nnx.Module:
-    """Apart from attention, a Llama or Qwen2 layer is a Qwen3 layer."""
-    sizes = {
-        "num_layers": shape.layers,
-        "embed_dim": shape.width,
-        "hidden_dim": shape.mlp_width,
-        "num_heads": shape.heads,
-        "head_dim": shape.head_dim,
-        "num_kv_heads": shape.kv_heads,
-        "param_dtype": shape.dtype,
-    }
-    if shape.family == "gemma3":
-        config = gemma3.ModelConfig(num_embed=shape.vocabulary, **sizes)
-        layer = gemma3.DecoderLayer(config, gemma3.AttentionType.GLOBAL, rngs=rngs)
-    else:
-        config = qwen3.ModelConfig(
-            vocab_size=shape.vocabulary,
-            rope_theta=0,
-            norm_eps=shape.norm_eps,
-            dtype=shape.dtype,
-            **sizes,
-        )
-        layer = qwen3.DecoderLayer(config, rngs=rngs)
+    layer = layer_form(shape).new_layer(shape, rngs)
     layer.attn = Attention(shape, rngs)
-    for name in layer_norms(shape):
+    for name in layer_form(shape).NORMS:
         setattr(layer, name, rms_norm(shape, shape.width, rngs))
-    for name in ("gate_proj", "up_proj", "down_proj"):
-        setattr(layer.mlp, name, linear(shape, f"mlp.{name}", rngs))
+    for name in shape.projections:
+        if name.startswith("mlp."):
+            setattr(layer.mlp, name.removeprefix("mlp."), linear(shape, name, rngs))
     return layer
 
 
@@ -83,17 +47,11 @@ class Decoder(nnx.Module):
         self.config = shape
         self.rules = rules
         self.mesh: Any = None
-        size = (shape.vocabulary, shape.width)
-        if shape.family == "gemma3":
-            self.embedder = gemma3.Embedder(*size, rngs=rngs, param_dtype=shape.dtype)
-        else:
-            self.embedder = qwen3.Embedder(
-                *size, rngs=rngs, dtype=shape.dtype, param_dtype=shape.dtype
-            )
+        self.embedder = layer_form(shape).new_embedder(shape, rngs)
         self.layers = lora.apply(new_layer(shape, rngs), shape, rules, rngs)
         self.final_norm = rms_norm(shape, shape.width, rngs)
         if shape.has_token_head:
-            self.lm_head = nnx.Param(jnp.zeros(size, shape.dtype))
+            self.lm_head = nnx.Param(jnp.zeros((shape.vocabulary, shape.width), shape.dtype))
         if shape.classes:
             self.score = nnx.Param(jnp.zeros((shape.classes, shape.width)))
         if rules.tokens:
@@ -207,6 +165,6 @@ class Decoder(nnx.Module):
         trained = jnp.array(self.rules.tokens)
         places = jnp.searchsorted(trained, tokens).clip(max=len(trained) - 1)
         rows = self.input_rows[...][places].astype(shape.dtype)
-        if shape.family == "gemma3":  # As its embedder does.
+        if layer_form(shape).SCALES_EMBEDDINGS:
             rows *= jnp.sqrt(shape.width).astype(shape.dtype)
         return jnp.where((trained[places] == tokens)[..., None], rows, x)

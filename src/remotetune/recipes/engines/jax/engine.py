@@ -16,6 +16,7 @@ from flax import nnx
 from remotetune.recipes.data.packing import rounded
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
+from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.engines.jax import (
     attention_kernels,
     devices,
@@ -49,9 +50,8 @@ class JaxEngine:
 
         shape = Architecture.of(model, self.dtype, len(setup.labels))
         device_spec = devices.device_spec(config, setup.process_group)
-        self.mesh = mesh.Meshes("jax", model, config, device_spec.hardware).choose(
-            self.dtype, device_spec.memory
-        )
+        meshes = mesh.Meshes("jax", model, config, device_spec.hardware, dimensions_of)
+        self.mesh = meshes.choose(self.dtype, device_spec.memory)
         self._mesh = sharding.make_mesh(
             self.mesh, jax.devices() if setup.process_group.size > 1 else local
         )

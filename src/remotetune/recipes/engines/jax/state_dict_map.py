@@ -9,7 +9,7 @@ import numpy as np
 
 from remotetune.recipes.engines.jax import lora
 from remotetune.recipes.engines.jax.architecture import Architecture
-from remotetune.recipes.engines.jax.decoder import layer_norms
+from remotetune.recipes.engines.jax.layers import layer_form
 from remotetune.recipes.models.lora import head_key, matrix_key, rows_key
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
@@ -72,8 +72,7 @@ def table_slots(shape: Architecture) -> dict[str, Slot]:
 
 
 def model_slots(shape: Architecture) -> Iterator[Slot]:
-    # Gemma multiplies by one plus a norm's weight.
-    offset = int(shape.family == "gemma3")
+    offset = shape.family.norm_offset
 
     def in_layers(path: list[str], name: str, size: tuple[int, ...], offset: int = 0) -> Slot:
         return Slot(("layers", *path), tuple(shape.module_names(name)), size, offset)
@@ -82,9 +81,9 @@ def model_slots(shape: Architecture) -> Iterator[Slot]:
     yield Slot(("final_norm", "w"), (f"{shape.prefix}.norm.weight",), (shape.width,), offset)
     if shape.classes:
         yield Slot(("score",), (HEAD,), (shape.classes, shape.width))
-    for ours, theirs in layer_norms(shape).items():
+    for ours, theirs in layer_form(shape).NORMS.items():
         yield in_layers([ours, "w"], f"{theirs}.weight", (shape.width,), offset)
-    for name in ("q_norm", "k_norm") if shape.normalises_heads else ():
+    for name in ("q_norm", "k_norm") if shape.support.has_qk_norm else ():
         yield in_layers(["attn", name, "w"], f"self_attn.{name}.weight", (shape.head_dim,), offset)
     for name, (inputs, outputs) in shape.projections.items():
         yield in_layers([*lora.path(name), "kernel"], f"{name}.weight", (outputs, inputs))

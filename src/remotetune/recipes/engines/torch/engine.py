@@ -15,6 +15,7 @@ from remotetune.recipes.data.packing import Microbatch, pack
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
+from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.engines.torch import (
     attention,
     devices,
@@ -57,7 +58,7 @@ class TorchEngine:
         self._tolerance = _TOLERANCES.get(model.settings.quantize, _TOLERANCES[self.dtype])
 
         device_spec = devices.device_spec(config, setup.process_group)
-        meshes = mesh.Meshes("torch", model, config, device_spec.hardware)
+        meshes = mesh.Meshes("torch", model, config, device_spec.hardware, dimensions_of)
         self.mesh = meshes.choose(self.dtype, device_spec.memory)
         if self.mesh.devices < setup.process_group.size:
             raise ConfigError(

@@ -16,10 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from remotetune.recipes.engines.torch.matmul import times
-from remotetune.recipes.models.families import FUSED
+from remotetune.recipes.models.families import known_families
 
-_NORM_OFFSETS = {f"{family.prefix}RMSNorm": family.offset for family in FUSED.values()}
-_MLPS = {f"{family.prefix}MLP" for family in FUSED.values()}
 # Below this, what a norm gives in 16 bits may have lost too much to find its input from.
 _LEAST_WEIGHT = 1e-3
 
@@ -40,17 +38,20 @@ _ACTIVATIONS = {
 
 
 def install(network: torch.nn.Module) -> None:
+    families = [family for family in known_families().values() if family.fused_prefix]
+    norm_offsets = {f"{family.fused_prefix}RMSNorm": family.norm_offset for family in families}
+    mlps = {f"{family.fused_prefix}MLP" for family in families}
     for module in network.modules():
         kind = type(module)
         # A model's own code may give another class the same name.
         name = kind.__name__ if kind.__module__.startswith("transformers.models.") else ""
         if _is_frozen_linear(module):
             _replace(module, _linear)
-        elif name in _NORM_OFFSETS and _is_frozen(module):
-            offset = _NORM_OFFSETS[name]
+        elif name in norm_offsets and _is_frozen(module):
+            offset = norm_offsets[name]
             is_reversible = bool((module.weight.float() + offset).abs().min() >= _LEAST_WEIGHT)
             _replace(module, _norm, offset, is_reversible)
-        elif name in _MLPS:
+        elif name in mlps:
             activation = _ACTIVATIONS.get(type(module.act_fn).__name__)
             if activation and _is_frozen_linear(module.down_proj):
                 _replace(module, _mlp, activation)

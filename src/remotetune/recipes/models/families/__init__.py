@@ -1,22 +1,16 @@
-"""The models whose norms and MLPs `fused.py` knows. Imports no framework, for the plan's sake."""
+"""The model families that are known by name. Each module here lists its own in `FAMILIES`."""
 
-from typing import NamedTuple
+import functools
+import importlib
+import pkgutil
 
-
-class Family(NamedTuple):
-    # What the names of its classes in transformers begin with.
-    prefix: str
-    # What it adds to its norms' weights.
-    offset: int = 0
+from remotetune.recipes.models.families.base import Family
 
 
-# By `model_type`. All have the same gated MLP.
-FUSED = {
-    "llama": Family("Llama"),
-    "mistral": Family("Mistral"),
-    "qwen2": Family("Qwen2"),
-    "qwen3": Family("Qwen3"),
-    "gemma2": Family("Gemma2", offset=1),
-    "gemma3": Family("Gemma3", offset=1),
-    "gemma3_text": Family("Gemma3", offset=1),
-}
+@functools.cache
+def known_families() -> dict[str, Family]:
+    """By `model_type`, in alphabetical order."""
+    names = (module.name for module in pkgutil.iter_modules(__path__) if module.name != "base")
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
+    found = {family.model_type: family for module in modules for family in module.FAMILIES}
+    return dict(sorted(found.items()))

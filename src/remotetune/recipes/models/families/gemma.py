@@ -1,0 +1,34 @@
+"""The Gemmas."""
+
+from dataclasses import replace
+from functools import partial
+
+from remotetune.recipes.models.families.base import Family, JaxSupport, llama_linears
+
+# The files of the larger Gemma 3 models leave these out.
+_DEFAULTS = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+}
+_ON_JAX = JaxSupport(
+    "Gemma 3",
+    ("layer_types", "attention_bias", "query_pre_attn_scalar"),
+    layer="gemma3",
+    activation=("hidden_activation", "gelu_pytorch_tanh"),
+    has_qk_norm=True,
+)
+# transformers does not cap the logits of the Gemma 3 that also reads images.
+_TEXT_ON_JAX = replace(_ON_JAX, options=(*_ON_JAX.options, "final_logit_softcapping"))
+_gemma = partial(Family, linears=llama_linears, norm_offset=1)
+_gemma3 = partial(_gemma, defaults=_DEFAULTS, supports_tp_pp=True, fused_prefix="Gemma3")
+
+FAMILIES = [
+    _gemma("gemma"),
+    _gemma("gemma2", supports_tp_pp=True, fused_prefix="Gemma2"),
+    _gemma3("gemma3", layers_path="model.language_model.layers", jax=_ON_JAX),
+    _gemma3("gemma3_text", jax=_TEXT_ON_JAX),
+    *(Family(name, defaults=_DEFAULTS) for name in ("gemma3n", "gemma3n_text")),
+]

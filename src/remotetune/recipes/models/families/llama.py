@@ -1,0 +1,17 @@
+"""Llama, and the families that have its linear modules and no close relative."""
+
+from functools import partial
+
+from remotetune.recipes.models.families.base import Family, JaxSupport, llama_linears
+
+_untied = partial(Family, linears=llama_linears, is_tied=False)
+_ON_JAX = JaxSupport("Llama", ("attention_bias", "mlp_bias"))
+
+FAMILIES = [
+    _untied("llama", supports_tp_pp=True, fused_prefix="Llama", jax=_ON_JAX),
+    _untied("mistral", supports_tp_pp=True, fused_prefix="Mistral"),
+    _untied("granite", supports_tp_pp=True),
+    _untied("olmo2"),
+    Family("cohere", linears=llama_linears, supports_tp_pp=True),
+    Family("smollm3", linears=llama_linears),
+]

@@ -1,0 +1,16 @@
+"""Phi-3, which has one matrix for q, k and v, and one for the MLP's gate and input."""
+
+from remotetune.recipes.models.families.base import Family
+from remotetune.recipes.models.lora_targets import Shapes
+
+
+def _linears(width: int, queries: int, keys: int, mlp: int) -> Shapes:
+    return {
+        "self_attn.qkv_proj": (width, queries + 2 * keys),
+        "self_attn.o_proj": (queries, width),
+        "mlp.gate_up_proj": (width, 2 * mlp),
+        "mlp.down_proj": (mlp, width),
+    }
+
+
+FAMILIES = [Family("phi3", linears=_linears, is_tied=False)]
