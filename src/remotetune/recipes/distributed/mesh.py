@@ -75,7 +75,7 @@ def fit(mesh: MeshConfig, hardware: Hardware) -> list[MeshSizes]:
 
 @dataclass(frozen=True)
 class Meshes:
-    """Goes by config.json and the settings alone, so it can refuse before a job ships."""
+    """Goes by config.json and the settings alone, so it can refuse before a job is sent."""
 
     engine: EngineName
     model: Model
@@ -88,12 +88,12 @@ class Meshes:
         if not any(size for _, size in self.config.mesh):
             return list(self._workable())
         fitting = fit(self.config.mesh, self.hardware)
-        if found := [sizes for sizes in fitting if not self._objection(sizes)]:
+        if found := [sizes for sizes in fitting if not self._problem(sizes)]:
             return found
         workable = sorted(self._workable(), key=lambda sizes: sizes[::-1])
         listed = "; ".join(map(_brief, workable[:_MOST_SUGGESTED]))
         raise ConfigError(
-            f"The mesh {fitting[0]} cannot be used: {self._objection(fitting[0])}.\n"
+            f"The mesh {fitting[0]} cannot be used: {self._problem(fitting[0])}.\n"
             f"  Leave mesh out, or use one that works on {self.hardware}: {listed}"
         )
 
@@ -106,19 +106,14 @@ class Meshes:
 
         def cost(sizes: MeshSizes) -> tuple[float, ...]:
             without_rows = max(0, sizes.dp_size - self.config.train.batch_size)
-            return (
-                max(room, self.held_bytes(sizes, dtype)),
-                sizes.pp,
-                without_rows,
-                sizes.tp,
-                sizes.fsdp,
-            )
+            held = max(room, self.held_bytes(sizes, dtype))
+            return held, sizes.pp, without_rows, sizes.tp, sizes.fsdp
 
         return min(possible, key=cost)
 
     def held_parameters(self, sizes: MeshSizes) -> tuple[float, float]:
         """On one device: those of the layers' linear modules, and the others."""
-        shape, is_jax = self.dimensions_of(self.model), self.engine == "jax"
+        dims, is_jax = self.dimensions_of(self.model), self.engine == "jax"
         heads = sizes.tp if splits_heads(self.model, sizes.tp) else 1
 
         def share(rows: int, columns: int, tp: int) -> float:
@@ -128,13 +123,13 @@ class Meshes:
 
         linears = sum(
             share(*matrix, heads if "attn" in name else sizes.tp) / sizes.pp
-            for name, matrix in shape.linears.items()
+            for name, matrix in dims.linears.items()
         )
-        tables = shape.tables * share(shape.vocabulary, shape.width, sizes.tp if is_jax else 1)
-        return linears, tables + shape.other_parameters / (1 if is_jax else sizes.fsdp)
+        tables = dims.tables * share(dims.vocabulary, dims.width, sizes.tp if is_jax else 1)
+        return linears, tables + dims.other_parameters / (1 if is_jax else sizes.fsdp)
 
     def held_bytes(self, sizes: MeshSizes, dtype: str) -> float:
-        """With the gradients and moments, if every weight is trained."""
+        """With the gradients and optimizer state, if every weight is trained."""
         linears, others = self.held_parameters(sizes)
         if not self.config.lora.rank:
             return (linears + others) * (8 + OPTIMIZER_BYTES[self.config.train.optimizer])
@@ -147,26 +142,24 @@ class Meshes:
 
     def _workable(self) -> Iterator[MeshSizes]:
         """Those that use every device. tp stays within a host, whose links are the fast ones."""
-        devices = self.hardware.devices
-        across = [
-            n for n in _divisors(self.hardware.devices_per_host) if splits_heads(self.model, n)
-        ]
+        devices, per_host = self.hardware.devices, self.hardware.devices_per_host
+        across = [n for n in _divisors(per_host) if splits_heads(self.model, n)]
         for fsdp, tp, pp in itertools.product(_divisors(devices), across, _divisors(devices)):
             dp, uneven = divmod(devices, fsdp * tp * pp)
-            if not uneven and not self._objection(sizes := MeshSizes(dp, fsdp, tp, pp)):
+            if not uneven and not self._problem(sizes := MeshSizes(dp, fsdp, tp, pp)):
                 yield sizes
 
-    def _objection(self, sizes: MeshSizes) -> str | None:
+    def _problem(self, sizes: MeshSizes) -> str | None:
         width = self.model.size("intermediate_size")
-        if self.engine == "torch" and (objection := self._torch_objection(sizes)):
-            return objection
+        if self.engine == "torch" and (problem := self._torch_problem(sizes)):
+            return problem
         if self.engine == "jax" and sizes.pp > 1:
             return "pipeline stages need engine='torch'"
         if width and width % sizes.tp:
             return f"tp does not divide the width of this model's MLP, {width}"
         return None
 
-    def _torch_objection(self, sizes: MeshSizes) -> str | None:
+    def _torch_problem(self, sizes: MeshSizes) -> str | None:
         quantize, optimizer = self.config.model.quantize, self.config.train.optimizer
         layers = self.model.size("num_hidden_layers")
         splits_trained = sizes.tp > 1 or (sizes.fsdp > 1 and not self.config.lora.rank)

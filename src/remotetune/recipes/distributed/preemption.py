@@ -10,7 +10,7 @@ from remotetune.recipes.distributed.process_group import ProcessGroup
 
 
 class Stopped(BaseException):
-    """Some process of the team has had a SIGTERM. Raised in all of them at the same point."""
+    """Some process of the group has had a SIGTERM. Raised in all of them at the same point."""
 
 
 class Stop:

@@ -18,13 +18,13 @@ MOST_BYTES_AT_ONCE = 2**28
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every member has to make the same calls, in the same order."""
+    """Every rank has to make the same calls, in the same order."""
 
     rank: int
     size: int
-    # Adds up an array over the members.
+    # Adds up an array over the ranks.
     all_reduce: Callable[[Vector], Vector]
-    # Gives every member the first one's value.
+    # Gives every rank the main rank's value.
     broadcast: Callable[[Any], Any]
 
     @property
@@ -32,11 +32,11 @@ class ProcessGroup:
         return self.rank == 0
 
     def any(self, is_so: bool) -> bool:
-        """Whether it is so for some member."""
+        """Whether it is so for some rank."""
         return bool(self.all_reduce(np.array([is_so], np.float32))[0])
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """The first member does the work. Every member gets its result, or its error."""
+        """The main rank does the work. Every rank gets its result, or its error."""
         try:
             result = work() if self.is_main else None
         except RemoteTuneError as error:
@@ -48,15 +48,15 @@ class ProcessGroup:
         return shared
 
     def broadcast_tensors(self, tensors: Tensors) -> Mapping[str, Tensor]:
-        """The first member's tensors. Every member has to read the same ones, in the same order."""
+        """The main rank's tensors. Every rank has to read the same ones, in the same order."""
         is_small = sum(tensor.nbytes for tensor in tensors.values()) <= MOST_BYTES_AT_ONCE
-        lent = self.broadcast(tensors if is_small else list(tensors))
-        return lent if isinstance(lent, dict) else _LazyBroadcast(self, lent, tensors)
+        sent = self.broadcast(tensors if is_small else list(tensors))
+        return sent if isinstance(sent, dict) else _LazyBroadcast(self, sent, tensors)
 
 
 @dataclass(frozen=True)
 class _LazyBroadcast(Mapping[str, Tensor]):
-    """Sends a tensor when it is read, so that only the first member ever holds them all."""
+    """Sends a tensor when it is read, so that only the main rank ever holds them all."""
 
     process_group: ProcessGroup
     names: list[str]

@@ -81,7 +81,7 @@ def check_supports(
             "  Use a causal language model, or for classify an encoder."
         )
     elif installed and needs_bitsandbytes and not find_spec("bitsandbytes"):
-        raise missing_extra(name, "bitsandbytes, for quantisation and its optimizers,")
+        raise missing_extra(name, "bitsandbytes, for quantization and its optimizers,")
 
 
 def processes_on_host(name: EngineName, config: TuningConfig) -> int:
@@ -96,7 +96,7 @@ def processes_on_host(name: EngineName, config: TuningConfig) -> int:
     return mesh.fit(config.mesh, hardware)[0].devices // hardware.hosts
 
 
-def join(name: EngineName, device: str, meeting: Path | None = None) -> ProcessGroup:
+def join(name: EngineName, device: str, rendezvous: Path | None = None) -> ProcessGroup:
     """The processes that were launched together, which all have to call this."""
     rank, size = rank_and_world_size()
     if size == 1:
@@ -107,11 +107,11 @@ def join(name: EngineName, device: str, meeting: Path | None = None) -> ProcessG
         return on_jax.join(rank, size)
     from remotetune.recipes.engines.torch import process_group
 
-    return process_group.join(device, meeting)
+    return process_group.join(device, rendezvous)
 
 
 def device_spec(name: EngineName, config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec:
-    """The devices that the team has."""
+    """The devices that the process group has."""
     if name == "jax":
         from remotetune.recipes.engines.jax.devices import device_spec as found
     else:

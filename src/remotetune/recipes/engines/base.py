@@ -23,9 +23,9 @@ from remotetune.recipes.models.tensors import Tensor, Tensors
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 
-# What a mesh works on at once: a bin for each lane, or None for a lane that has run out of rows.
+# What a mesh works on at once: a microbatch for each dp rank, or None if that has run out of rows.
 MicrobatchGroup = Sequence[Microbatch | None]
-# The bins that this process answers for, with their labels' scores. No two answer for one bin.
+# The microbatches that this process reports, and no other does, with their labels' logprobs.
 TokenLogprobs = list[tuple[Microbatch, Vector]]
 
 
@@ -56,7 +56,7 @@ class Loss:
     loss_inputs: Vector
 
     def within(self, microbatches: Iterable[Microbatch | None]) -> Self:
-        """The part that these bins hold."""
+        """The part that these microbatches hold."""
         is_present = np.zeros((len(self.loss_inputs), 1), bool)
         for batch in filter(None, microbatches):
             is_present[batch.sequence_ids] = True
@@ -85,7 +85,10 @@ class Device:
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """On a CPU, the peak is the whole process's, and the limit is the machine's memory."""
+    """One device's memory: in use now, at its peak, and the limit if that is known.
+
+    On a CPU, the peak is the whole process's, and the limit is the machine's memory.
+    """
 
     __module__ = "remotetune.recipes"
 
@@ -96,7 +99,7 @@ class DeviceMemory:
 
 
 class Engine(Protocol):
-    """Every process of the team has to make the same calls, in the same order."""
+    """Every process of the group has to make the same calls, in the same order."""
 
     device: Device
     dtype: str
@@ -106,12 +109,12 @@ class Engine(Protocol):
     initial: Adapter | None
 
     def can_pack(self, micro_batch_tokens: int, longest_row: int) -> bool:
-        """Whether packed bins of this size give what padded rows give."""
+        """Whether packed microbatches of this size give what padded rows give."""
 
-    def forward(self, rounds: Sequence[MicrobatchGroup]) -> TokenLogprobs:
+    def forward(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         """The log-probability of each label, without dropout."""
 
-    def classify(self, rounds: Sequence[MicrobatchGroup]) -> TokenLogprobs:
+    def classify(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         """For each label's node, the log-probability of every class."""
 
     def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[list[int]]:
@@ -120,12 +123,12 @@ class Engine(Protocol):
     def seed_dropout(self, seed: int) -> None: ...
 
     def forward_backward(
-        self, rounds: Sequence[MicrobatchGroup], loss: Loss
+        self, groups: Sequence[MicrobatchGroup], loss: Loss
     ) -> Callable[[], TokenLogprobs]:
         """Add the loss's gradient. What it returns waits for the labels' log-probabilities."""
 
     def gradient_norm(self) -> float:
-        """Called once a step, when its gradient is whole. The team's are added up first."""
+        """Called once a step, when its gradient is whole. The ranks' are added up first."""
 
     def optim_step(self, learning_rate: float, gradient_scale: float) -> None:
         """Apply the gradient that has been added up, scaled, and forget it."""
@@ -135,15 +138,13 @@ class Engine(Protocol):
     def trainable_state(self) -> Tensors:
         """Whole copies of what is trained, under PEFT's names or else Hugging Face's.
 
-        Only the first process gets them, here and from `optimizer_state`.
+        Only the main rank gets them, here and from `optimizer_state`.
         """
 
     def optimizer_state(self) -> Tensors:
-        """The optimizer's state, under each weight's name and then torch's name for the moment."""
+        """The optimizer's state, under each weight's name and then torch's name for the part."""
 
-    def restore(
-        self, trained: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]
-    ) -> None: ...
+    def restore(self, trained: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None: ...
 
     def save_model(self, folder: Path) -> None:
         """Write the weights and configuration of a model that has no adapter."""

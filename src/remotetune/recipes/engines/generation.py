@@ -1,9 +1,8 @@
 """The prompts that are answered before and after training."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from remotetune.errors import ConfigError
@@ -54,18 +53,16 @@ def choose_prompts(
 ) -> list[Prompt]:
     if config.samples is None:
         prompts = (_from_row(row, encoder) for row in rows[: 10 * BY_DEFAULT])
-        return [prompt for prompt in prompts if 0 < len(prompt.ids) < encoder.max_length][
-            :BY_DEFAULT
-        ]
+        usable = [prompt for prompt in prompts if 0 < len(prompt.ids) < encoder.max_length]
+        return usable[:BY_DEFAULT]
     return given(config.samples, encoder, asking)
 
 
 def given(texts: Sequence[str], encoder: ChatEncoder, asking: Asking) -> list[Prompt]:
     def as_prompt(text: str) -> Prompt:
         # A model that learns plain text continues the prompt, and has no turn to answer.
-        if asking.form == "text" or (
-            asking.form == "templated" and encoder.template.cue.strip() in text
-        ):
+        has_cue = asking.form == "templated" and encoder.template.cue.strip() in text
+        if asking.form == "text" or has_cue:
             return Prompt(text, encoder.text_prompt(text))
         ids = encoder.chat_prompt(question(text, asking.system), None, asking.template_kwargs)
         return Prompt(text, ids, is_chat=True)
@@ -100,9 +97,7 @@ def answers(
     # A prompt near the model's limit goes apart from the others, so that it cuts no other answer.
     for tokens, group in itertools.groupby(prompts, room):
         while batch := list(itertools.islice(group, _AT_ONCE)):
-            settings = dataclasses.replace(
-                sampling, max_new_tokens=tokens, seed=sampling.seed + len(texts)
-            )
+            settings = replace(sampling, max_new_tokens=tokens, seed=sampling.seed + len(texts))
             texts += map(text, batch, engine.generate([one.ids for one in batch], settings))
     return texts
 

@@ -1,4 +1,4 @@
-"""Runs examples through an engine in bins. That changes speed and memory, and not the loss."""
+"""Runs examples through an engine in microbatches, which change speed and memory, not the loss."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,16 +18,16 @@ from remotetune.recipes.engines.base import Engine, Loss, MicrobatchGroup, Token
 from remotetune.recipes.messages.notices import notice
 
 # Agreeing whether to stop makes processes wait for each other, and empties a pipeline.
-_ROUNDS_BETWEEN_CHECKS = 4
+_GROUPS_BETWEEN_CHECKS = 4
 
 
 @dataclass(frozen=True)
 class Step:
-    """The rows of one optimizer step, in their bins."""
+    """The rows of one optimizer step, in their microbatches."""
 
     rows: list[int]
     examples: list[Example]
-    rounds: list[MicrobatchGroup]
+    groups: list[MicrobatchGroup]
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,15 @@ class Microbatcher:
         *,
         paired: bool = False,
     ) -> Self:
-        micro_batch_tokens = microbatch_limit(config, on_cpu=engine.device.is_cpu)
-        packing = config.data.packing
-        longest, fullest = (
-            int(np.max(sequence_lengths)),
-            min(micro_batch_tokens, int(np.sum(sequence_lengths))),
-        )
+        limit, packing = microbatch_limit(config, on_cpu=engine.device.is_cpu), config.data.packing
+        longest, fullest = int(np.max(sequence_lengths)), min(limit, int(np.sum(sequence_lengths)))
         if packing != "none" and not process_group.broadcast(engine.can_pack(fullest, longest)):
             notice("This kind of model cannot take packed rows, so they are padded instead.")
             packing = "none"
-        return cls(packing, micro_batch_tokens, process_group, paired, Stop(process_group))
+        return cls(packing, limit, process_group, paired, Stop(process_group))
 
     def forward(self, engine: Engine, examples: Sequence[Example]) -> Vector:
-        """Each run's log-probability."""
+        """Each sequence's log-probability."""
         sequences = sum(len(example.sequences) for example in examples)
         return self._summed(engine.forward, engine, examples, (sequences,))
 
@@ -70,49 +66,49 @@ class Microbatcher:
 
     def step(self, engine: Engine, training: Sequence[Example], rows: list[int]) -> Step:
         examples = [training[row] for row in rows]
-        return Step(rows, examples, list(self._rounds(engine, examples)))
+        return Step(rows, examples, list(self._groups(engine, examples)))
 
     def backward(self, engine: Engine, step: Step, loss: Loss) -> Vector:
-        """Add up the loss's gradient, and return each run's log-probability."""
-        sums = np.zeros(len(loss.loss_inputs), np.float32)
+        """Add up the loss's gradient, and return each sequence's log-probability."""
+        totals = np.zeros(len(loss.loss_inputs), np.float32)
         earlier: Callable[[], TokenLogprobs] = list
-        for rounds in self._in_turn(engine, step.rounds):
+        for groups in self._in_chunks(engine, step.groups):
             # The device has its next work before we wait for the last.
-            started = engine.forward_backward(rounds, loss)
-            _add(sums, earlier())
+            started = engine.forward_backward(groups, loss)
+            _add(totals, earlier())
             earlier = started
-        _add(sums, earlier())
-        return self.process_group.all_reduce(sums)
+        _add(totals, earlier())
+        return self.process_group.all_reduce(totals)
 
     def _summed(
         self,
-        score: Callable[[list[MicrobatchGroup]], TokenLogprobs],
+        compute: Callable[[list[MicrobatchGroup]], TokenLogprobs],
         engine: Engine,
         examples: Sequence[Example],
         shape: tuple[int, ...],
     ) -> Vector:
-        sums = np.zeros(shape, np.float32)
-        for rounds in self._in_turn(engine, self._rounds(engine, examples)):
-            _add(sums, score(rounds))
-        return self.process_group.all_reduce(sums) if examples else sums
+        totals = np.zeros(shape, np.float32)
+        for groups in self._in_chunks(engine, self._groups(engine, examples)):
+            _add(totals, compute(groups))
+        return self.process_group.all_reduce(totals) if examples else totals
 
-    def _rounds(self, engine: Engine, examples: Sequence[Example]) -> Iterator[MicrobatchGroup]:
-        count = engine.mesh.dp_size
-        shares = (slice(dp_rank, None, count) for dp_rank in range(count))
-        dp_size = [
+    def _groups(self, engine: Engine, examples: Sequence[Example]) -> Iterator[MicrobatchGroup]:
+        dp_size = engine.mesh.dp_size
+        shares = (slice(dp_rank, None, dp_size) for dp_rank in range(dp_size))
+        by_rank = [
             pack(examples, self.packing, self.micro_batch_tokens, paired=self.paired, share=share)
             for share in shares
         ]
-        return itertools.zip_longest(*dp_size)
+        return itertools.zip_longest(*by_rank)
 
-    def _in_turn(
+    def _in_chunks(
         self, engine: Engine, every: Iterable[MicrobatchGroup]
     ) -> Iterator[list[MicrobatchGroup]]:
         """A few at a time, so that a long step or evaluation can be broken off between them."""
-        rounds = iter(every)
-        at_once = _ROUNDS_BETWEEN_CHECKS * engine.mesh.pp if self.process_group.size > 1 else 1
+        groups = iter(every)
+        at_once = _GROUPS_BETWEEN_CHECKS * engine.mesh.pp if self.process_group.size > 1 else 1
         for number in itertools.count():
-            some: list[MicrobatchGroup] = list(itertools.islice(rounds, at_once))
+            some: list[MicrobatchGroup] = list(itertools.islice(groups, at_once))
             if not some:
                 return
             if number:
@@ -124,6 +120,6 @@ def microbatch_limit(config: TuningConfig, *, on_cpu: bool) -> int:
     return config.train.micro_batch_tokens or (512 if on_cpu else 2048)
 
 
-def _add(sums: Vector, scored: TokenLogprobs) -> None:
-    for batch, scores in scored:
-        np.add.at(sums, batch.sequence_ids, scores)
+def _add(totals: Vector, pending: TokenLogprobs) -> None:
+    for batch, logps in pending:
+        np.add.at(totals, batch.sequence_ids, logps)

@@ -43,6 +43,7 @@ class Dimensions:
         mlp = model.size(*family.mlp_width_keys) or 4 * width
         expert = model.size("moe_intermediate_size") or mlp
         experts = model.size("num_local_experts", "num_experts", "n_routed_experts") or 0
+        mlp = expert * (model.size("num_experts_per_tok") or 1) if experts else mlp
         is_tied = (model.config | model.text_settings).get("tie_word_embeddings", family.is_tied)
         layer = (family.linears or llama_linears)(width, heads * head_dim, kv_heads * head_dim, mlp)
         others = (2 * layers + 1) * width + 3 * layers * experts * width * expert
@@ -53,7 +54,7 @@ class Dimensions:
             source="family" if family.linears else "guessed",
             layers=layers,
             width=width,
-            mlp_width=expert * (model.size("num_experts_per_tok") or 1) if experts else mlp,
+            mlp_width=mlp,
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,10 +34,10 @@ def write_model(
     write_shards(_tensors(model, changes, bool(labels), dtype), folder)
     config = copy.deepcopy(model.config)
     config.get("text_config", config)["vocab_size"] = model.embeddings
-    for table in (config, *(value for key, value in config.items() if key.endswith("_config"))):
-        if isinstance(table, dict):
-            table.pop("torch_dtype", None)
-            table["dtype"] = dtype
+    for section in (config, *(value for key, value in config.items() if key.endswith("_config"))):
+        if isinstance(section, dict):
+            section.pop("torch_dtype", None)
+            section["dtype"] = dtype
     if labels:
         config |= _as_classifier(model, labels)
         config.get("text_config", config)["pad_token_id"] = model.tokenizer.pad_token_id
@@ -80,9 +81,9 @@ def _tensors(
     stored = {shards.key(name) or name: change for name, change in changes.items()}
     # A stored copy of a tied head would no longer equal the embeddings.
     is_tied = getattr(model.load_config(), "tie_word_embeddings", False)
-    twin = shards.key(HEAD) if is_tied and not shards.has_own_head() else None
+    tied_head = shards.key(HEAD) if is_tied and not shards.has_own_head() else None
     for key in dict.fromkeys([*shards.shapes, *stored]):
-        spare = key == twin or (classifies and _TOKEN_HEADS & set(key.split(".")))
+        spare = key == tied_head or (classifies and _TOKEN_HEADS & set(key.split(".")))
         if spare and key not in stored:
             continue
         tensor = shards.read(key) if key in shards.shapes else None
@@ -104,7 +105,4 @@ def _as_classifier(model: Model, labels: Sequence[str]) -> dict[str, Any]:
 
 
 def replacements(values: Mapping[str, Tensor]) -> dict[str, Change]:
-    def giving(value: Tensor) -> Change:
-        return lambda stored: value
-
-    return {name: giving(value) for name, value in values.items()}
+    return {name: functools.partial(lambda new, _: new, value) for name, value in values.items()}

@@ -1,12 +1,11 @@
 """A LoRA adapter as NumPy arrays under Hugging Face's module names, stored in PEFT's format."""
 
-import dataclasses
 import hashlib
 import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,8 +34,8 @@ _VARIANTS = (
     *("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "use_qalora"),
     "alora_invocation_tokens",
 )
-# Ways to start that change the model's own weights, as PEFT does again when it loads the adapter.
-_REWRITING_STARTS = ("pissa", "olora", "corda", "astra", "loftq")
+# Initializations that change the model's own weights, as PEFT does again when it loads the adapter.
+_REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq")
 
 
 def matrix_key(module: str, letter: str) -> str:
@@ -69,7 +68,7 @@ class Adapter:
 
     @classmethod
     def new(cls, lora: LoraConfig, lora_targets: LoraTargets, seed: int) -> Self:
-        """PEFT's usual start, but drawn by NumPy, so that it is the same on every engine."""
+        """PEFT's usual initialization, drawn by NumPy to be the same on every engine."""
         weights = {}
         for name in targeted(lora_targets.linears, lora.targets):
             inputs, outputs = lora_targets.linears[name]
@@ -91,9 +90,9 @@ class Adapter:
             elif key.endswith(_ROWS):
                 rows[key.removesuffix(_ROWS)] = rest.pop(key)
         classifies = config.get("task_type") == "SEQ_CLS"
-        strangers = [key for key in rest if not classifies or "lora_" in key]
-        if strangers or not weights:
-            raise _not_plain(name, next(iter(strangers), "no weights"))
+        unexpected = [key for key in rest if not classifies or "lora_" in key]
+        if unexpected or not weights:
+            raise _not_plain(name, next(iter(unexpected), "no weights"))
         rank = config.get("r", _PEFTS_DEFAULT)
         if others := sorted({len(a) for a, _ in weights.values()} - {rank}):
             raise ModelError(
@@ -133,13 +132,8 @@ class Adapter:
         for name in rows.keys() & self.rows.keys():
             _check_fits(name, self.rows[name].shape[1:], rows[name].shape[1:])
             rows[name][np.searchsorted(tokens, self.tokens)] = self.rows[name]
-        return dataclasses.replace(
-            self,
-            head=lora_targets.head | self.head,
-            labels=lora_targets.labels,
-            tokens=tokens,
-            rows=rows,
-        )
+        head = lora_targets.head | self.head
+        return replace(self, head=head, labels=lora_targets.labels, tokens=tokens, rows=rows)
 
     def tensors(self) -> Tensors:
         """Under PEFT's names."""
@@ -153,15 +147,11 @@ class Adapter:
 
     def holding(self, values: Tensors) -> Self:
         """This adapter with other values for its `tensors()`."""
-        return dataclasses.replace(
-            self,
-            weights={
-                name: (values[matrix_key(name, "A")], values[matrix_key(name, "B")])
-                for name in self.weights
-            },
-            head={name: values[head_key(name)] for name in self.head},
-            rows={name: values[rows_key(name)] for name in self.rows},
-        )
+        keys = {name: (matrix_key(name, "A"), matrix_key(name, "B")) for name in self.weights}
+        weights = {name: (values[a], values[b]) for name, (a, b) in keys.items()}
+        head = {name: values[head_key(name)] for name in self.head}
+        rows = {name: values[rows_key(name)] for name in self.rows}
+        return replace(self, weights=weights, head=head, rows=rows)
 
     def reference(self, name: str) -> Self | None:
         """The parent that DPO measured this adapter against, if it is kept in `name` too."""
@@ -203,7 +193,7 @@ class Adapter:
 
 def _check_plain(name: str, config: Mapping[str, Any]) -> None:
     variants = [key for key in _VARIANTS if config.get(key)]
-    if (start := str(config.get("init_lora_weights")).lower()).startswith(_REWRITING_STARTS):
+    if (start := str(config.get("init_lora_weights")).lower()).startswith(_REWRITING_INITS):
         variants.append(f"init_lora_weights={start!r}")
     if config.get("peft_type") != "LORA" or variants:
         raise _not_plain(name, ", ".join(variants) or str(config.get("peft_type")))

@@ -36,17 +36,13 @@ class LoraTargets:
     @property
     def head_modules(self) -> list[str]:
         """The head's top modules. BERT keeps its pooler inside the encoder."""
-        return sorted(
-            {"pooler" if ".pooler." in name else name.partition(".")[0] for name in self.head}
-        )
+        return sorted({"pooler" if ".pooler." in x else x.partition(".")[0] for x in self.head})
 
 
 def targeted(linears: Shapes, targets: Sequence[str]) -> list[str]:
     chosen = set()
     for target in targets:
-        found = {
-            name for name in linears if target == "all-linear" or f".{name}".endswith(f".{target}")
-        }
+        found = {x for x in linears if target == "all-linear" or f".{x}".endswith(f".{target}")}
         if not found:
             known = sorted(set(map(_short, linears)))
             raise ConfigError(
@@ -59,14 +55,14 @@ def targeted(linears: Shapes, targets: Sequence[str]) -> list[str]:
 
 
 def new_head_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """transformers' usual start, but drawn by NumPy, so that it is the same on every engine."""
+    """transformers' usual initialization, drawn by NumPy to be the same on every engine."""
     if len(shape) == 1:
         return np.full(shape, name.endswith("weight"), np.float32)
     return generator_for(name, seed).normal(0, 0.02, shape).astype(np.float32)
 
 
 def generator_for(name: str, seed: int) -> np.random.Generator:
-    """A weight's start depends on its name, and not on the order in which an engine lists it."""
+    """Initial values depend on a weight's name, not on the order in which an engine lists it."""
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 

@@ -20,8 +20,8 @@ from remotetune.recipes.models.tensors import Tensor, grown
 def check_mergeable(model: Model) -> None:
     if model.config.get("quantization_config"):
         raise ModelError(
-            f"{model.settings.name} is stored quantised, so nothing can be added to its weights.\n"
-            "  Merge into the unquantised model that it was made from."
+            f"{model.settings.name} is stored quantized, so nothing can be added to its weights.\n"
+            "  Merge into the unquantized model that it was made from."
         )
     check_safetensors(model.repository)
 
@@ -79,7 +79,7 @@ class _Drift:
     weights: float = 0.0
     change: float = 0.0
     rounding: float = 0.0
-    quantising: float = 0.0
+    quantizing: float = 0.0
 
     def add(self, weight: Tensor, change: Tensor) -> None:
         self.weights += _squares(weight)
@@ -88,7 +88,7 @@ class _Drift:
             exact = weight + change
             self.rounding += _squares(exact.astype(self.dtype).astype(np.float32) - exact)
         if self.quantize != "none":
-            self.quantising += _squares(quantized(weight, self.quantize) - weight)
+            self.quantizing += _squares(quantized(weight, self.quantize) - weight)
 
     def report(self) -> None:
         if self.rounding and self.change:
@@ -97,11 +97,11 @@ class _Drift:
                 f"{math.sqrt(self.rounding / self.change):.1%} of the adapter's own change. "
                 "float32 keeps all of it."
             )
-        if self.quantising:
+        if self.quantizing:
             notice(
                 f"Drift: the adapter was trained on {self.quantize} weights, and is added to the "
-                f"unquantised ones, which differ by "
-                f"{math.sqrt(self.quantising / self.weights):.1%}. "
+                f"unquantized ones, which differ by "
+                f"{math.sqrt(self.quantizing / self.weights):.1%}. "
                 "`remotetune evaluate` shows what that does to the loss."
             )
 

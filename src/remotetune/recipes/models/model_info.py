@@ -52,7 +52,7 @@ class Model:
         chat_template: ChatTemplate | None = None,
         notes: Notes | None = None,
     ) -> Self:
-        """The last four stand in for what `settings` name and `adapter` holds.
+        """The last four take the place of what `settings` name and `adapter` holds.
 
         With no model named, it is the adapter's own.
         """
@@ -68,9 +68,8 @@ class Model:
         end_tokens: tuple[int, ...] = ()
         notes = notes or (Notes.of_adapter(adapter) if adapter else Notes())
         if settings.tokenizer:
-            vocabulary = Repository.open(
-                str(tokenizer or settings.tokenizer), None, holding=TOKENIZER_CONFIG
-            )
+            name = str(tokenizer or settings.tokenizer)
+            vocabulary = Repository.open(name, None, holding=TOKENIZER_CONFIG)
         elif adapter:
             # An adapter's own tokenizer has the template that it was trained with.
             tuned = Repository.open(adapter, None, holding=CONFIG_FILE)
@@ -84,9 +83,8 @@ class Model:
         return cls(settings, repository, config, vocabulary, base, chat_template, end_tokens)
 
     def dated(self, date: str | None) -> Self:
-        return (
-            self if date in (None, self.template_date) else replace(self, template_date=str(date))
-        )
+        is_same = date in (None, self.template_date)
+        return self if is_same else replace(self, template_date=str(date))
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -147,9 +145,8 @@ class Model:
         from tokenizers import AddedToken
 
         tokenizer = self._load_tokenizer(self.vocabulary)
-        tokenizer.add_tokens(
-            [AddedToken(text, normalized=False) for text in self.settings.add_tokens]
-        )
+        added = [AddedToken(text, normalized=False) for text in self.settings.add_tokens]
+        tokenizer.add_tokens(added)
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         return tokenizer
 
@@ -160,10 +157,8 @@ class Model:
             return range(0)
         known = self._text_config.vocab_size
         if self.repository.file(TOKENIZER_CONFIG):
-            own, ours = (
-                self._load_tokenizer(self.repository).get_vocab(),
-                self.tokenizer.get_vocab(),
-            )
+            own = self._load_tokenizer(self.repository).get_vocab()
+            ours = self.tokenizer.get_vocab()
             known = len(own)
             if moved := sum(ours.get(token) != number for token, number in own.items()):
                 notice(
@@ -221,9 +216,7 @@ class Model:
         tokenizer = self.load_with(AutoTokenizer, "tokenizer", source)
         tokenizer.chat_template = tokenizer.chat_template or template
         # With no tokenizer files, transformers makes an empty tokenizer of the model's class.
-        if not set(tokenizer.encode("a", add_special_tokens=False)) - set(
-            tokenizer.all_special_ids
-        ):
+        if set(tokenizer.encode("a", add_special_tokens=False)) <= set(tokenizer.all_special_ids):
             raise ModelError(f"{source.name} has no tokenizer.\n  Name one in model.tokenizer.")
         return tokenizer
 

@@ -120,12 +120,11 @@ class Notes(pydantic.BaseModel):
 
     def check_base(self, settings: ModelConfig, base: Repository, files: Repository) -> None:
         """`files` is `base`, or a copy of it."""
-        if not (
-            settings.check_base and files.is_local and (self.base_weights or self.base_sampled)
-        ):
+        trained_on = self.base_weights or self.base_sampled
+        if not (settings.check_base and files.is_local and trained_on):
             return
         now = fingerprints.of_weights(files) if self.base_weights else fingerprints.sampled(files)
-        if now == (self.base_weights or self.base_sampled):
+        if now == trained_on:
             return
         if os.path.realpath(base.name) != os.path.realpath(self.base_model or ""):
             notice(f"Warning: the adapter was trained on {self.base_model}, with other weights.")

@@ -4,11 +4,11 @@ It reads tokenizer.json as it is written. transformers rebuilds some tokenizers,
 of tokens may differ a little from that of training.
 """
 
-import dataclasses
 import functools
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import cached_property
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -28,7 +28,7 @@ _USUAL = {"eos_token": ("<|endoftext|>", "</s>"), "pad_token": ("[PAD]", "<pad>"
 def without_transformers(model: Model) -> Model | None:
     """The model itself if only transformers reads its tokenizer, or None if that is missing too."""
     if all(source.file(_FILE) for source in {model.vocabulary, _own_vocabulary(model)}):
-        return _BareModel(*(getattr(model, field.name) for field in dataclasses.fields(model)))
+        return _StandaloneModel(*(getattr(model, field.name) for field in fields(model)))
     return model if find_spec("transformers") else None
 
 
@@ -38,7 +38,7 @@ def _own_vocabulary(model: Model) -> Repository:
     return model.repository if has_own else model.vocabulary
 
 
-class _BareModel(Model):
+class _StandaloneModel(Model):
     @cached_property
     def _text_config(self) -> Any:
         return SimpleNamespace(
@@ -48,10 +48,10 @@ class _BareModel(Model):
         )
 
     def _load_tokenizer(self, source: Repository) -> Any:
-        return BareTokenizer(source)
+        return StandaloneTokenizer(source)
 
 
-class BareTokenizer:
+class StandaloneTokenizer:
     """The part of a transformers tokenizer that rows are encoded with."""
 
     def __init__(self, source: Repository) -> None:
@@ -68,10 +68,8 @@ class BareTokenizer:
         backend.no_truncation()
         settings = source.json(template_files.TOKENIZER_CONFIG)
         if "added_tokens_decoder" not in settings:
-            settings = (
-                source.json("special_tokens_map.json", needed="eos_token" not in settings)
-                | settings
-            )
+            is_needed = "eos_token" not in settings
+            settings = source.json("special_tokens_map.json", needed=is_needed) | settings
         extra = settings.get("extra_special_tokens")
         settings |= extra if isinstance(extra, dict) else {}
         self._roles = {*_ROLES, *(key for key in settings if re.fullmatch(r"[a-z]+_token", key))}
@@ -148,7 +146,7 @@ def _compiled(source: str) -> Any:
     )
     sandbox.filters["tojson"] = as_json
     sandbox.globals["raise_exception"] = refuse
-    # This tag marks an answer and writes nothing, so any block that only scopes can stand for it.
+    # This tag marks an answer and writes nothing, so any block that only scopes can replace it.
     template = sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", source))
     template.globals = dict(template.globals)  # Jinja would flatten a ChainMap for each rendering.
     return template

@@ -17,19 +17,17 @@ _MOST_COMPARED = 1024
 
 
 def untrained_tokens(
-    lora_targets: LoraTargets, used: Collection[int], added: Collection[int]
+    targets: LoraTargets, used: Collection[int], added: Collection[int]
 ) -> list[int]:
     """Those of `used` that lie on another of `added`, on the mean or on zero, in either table."""
-    new = set(lora_targets.new_tokens)
+    new = set(targets.new_tokens)
     if not (asked := sorted(set(used) - new)):
         return []
-    others = [
-        token for token in sorted(set(added) - new - set(asked)) if token < lora_targets.embeddings
-    ]
-    unusual = [*asked, *_parallel(others)]
-    usual = [token for token in _parallel(range(lora_targets.embeddings)) if token not in added]
+    others = [x for x in sorted(set(added) - new - set(asked)) if x < targets.embeddings]
+    unusual = [*asked, *_subsample(others)]
+    usual = [token for token in _subsample(range(targets.embeddings)) if token not in added]
     is_alike = np.zeros(len(asked), bool)
-    for table in lora_targets.rows([*unusual, *usual]).values():
+    for table in targets.rows([*unusual, *usual]).values():
         rows, sample = np.split(table.astype(np.float64), [len(unusual)])
         mean = sample.mean(0)
         marks = np.vstack([rows, mean, np.zeros_like(mean)])
@@ -40,5 +38,5 @@ def untrained_tokens(
     return [token for token, is_so in zip(asked, is_alike, strict=True) if is_so]
 
 
-def _parallel(tokens: Sequence[int]) -> Sequence[int]:
+def _subsample(tokens: Sequence[int]) -> Sequence[int]:
     return tokens[:: 1 + len(tokens) // _MOST_COMPARED]

@@ -1,9 +1,8 @@
 """Whether a run fits its devices, and the changes that would make it."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -21,7 +20,7 @@ from remotetune.recipes.planning.workload import Packed, Shape, Workload
 from remotetune.recipes.tasks.base import Task
 
 _MOST_CHANGES = 3
-_SMALLEST_BIN = 256
+_FEWEST_TOKENS = 256
 _LENGTHS_THAT_FIT = 3
 _GPUS_OFFERED = ("l4", "a100", "l40s", "a100-80gb", "h100", "h200", "b200")
 
@@ -51,35 +50,32 @@ class LengthLimit:
 class Fit:
     run: RunSpec
     config: TuningConfig
-    device_spec: DeviceSpec
+    device: DeviceSpec
     # None if the rows cannot be tokenized here.
     workload: Workload | None
 
     @classmethod
-    def of(cls, run: RunSpec, task: Task | None, device_spec: DeviceSpec) -> Self:
+    def of(cls, run: RunSpec, task: Task | None, device: DeviceSpec) -> Self:
         packing = "none" if run.model.is_encoder else run.config.data.packing
-        return cls(
-            run, run.config, device_spec, Workload(task, run.config, packing) if task else None
-        )
+        return cls(run, run.config, device, Workload(task, run.config, packing) if task else None)
 
     @cached_property
     def mesh(self) -> MeshSizes:
-        return self._meshes.choose(self.device_spec.dtype, self.device_spec.memory)
+        return self._meshes.choose(self.device.dtype, self.device.memory)
 
     @cached_property
     def packed(self) -> Packed | None:
         if not self.workload:
             return None
-        return self.workload.packed(
-            self._micro_batch_tokens, self.mesh.dp_size, self.config.data.max_length
-        )
+        tokens, max_length = self._micro_batch_tokens, self.config.data.max_length
+        return self.workload.packed(tokens, self.mesh.dp_size, max_length)
 
     @cached_property
     def parts(self) -> dict[str, int]:
         """The peak on one device."""
         full = Shape(1, self._micro_batch_tokens, self._micro_batch_tokens)
         largest = self.packed.largest if self.packed else full
-        return MemoryEstimate(self.run, self._meshes, self.device_spec, self.mesh, largest).parts()
+        return MemoryEstimate(self.run, self._meshes, self.device, self.mesh, largest).parts()
 
     @property
     def total(self) -> int:
@@ -88,7 +84,7 @@ class Fit:
     @property
     def fits(self) -> bool | None:
         """None where it rests on a guess."""
-        memory, source = self.device_spec.memory, self.run.dimensions.source
+        memory, source = self.device.memory, self.run.dimensions.source
         if memory is None:
             return None
         if self.total <= memory:
@@ -106,10 +102,9 @@ class Fit:
                 is_needless = any(known.items() <= change.items() for known, _ in found)
                 if not is_needless and (other := self._changed(change))._has_room():
                     found.append((change, other))
-        larger = next((fit for fit in self._elsewhere() if fit._has_room()), None)
-        offers = found[:_MOST_CHANGES] + (
-            [({"accelerator": larger.device_spec.name}, larger)] if larger else []
-        )
+        offers = found[:_MOST_CHANGES]
+        if larger := next((fit for fit in self._on_other_devices() if fit._has_room()), None):
+            offers.append(({"accelerator": larger.device.name}, larger))
         return [f"{_flags(change)} ({size(fit.total)})" for change, fit in offers]
 
     def length_limits(self) -> list[LengthLimit]:
@@ -120,7 +115,7 @@ class Fit:
         examples, paired = self.workload.task.training, self.workload.task.paired
         length = 1 << (int(examples.sequence_lengths.max()) - 1).bit_length() - 1
         before = self.total
-        while length >= _SMALLEST_BIN and sum(limit.fits for limit in found) < _LENGTHS_THAT_FIT:
+        while length >= _FEWEST_TOKENS and sum(limit.fits for limit in found) < _LENGTHS_THAT_FIT:
             other = self._changed({"data.max_length": length})
             cut, dropped = examples.lost_to(length, paired=paired)
             if self.config.task == "classify":  # A text that is cut keeps its label.
@@ -132,26 +127,21 @@ class Fit:
 
     def check(self) -> None:
         if self.fits is False and not self.config.force:
-            raise refusal(
-                self.device_spec.name,
-                self.parts,
-                self.device_spec.memory or 0,
-                self.remedies(),
-                self.length_limits(),
-            )
+            name, memory = self.device.name, self.device.memory or 0
+            raise refusal(name, self.parts, memory, self.remedies(), self.length_limits())
 
     @cached_property
     def _meshes(self) -> Meshes:
-        run = self.run
-        return Meshes(run.engine, run.model, self.config, self.device_spec.hardware, dimensions_of)
+        engine, model = self.run.engine, self.run.model
+        return Meshes(engine, model, self.config, self.device.hardware, dimensions_of)
 
     @property
     def _micro_batch_tokens(self) -> int:
-        return microbatch_limit(self.config, on_cpu=self.device_spec.kind == "cpu")
+        return microbatch_limit(self.config, on_cpu=self.device.kind == "cpu")
 
     def _has_room(self) -> bool:
         try:
-            return self.total <= (self.device_spec.memory or 0)
+            return self.total <= (self.device.memory or 0)
         except ConfigError:  # The mesh that is named cannot be used there.
             return False
 
@@ -162,33 +152,29 @@ class Fit:
             yield adapter | {"model.quantize": "nf4"}
         if not config.train.gradient_checkpointing:
             yield {"train.gradient_checkpointing": True}
-        if self._micro_batch_tokens > _SMALLEST_BIN:
-            yield {"train.micro_batch_tokens": max(_SMALLEST_BIN, self._micro_batch_tokens // 4)}
+        if self._micro_batch_tokens > _FEWEST_TOKENS:
+            yield {"train.micro_batch_tokens": max(_FEWEST_TOKENS, self._micro_batch_tokens // 4)}
         if not config.lora.rank and config.train.optimizer == "adamw":
             yield {"train.optimizer": "adafactor"}
 
     def _changed(self, change: Change) -> Self:
-        return dataclasses.replace(self, config=self.config.changed(change))
+        return replace(self, config=self.config.changed(change))
 
-    def _elsewhere(self) -> Iterator[Self]:
+    def _on_other_devices(self) -> Iterator[Self]:
         """For a TPU, slices by their whole memory. For anything else, GPUs by their number."""
         names = (f"{family}x{count}" for count in (1, 2, 4, 8) for family in _GPUS_OFFERED)
         offered = list(map(accelerators.lookup, names))
-        if self.device_spec.kind == "tpu":
+        if self.device.kind == "tpu":
             slices = (one for one in accelerators.catalogue() if one.kind == "tpu")
             recent = (one for one in slices if one.family not in ("v2", "v3") and one.chips <= 256)
-            offered = sorted(
-                recent, key=lambda one: (one.chips * (one.memory_bytes or 0), one.chips)
-            )
+            offered = sorted(recent, key=lambda x: (x.chips * (x.memory_bytes or 0), x.chips))
         for one in offered:
-            hosts = one.hosts if one.kind == "tpu" else self.device_spec.hardware.hosts
-            yield dataclasses.replace(
-                self, device_spec=DeviceSpec.of(one, hosts, self.run.engine, self.config)
-            )
+            hosts = one.hosts if one.kind == "tpu" else self.device.hardware.hosts
+            yield replace(self, device=DeviceSpec.of(one, hosts, self.run.engine, self.config))
 
 
 def refusal(
-    device_spec: str,
+    accelerator: str,
     parts: dict[str, int],
     memory: int,
     remedies: list[str],
@@ -202,13 +188,11 @@ def refusal(
     if limits:
         advice += "\n  A length limit would lose data:" + "".join(f"\n    {one}" for one in limits)
     return DoesNotFitError(
-        f"The run needs about {size(sum(parts.values()))} on each device, and {device_spec} has "
+        f"The run needs about {size(sum(parts.values()))} on each device, and {accelerator} has "
         f"{size(memory)} to use.\n  By part: {listed}\n  {advice}\n"
         "  This is an estimate. To start all the same, pass force=True or --force."
     )
 
 
 def _flags(change: Change) -> str:
-    return " ".join(
-        f"--{key}{'' if value is True else f' {value}'}" for key, value in change.items()
-    )
+    return " ".join(f"--{key}{'' if x is True else f' {x}'}" for key, x in change.items())

@@ -57,8 +57,8 @@ class Inputs:
         adapter = config.model.adapter and find_adapter(config.model.adapter, scratch)
         notes = Notes.of_adapter(adapter) if adapter else _notes_of_model(config.model)
         notes = notes if notes == Notes() else notes.to_continue(inherits=inherits())
-        sources = cls(None, None, adapter, notes=notes, scratch=scratch)
-        return sources.with_rows(config, for_a_host=for_a_host)
+        inputs = cls(None, None, adapter, notes=notes, scratch=scratch)
+        return inputs.with_rows(config, for_a_host=for_a_host)
 
     def with_rows(self, config: TuningConfig, *, for_a_host: bool = False) -> Self:
         """Reads those that are still missing."""
@@ -90,7 +90,7 @@ class Inputs:
 
     @property
     def skipped_rows(self) -> int:
-        return sum(table.facts.skipped for table in (self.data, self.eval) if table)
+        return sum(rows.facts.skipped for rows in (self.data, self.eval) if rows)
 
 
 def _notes_of_model(settings: ModelConfig) -> Notes:

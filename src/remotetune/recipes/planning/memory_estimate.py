@@ -1,4 +1,4 @@
-"""The peak memory of a run on one device, by part. benchmarks/planning.py holds it to account."""
+"""The peak memory of a run on one device, by part. benchmarks/planning.py checks it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,19 +22,19 @@ _GAPS_ON_CPU = 0.75
 class MemoryEstimate:
     run: RunSpec
     meshes: Meshes
-    device_spec: DeviceSpec
+    device: DeviceSpec
     mesh: MeshSizes
-    # The bin that takes the most.
+    # The microbatch that takes the most.
     largest: Shape
 
     def parts(self) -> dict[str, int]:
         config, trained = self.meshes.config, self._trained
         weights = 4 * trained
         if config.lora.rank:
-            weights += self.meshes.held_bytes(self.mesh, self.device_spec.dtype)
+            weights += self.meshes.held_bytes(self.mesh, self.device.dtype)
         parts = {
             "weights": weights + self._working_weights,
-            # JAX makes a bin's gradient whole before it adds that to the step's.
+            # JAX makes a microbatch's gradient whole before it adds that to the step's.
             "gradients": 4 * trained * (2 if self._is_jax else 1),
             "optimizer": OPTIMIZER_BYTES[config.train.optimizer] * trained,
             "activations": self._jax_activations if self._is_jax else self._torch_activations,
@@ -54,13 +54,13 @@ class MemoryEstimate:
     @property
     def _bytes(self) -> int:
         """Of a number that the model computes."""
-        return 4 if self.device_spec.dtype == "float32" else 2
+        return 4 if self.device.dtype == "float32" else 2
 
     @cached_property
-    def _bin(self) -> Shape:
-        lines, length, labels = self.largest
-        padded = padded_length(length, on_cpu=self.device_spec.kind == "cpu")
-        return Shape(rounded(lines, 1), padded, labels) if self._is_jax else self.largest
+    def _microbatch(self) -> Shape:
+        rows, length, labels = self.largest
+        padded = padded_length(length, on_cpu=self.device.kind == "cpu")
+        return Shape(rounded(rows, 1), padded, labels) if self._is_jax else self.largest
 
     @cached_property
     def _adapted(self) -> Shapes:
@@ -83,7 +83,7 @@ class MemoryEstimate:
 
     @property
     def _working_weights(self) -> float:
-        """Those that are gathered, dequantised or narrowed, to compute with."""
+        """Those that are gathered, dequantized or narrowed, to compute with."""
         config, sizes = self.meshes.config, self._sizes
         layer = sum(rows * columns for rows, columns in sizes.linears.values()) / sizes.layers
         table = sizes.vocabulary * sizes.width
@@ -102,15 +102,15 @@ class MemoryEstimate:
 
     @property
     def _torch_activations(self) -> float:
-        sizes, (lines, length, _) = self._sizes, self._bin
-        config, on_cpu = self.meshes.config, self.device_spec.kind == "cpu"
+        sizes, (rows, length, _) = self._sizes, self._microbatch
+        config, on_cpu = self.meshes.config, self.device.kind == "cpu"
         is_fused = self.run.model.family.fused_prefix and config.lora.rank and self.mesh.tp == 1
         is_plain = config.model.quantize == "none" and not config.lora.dropout
         # Two norms keep their output. As they come, they keep their input too, in float32.
         of_input = 4 if not is_fused else 0 if on_cpu else self._bytes
         layer = 2.0 * sizes.width * (self._bytes + of_input)
         # Queries, keys, values and the result. Only a CPU is sure to repeat none of them.
-        copies = 2 + 2 * sizes.kv_heads / sizes.heads if on_cpu and lines == 1 else 5
+        copies = 2 + 2 * sizes.kv_heads / sizes.heads if on_cpu and rows == 1 else 5
         layer += self._bytes * copies * self._heads * sizes.head_dim
         layer += self._bytes * (2 if is_fused and is_plain else 4) * sizes.mlp_width / self.mesh.tp
         if self.run.model.text_settings.get("attn_logit_softcapping"):  # No fused kernel has that.
@@ -120,33 +120,33 @@ class MemoryEstimate:
         if config.train.gradient_checkpointing:
             kept = sizes.layers * sizes.width * self._bytes + layer
         mask = length * (2 + self._bytes)
-        return lines * length * (kept + gaps + layer + mask)
+        return rows * length * (kept + gaps + layer + mask)
 
     @property
     def _jax_activations(self) -> float:
-        sizes, (lines, length, _) = self._sizes, self._bin
+        sizes, (rows, length, _) = self._sizes, self._microbatch
         products = (*sizes.linears.values(), *self._adapted.values())
         outputs = self._bytes * sum(columns for _, columns in products) / self.mesh.tp
         kept = float(self._bytes * sizes.layers * sizes.width)
         attended = self._bytes * sizes.layers * self._heads * sizes.head_dim
         kept += (outputs + attended) * (not self.meshes.config.train.gradient_checkpointing)
         # The layer that is being differentiated, with every score of an attention that is whole.
-        in_tiles = self.device_spec.kind == "cpu" and self.mesh.devices == 1 and lines == 1
+        in_tiles = self.device.kind == "cpu" and self.mesh.devices == 1 and rows == 1
         layer = 4 * outputs / sizes.layers + 3 * 4 * self._heads * length * (not in_tiles)
-        return lines * length * (kept + layer)
+        return rows * length * (kept + layer)
 
     @property
     def _logits(self) -> float:
         """A chunk of them, their softmax and their gradient, in float32."""
         if self.meshes.config.task == "classify":
             return 0
-        chunk = head_chunk(on_cpu=self.device_spec.kind == "cpu")
-        rows = chunk if self._is_jax else min(chunk, self._bin.labels)
+        chunk = head_chunk(on_cpu=self.device.kind == "cpu")
+        rows = chunk if self._is_jax else min(chunk, self._microbatch.labels)
         return 3 * 4 * rows * self._sizes.vocabulary / (self.mesh.tp if self._is_jax else 1)
 
     @property
     def _runtime(self) -> float:
-        if self.device_spec.kind != "cpu":
+        if self.device.kind != "cpu":
             return 0
-        sharers = self.device_spec.hardware.devices_per_host if self._is_jax else 1
+        sharers = self.device.hardware.devices_per_host if self._is_jax else 1
         return _RUNTIME[self.run.engine] / sharers

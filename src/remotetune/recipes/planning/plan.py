@@ -19,7 +19,10 @@ from remotetune.recipes.tasks.base import Task
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A figure is None if only the job's host can find it. Tokens count over the whole run."""
+    """What a run would do, and whether it fits in memory. `plan()` returns it.
+
+    A figure is None if only the job's host can find it. Tokens count over the whole run.
+    """
 
     __module__ = "remotetune"
 
@@ -63,9 +66,7 @@ class Plan:
     def _repr_html_(self) -> str:
         from remotetune.display import charts, html
 
-        parts = {
-            f"{part}, {size(count)}": count for part, count in self.memory_parts.items() if count
-        }
+        parts = {f"{part}, {size(n)}": n for part, n in self.memory_parts.items() if n}
         remedies = [("To make it fit", "\n".join(self.remedies))] * bool(self.remedies)
         limits = "\n".join(map(str, self.length_limits))
         remedies += [("With shorter rows", limits)] * bool(limits)
@@ -110,12 +111,12 @@ def check_fits(plan: Plan, config: TuningConfig) -> None:
         raise refusal(plan.accelerator, plan.memory_parts, room, plan.remedies, plan.length_limits)
 
 
-def make_plan(run: RunSpec, device_spec: DeviceSpec) -> Plan:
+def make_plan(run: RunSpec, device: DeviceSpec) -> Plan:
     with collected() as notes:
-        fit = Fit.of(run, _task(run), device_spec)
+        fit = Fit.of(run, _task(run), device)
         if run.dimensions.source != "family":
             notice(f"The memory of a {run.model.type} model is a rough estimate.")
-        if device_spec.memory is None:
+        if device.memory is None:
             notice(
                 "The device's memory is not known here. The host checks before it loads weights."
             )
@@ -123,13 +124,13 @@ def make_plan(run: RunSpec, device_spec: DeviceSpec) -> Plan:
         model=run.config.model.name,
         task=run.config.task,
         engine=run.engine,
-        accelerator=device_spec.name,
-        dtype=device_spec.dtype,
+        accelerator=device.name,
+        dtype=device.dtype,
         mesh=fit.mesh._asdict(),
         fits=fit.fits,
         memory_bytes=fit.total,
         memory_parts=fit.parts,
-        device_memory_bytes=device_spec.memory,
+        device_memory_bytes=device.memory,
         remedies=fit.remedies() if fit.fits is False else [],
         length_limits=fit.length_limits() if fit.fits is False else [],
         notes=[*run.notes, *notes],

@@ -64,20 +64,20 @@ class RunSpec:
     def check(
         cls,
         config: TuningConfig,
-        sources: Inputs,
+        inputs: Inputs,
         *,
         on_tpu: bool | None = None,
         installed: bool = True,
     ) -> Self:
         """Without `installed`, the engine may be missing here, since the run is for a host."""
-        config = sources.notes.applied_to(config)
+        config = inputs.notes.applied_to(config)
         train_rows = eval_rows = RowDataset()
-        if sources.data and sources.has_rows(config):
+        if inputs.data and inputs.has_rows(config):
             train_rows, eval_rows = sampling.divided(
-                sources.data, sources.eval, config.data, config.seed
+                inputs.data, inputs.eval, config.data, config.seed
             )
         engine = engines.choose(config.engine, on_tpu=on_tpu, installed=installed)
-        model = sources.open_model(config.model)
+        model = inputs.open_model(config.model)
         config = config.model_copy(update={"model": model.settings})
         engines.check_supports(engine, model, config, installed=installed)
         if installed:
@@ -89,7 +89,7 @@ class RunSpec:
         if config.train.learning_rate is None:
             rate = {"learning_rate": default_learning_rate(model.width, config)}
             config = config.model_copy(update={"train": config.train.model_copy(update=rate)})
-        parent = Adapter.load(sources.adapter) if sources.adapter else None
+        parent = Adapter.load(inputs.adapter) if inputs.adapter else None
         if parent:
             _check_agrees(config, parent)
         if model.is_encoder and config.task != "classify":
@@ -97,14 +97,14 @@ class RunSpec:
                 f"{config.model.name} is an encoder, which writes no text.\n"
                 "  Pass task='classify', or another model."
             )
-        _check_task_is_meant(config, sources.data)
+        _check_task_is_meant(config, inputs.data)
         _check_modules(config, model, parent)
         labels: tuple[str, ...] = ()
         if config.task == "classify" and train_rows:
             # A label may be so rare that all its rows are held out.
             inherited = parent.labels if parent else ()
             labels = choose_labels(train_rows.whole, eval_rows, inherited, model.config)
-        return cls(config, sources, engine, model, parent, train_rows, eval_rows, labels)
+        return cls(config, inputs, engine, model, parent, train_rows, eval_rows, labels)
 
     @property
     def dimensions(self) -> Dimensions:
@@ -119,9 +119,7 @@ class RunSpec:
     def notes(self) -> list[str]:
         """What is allowed, and may well be an oversight."""
         config, defaults = self.config, TuningConfig()
-        needs = {
-            name: f"track='{name}'" for name in ("wandb", "mlflow") if name not in config.track
-        }
+        needs = {x: f"track='{x}'" for x in ("wandb", "mlflow") if x not in config.track}
         if config.task != "dpo":
             needs["dpo"] = "task='dpo'"
         found = [
@@ -159,14 +157,9 @@ class RunSpec:
     def as_begun(self, stored: Mapping[str, Any]) -> Self:
         """With what its first start made of the settings that were left open."""
         dtype = stored["model"]["dtype"]
-        config = self.config.changed(
-            {
-                "model.dtype": dtype,
-                "data.max_length": stored["data"]["max_length"],
-                "train.steps": stored["train"]["steps"],
-                "train.epochs": None,
-            }
-        )
+        changes = {"model.dtype": dtype, "data.max_length": stored["data"]["max_length"]}
+        changes |= {"train.steps": stored["train"]["steps"], "train.epochs": None}
+        config = self.config.changed(changes)
         model = self.at_revision(stored["model"]["revision"]).model
         settings = model.settings.model_copy(update={"dtype": dtype})
         model = dataclasses.replace(model, settings=settings).dated(stored.get("template_date"))
@@ -194,22 +187,22 @@ class RunSpec:
         train_rows, eval_rows = sampling.divided(data, None, settings, seed, numbers)
         return dataclasses.replace(self, train_rows=train_rows, eval_rows=eval_rows)
 
-    def make_adapter(self, examples: TokenizedDataset, lora_targets: LoraTargets) -> Adapter | None:
+    def make_adapter(self, examples: TokenizedDataset, targets: LoraTargets) -> Adapter | None:
         if not self.config.lora.rank:
             return None
-        tokens = {*lora_targets.new_tokens, *self._untrained_tokens(examples, lora_targets)}
-        lora_targets = dataclasses.replace(lora_targets, new_tokens=sorted(tokens))
+        tokens = {*targets.new_tokens, *self._untrained_tokens(examples, targets)}
+        targets = dataclasses.replace(targets, new_tokens=sorted(tokens))
         if self.parent:
-            return self.parent.fitted_to(lora_targets)
-        return Adapter.new(self.config.lora, lora_targets, self.config.seed)
+            return self.parent.fitted_to(targets)
+        return Adapter.new(self.config.lora, targets, self.config.seed)
 
     def _untrained_tokens(
-        self, examples: TokenizedDataset, lora_targets: LoraTargets
+        self, examples: TokenizedDataset, targets: LoraTargets
     ) -> Collection[int]:
         if self.begun:  # Its checkpoint has rows for exactly these.
             return list(self.begun.get("trained_tokens", ()))
         added = self.model.tokenizer.added_tokens_decoder.keys()
-        return [] if self.labels else untrained_tokens(lora_targets, examples.among(added), added)
+        return [] if self.labels else untrained_tokens(targets, examples.among(added), added)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _SAMPLED = 2000
 
 
 class Shape(NamedTuple):
-    lines: int
+    rows: int
     length: int
     labels: int
 
@@ -61,9 +61,7 @@ class Workload:
     @property
     def padded_tokens(self) -> int:
         """If each step's rows were padded to its longest, as most trainers do."""
-        lengths = (
-            [len(seq.ids) - 1 for one in step for seq in one.sequences] for step in self._sample
-        )
+        lengths = ([len(x.ids) - 1 for one in step for x in one.sequences] for step in self._sample)
         return self._scaled(sum(max(step) * len(step) for step in lengths))
 
     def packed(self, micro_batch_tokens: int, dp_size: int, max_length: int | None) -> Packed:
@@ -71,9 +69,7 @@ class Workload:
 
         def shapes(whole: list[Example]) -> list[Shape]:
             examples = [one.head(max_length) for one in whole] if max_length else whole
-            shares = (
-                slice(dp_rank, None, dp_size) for dp_rank in range(min(dp_size, len(examples)))
-            )
+            shares = (slice(rank, None, dp_size) for rank in range(min(dp_size, len(examples))))
             return [
                 Shape(len(batch.tokens), batch.tokens.shape[1], len(batch.nodes))
                 for share in shares
@@ -85,19 +81,15 @@ class Workload:
         sampled = [shape for step in self._sample for shape in shapes(step)]
         training = self.task.training
         longest = training[int((training.lengths * (self.visits > 0)).argmax())]
-        largest = max([*sampled, *shapes([longest])], key=lambda one: one.lines * one.length)
-        return Packed(self._scaled(sum(one.lines * one.length for one in sampled)), largest)
+        largest = max([*sampled, *shapes([longest])], key=lambda one: one.rows * one.length)
+        return Packed(self._scaled(sum(one.rows * one.length for one in sampled)), largest)
 
     @cached_property
     def _sample(self) -> list[list[Example]]:
-        config, size = self.config, self.config.train.batch_size
-        steps = sampling.batches(
-            self.schedule.rows, size, shuffle=config.data.shuffle, seed=config.seed
-        )
+        config, total, size = self.config, self.schedule.rows, self.config.train.batch_size
+        steps = sampling.batches(total, size, shuffle=config.data.shuffle, seed=config.seed)
         count = min(self.schedule.steps, max(1, _SAMPLED // size))
-        return [
-            [self.task.training[row] for row in rows] for rows in itertools.islice(steps, count)
-        ]
+        return [[self.task.training[n] for n in rows] for rows in itertools.islice(steps, count)]
 
     def _scaled(self, count: int) -> int:
         sampled = sum(example.tokens for step in self._sample for example in step)

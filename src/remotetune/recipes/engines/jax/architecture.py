@@ -117,11 +117,8 @@ class Architecture:
 
     @property
     def shapes(self) -> Shapes:
-        return {
-            name: shape
-            for key, shape in self.projections.items()
-            for name in self.module_names(key)
-        }
+        projections = self.projections.items()
+        return {name: shape for key, shape in projections for name in self.module_names(key)}
 
 
 def check_supported(model: Model) -> JaxSupport:
@@ -131,7 +128,7 @@ def check_supported(model: Model) -> JaxSupport:
         runs = f"it runs {', '.join(others)} and {last}"
         raise _refusal(model, f"the {model.type!r} architecture; {runs}")
     if model.config.get("quantization_config"):
-        raise _refusal(model, "weights that are stored quantised")
+        raise _refusal(model, "weights that are stored quantized")
     given, (key, expected) = model.text_settings, support.activation
     if given.get(key, expected) != expected:
         raise _refusal(model, f"the activation {given[key]!r}")

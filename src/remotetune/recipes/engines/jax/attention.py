@@ -1,9 +1,9 @@
 """The attention that takes the place of Tunix's own in its decoder layers.
 
 Tunix's Llama and Qwen3 ignore `rope_theta` and have no rope scaling. Its Gemma measures the
-window in indices, which is wrong in a packed bin, and fuses k and v, which then share one LoRA
-matrix where PEFT has two. Here rotation and mask come from the caller, and each projection is a
-linear module of its own.
+window in indices, which is wrong in a packed microbatch, and fuses k and v, which then share one
+LoRA matrix where PEFT has two. Here rotation and mask come from the caller, and each projection is
+a linear module of its own.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from remotetune.recipes.engines.jax.tunix_imports import qwen3
 
 
 class Rotation(NamedTuple):
-    """Both are [lines, length, 1, head_dim / 2]."""
+    """Both are [rows, length, 1, head_dim / 2]."""
 
     sin: jax.Array
     cos: jax.Array
@@ -36,51 +36,49 @@ def rotation(positions: jax.Array, frequencies: jax.Array) -> Rotation:
     return Rotation(jnp.sin(angles), jnp.cos(angles))
 
 
-def rms_norm(shape: Architecture, width: int, rngs: nnx.Rngs) -> nnx.Module:
+def rms_norm(arch: Architecture, width: int, rngs: nnx.Rngs) -> nnx.Module:
     """Serves Gemma too, whose own norm in Tunix has a fixed epsilon; see `state_dict_map.py`."""
     return qwen3.RMSNorm(
-        width, norm_eps=shape.norm_eps, rngs=rngs, dtype=shape.dtype, param_dtype=jnp.float32
+        width, norm_eps=arch.norm_eps, rngs=rngs, dtype=arch.dtype, param_dtype=jnp.float32
     )
 
 
-def linear(shape: Architecture, projection: str, rngs: nnx.Rngs) -> LoraLinear:
-    biased = projection.partition(".")[2] in shape.biased
-    return LoraLinear(
-        *shape.projections[projection], use_bias=biased, param_dtype=shape.dtype, rngs=rngs
-    )
+def linear(arch: Architecture, projection: str, rngs: nnx.Rngs) -> LoraLinear:
+    biased = projection.partition(".")[2] in arch.biased
+    inputs, outputs = arch.projections[projection]
+    return LoraLinear(inputs, outputs, use_bias=biased, param_dtype=arch.dtype, rngs=rngs)
 
 
 class Attention(nnx.Module):
     kernel: Kernel | None = None
 
-    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
-        self.head_dim = shape.head_dim
-        self.scale = shape.attention_scale
-        self.q_proj = linear(shape, "self_attn.q_proj", rngs)
-        self.k_proj = linear(shape, "self_attn.k_proj", rngs)
-        self.v_proj = linear(shape, "self_attn.v_proj", rngs)
-        self.o_proj = linear(shape, "self_attn.o_proj", rngs)
-        self.has_qk_norm = shape.support.has_qk_norm
+    def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
+        self.head_dim = arch.head_dim
+        self.scale = arch.attention_scale
+        self.q_proj = linear(arch, "self_attn.q_proj", rngs)
+        self.k_proj = linear(arch, "self_attn.k_proj", rngs)
+        self.v_proj = linear(arch, "self_attn.v_proj", rngs)
+        self.o_proj = linear(arch, "self_attn.o_proj", rngs)
+        self.has_qk_norm = arch.support.has_qk_norm
         if self.has_qk_norm:
-            self.q_norm = rms_norm(shape, shape.head_dim, rngs)
-            self.k_norm = rms_norm(shape, shape.head_dim, rngs)
+            self.q_norm = rms_norm(arch, arch.head_dim, rngs)
+            self.k_norm = rms_norm(arch, arch.head_dim, rngs)
 
     def __call__(
         self,
         x: jax.Array,
-        turn: Rotation,
+        rope: Rotation,
         cache: LayerCache | None,
         mask: jax.Array,
         segment_ids: None = None,
     ) -> tuple[LayerCache | None, jax.Array]:
         """The arguments are in the order in which Tunix's layers pass them."""
         by_head = (*x.shape[:2], -1, self.head_dim)
-        queries, keys, values = (
-            f(x).reshape(by_head) for f in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        projections = self.q_proj, self.k_proj, self.v_proj
+        queries, keys, values = (project(x).reshape(by_head) for project in projections)
         if self.has_qk_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
-        queries, keys = _rotate(queries, turn), _rotate(keys, turn)
+        queries, keys = _rotate(queries, rope), _rotate(keys, rope)
         if cache is not None:
             keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, keys, cache.used, axis=1)
             values = jax.lax.dynamic_update_slice_in_dim(cache.values, values, cache.used, axis=1)
@@ -95,7 +93,7 @@ class Attention(nnx.Module):
         return cache, self.o_proj(mixed.astype(x.dtype).reshape(*x.shape[:2], -1))
 
 
-def _rotate(x: jax.Array, turn: Rotation) -> jax.Array:
+def _rotate(x: jax.Array, rope: Rotation) -> jax.Array:
     first, second = jnp.split(x, 2, axis=-1)
-    halves = first * turn.cos - second * turn.sin, second * turn.cos + first * turn.sin
+    halves = first * rope.cos - second * rope.sin, second * rope.cos + first * rope.sin
     return jnp.concatenate(halves, axis=-1).astype(x.dtype)

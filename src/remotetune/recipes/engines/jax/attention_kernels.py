@@ -1,4 +1,4 @@
-"""Chooses how a bin's attention is computed: whole, or skipping the blocks that are masked."""
+"""Chooses how attention is computed: whole, or skipping the blocks that are masked."""
 
 import functools
 import math
@@ -17,45 +17,45 @@ from remotetune.recipes.engines.jax.architecture import Architecture
 
 @dataclass(frozen=True)
 class Kernel:
-    # Takes one line, as `tiles.attend` does.
+    # Takes one row, as `cpu_attention.attend` does.
     attend: Callable[..., jax.Array]
     block: int
     mesh: Mesh
 
-    def takes(self, lines: int, length: int) -> bool:
-        """A packed bin has one line, and a short one has next to no block to skip."""
-        is_packed = lines == math.prod(self.mesh.shape[axis] for axis in sharding.LANES)
+    def takes(self, rows: int, length: int) -> bool:
+        """A packed microbatch has one row, and a short one has next to no block to skip."""
+        is_packed = rows == math.prod(self.mesh.shape[axis] for axis in sharding.DP_AXES)
         return is_packed and length > 2 * self.block and length % self.block == 0
 
     def __call__(
         self, queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array
     ) -> jax.Array:
-        def of_lane(*parts: jax.Array) -> jax.Array:
+        def of_rank(*parts: jax.Array) -> jax.Array:
             return self.attend(*(part[0] for part in parts))[None]
 
         if self.mesh.size == 1:
-            return of_lane(queries, keys, values, mask)
+            return of_rank(queries, keys, values, mask)
         # XLA cannot split a kernel by itself.
         heads = None if keys.shape[2] % self.mesh.shape["tp"] else "tp"
-        by_head = PartitionSpec(sharding.LANES, None, heads)
-        specs = (by_head, by_head, by_head, PartitionSpec(sharding.LANES))
+        by_head = PartitionSpec(sharding.DP_AXES, None, heads)
+        specs = (by_head, by_head, by_head, PartitionSpec(sharding.DP_AXES))
         return jax.shard_map(
-            of_lane, mesh=self.mesh, in_specs=specs, out_specs=by_head, check_vma=False
+            of_rank, mesh=self.mesh, in_specs=specs, out_specs=by_head, check_vma=False
         )(queries, keys, values, mask)
 
 
-def choose(shape: Architecture, mesh: Mesh) -> Kernel | None:
+def choose(arch: Architecture, mesh: Mesh) -> Kernel | None:
     platform = jax.default_backend()
     if platform == "cpu" and mesh.size == 1:
         return Kernel(cpu_attention.attend, cpu_attention.TILE, mesh)
     # The kernel multiplies in the chip's own precision, which float32 does not ask for.
-    return for_tpu(shape, mesh) if platform == "tpu" and shape.dtype == "bfloat16" else None
+    return for_tpu(arch, mesh) if platform == "tpu" and arch.dtype == "bfloat16" else None
 
 
-def for_tpu(shape: Architecture, mesh: Mesh, *, interpret: bool = False) -> Kernel | None:
+def for_tpu(arch: Architecture, mesh: Mesh, *, interpret: bool = False) -> Kernel | None:
     """Pallas's splash attention. Not every chip takes every head, so it is tried before use."""
     kernel = Kernel(functools.partial(_splash, interpret=interpret), 128, mesh)
-    return kernel if kernel_check.passes("Splash", lambda: _compare(kernel, shape)) else None
+    return kernel if kernel_check.passes("Splash", lambda: _compare(kernel, arch)) else None
 
 
 def _splash(
@@ -70,7 +70,7 @@ def _splash(
     return kernel(*(x.swapaxes(0, 1) for x in (queries, keys, values))).swapaxes(0, 1)
 
 
-def _compare(kernel: Kernel, shape: Architecture) -> list[float]:
+def _compare(kernel: Kernel, arch: Architecture) -> list[float]:
     """Three rows end to end, against plain attention."""
 
     def plain(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
@@ -82,11 +82,9 @@ def _compare(kernel: Kernel, shape: Architecture) -> list[float]:
         row = index // (kernel.block + 9)
         mask = (index <= index[:, None]) & (row == row[:, None])
         *inputs, grad_output = (
-            jax.random.normal(
-                jax.random.key(seed), (len(index), count, shape.head_dim), shape.dtype
-            )
-            * shape.head_dim**-0.25
-            for seed, count in enumerate((shape.heads, shape.kv_heads, shape.kv_heads, shape.heads))
+            jax.random.normal(jax.random.key(seed), (len(index), count, arch.head_dim), arch.dtype)
+            * arch.head_dim**-0.25
+            for seed, count in enumerate((arch.heads, arch.kv_heads, arch.kv_heads, arch.heads))
         )
 
         def results(attend: Callable[..., jax.Array]) -> list[jax.Array]:

@@ -13,7 +13,7 @@ from remotetune.home import home
 _MOST_BYTES = 2 * 2**30
 
 
-def keep() -> None:
+def enable() -> None:
     """A cache that the user has named stays as it is set."""
     if jax.config.jax_compilation_cache_dir:
         return

@@ -17,7 +17,7 @@ _MASKED = -1e30
 
 
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
-    """One line. The first three are [length, heads, width], and the queries are scaled."""
+    """One row. The first three are [length, heads, width], and the queries are scaled."""
     length, groups, width = keys.shape
     tiles = length // TILE
 
@@ -39,8 +39,8 @@ def _over_visible(masks: jax.Array, visit: Any, start: Any) -> Any:
     return jax.lax.fori_loop(0, is_visible.sum(), lambda i, x: visit(numbers[i], x), start)
 
 
-def _scores(asked: jax.Array, offered: jax.Array, mask: jax.Array) -> jax.Array:
-    return jnp.where(jnp.tile(mask, (asked.shape[1] // TILE, 1)), asked @ offered.mT, _MASKED)
+def _scores(q: jax.Array, k: jax.Array, mask: jax.Array) -> jax.Array:
+    return jnp.where(jnp.tile(mask, (q.shape[1] // TILE, 1)), q @ k.mT, _MASKED)
 
 
 @jax.custom_vjp
@@ -51,48 +51,48 @@ def _tiled(queries: jax.Array, keys: jax.Array, values: jax.Array, masks: jax.Ar
 def _forward(
     queries: jax.Array, keys: jax.Array, values: jax.Array, masks: jax.Array
 ) -> tuple[jax.Array, Any]:
-    def of_queries(parts: Any) -> tuple[jax.Array, jax.Array]:
-        asked, own = parts
+    def query_tile(parts: Any) -> tuple[jax.Array, jax.Array]:
+        q, own = parts
 
         def visit(number: jax.Array, carried: Any) -> Any:
             mixed, total, highest = carried
-            scores = _scores(asked, keys[number], own[number])
+            scores = _scores(q, keys[number], own[number])
             higher = jnp.maximum(highest, scores.max(-1, keepdims=True))
             weights, fade = jnp.exp(scores - higher), jnp.exp(highest - higher)
             total = fade * total + weights.sum(-1, keepdims=True)
             return fade * mixed + weights @ values[number], total, higher
 
-        zeros = jnp.zeros_like(asked)
+        zeros = jnp.zeros_like(q)
         start = zeros, zeros[..., :1], zeros[..., :1] + _MASKED
         mixed, total, highest = _over_visible(own, visit, start)
         return mixed / total, highest + jnp.log(total)
 
-    mixed, norms = (checkpoint_name(x, KEPT) for x in jax.lax.map(of_queries, (queries, masks)))
+    mixed, norms = (checkpoint_name(x, KEPT) for x in jax.lax.map(query_tile, (queries, masks)))
     return mixed, (queries, keys, values, masks, mixed, norms)
 
 
-def _backward(kept: Any, slopes: jax.Array) -> tuple[jax.Array | None, ...]:
+def _backward(kept: Any, grads: jax.Array) -> tuple[jax.Array | None, ...]:
     queries, keys, values, masks, mixed, norms = kept
 
-    def of_queries(sums: Any, parts: Any) -> Any:
-        asked, own, grad_output, norm, mean = parts
-        asked_across, slope_across = jax.lax.optimization_barrier((asked.mT, grad_output.mT))
+    def query_tile(sums: Any, parts: Any) -> Any:
+        q, own, grad_output, norm, mean = parts
+        q_t, grad_t = jax.lax.optimization_barrier((q.mT, grad_output.mT))
 
         def visit(number: jax.Array, carried: Any) -> Any:
-            (of_keys, of_values), of_asked = carried
-            weights = jnp.exp(_scores(asked, keys[number], own[number]) - norm)
-            of_scores = weights * (grad_output @ values[number].mT - mean)
-            of_keys = _added(of_keys, number, asked_across @ of_scores)
-            of_values = _added(of_values, number, slope_across @ weights)
-            return (of_keys, of_values), of_asked + of_scores @ keys[number]
+            (grad_k, grad_v), grad_q = carried
+            weights = jnp.exp(_scores(q, keys[number], own[number]) - norm)
+            grad_scores = weights * (grad_output @ values[number].mT - mean)
+            grad_k = _added(grad_k, number, q_t @ grad_scores)
+            grad_v = _added(grad_v, number, grad_t @ weights)
+            return (grad_k, grad_v), grad_q + grad_scores @ keys[number]
 
-        return _over_visible(own, visit, (sums, jnp.zeros_like(asked)))
+        return _over_visible(own, visit, (sums, jnp.zeros_like(q)))
 
-    means = (slopes * mixed).sum(-1, keepdims=True)
-    (of_keys, of_values), of_all = jax.lax.scan(
-        of_queries, (jnp.zeros_like(keys.mT),) * 2, (queries, masks, slopes, norms, means)
+    means = (grads * mixed).sum(-1, keepdims=True)
+    (grad_k, grad_v), grad_q = jax.lax.scan(
+        query_tile, (jnp.zeros_like(keys.mT),) * 2, (queries, masks, grads, norms, means)
     )
-    return of_all, of_keys.mT, of_values.mT, None
+    return grad_q, grad_k.mT, grad_v.mT, None
 
 
 def _added(tiles: jax.Array, number: jax.Array, tile: jax.Array) -> jax.Array:

@@ -11,15 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from remotetune.recipes.engines.jax import cpu_attention, lora, sharding
+from remotetune.recipes.engines.jax import attention, cpu_attention, lora, sharding
 from remotetune.recipes.engines.jax.architecture import Architecture
-from remotetune.recipes.engines.jax.attention import (
-    Attention,
-    LayerCache,
-    linear,
-    rms_norm,
-    rotation,
-)
+from remotetune.recipes.engines.jax.attention import LayerCache
 from remotetune.recipes.engines.jax.attention_kernels import Kernel
 from remotetune.recipes.engines.jax.layers import layer_form
 
@@ -30,34 +24,34 @@ class Cache(NamedTuple):
     positions: jax.Array
 
 
-def new_layer(shape: Architecture, rngs: nnx.Rngs) -> nnx.Module:
-    layer = layer_form(shape).new_layer(shape, rngs)
-    layer.attn = Attention(shape, rngs)
-    for name in layer_form(shape).NORMS:
-        setattr(layer, name, rms_norm(shape, shape.width, rngs))
-    for name in shape.projections:
+def new_layer(arch: Architecture, rngs: nnx.Rngs) -> nnx.Module:
+    layer = layer_form(arch).new_layer(arch, rngs)
+    layer.attn = attention.Attention(arch, rngs)
+    for name in layer_form(arch).NORMS:
+        setattr(layer, name, attention.rms_norm(arch, arch.width, rngs))
+    for name in arch.projections:
         if name.startswith("mlp."):
-            setattr(layer.mlp, name.removeprefix("mlp."), linear(shape, name, rngs))
+            setattr(layer.mlp, name.removeprefix("mlp."), attention.linear(arch, name, rngs))
     return layer
 
 
 class Decoder(nnx.Module):
-    def __init__(self, shape: Architecture, rules: lora.Rules, rngs: nnx.Rngs) -> None:
+    def __init__(self, arch: Architecture, rules: lora.Rules, rngs: nnx.Rngs) -> None:
         """Makes the structure, with one layer's shapes. `weights.py` fills it."""
-        self.config = shape
+        self.config = arch
         self.rules = rules
         self.mesh: Any = None
-        self.embedder = layer_form(shape).new_embedder(shape, rngs)
-        self.layers = lora.apply(new_layer(shape, rngs), shape, rules, rngs)
-        self.final_norm = rms_norm(shape, shape.width, rngs)
-        if shape.has_token_head:
-            self.lm_head = nnx.Param(jnp.zeros((shape.vocabulary, shape.width), shape.dtype))
-        if shape.classes:
-            self.score = nnx.Param(jnp.zeros((shape.classes, shape.width)))
+        self.embedder = layer_form(arch).new_embedder(arch, rngs)
+        self.layers = lora.apply(new_layer(arch, rngs), arch, rules, rngs)
+        self.final_norm = attention.rms_norm(arch, arch.width, rngs)
+        if arch.has_token_head:
+            self.lm_head = nnx.Param(jnp.zeros((arch.vocabulary, arch.width), arch.dtype))
+        if arch.classes:
+            self.score = nnx.Param(jnp.zeros((arch.classes, arch.width)))
         if rules.tokens:
-            self.input_rows = nnx.LoRAParam(jnp.zeros((len(rules.tokens), shape.width)))
-        if rules.tokens and shape.has_token_head:
-            self.output_rows = nnx.LoRAParam(jnp.zeros((len(rules.tokens), shape.width)))
+            self.input_rows = nnx.LoRAParam(jnp.zeros((len(rules.tokens), arch.width)))
+        if rules.tokens and arch.has_token_head:
+            self.output_rows = nnx.LoRAParam(jnp.zeros((len(rules.tokens), arch.width)))
 
     def __call__(
         self,
@@ -83,38 +77,37 @@ class Decoder(nnx.Module):
         checkpointing: bool = False,
         kernel: Kernel | None = None,
     ) -> tuple[jax.Array, Cache | None]:
-        shape = self.config
+        arch = self.config
         seen = positions
         if cache is not None:
-            seen = jax.lax.dynamic_update_slice_in_dim(
-                cache.positions, positions, cache.layers.used[0], 1
-            )
+            used = cache.layers.used[0]
+            seen = jax.lax.dynamic_update_slice_in_dim(cache.positions, positions, used, 1)
         distance = positions[:, :, None] - seen[:, None, :]
         # Within a layer, XLA would take each sine again for every head.
-        by_layer = np.array(shape.frequencies, np.float32)
+        by_layer = np.array(arch.frequencies, np.float32)
         frequencies, kinds = np.unique(by_layer, axis=0, return_inverse=True)
-        turns = jax.vmap(lambda own: rotation(positions, own))(frequencies)
+        ropes = jax.vmap(lambda own: attention.rotation(positions, own))(frequencies)
         # What is trained is kept in float32, and computes in the model's type. Norms stay wide.
         graph, norms, rest = nnx.split(self.layers, nnx.PathContains("w"), ...)
-        rest = jax.tree.map(lambda x: x.astype(shape.dtype) if x.dtype == jnp.float32 else x, rest)
+        rest = jax.tree.map(lambda x: x.astype(arch.dtype) if x.dtype == jnp.float32 else x, rest)
 
         def run_layer(x: jax.Array, parts: Any) -> tuple[jax.Array, LayerCache | None]:
             state, kind, window, layer_cache, key = parts
             layer = nnx.merge(graph, *state)
             layer.attn.kernel = kernel
             if key is not None:
-                layer = lora.with_dropout(layer, shape, self.rules, key)
+                layer = lora.with_dropout(layer, arch, self.rules, key)
             elif jax.default_backend() == "cpu":
-                lora.turn_gradients(layer, self.rules)
+                lora.transpose_gradients(layer, self.rules)
             layer_cache, x = layer(
-                sharding.by_line(self.mesh, x) if cache is None else x,
-                jax.tree.map(lambda angles: angles[kind], turns),
+                sharding.by_row(self.mesh, x) if cache is None else x,
+                jax.tree.map(lambda angles: angles[kind], ropes),
                 layer_cache,
                 mask & (distance < window),
             )
             return x, layer_cache
 
-        # Keeping only the projections' outputs also keeps dequantised weights out of memory.
+        # Keeping only the projections' outputs also keeps dequantized weights out of memory.
         policies = jax.checkpoint_policies
         kept = policies.save_from_both_policies(
             policies.dots_with_no_batch_dims_saveable,
@@ -126,9 +119,9 @@ class Decoder(nnx.Module):
             (
                 (norms, rest),
                 kinds,
-                jnp.array(shape.windows),
+                jnp.array(arch.windows),
                 None if cache is None else cache.layers,
-                None if dropout_key is None else jax.random.split(dropout_key, shape.layers),
+                None if dropout_key is None else jax.random.split(dropout_key, arch.layers),
             ),
         )
         return self.final_norm(x), None if cache is None else Cache(layer_caches, seen)
@@ -150,21 +143,20 @@ class Decoder(nnx.Module):
 
     def init_cache(self, batch_size: int, cache_size: int, dtype: Any) -> Cache:
         # The sampler passes a weight's type, and trained weights are wider than they compute.
-        shape, dtype = self.config, self.config.dtype
-        size = (shape.layers, batch_size, cache_size, shape.kv_heads, shape.head_dim)
-        layers = LayerCache(
-            jnp.zeros(size, dtype), jnp.zeros(size, dtype), jnp.zeros(shape.layers, jnp.int32)
-        )
+        arch, dtype = self.config, self.config.dtype
+        size = (arch.layers, batch_size, cache_size, arch.kv_heads, arch.head_dim)
+        used = jnp.zeros(arch.layers, jnp.int32)
+        layers = LayerCache(jnp.zeros(size, dtype), jnp.zeros(size, dtype), used)
         return Cache(layers, jnp.zeros((batch_size, cache_size), jnp.int32))
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
-        shape = self.config
-        x = self.embedder.encode(tokens).astype(shape.dtype)
+        arch = self.config
+        x = self.embedder.encode(tokens).astype(arch.dtype)
         if not self.rules.tokens:
             return x
         trained = jnp.array(self.rules.tokens)
         places = jnp.searchsorted(trained, tokens).clip(max=len(trained) - 1)
-        rows = self.input_rows[...][places].astype(shape.dtype)
-        if layer_form(shape).SCALES_EMBEDDINGS:
-            rows *= jnp.sqrt(shape.width).astype(shape.dtype)
+        rows = self.input_rows[...][places].astype(arch.dtype)
+        if layer_form(arch).SCALES_EMBEDDINGS:
+            rows *= jnp.sqrt(arch.width).astype(arch.dtype)
         return jnp.where((trained[places] == tokens)[..., None], rows, x)

@@ -52,6 +52,6 @@ def device_spec(config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec
         kind,
         Hardware(process_group.size, len(local)),
         choose_dtype(config.model.dtype),
-        # Devices that stand in for chips on a CPU share the host's memory.
+        # Devices that simulate chips on a CPU share the host's memory.
         process_group.broadcast(limit and limit // (len(local) if kind == "cpu" else 1)),
     )

@@ -16,20 +16,15 @@ from flax import nnx
 from remotetune.recipes.data.packing import rounded
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
+from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs
 from remotetune.recipes.engines.dimensions import dimensions_of
-from remotetune.recipes.engines.jax import (
-    attention_kernels,
-    devices,
-    logprobs,
-    microbatches,
-    sharding,
-    state_dict_map,
-    weights,
-)
+from remotetune.recipes.engines.jax import attention_kernels, devices, logprobs, sharding, weights
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
+from remotetune.recipes.engines.jax.microbatches import Batch, collect, feed
 from remotetune.recipes.engines.jax.optimizers import Arrays, Optimizer
 from remotetune.recipes.engines.jax.sampler import TokenSampler
+from remotetune.recipes.engines.jax.state_dict_map import adapter_slots, model_slots
 from remotetune.recipes.models import export
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
@@ -48,39 +43,37 @@ class JaxEngine:
         self._precision = "highest" if self.dtype == "float32" else None
         self._chunk = base.head_chunk(on_cpu=self.device.is_cpu)
 
-        shape = Architecture.of(model, self.dtype, len(setup.labels))
+        arch = Architecture.of(model, self.dtype, len(setup.labels))
         device_spec = devices.device_spec(config, setup.process_group)
         meshes = mesh.Meshes("jax", model, config, device_spec.hardware, dimensions_of)
         self.mesh = meshes.choose(self.dtype, device_spec.memory)
-        self._mesh = sharding.make_mesh(
-            self.mesh, jax.devices() if setup.process_group.size > 1 else local
-        )
+        every = jax.devices() if setup.process_group.size > 1 else local
+        self._mesh = sharding.make_mesh(self.mesh, every)
         # Whatever is trained is kept in float32, and computes in the narrow type.
         stored = "float32" if setup.trains_every_weight else None
         self.decoder = weights.load_decoder(
-            model, shape, self._mesh, stored=stored, seed=config.seed
+            model, arch, self._mesh, stored=stored, seed=config.seed
         )
-        self._weight_bytes, self._device_weight_bytes = sharding.held_bytes(
-            jax.tree.leaves(nnx.state(self.decoder))
-        )
+        arrays = jax.tree.leaves(nnx.state(self.decoder))
+        self._weight_bytes, self._device_weight_bytes = sharding.held_bytes(arrays)
         self.lora_targets = weights.lora_targets(self.decoder, setup.labels, model.new_tokens)
         self.initial = setup.make_adapter(self.lora_targets)
         if self.initial:
             self.decoder = weights.with_adapter(self.decoder, self.initial, config.lora.dropout)
         self._split(nnx.Param if setup.trains_every_weight else nnx.LoRAParam)
-        self._kernel = attention_kernels.choose(shape, self._mesh)
+        self._kernel = attention_kernels.choose(arch, self._mesh)
         self._sampler = TokenSampler(self.decoder)
 
         self._optimizer = Optimizer(self._slots, config.train)
-        self._moments = self._optimizer.init(self._weights)
+        self._opt_state = self._optimizer.init(self._weights)
         self.seed_dropout(config.seed)
         self.discard_gradient()
         options = {"xla_gpu_deterministic_ops": True} if config.train.deterministic else None
         jit = functools.partial(jax.jit, compiler_options=options)
-        placed = jax.tree.map(lambda array: array.sharding, (self._weights, self._moments))
+        placed = jax.tree.map(lambda array: array.sharding, (self._weights, self._opt_state))
         by_rank = sharding.by_dp_rank(self._mesh)
-        self._score = jit(self._score_labels, out_shardings=by_rank)
-        self._classify = jit(self._score_classes, out_shardings=by_rank)
+        self._forward = jit(self._label_logprobs, out_shardings=by_rank)
+        self._classify = jit(self._class_logprobs, out_shardings=by_rank)
         self._accumulate = jit(
             self._add_gradient,
             static_argnums=0,
@@ -94,11 +87,11 @@ class JaxEngine:
     def can_pack(self, micro_batch_tokens: int, longest_row: int) -> bool:
         return True
 
-    def forward(self, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
-        return self._run(self._score, rounds)
+    def forward(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
+        return self._run(self._forward, groups)
 
-    def classify(self, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
-        return self._run(self._classify, rounds)
+    def classify(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
+        return self._run(self._classify, groups)
 
     def generate(self, prompts: Sequence[list[int]], sampling: base.Sampling) -> list[list[int]]:
         with jax.default_matmul_precision(self._precision):
@@ -108,31 +101,31 @@ class JaxEngine:
         self._seed, self._passes = seed, 0
 
     def forward_backward(
-        self, rounds: Sequence[base.MicrobatchGroup], loss: base.Loss
-    ) -> Callable[[], base.TokenLogprobs]:
+        self, groups: Sequence[MicrobatchGroup], loss: Loss
+    ) -> Callable[[], TokenLogprobs]:
         spare = rounded(len(loss.loss_inputs)) - len(loss.loss_inputs)
         started = []
-        for group in rounds:
+        for group in groups:
             self._passes += 1
             with jax.default_matmul_precision(self._precision):
-                self._gradient, scores = self._accumulate(
+                self._gradient, logps = self._accumulate(
                     loss.formula,
                     self._gradient,
                     self._weights,
                     self._frozen,
-                    microbatches.feed(group, self._chunk, self._mesh),
+                    feed(group, self._chunk, self._mesh),
                     np.pad(loss.within(group).loss_inputs, ((0, spare), (0, 0))),
                     np.array([self._seed, self._passes], np.int32),
                 )
-            started.append((group, scores))
-        return lambda: [pair for one in started for pair in microbatches.collect(*one)]
+            started.append((group, logps))
+        return lambda: [pair for one in started for pair in collect(*one)]
 
     def gradient_norm(self) -> float:
         return float(_norm(self._gradient))
 
     def optim_step(self, learning_rate: float, gradient_scale: float) -> None:
-        self._gradient, self._weights, self._moments = self._update(
-            self._gradient, self._weights, self._moments, learning_rate, gradient_scale
+        self._gradient, self._weights, self._opt_state = self._update(
+            self._gradient, self._weights, self._opt_state, learning_rate, gradient_scale
         )
 
     def discard_gradient(self) -> None:
@@ -144,16 +137,16 @@ class JaxEngine:
     def optimizer_state(self) -> Tensors:
         return {
             key: value
-            for key, value in self._optimizer.optimizer_state(self._moments)
+            for key, value in self._optimizer.optimizer_state(self._opt_state)
             if self._setup.process_group.is_main and key.rpartition(".")[0] in self._names
         }
 
-    def restore(self, trained: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
+    def restore(self, trained: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
         for index, slot in enumerate(self._slots):
             where = self._weights[index].sharding
             self._weights[index] = sharding.place(slot.join(trained), where)
         nnx.update(self.decoder, self._tree.unflatten(self._weights))  # Lets the old ones go.
-        self._moments = self._optimizer.restored(self._moments, optimizer_state)
+        self._opt_state = self._optimizer.restored(self._opt_state, state)
 
     def save_model(self, folder: Path) -> None:
         changes = export.replacements(self.trainable_state())
@@ -169,10 +162,7 @@ class JaxEngine:
             jax.block_until_ready(self._weights)
 
     def trainable_parameters(self) -> int:
-        return sum(
-            math.prod(slot.shape) * len(self._names.intersection(slot.names))
-            for slot in self._slots
-        )
+        return sum(math.prod(x.shape) * len(self._names.intersection(x.names)) for x in self._slots)
 
     def weight_bytes(self) -> int:
         return self._weight_bytes
@@ -185,15 +175,10 @@ class JaxEngine:
 
     def _split(self, kind: type) -> None:
         """Take the arrays of this kind out of the decoder, as a list with a slot for each."""
-        shape, rules = self.decoder.config, self.decoder.rules
+        arch, rules = self.decoder.config, self.decoder.rules
         self._graph, trained, self._frozen = nnx.split(self.decoder, kind, ...)
-        by_path = {
-            s.path: s
-            for s in (
-                *state_dict_map.model_slots(shape),
-                *state_dict_map.adapter_slots(shape, rules),
-            )
-        }
+        slots = *model_slots(arch), *adapter_slots(arch, rules)
+        by_path = {slot.path: slot for slot in slots}
         leaves, self._tree = jax.tree.flatten_with_path(trained)
         self._slots = [by_path[tuple(part.key for part in path[:-1])] for path, _ in leaves]
         self._weights = [array for _, array in leaves]
@@ -206,28 +191,22 @@ class JaxEngine:
         kept = self._names if self._setup.process_group.is_main else ()
         return {name: x for part in parts for name, x in part.items() if name in kept}
 
-    def _run(self, function: Any, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
-        fed = (microbatches.feed(group, self._chunk, self._mesh) for group in rounds)
+    def _run(self, function: Any, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
+        fed = (feed(group, self._chunk, self._mesh) for group in groups)
         with jax.default_matmul_precision(self._precision):
-            scores = [function(self._weights, self._frozen, batch) for batch in fed]
-        return [
-            pair for one in zip(rounds, scores, strict=True) for pair in microbatches.collect(*one)
-        ]
+            logps = [function(self._weights, self._frozen, batch) for batch in fed]
+        return [pair for one in zip(groups, logps, strict=True) for pair in collect(*one)]
 
     def _merged(self, trained: Arrays, frozen: nnx.State) -> Decoder:
         decoder: Decoder = nnx.merge(self._graph, self._tree.unflatten(trained), frozen)
         return decoder
 
-    def _score_labels(
-        self, trained: Arrays, frozen: nnx.State, batch: microbatches.Batch
-    ) -> jax.Array:
+    def _label_logprobs(self, trained: Arrays, frozen: nnx.State, batch: Batch) -> jax.Array:
         decoder = self._merged(trained, frozen)
         hidden = logprobs.states(decoder, batch, kernel=self._kernel)
-        return logprobs.with_frozen_head(decoder, hidden, batch, self._chunk, slopes=False)
+        return logprobs.with_frozen_head(decoder, hidden, batch, self._chunk, with_grad=False)
 
-    def _score_classes(
-        self, trained: Arrays, frozen: nnx.State, batch: microbatches.Batch
-    ) -> jax.Array:
+    def _class_logprobs(self, trained: Arrays, frozen: nnx.State, batch: Batch) -> jax.Array:
         decoder = self._merged(trained, frozen)
         hidden = logprobs.states(decoder, batch, kernel=self._kernel)
         return jax.nn.log_softmax(decoder.logits(hidden))
@@ -238,43 +217,34 @@ class JaxEngine:
         total: Arrays,
         trained: Arrays,
         frozen: nnx.State,
-        batch: microbatches.Batch,
+        batch: Batch,
         loss_inputs: jax.Array,
         draw: jax.Array,
     ) -> tuple[Arrays, jax.Array]:
         setup, config = self._setup, self._setup.config
+        checkpointing = config.train.gradient_checkpointing
         has_dropout = self.initial and config.lora.dropout
         key = jax.random.fold_in(jax.random.key(draw[0]), draw[1]) if has_dropout else None
         trains_head = setup.trains_every_weight or setup.labels or self.decoder.rules.tokens
-        score = logprobs.with_trained_head if trains_head else logprobs.with_frozen_head
+        compute = logprobs.with_trained_head if trains_head else logprobs.with_frozen_head
 
         def value(trained: Arrays) -> tuple[jax.Array, jax.Array]:
             decoder = self._merged(trained, frozen)
             hidden = logprobs.states(
-                decoder,
-                batch,
-                dropout_key=key,
-                checkpointing=config.train.gradient_checkpointing,
-                kernel=self._kernel,
+                decoder, batch, dropout_key=key, checkpointing=checkpointing, kernel=self._kernel
             )
-            scores = score(decoder, hidden, batch, self._chunk)
-            sums = jax.ops.segment_sum(scores.ravel(), batch.sequence_ids.ravel(), len(loss_inputs))
-            return formula(jnp, sums, loss_inputs), scores
+            logps = compute(decoder, hidden, batch, self._chunk)
+            ids = batch.sequence_ids.ravel()
+            sequence_logprobs = jax.ops.segment_sum(logps.ravel(), ids, len(loss_inputs))
+            return formula(jnp, sequence_logprobs, loss_inputs), logps
 
-        gradient, scores = jax.grad(value, has_aux=True)(trained)
-        return optax.tree.add(total, gradient), scores
+        gradient, logps = jax.grad(value, has_aux=True)(trained)
+        return optax.tree.add(total, gradient), logps
 
     def _apply_gradient(
-        self,
-        gradient: Arrays,
-        trained: Arrays,
-        optimizer_state: list[Any],
-        rate: float,
-        scale: float,
+        self, gradient: Arrays, trained: Arrays, state: list[Any], rate: float, scale: float
     ) -> tuple[Arrays, Arrays, list[Any]]:
-        stepped = self._optimizer.step(
-            optax.tree.scale(scale, gradient), optimizer_state, trained, rate
-        )
+        stepped = self._optimizer.step(optax.tree.scale(scale, gradient), state, trained, rate)
         return jax.tree.map(jnp.zeros_like, gradient), *stepped
 
 

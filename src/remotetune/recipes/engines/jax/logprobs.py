@@ -1,4 +1,4 @@
-"""The log-probabilities of each lane's labels, with the head in chunks."""
+"""The log-probabilities of each dp rank's labels, with the head in chunks."""
 
 from typing import Any
 
@@ -10,22 +10,21 @@ from remotetune.recipes.engines.jax.microbatches import Batch
 
 
 def states(decoder: Decoder, batch: Batch, **options: Any) -> jax.Array:
-    """The hidden state of each label's node, by lane. `options` are those of `Decoder.hidden`."""
+    """The hidden state of each label's node, by dp rank. `options` go to `Decoder.hidden`."""
     dp_size, _, length = batch.tokens.shape
     tokens, positions, subtree_end = (x.reshape(-1, length) for x in batch[:3])
     index = jnp.arange(length)
     query, key = index[None, :, None], index[None, None, :]
     mask = (key <= query) & (query < subtree_end[:, None, :])
     hidden, _ = decoder.hidden(tokens, positions, mask, **options)
-    return jax.vmap(lambda x, nodes: x[nodes])(
-        hidden.reshape(dp_size, -1, hidden.shape[-1]), batch.nodes
-    )
+    by_rank = hidden.reshape(dp_size, -1, hidden.shape[-1])
+    return jax.vmap(lambda x, nodes: x[nodes])(by_rank, batch.nodes)
 
 
 def with_frozen_head(
-    decoder: Decoder, hidden: jax.Array, batch: Batch, chunk: int, *, slopes: bool = True
+    decoder: Decoder, hidden: jax.Array, batch: Batch, chunk: int, *, with_grad: bool = True
 ) -> jax.Array:
-    """Zero in the unused slots. Without `slopes` there is no gradient."""
+    """Zero in the unused slots. Without `with_grad` there is no gradient."""
     constant = jax.lax.stop_gradient(hidden)
 
     # A label depends on one hidden state alone, so its gradient is a vector. Taking that while
@@ -35,19 +34,18 @@ def with_frozen_head(
             jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk, 1)
             for x in (constant, batch.targets)
         )
-
-        scores, pull_back = jax.vjp(lambda x: _scores(decoder, x, targets), inputs)
-        parts = zip(done, (scores, *pull_back(jnp.ones_like(scores))), strict=True)
+        logps, pull_back = jax.vjp(lambda x: _logprobs(decoder, x, targets), inputs)
+        parts = zip(done, (logps, *pull_back(jnp.ones_like(logps))), strict=True)
         return tuple(
             jax.lax.dynamic_update_slice_in_dim(whole, part, number * chunk, 1)
             for whole, part in parts
         )
 
     empty = jnp.zeros(hidden.shape[:2], jnp.float32), jnp.zeros_like(constant)
-    scores, vectors = jax.lax.fori_loop(0, -(-batch.labels.max() // chunk), run_chunk, empty)
-    if slopes:  # Otherwise nothing reads them, and XLA drops them.
-        scores += ((hidden - constant) * vectors).sum(-1)  # Adds zero, with the right gradient.
-    return _of_labels(scores, batch)
+    logps, vectors = jax.lax.fori_loop(0, -(-batch.labels.max() // chunk), run_chunk, empty)
+    if with_grad:  # Otherwise nothing reads them, and XLA drops them.
+        logps += ((hidden - constant) * vectors).sum(-1)  # Adds zero, with the right gradient.
+    return _of_labels(logps, batch)
 
 
 def with_trained_head(decoder: Decoder, hidden: jax.Array, batch: Batch, chunk: int) -> jax.Array:
@@ -59,24 +57,24 @@ def with_trained_head(decoder: Decoder, hidden: jax.Array, batch: Batch, chunk: 
         start, inputs, targets = parts
         return jax.lax.cond(
             start < most,
-            lambda: _scores(decoder, inputs, targets),
+            lambda: _logprobs(decoder, inputs, targets),
             lambda: jnp.zeros((dp_size, chunk), jnp.float32),
         )
 
     chunks = (
         x.reshape(dp_size, -1, chunk, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, batch.targets)
     )
-    scores = jax.lax.map(
+    logps = jax.lax.map(
         jax.checkpoint(run_chunk, prevent_cse=False), (jnp.arange(0, slots, chunk), *chunks)
     )
-    return _of_labels(scores.swapaxes(0, 1).reshape(dp_size, slots), batch)
+    return _of_labels(logps.swapaxes(0, 1).reshape(dp_size, slots), batch)
 
 
-def _of_labels(scores: jax.Array, batch: Batch) -> jax.Array:
-    return jnp.where(jnp.arange(scores.shape[1]) < batch.labels[:, None], scores, 0)
+def _of_labels(logps: jax.Array, batch: Batch) -> jax.Array:
+    return jnp.where(jnp.arange(logps.shape[1]) < batch.labels[:, None], logps, 0)
 
 
-def _scores(decoder: Decoder, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+def _logprobs(decoder: Decoder, hidden: jax.Array, targets: jax.Array) -> jax.Array:
     logits = decoder.logits(hidden)
     wanted = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
     return wanted - jax.nn.logsumexp(logits, -1)

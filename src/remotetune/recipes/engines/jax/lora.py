@@ -1,4 +1,4 @@
-"""Applies Qwix's LoRA and quantisation to a layer."""
+"""Applies Qwix's LoRA and quantization to a layer."""
 
 import functools
 from dataclasses import dataclass
@@ -27,33 +27,31 @@ class Rules:
     tokens: tuple[int, ...] = ()
 
 
-def rules_for(shape: Architecture, quantize: str, adapter: Adapter, dropout: float) -> Rules:
-    adapted = (key for key in shape.projections if adapter.weights.keys() & shape.module_names(key))
+def rules_for(arch: Architecture, quantize: str, adapter: Adapter, dropout: float) -> Rules:
+    adapted = (key for key in arch.projections if adapter.weights.keys() & arch.module_names(key))
     return Rules(quantize, frozenset(adapted), adapter.rank, adapter.alpha, dropout, adapter.tokens)
 
 
-def apply(layer: nnx.Module, shape: Architecture, rules: Rules, rngs: nnx.Rngs) -> nnx.Module:
+def apply(layer: nnx.Module, arch: Architecture, rules: Rules, rngs: nnx.Rngs) -> nnx.Module:
     """Qwix finds the weights by running the layer once."""
     if rules == Rules("none"):
         return layer
-    turn = rotation(jnp.zeros((1, 1)), jnp.zeros(shape.head_dim // 2))
-    inputs = jnp.zeros((1, 1, shape.width), shape.dtype), turn, None, jnp.ones((1, 1, 1), bool)
-    return qwix.apply_lora_to_model(layer, _provider(shape, rules, dropout=0), *inputs, rngs=rngs)
+    rope = rotation(jnp.zeros((1, 1)), jnp.zeros(arch.head_dim // 2))
+    inputs = jnp.zeros((1, 1, arch.width), arch.dtype), rope, None, jnp.ones((1, 1, 1), bool)
+    return qwix.apply_lora_to_model(layer, _provider(arch, rules, dropout=0), *inputs, rngs=rngs)
 
 
-def with_dropout(
-    layer: nnx.Module, shape: Architecture, rules: Rules, key: jax.Array
-) -> nnx.Module:
+def with_dropout(layer: nnx.Module, arch: Architecture, rules: Rules, key: jax.Array) -> nnx.Module:
     """Qwix's dropout cannot be turned off, so the model has none and training adds it."""
-    provider = _provider(shape, rules, dropout=rules.dropout)
+    provider = _provider(arch, rules, dropout=rules.dropout)
     rngs = nnx.Rngs(dropout=key)
     layer = qwix.apply_lora_to_model(layer, provider, rngs=rngs, skip_nnx_init=True)
     layer.set_attributes(qwix_rngs=rngs)
     return layer
 
 
-def turn_gradients(layer: nnx.Module, rules: Rules) -> None:
-    """See `Projection`."""
+def transpose_gradients(layer: nnx.Module, rules: Rules) -> None:
+    """See `LoraLinear`."""
     for projection in rules.adapted:
         functools.reduce(getattr, path(projection), layer).adapter_scale = rules.alpha / rules.rank
 
@@ -62,18 +60,17 @@ def path(projection: str) -> list[str]:
     return projection.replace("self_attn.", "attn.").split(".")
 
 
-def _provider(shape: Architecture, rules: Rules, *, dropout: float) -> qwix.LoraProvider:
+def _provider(arch: Architecture, rules: Rules, *, dropout: float) -> qwix.LoraProvider:
     listed = []
-    for projection, (inputs, _) in shape.projections.items():
+    for projection, (inputs, _) in arch.projections.items():
         settings: dict[str, Any] = {"module_path": "/".join(path(projection))}
         if rules.quantize != "none":
             # int8 has one scale for each output.
             tile = nf4_block(inputs) if rules.quantize == "nf4" else None
             settings |= {"weight_qtype": rules.quantize, "tile_size": tile}
         if projection in rules.adapted:
-            listed.append(
-                qwix.LoraRule(rank=rules.rank, alpha=rules.alpha, dropout=dropout, **settings)
-            )
+            settings |= {"rank": rules.rank, "alpha": rules.alpha, "dropout": dropout}
+            listed.append(qwix.LoraRule(**settings))
         else:
             listed.append(qwix.QuantizationRule(**settings))
     return qwix.LoraProvider(listed)

@@ -18,10 +18,10 @@ class LoraLinear(nnx.Linear):
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.adapter_scale is None:
             return super().__call__(x)
-        variables = self.kernel_lora_a, self.kernel_lora_b
-        a, b = (variable[...] for variable in variables)
-        for variable in variables:
-            variable.set_value(jax.lax.stop_gradient(variable[...]))
+        params = self.kernel_lora_a, self.kernel_lora_b
+        a, b = (param[...] for param in params)
+        for param in params:
+            param.set_value(jax.lax.stop_gradient(param[...]))
         return _depending_on(super().__call__(x), x, a, b * self.adapter_scale)
 
 
@@ -37,11 +37,11 @@ def _forward(result: jax.Array, *kept: jax.Array) -> tuple[jax.Array, Any]:
 
 def _backward(kept: Any, grad_output: jax.Array) -> tuple[jax.Array | None, ...]:
     x, a, b = kept
-    rows, slopes = (wide.reshape(-1, wide.shape[-1]) for wide in (x, grad_output))
+    rows, grads = (wide.reshape(-1, wide.shape[-1]) for wide in (x, grad_output))
     # XLA would swap the operands back, to save the transposes on either side.
     hold = jax.lax.optimization_barrier
-    of_a = hold(hold((slopes @ b.T).T) @ rows).T
-    return grad_output, None, of_a, hold(hold((rows @ a).T) @ slopes)
+    grad_a = hold(hold((grads @ b.T).T) @ rows).T
+    return grad_output, None, grad_a, hold(hold((rows @ a).T) @ grads)
 
 
 _depending_on.defvjp(_forward, _backward)

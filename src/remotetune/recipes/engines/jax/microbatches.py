@@ -1,4 +1,4 @@
-"""Puts a round's bins on their lanes' devices, in a few fixed shapes, and reads the scores back."""
+"""Puts microbatches on their dp ranks' devices in a few fixed shapes, and reads logprobs back."""
 
 import functools
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ _NOTHING = Microbatch(*np.zeros((3, 1, 1), np.int32), *np.zeros((3, 0), np.int32
 
 
 class Batch(NamedTuple):
-    """Padded bins, by lane. The first `labels` of a lane's nodes, targets and runs are real."""
+    """Padded, by dp rank. The first `labels` of each rank's nodes, targets and ids are real."""
 
     tokens: Any
     positions: Any
@@ -26,43 +26,43 @@ class Batch(NamedTuple):
     labels: Any
 
 
-def feed(microbatches: MicrobatchGroup, chunk: int, mesh: Mesh) -> Batch:
-    """Every host finds the same shape, and fills only the lanes of its own devices."""
-    every = [batch or _NOTHING for batch in microbatches]
-    lines = rounded(max(len(batch.tokens) for batch in every), least=1)
+def feed(group: MicrobatchGroup, chunk: int, mesh: Mesh) -> Batch:
+    """Every host finds the same shape, and fills only the dp ranks of its own devices."""
+    every = [batch or _NOTHING for batch in group]
+    rows = rounded(max(len(batch.tokens) for batch in every), least=1)
     longest = max(batch.tokens.shape[1] for batch in every)
     length = padded_length(longest, on_cpu=jax.default_backend() == "cpu")
     # Unused label slots cost nothing, and this many keep the labels from adding shapes.
-    labels = rounded(max(len(batch.nodes) for batch in every), least=lines * length)
+    labels = rounded(max(len(batch.nodes) for batch in every), least=rows * length)
     slots = -(-labels // chunk) * chunk
 
     @functools.cache
-    def of_lane(dp_rank: int) -> Batch:
-        return _padded(every[dp_rank], lines, length, slots)
+    def of_rank(dp_rank: int) -> Batch:
+        return _padded(every[dp_rank], rows, length, slots)
 
     def placed(field: int, shape: tuple[int, ...]) -> jax.Array:
         return jax.make_array_from_callback(
             (len(every), *shape),
             sharding.by_dp_rank(mesh),
-            lambda index: of_lane(index[0].start or 0)[field][None],
+            lambda index: of_rank(index[0].start or 0)[field][None],
         )
 
-    shapes = [(lines, length)] * 3 + [(slots,)] * 3 + [()]
+    shapes = [(rows, length)] * 3 + [(slots,)] * 3 + [()]
     return Batch(*(placed(field, shape) for field, shape in enumerate(shapes)))
 
 
-def collect(microbatches: MicrobatchGroup, scores: jax.Array) -> TokenLogprobs:
-    """Of the devices that share a lane, the host of the first answers for it."""
+def collect(group: MicrobatchGroup, logps: jax.Array) -> TokenLogprobs:
+    """Of the devices that share a dp rank, the host of the first reports it."""
     return [
         (batch, np.asarray(shard.data)[0, : len(batch.nodes)])
-        for shard in scores.addressable_shards
-        if shard.replica_id == 0 and (batch := microbatches[shard.index[0].start or 0])
+        for shard in logps.addressable_shards
+        if shard.replica_id == 0 and (batch := group[shard.index[0].start or 0])
     ]
 
 
-def _padded(batch: Microbatch, lines: int, length: int, slots: int) -> Batch:
+def _padded(batch: Microbatch, rows: int, length: int, slots: int) -> Batch:
     height, width = batch.tokens.shape
-    padding = ((0, lines - height), (0, length - width))
+    padding = ((0, rows - height), (0, length - width))
     spare = (0, slots - len(batch.nodes))
     return Batch(
         np.pad(batch.tokens, padding),

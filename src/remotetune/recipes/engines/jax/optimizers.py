@@ -61,9 +61,8 @@ class Optimizer:
         for slot, state in zip(self._slots, states, strict=True):
             for ours, theirs in self._fields(slot).items():
                 array = sharding.fetch(getattr(state, ours))
-                for name, part in zip(
-                    slot.names, array if slot.is_stacked else array[None], strict=True
-                ):
+                parts = array if slot.is_stacked else array[None]
+                for name, part in zip(slot.names, parts, strict=True):
                     yield f"{name}.{theirs}", part.T if slot.is_transposed else part
 
     def restored(self, states: list[Any], optimizer_state: Mapping[str, Tensor]) -> list[Any]:
@@ -74,15 +73,11 @@ class Optimizer:
             array = np.stack(parts) if slot.is_stacked else np.asarray(parts[0])
             return sharding.place(array.astype(like.dtype), like.sharding)
 
-        return [
-            state._replace(
-                **{
-                    ours: field(slot, getattr(state, ours), theirs)
-                    for ours, theirs in self._fields(slot).items()
-                }
-            )
-            for slot, state in zip(self._slots, states, strict=True)
-        ]
+        def one(slot: Slot, state: Any) -> Any:
+            names = self._fields(slot).items()
+            return state._replace(**{x: field(slot, getattr(state, x), key) for x, key in names})
+
+        return list(map(one, self._slots, states))
 
     def _by_layer(self, slot: Slot, function: Any) -> Any:
         """Each layer's tensor is one weight to the optimizer, as it is on torch."""

@@ -1,7 +1,6 @@
 """Joins the other hosts of a job through `jax.distributed`."""
 
 import functools
-import logging
 import os
 import pickle
 from collections.abc import Callable
@@ -29,20 +28,16 @@ def start() -> None:
             "RANK and WORLD_SIZE name several processes, and JAX has no coordinator for them.\n"
             "  Call jax.distributed.initialize() first, or start one process."
         )
-    # A job sets that variable to keep proxies out of the way.
-    logging.getLogger("jax._src.distributed").addFilter(
-        lambda record: "setup: no_grpc_proxy. " not in record.getMessage()
-    )
     jax.distributed.initialize()
 
 
 def join(rank: int, size: int) -> ProcessGroup:
     """On a TPU `jax.process_index()` follows the wiring, and need not be the job's `rank`."""
     start()
-    return ProcessGroup(rank, size, _total, functools.partial(_broadcast, rank == 0))
+    return ProcessGroup(rank, size, _all_reduce, functools.partial(_broadcast, rank == 0))
 
 
-def _total(vector: Vector) -> Vector:
+def _all_reduce(vector: Vector) -> Vector:
     # Added up in the same order everywhere, so that the hosts' weights stay identical.
     def add(chunk: Any) -> Any:
         return np.asarray(multihost_utils.process_allgather(chunk)).sum(axis=0)

@@ -13,7 +13,7 @@ from remotetune.recipes.engines.jax.tunix_imports import sampler
 
 
 class _Ids:
-    """Stands in for the tokenizer, since prompts are tokens already.
+    """Takes the place of the tokenizer, since prompts are tokens already.
 
     The sampler would add a second start token. It also masks every pad token, and where that is
     the end token too, the prompt's turns would lose their ends. So pad with an id of no token.
@@ -44,14 +44,14 @@ class TokenSampler:
     def generate(
         self, trained: nnx.State, prompts: Sequence[list[int]], sampling: Sampling
     ) -> list[list[int]]:
-        shape = self._decoder.config
+        arch = self._decoder.config
         longest = rounded(max(map(len, prompts)))
         size = longest + sampling.max_new_tokens
         # Samplers hold the decoder's own variables, so they see this update.
         nnx.update(self._decoder, trained)
         key = (size, *sampling.end_tokens)
         if key not in self._samplers:
-            cache = sampler.CacheConfig(size, shape.layers, shape.kv_heads, shape.head_dim)
+            cache = sampler.CacheConfig(size, arch.layers, arch.kv_heads, arch.head_dim)
             self._samplers[key] = sampler.Sampler(self._decoder, _Ids(), cache)
         output = self._samplers[key](
             list(prompts),
@@ -60,7 +60,7 @@ class TokenSampler:
             eos_tokens=sampling.end_tokens,
             temperature=sampling.temperature,
             top_p=sampling.top_p if sampling.temperature else None,  # None selects greedy.
-            top_k=sampling.top_k and min(sampling.top_k, shape.vocabulary),
+            top_k=sampling.top_k and min(sampling.top_k, arch.vocabulary),
             seed=sampling.seed,
         )
         return [np.asarray(tokens).tolist() for tokens in output.tokens]

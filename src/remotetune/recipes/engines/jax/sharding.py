@@ -1,4 +1,4 @@
-"""Lays a decoder's arrays and a round's bins over a mesh. XLA works out the communication."""
+"""Lays a decoder's arrays and microbatches over a mesh. XLA works out the communication."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from remotetune.recipes.distributed.mesh import AXES, MeshSizes
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.models.tensors import Tensor
 
-LANES = ("dp", "fsdp")
+DP_AXES = ("dp", "fsdp")
 # These take the split outputs of the products before them.
 _SPLIT_BY_INPUT = ("o_proj", "down_proj")
 
@@ -54,12 +54,12 @@ def weight_spec(
 
 
 def by_dp_rank(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(LANES))
+    return NamedSharding(mesh, PartitionSpec(DP_AXES))
 
 
-def by_line(mesh: Mesh, x: jax.Array) -> jax.Array:
-    """Keeps each lane's lines on its own devices, so that it is the weights that travel."""
-    if mesh.size == 1 or len(x) % math.prod(mesh.shape[axis] for axis in LANES):
+def by_row(mesh: Mesh, x: jax.Array) -> jax.Array:
+    """Keeps each dp rank's rows on its own devices, so that it is the weights that move."""
+    if mesh.size == 1 or len(x) % math.prod(mesh.shape[axis] for axis in DP_AXES):
         return x
     return jax.lax.with_sharding_constraint(x, by_dp_rank(mesh))
 

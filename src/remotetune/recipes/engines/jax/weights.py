@@ -22,36 +22,34 @@ from remotetune.recipes.models.tensors import Tensor, Tensors, grown
 
 
 def load_decoder(
-    model: Model, shape: Architecture, mesh: Mesh, *, stored: str | None = None, seed: int = 0
+    model: Model, arch: Architecture, mesh: Mesh, *, stored: str | None = None, seed: int = 0
 ) -> Decoder:
-    """Quantises a matrix at a time. The weights are kept as `stored`, or else as they compute."""
-    compile_cache.keep()
+    """Quantizes a matrix at a time. The weights are kept as `stored`, or else as they compute."""
+    compile_cache.enable()
     shards = Shards(model.repository)
-    if shape.tied_head and not shape.classes and shards.has_own_head():
+    if arch.tied_head and not arch.classes and shards.has_own_head():
         raise ModelError(
             f"The config.json of {model.settings.name} ties the head to the embeddings, and its "
             "files hold another head.\n  Save it again with transformers, or pass engine='torch'."
         )
-    decoder = _structure(shape, lora.Rules(model.settings.quantize), mesh)
-    tables = state_dict_map.table_slots(shape).values()
+    decoder = _structure(arch, lora.Rules(model.settings.quantize), mesh)
+    tables = state_dict_map.table_slots(arch).values()
 
     def read(slot: state_dict_map.Slot, name: str) -> Tensor:
         if slot in tables:
-            table = shards.expect(name, (shape.stored_vocabulary, shape.width))
-            return grown(table, shape.vocabulary)
+            table = shards.expect(name, (arch.stored_vocabulary, arch.width))
+            return grown(table, arch.vocabulary)
         if name == state_dict_map.HEAD and shards.shapes.get(name) != slot.shape:
             return new_head_tensor(name, slot.shape, seed)
         return slot.inward(shards.expect(name, slot.shape))
 
     def fill(slot: state_dict_map.Slot) -> None:
         def where(size: tuple[int, ...]) -> NamedSharding:
-            return NamedSharding(mesh, sharding.weight_spec(mesh.shape, shape, slot.path, size))
+            return NamedSharding(mesh, sharding.weight_spec(mesh.shape, arch, slot.path, size))
 
         parent, attribute = slot.parent(decoder), slot.path[-1]
         is_wide = slot.is_norm or slot.names == (state_dict_map.HEAD,)
-        store = _storage(
-            getattr(parent, attribute), "float32" if is_wide else stored or shape.dtype
-        )
+        store = _storage(getattr(parent, attribute), "float32" if is_wide else stored or arch.dtype)
         parts = (store(read(slot, name)) for name in slot.names)
         if slot.is_stacked:
             placed = sharding.place_layers(parts, len(slot.names), where)
@@ -59,7 +57,7 @@ def load_decoder(
             placed = sharding.place(whole := next(parts), where(whole.shape))
         setattr(parent, attribute, jax.tree.map(nnx.Param, placed))
 
-    for slot in state_dict_map.model_slots(shape):
+    for slot in state_dict_map.model_slots(arch):
         fill(slot)
     return decoder
 
@@ -67,32 +65,28 @@ def load_decoder(
 def lora_targets(
     decoder: Decoder, labels: tuple[str, ...], new_tokens: Sequence[int]
 ) -> LoraTargets:
-    shape = decoder.config
+    arch = decoder.config
 
     def rows(tokens: Sequence[int]) -> Tensors:
-        take = jax.jit(
-            lambda table: table[np.array(tokens)], out_shardings=sharding.replicated(decoder.mesh)
-        )
-        return {
-            slot.names[0].removesuffix(".weight"): np.array(
-                take(array_at(decoder, slot)), np.float32
-            )
-            for slot in state_dict_map.table_slots(shape).values()
-        }
+        whole = sharding.replicated(decoder.mesh)
+        take = jax.jit(lambda table: table[np.array(tokens)], out_shardings=whole)
+        slots = state_dict_map.table_slots(arch).values()
+        tables = {slot.names[0].removesuffix(".weight"): array_at(decoder, slot) for slot in slots}
+        return {name: np.array(take(table), np.float32) for name, table in tables.items()}
 
     head = {state_dict_map.HEAD: np.array(decoder.score[...])} if labels else {}
-    return LoraTargets(shape.shapes, labels, head, shape.vocabulary, new_tokens, rows)
+    return LoraTargets(arch.shapes, labels, head, arch.vocabulary, new_tokens, rows)
 
 
 def with_adapter(decoder: Decoder, adapter: Adapter, dropout: float) -> Decoder:
     """Another decoder, which shares this one's weights."""
-    shape, mesh = decoder.config, decoder.mesh
-    rules = lora.rules_for(shape, decoder.rules.quantize, adapter, dropout)
-    adapted = _structure(shape, rules, mesh)
-    for slot in state_dict_map.model_slots(shape):
+    arch, mesh = decoder.config, decoder.mesh
+    rules = lora.rules_for(arch, decoder.rules.quantize, adapter, dropout)
+    adapted = _structure(arch, rules, mesh)
+    for slot in state_dict_map.model_slots(arch):
         setattr(slot.parent(adapted), slot.path[-1], getattr(slot.parent(decoder), slot.path[-1]))
     values = adapter.tensors()
-    for slot in state_dict_map.adapter_slots(shape, rules):
+    for slot in state_dict_map.adapter_slots(arch, rules):
         array = sharding.place(slot.join(values), sharding.replicated(mesh))
         setattr(slot.parent(adapted), slot.path[-1], nnx.LoRAParam(array))
     return adapted
@@ -102,8 +96,8 @@ def array_at(decoder: Decoder, slot: state_dict_map.Slot) -> jax.Array:
     return getattr(slot.parent(decoder), slot.path[-1]).get_value()
 
 
-def _structure(shape: Architecture, rules: lora.Rules, mesh: Mesh) -> Decoder:
-    decoder: Decoder = nnx.eval_shape(lambda: Decoder(shape, rules, nnx.Rngs(0)))
+def _structure(arch: Architecture, rules: lora.Rules, mesh: Mesh) -> Decoder:
+    decoder: Decoder = nnx.eval_shape(lambda: Decoder(arch, rules, nnx.Rngs(0)))
     decoder.mesh = mesh
     return decoder
 
@@ -115,7 +109,7 @@ def _storage(abstract: Any, dtype: str) -> Callable[[Any], Any]:
     how = abstract.how
 
     @jax.jit
-    def quantise(matrix: jax.Array) -> qwix.QArray:
+    def quantize(matrix: jax.Array) -> qwix.QArray:
         return qwix.quantize(
             matrix.astype(jnp.float32),
             how.qtype,
@@ -124,4 +118,4 @@ def _storage(abstract: Any, dtype: str) -> Callable[[Any], Any]:
             scale_dtype=dtype,
         )
 
-    return lambda matrix: abstract.replace(array=jax.device_get(quantise(matrix)))
+    return lambda matrix: abstract.replace(array=jax.device_get(quantize(matrix)))

@@ -91,47 +91,42 @@ class _InBlocks(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any,
-        blocks: list[_Block],
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        scale: float,
+        ctx: Any, blocks: list[_Block], queries: Tensor, keys: Tensor, values: Tensor, scale: float
     ) -> Tensor:
         mixed = queries.new_empty(queries.transpose(1, 2).shape)
         with torch.autocast("cpu", enabled=False):
             for block in blocks:
-                _, _, seen, weights = _weigh(block, queries, keys, values, scale)
-                _put(mixed.transpose(1, 2), block, weights @ seen)
-        context.save_for_backward(queries, keys, values)
-        context.blocks, context.scale = blocks, scale
+                _, _, v, weights = _weigh(block, queries, keys, values, scale)
+                _put(mixed.transpose(1, 2), block, weights @ v)
+        ctx.save_for_backward(queries, keys, values)
+        ctx.blocks, ctx.scale = blocks, scale
         return mixed
 
     @staticmethod
-    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        queries, keys, values = context.saved_tensors
-        of_queries = torch.empty_like(queries)
-        of_keys, of_values = torch.zeros(2, *keys.shape)
-        for block in context.blocks:
-            asked, offered, seen, weights = _weigh(block, queries, keys, values, context.scale)
-            of_mixed = _take(grad_output.transpose(1, 2), block, len(seen))
-            of_values[0].index_add_(1, block.keys, weights.mT @ of_mixed)
-            of_scores = (of_mixed @ seen.mT).mul_(weights)
-            of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
-            of_keys[0].index_add_(1, block.keys, of_scores.mT @ asked)
-            _put(of_queries, block, (of_scores @ offered).mul_(context.scale))
-        return None, of_queries, of_keys, of_values, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values = ctx.saved_tensors
+        grad_q = torch.empty_like(queries)
+        grad_k, grad_v = torch.zeros(2, *keys.shape)
+        for block in ctx.blocks:
+            q, k, v, weights = _weigh(block, queries, keys, values, ctx.scale)
+            grad_mixed = _take(grad_output.transpose(1, 2), block, len(v))
+            grad_v[0].index_add_(1, block.keys, weights.mT @ grad_mixed)
+            grad_scores = (grad_mixed @ v.mT).mul_(weights)
+            grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
+            grad_k[0].index_add_(1, block.keys, grad_scores.mT @ q)
+            _put(grad_q, block, (grad_scores @ k).mul_(ctx.scale))
+        return None, grad_q, grad_k, grad_v, None
 
 
 def _weigh(
     block: _Block, queries: Tensor, keys: Tensor, values: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The block's scaled queries, keys and values in float32, by group, and its weights."""
-    offered, seen = (x[0].index_select(1, block.keys).float() for x in (keys, values))
-    asked = _take(queries, block, len(seen)) * scale
-    scores = asked @ offered.mT
+    k, v = (x[0].index_select(1, block.keys).float() for x in (keys, values))
+    q = _take(queries, block, len(v)) * scale
+    scores = q @ k.mT
     scores.view(-1, *block.mask.shape).add_(block.mask)
-    return asked, offered, seen, scores.softmax(-1)
+    return q, k, v, scores.softmax(-1)
 
 
 def _take(by_head: Tensor, block: _Block, groups: int) -> Tensor:

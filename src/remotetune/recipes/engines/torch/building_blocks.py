@@ -64,6 +64,4 @@ def save_adapter(network: Any, model: Model, folder: Path) -> None:
 def memory_usage() -> list[DeviceMemory]:
     if not torch.cuda.is_available():
         return [devices.memory(torch.device("cpu"))]
-    return [
-        devices.memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count())
-    ]
+    return [devices.memory(torch.device("cuda", n)) for n in range(torch.cuda.device_count())]

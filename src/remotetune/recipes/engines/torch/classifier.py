@@ -1,4 +1,4 @@
-"""The log-probabilities of a bin's classes, from a transformers classifier."""
+"""The log-probabilities of a microbatch's classes, from a transformers classifier."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A process's place in the mesh."""
+"""A process's coordinates in the mesh."""
 
 import math
 from collections.abc import Iterable
@@ -26,24 +26,24 @@ class RankMesh:
     def size(self, axis: str) -> int:
         return int(getattr(self.sizes, axis))
 
-    def place(self, axis: str) -> int:
+    def coordinate(self, axis: str) -> int:
         return int(self.mesh.get_local_rank(axis)) if self.mesh else 0
 
     @property
     def dp_rank(self) -> int:
-        return self.place("dp") * self.sizes.fsdp + self.place("fsdp")
+        return self.coordinate("dp") * self.sizes.fsdp + self.coordinate("fsdp")
 
     @property
     def reports_dp_rank(self) -> bool:
-        return self.place("tp") == 0 and self.place("pp") == self.sizes.pp - 1
+        return self.coordinate("tp") == 0 and self.coordinate("pp") == self.sizes.pp - 1
 
     def is_first(self, axes: Iterable[str]) -> bool:
-        return not any(map(self.place, axes))
+        return not any(map(self.coordinate, axes))
 
-    def rank_at(self, axis: str, place: int) -> int:
+    def rank_at(self, axis: str, coordinate: int) -> int:
         """Of the process that differs from this one only along `axis`."""
         stride = math.prod(map(self.size, AXES[AXES.index(axis) + 1 :]))
-        return int(distributed.get_rank()) + (place - self.place(axis)) * stride
+        return int(distributed.get_rank()) + (coordinate - self.coordinate(axis)) * stride
 
     def largest(self, count: int) -> int:
         if not self.mesh:

@@ -44,15 +44,13 @@ def find(name: str) -> torch.device:
             f"torch cannot use the device {name!r} here: {first_line(error)}\n"
             "  Install that device's build of torch or its plug-in, or leave device out."
         ) from None
-    if device.index is not None and hasattr(
-        backend := torch.get_device_module(device), "set_device"
-    ):
-        backend.set_device(device)
+    if device.index is not None and hasattr(torch.get_device_module(device), "set_device"):
+        torch.get_device_module(device).set_device(device)
     return device
 
 
 def count(name: str) -> int:
-    """How many devices the name stands for on this host."""
+    """How many devices the name covers on this host."""
     if name in ("auto", "cuda") and torch.cuda.is_available():
         return int(torch.cuda.device_count())
     return int(os.environ.get(SIMULATED_DEVICES, "1")) if name in ("auto", "cpu") else 1

@@ -15,21 +15,15 @@ from remotetune.recipes.data.packing import Microbatch, pack
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
+from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs
 from remotetune.recipes.engines.dimensions import dimensions_of
-from remotetune.recipes.engines.torch import (
-    attention,
-    devices,
-    fused,
-    loading,
-    lora,
-    probe,
-    process_group,
-    token_rows,
-)
+from remotetune.recipes.engines.torch import attention, devices, fused, loading, lora, token_rows
 from remotetune.recipes.engines.torch.classifier import ClassHead
 from remotetune.recipes.engines.torch.device_mesh import RankMesh
 from remotetune.recipes.engines.torch.logprobs import TokenHead
 from remotetune.recipes.engines.torch.parallel_model import ParallelModel
+from remotetune.recipes.engines.torch.probe import head_matches, packing_matches
+from remotetune.recipes.engines.torch.process_group import broadcast_logits
 from remotetune.recipes.engines.torch.trainable_params import gathered
 from remotetune.recipes.messages.library_logs import without_loading_bars
 from remotetune.recipes.messages.notices import notice
@@ -80,9 +74,8 @@ class TorchEngine:
         self.lora_targets = lora.lora_targets(network, setup.labels, model.new_tokens)
         self.initial = setup.make_adapter(self.lora_targets)
         # A new adapter adds zero until its first step, as it does while DPO's reference is scored.
-        self._is_blank = bool(
-            self.initial and not any(b.any() for _, b in self.initial.weights.values())
-        )
+        pairs = self.initial.weights.values() if self.initial else ()
+        self._is_blank = bool(self.initial) and not any(b.any() for _, b in pairs)
         trained = self._mark_trained()
         if config.train.gradient_checkpointing:
             _enable_checkpointing(network)
@@ -114,41 +107,39 @@ class TorchEngine:
         if isinstance(self._head, ClassHead) and not self._head.is_decoder:
             return False
         arguments = self.network, self._head, micro_batch_tokens, longest_row, self._tolerance
-        return self._run(probe.packing_matches, *arguments)
+        return self._run(packing_matches, *arguments)
 
-    def forward(self, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
-        return self._scored(self._head.logprobs, rounds)
+    def forward(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
+        return self._forward(self._head.logprobs, groups)
 
-    def classify(self, rounds: Sequence[base.MicrobatchGroup]) -> base.TokenLogprobs:
+    def classify(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         assert isinstance(self._head, ClassHead)
-        return self._scored(self._head.classes, rounds)
+        return self._forward(self._head.classes, groups)
 
     def seed_dropout(self, seed: int) -> None:
         # The processes that split a product share its input, and have to drop the same of it.
-        torch.manual_seed(
-            seed + self._rank_mesh.dp_rank * self.mesh.pp + self._rank_mesh.place("pp")
-        )
+        ranks = self._rank_mesh
+        torch.manual_seed(seed + ranks.dp_rank * self.mesh.pp + ranks.coordinate("pp"))
 
     def forward_backward(
-        self, rounds: Sequence[base.MicrobatchGroup], loss: base.Loss
-    ) -> Callable[[], base.TokenLogprobs]:
-        scored = []
+        self, groups: Sequence[MicrobatchGroup], loss: Loss
+    ) -> Callable[[], TokenLogprobs]:
+        pending = []
 
         def value(batch: Microbatch) -> torch.Tensor:
             with self._mode(training=True):
-                scores = self._head.logprobs(batch).float()
-            scored.append((batch, devices.fetch(scores.detach())))
+                logps = self._head.logprobs(batch).float()
+            pending.append((batch, devices.fetch(logps.detach())))
             part = loss.within([] if batch is _FILLER else [batch])
-            loss_inputs, runs = (
-                devices.send(x, self._device) for x in (part.loss_inputs, batch.sequence_ids)
-            )
-            sums = scores.new_zeros(len(loss_inputs)).index_add(0, runs, scores)
-            result: torch.Tensor = loss.formula(torch, sums, loss_inputs)
+            loss_inputs = devices.send(part.loss_inputs, self._device)
+            ids = devices.send(batch.sequence_ids, self._device)
+            sequence_logprobs = logps.new_zeros(len(loss_inputs)).index_add(0, ids, logps)
+            result: torch.Tensor = loss.formula(torch, sequence_logprobs, loss_inputs)
             return result
 
         with self._repeatable(), torch.enable_grad():
-            self._parallel.train(self._own(rounds), value)
-        return lambda: self._answer(scored)
+            self._parallel.train(self._own(groups), value)
+        return lambda: self._collect(pending)
 
     def gradient_norm(self) -> float:
         return self._parallel.trained.gradient_norm()
@@ -166,9 +157,9 @@ class TorchEngine:
     def optimizer_state(self) -> Tensors:
         return self._parallel.trained.optimizer_state()
 
-    def restore(self, trained: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
+    def restore(self, trained: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
         self._is_blank = False
-        self._parallel.trained.restore(trained, optimizer_state)
+        self._parallel.trained.restore(trained, state)
 
     def save_model(self, folder: Path) -> None:
         network, whole = self.network, None
@@ -213,7 +204,7 @@ class TorchEngine:
             input_ids=torch.tensor(ids, device=self._device),
             attention_mask=torch.tensor(mask, device=self._device),
             generation_config=config,
-            logits_processor=[process_group.as_the_first_has] if self.mesh.splits_weights else None,
+            logits_processor=[broadcast_logits] if self.mesh.splits_weights else None,
             synced_gpus=False,
         )
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
@@ -244,31 +235,27 @@ class TorchEngine:
         return lora.paths(network, trained)
 
     def _token_head(self) -> TokenHead:
-        scorer = TokenHead(self.network, base.head_chunk(on_cpu=self.device.is_cpu))
-        matches = scorer.chunked and self._run(probe.head_matches, self.network, scorer)
-        scorer.chunked = self._setup.process_group.broadcast(matches)
-        if not scorer.chunked:
+        head = TokenHead(self.network, base.head_chunk(on_cpu=self.device.is_cpu))
+        matches = head.chunked and self._run(head_matches, self.network, head)
+        head.chunked = self._setup.process_group.broadcast(matches)
+        if not head.chunked:
             notice("This model's head cannot be applied in chunks, so its logits take more memory.")
-        return scorer
+        return head
 
-    def _own(self, rounds: Sequence[base.MicrobatchGroup]) -> list[Microbatch]:
-        """Under FSDP a lane with no rows still has to lend its shards."""
+    def _own(self, groups: Sequence[MicrobatchGroup]) -> list[Microbatch]:
+        """Under FSDP a dp rank with no rows still has to take part in gathering the weights."""
         filler = _FILLER if self.mesh.fsdp > 1 else None
-        return [
-            batch
-            for microbatches in rounds
-            if (batch := microbatches[self._rank_mesh.dp_rank] or filler)
-        ]
+        return [batch for group in groups if (batch := group[self._rank_mesh.dp_rank] or filler)]
 
-    def _scored(
-        self, score: Callable[[Microbatch], Any], rounds: Sequence[base.MicrobatchGroup]
-    ) -> base.TokenLogprobs:
+    def _forward(
+        self, compute: Callable[[Microbatch], Any], groups: Sequence[MicrobatchGroup]
+    ) -> TokenLogprobs:
         with fused.without_adapters(self.network) if self._is_blank else contextlib.nullcontext():
-            started = [(x, devices.fetch(self._run(score, x).float())) for x in self._own(rounds)]
-        return self._answer(started)
+            started = [(x, devices.fetch(self._run(compute, x).float())) for x in self._own(groups)]
+        return self._collect(started)
 
-    def _answer(self, scored: list[tuple[Microbatch, Callable[[], Any]]]) -> base.TokenLogprobs:
-        own = scored if self._rank_mesh.reports_dp_rank else []
+    def _collect(self, pending: list[tuple[Microbatch, Callable[[], Any]]]) -> TokenLogprobs:
+        own = pending if self._rank_mesh.reports_dp_rank else []
         return [(batch, wait()) for batch, wait in own if batch is not _FILLER]
 
     def _run(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -280,18 +267,16 @@ class TorchEngine:
         # Not undone on the way out: a checkpointed layer runs again in the backward pass.
         for module in self._trained:
             module.training = training
-        with contextlib.ExitStack() as stack:
-            if self.dtype != "float32":
-                stack.enter_context(torch.autocast(self._device.type, getattr(torch, self.dtype)))
-            with torch.set_grad_enabled(training), self._repeatable():
-                yield
+        autocast = contextlib.nullcontext()
+        if self.dtype != "float32":
+            autocast = torch.autocast(self._device.type, getattr(torch, self.dtype))
+        with autocast, torch.set_grad_enabled(training), self._repeatable():
+            yield
 
     @contextlib.contextmanager
     def _repeatable(self) -> Iterator[None]:
-        is_ours = (
-            self._setup.config.train.deterministic
-            and not torch.are_deterministic_algorithms_enabled()
-        )
+        is_wanted = self._setup.config.train.deterministic
+        is_ours = is_wanted and not torch.are_deterministic_algorithms_enabled()
         if is_ours:
             torch.use_deterministic_algorithms(True)
         try:

@@ -17,7 +17,7 @@ from remotetune.recipes.engines import kernel_check
 from remotetune.recipes.engines.torch.devices import send
 
 BLOCK = 128
-# A shorter bin has next to no block to skip.
+# A shorter microbatch has next to no block to skip.
 _SHORTEST = 2 * BLOCK + 1
 
 # How many the queries have, how many the keys, and their width.
@@ -25,7 +25,7 @@ _Heads = tuple[int, int, int]
 
 
 def over(batch: Microbatch, window: int | None, device: torch.device) -> Callable[..., Any] | None:
-    """Attention for this bin. It returns None for heads that the kernel cannot take."""
+    """Attention for this microbatch. It returns None for heads that the kernel cannot take."""
     if batch.tokens.shape[1] < _SHORTEST:
         return None
     mask = block_mask(batch, window, device)
@@ -39,7 +39,7 @@ def over(batch: Microbatch, window: int | None, device: torch.device) -> Callabl
 
 
 def block_mask(batch: Microbatch, window: int | None, device: torch.device) -> BlockMask:
-    """For the bin padded to whole blocks, where padding sees itself alone."""
+    """For the microbatch padded to whole blocks, where padding sees itself alone."""
     spare = -batch.tokens.shape[1] % BLOCK
     places = np.pad(batch.positions[0], (0, spare))
     ends = np.maximum(np.pad(batch.subtree_end[0], (0, spare)), np.arange(1, len(places) + 1))
@@ -48,7 +48,7 @@ def block_mask(batch: Microbatch, window: int | None, device: torch.device) -> B
     some, every = blocks(places, ends, firsts, BLOCK)
     positions, subtree_end, first = (send(x, device) for x in (places, ends, firsts))
 
-    def sees(line: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < subtree_end[key]) & (first[query] <= positions[key])
 
     def listed(chosen: Any) -> list[Tensor]:

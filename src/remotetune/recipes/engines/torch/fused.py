@@ -1,7 +1,7 @@
 """Gives a model's frozen modules a forward and backward pass that keep less and copy less.
 
 The modules and their parameters stay where transformers and PEFT put them. Those that are not
-known here, or are quantised, trained or split, run as they came.
+known here, or are quantized, trained or split, run as they came.
 """
 
 import contextlib
@@ -127,7 +127,7 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         x: Tensor,
         gate: Tensor | None,
         a: Tensor | None,
@@ -145,31 +145,31 @@ class _Projection(torch.autograd.Function):
             narrow = rows @ a.T
             result.addmm_(narrow, b.T, alpha=scale)
         kept = x if activation or a is not None else None
-        context.save_for_backward(kept, gate, a, b, weight, narrow)
-        context.scale, context.activation = scale, activation
+        ctx.save_for_backward(kept, gate, a, b, weight, narrow)
+        ctx.scale, ctx.activation = scale, activation
         # A view would make torch refuse a model that changes its output in place.
         return result.view(*x.shape[:-1], len(weight)).detach()
 
     @staticmethod
-    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, a, b, weight, narrow = context.saved_tensors
-        activation, shape = context.activation, (*grad_output.shape[:-1], weight.shape[1])
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, a, b, weight, narrow = ctx.saved_tensors
+        activation, shape = ctx.activation, (*grad_output.shape[:-1], weight.shape[1])
         grad_output = grad_output.reshape(-1, grad_output.shape[-1])
         opened = activation.value(gate) if activation else None
-        grad_x = times(grad_output, weight) if any(context.needs_input_grad[:2]) else None
-        of_gate = of_a = of_b = None
+        grad_x = times(grad_output, weight) if any(ctx.needs_input_grad[:2]) else None
+        grad_gate = grad_a = grad_b = None
         if a is not None:
-            of_narrow = (grad_output @ b).mul_(context.scale)
-            of_a = ((opened * x if activation else x).reshape(-1, shape[-1]).T @ of_narrow).T
-            of_b = (grad_output.T @ narrow).mul_(context.scale)
+            grad_narrow = (grad_output @ b).mul_(ctx.scale)
+            grad_a = ((opened * x if activation else x).reshape(-1, shape[-1]).T @ grad_narrow).T
+            grad_b = (grad_output.T @ narrow).mul_(ctx.scale)
             if grad_x is not None:
-                grad_x.addmm_(of_narrow, a)
+                grad_x.addmm_(grad_narrow, a)
         if grad_x is not None:
             grad_x = grad_x.view(shape)
             if opened is not None:
                 opened.mul_(grad_x)
-                grad_x, of_gate = opened, activation.gradient(grad_x.mul_(x), gate)
-        return grad_x, of_gate, of_a, of_b, None, None, None, None
+                grad_x, grad_gate = opened, activation.gradient(grad_x.mul_(x), gate)
+        return grad_x, grad_gate, grad_a, grad_b, None, None, None, None
 
 
 class _Norm(torch.autograd.Function):
@@ -179,25 +179,19 @@ class _Norm(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        context: Any, x: Tensor, weight: Tensor, epsilon: float, is_reversible: bool
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, is_reversible: bool) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         factor = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
         result = (x * factor).mul_(weight).to(x.dtype)
-        context.save_for_backward(result if is_reversible else x, weight, factor)
-        context.is_reversible = is_reversible
+        ctx.save_for_backward(result if is_reversible else x, weight, factor)
+        ctx.is_reversible = is_reversible
         return result
 
     @staticmethod
-    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        kept, weight, factor = context.saved_tensors
-        unit = kept / weight if context.is_reversible else kept * factor
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        kept, weight, factor = ctx.saved_tensors
+        unit = kept / weight if ctx.is_reversible else kept * factor
         weighted = grad_output * weight
         along = (weighted * unit).mean(-1, keepdim=True)
-        return (
-            weighted.addcmul_(unit, along, value=-1).mul_(factor).to(kept.dtype),
-            None,
-            None,
-            None,
-        )
+        grad_x = weighted.addcmul_(unit, along, value=-1).mul_(factor).to(kept.dtype)
+        return grad_x, None, None, None

@@ -1,8 +1,7 @@
-"""Loads a transformers model: quantised if asked, with room for new tokens, or with a new head."""
+"""Loads a transformers model: quantized if asked, with room for new tokens, or with a new head."""
 
-import contextlib
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -27,9 +26,8 @@ def load_model(
     for_fsdp: bool = False,
 ) -> Any:
     """With `labels` it is a classifier, and `seed` draws what the files lack of its head."""
-    for name in ("autograd._functions", "backends.cpu.ops"):
-        logging.getLogger(f"bitsandbytes.{name}").addFilter(_is_news)
-    arguments = _quantisation(model.settings.quantize, dtype, bool(labels), for_fsdp)
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_cast_warning)
+    arguments = _quantization_arguments(model.settings.quantize, dtype, bool(labels), for_fsdp)
     arguments |= {"dtype": dtype, "device_map": {"": device}, "output_loading_info": True}
     if getattr(model.load_config().get_text_config(), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"  # sdpa silently ignores the cap.
@@ -37,7 +35,7 @@ def load_model(
     if labels:
         loader = transformers.AutoModelForSequenceClassification
         arguments |= head_settings(labels) | {"ignore_mismatched_sizes": True}
-    with without_loading_bars(), _without_load_report():
+    with without_loading_bars():
         network, report = model.load_with(loader, "weights", **arguments)
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     head = head_parameters(network) if labels else {}
@@ -63,15 +61,12 @@ def load_model(
 def head_parameters(classifier: Any) -> dict[str, torch.Tensor]:
     """What lies outside the backbone, and BERT's pooler, which many checkpoints lack."""
     backbone = set(classifier.base_model.parameters())
-    return {
-        name: parameter
-        for name, parameter in classifier.named_parameters()
-        if parameter not in backbone or ".pooler." in name
-    }
+    named = classifier.named_parameters()
+    return {name: p for name, p in named if p not in backbone or ".pooler." in name}
 
 
 def weight_bytes(network: Any, without: Collection[torch.Tensor] = ()) -> int:
-    """What this process holds. transformers' own figure leaves out quantised weights' scales."""
+    """What this process holds. transformers' own figure leaves out quantized weights' scales."""
     tensors = {*network.parameters(), *network.buffers()}.difference(without)
     total = sum(local(tensor).nbytes for tensor in tensors)
     for parameter in network.parameters():
@@ -88,41 +83,23 @@ def without_weights(model: Model) -> Any:
         return loader.from_config(model.load_config(), trust_remote_code=trusts)
 
 
-def _quantisation(
+def _quantization_arguments(
     kind: str, dtype: torch.dtype, classifies: bool, for_fsdp: bool
 ) -> dict[str, Any]:
     if kind == "none":
         return {}
+    how: dict[str, Any] = {"load_in_8bit": True}
     if kind == "nf4":
         how = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         if for_fsdp:  # It takes only floats, so the packed bytes pose as those.
             how["bnb_4bit_quant_storage"] = dtype
-    else:
-        how = {"load_in_8bit": True}
-    spared = HEAD_MODULES if classifies else None
-    return {
-        "quantization_config": transformers.BitsAndBytesConfig(llm_int8_skip_modules=spared, **how)
-    }
+    how["llm_int8_skip_modules"] = HEAD_MODULES if classifies else None
+    return {"quantization_config": transformers.BitsAndBytesConfig(**how)}
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """bitsandbytes says the first at every int8 product, and the second of a kernel not used."""
-    return not any(text in record.getMessage() for text in ("inputs will be cast", "CPU gemm_4bit"))
-
-
-@contextlib.contextmanager
-def _without_load_report() -> Iterator[None]:
-    """It lists a new head as missing. What matters in it is checked here, and refused."""
-
-    def is_other(record: logging.LogRecord) -> bool:
-        return "LOAD REPORT" not in record.getMessage()
-
-    logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(is_other)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_other)
+def _is_not_cast_warning(record: logging.LogRecord) -> bool:
+    """bitsandbytes logs it at every int8 product, which would flood a user's own training loop."""
+    return "inputs will be cast" not in record.getMessage()
 
 
 def _make_room(network: Any, embeddings: int) -> None:

@@ -1,4 +1,4 @@
-"""The log-probabilities of a bin's labels from any causal model, with the head in chunks."""
+"""The logprobs of a microbatch's labels from any causal model, with the head in chunks."""
 
 from typing import Any
 
@@ -28,22 +28,22 @@ class TokenHead:
         nodes, targets = self._tensor(batch.nodes), self._tensor(batch.targets)
         if not self.chunked:
             logits = self._network(**self._inputs(batch)).logits
-            return _scores(logits.flatten(0, 1)[nodes], targets)
+            return _logprobs(logits.flatten(0, 1)[nodes], targets)
         hidden = self.hidden(batch).flatten(0, 1)[nodes]
         if hidden.requires_grad and any(p.requires_grad for p in self._head.parameters()):
             # A head that is trained needs its logits again in the backward pass.
             parts = zip(hidden.split(self._chunk), targets.split(self._chunk), strict=True)
             return torch.cat(
-                [checkpoint(self._chunk_scores, *part, use_reentrant=False) for part in parts]
+                [checkpoint(self._chunk_logprobs, *part, use_reentrant=False) for part in parts]
             )
         chunks = zip(hidden.detach().split(self._chunk), targets.split(self._chunk), strict=True)
         if not hidden.requires_grad:
             return torch.cat([_in_place(self.logits(x), wanted)[0] for x, wanted in chunks])
         # A label depends on one hidden state alone, so its gradient is a vector. Taking that while
         # the chunk's logits exist means that they are neither kept nor computed twice.
-        scores, slopes = zip(*(self._with_slopes(*part) for part in chunks), strict=True)
+        logps, grads = zip(*(self._with_grads(*part) for part in chunks), strict=True)
         # Adds zero, with the right gradient.
-        return torch.cat(scores) + ((hidden - hidden.detach()) * torch.cat(slopes)).sum(1)
+        return torch.cat(logps) + ((hidden - hidden.detach()) * torch.cat(grads)).sum(1)
 
     def signature(self, batch: Microbatch) -> torch.Tensor:
         """Something for each label that shows what its node has seen."""
@@ -72,27 +72,24 @@ class TokenHead:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
-    def _chunk_scores(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return _scores(self.logits(hidden), targets)
+    def _chunk_logprobs(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return _logprobs(self.logits(hidden), targets)
 
-    def _with_slopes(
+    def _with_grads(
         self, hidden: torch.Tensor, targets: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         logits = self.logits(hidden.requires_grad_())
-        scores, every, total = _in_place(logits, targets)
-        errors = every.div_(total).scatter_(1, targets[:, None], scores[:, None].expm1())
-        return scores, -torch.autograd.grad(logits, hidden, errors.to(logits.dtype))[0]
+        logps, every, total = _in_place(logits, targets)
+        errors = every.div_(total).scatter_(1, targets[:, None], logps[:, None].expm1())
+        return logps, -torch.autograd.grad(logits, hidden, errors.to(logits.dtype))[0]
 
     def _inputs(self, batch: Microbatch) -> dict[str, Any]:
         inputs = {"input_ids": self._tensor(batch.tokens), "use_cache": False}
         if batch.lengths is not None:
-            return inputs | {
-                "attention_mask": self._tensor(batch.positions < batch.lengths[:, None])
-            }
-        return inputs | {
-            "position_ids": self._tensor(batch.positions),
-            "attention_mask": self._tree_mask(batch),
-        }
+            is_token = batch.positions < batch.lengths[:, None]
+            return inputs | {"attention_mask": self._tensor(is_token)}
+        positions = self._tensor(batch.positions)
+        return inputs | {"position_ids": positions, "attention_mask": self._tree_mask(batch)}
 
     def _tree_mask(self, batch: Microbatch) -> Any:
         def mask(window: int | None) -> torch.Tensor:
@@ -111,7 +108,7 @@ class TokenHead:
 
 
 def _in_place(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The scores, the exponentials and their sums. autograd would copy the logits three times.
+    """The logprobs, the exponentials and their sums. autograd would copy the logits three times.
 
     Training and scoring have to round alike, or DPO's first margins would not be zero.
     """
@@ -121,5 +118,5 @@ def _in_place(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor
     return (wanted - total.log())[:, 0], every, total
 
 
-def _scores(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _logprobs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return -torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")

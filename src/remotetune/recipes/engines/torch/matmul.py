@@ -23,7 +23,7 @@ def _prefers_onednn() -> bool:
     described = Path("/proc/cpuinfo")
     if not (described.exists() and "AuthenticAMD" in described.read_text()):
         return False
-    # Two caches keep code for each shape, about 5 MiB for each length of bin, and 1,024 entries.
+    # Two caches keep code for each shape, about 5 MiB for each length, and 1,024 entries.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "32")
     return bool(torch.backends.mkldnn.is_available())

@@ -29,7 +29,7 @@ class ParallelModel:
         """`trained` gives each trained parameter's path, since splitting replaces parameters.
 
         Nothing else may refer to those, or the device would go on holding them whole. An adapter
-        is small, so FSDP leaves it whole and it travels once a step.
+        is small, so FSDP leaves it whole and its gradient is sent once a step.
         """
         sizes = rank_mesh.sizes
         self._rank_mesh = rank_mesh
@@ -62,7 +62,7 @@ class ParallelModel:
     def train(
         self, microbatches: Sequence[Microbatch], loss: Callable[[Microbatch], torch.Tensor]
     ) -> None:
-        """Add up the gradient of each bin's loss."""
+        """Add up the gradient of each microbatch's loss."""
         if self._pipeline:
             self._pipeline.train(microbatches, self._root, loss)
             return

@@ -1,6 +1,6 @@
-"""Gives each process a run of a decoder's layers, and passes the hidden states between them.
+"""Gives each process a stage of a decoder's layers, and passes the hidden states between them.
 
-`torch.distributed.pipelining` fixes the shapes at the first step, and every bin has its own.
+`torch.distributed.pipelining` fixes the shapes at the first step, and every microbatch has its own.
 """
 
 import functools
@@ -32,15 +32,14 @@ class Pipeline:
 
     def __init__(self, network: Any, rank_mesh: RankMesh) -> None:
         self._rank_mesh = rank_mesh
-        self._stage, self._stages = rank_mesh.place("pp"), rank_mesh.sizes.pp
+        self._stage, self._stages = rank_mesh.coordinate("pp"), rank_mesh.sizes.pp
         self._width = network.config.get_text_config().hidden_size
         self._dtype = input_table(network).dtype
         self._is_training = False
         self._received: torch.Tensor | None = None
-        # NCCL wants a group's first operation to be one that all its members join.
-        distributed.all_reduce(
-            torch.zeros(1, device=rank_mesh.device), group=rank_mesh.mesh.get_group("pp")
-        )
+        self._group = rank_mesh.mesh.get_group("pp")
+        # NCCL wants a group's first operation to be one that all its ranks join.
+        distributed.all_reduce(torch.zeros(1, device=rank_mesh.device), group=self._group)
         self.layers = layers = network.get_decoder().layers
         owners = [number * self._stages // len(layers) for number in range(len(layers))]
         for number, (layer, owner) in enumerate(zip(layers, owners, strict=True)):
@@ -48,9 +47,9 @@ class Pipeline:
                 for name, _ in list(layer.named_children()):
                     delattr(layer, name)
                 layer.gradient_checkpointing = False
-                layer.forward = functools.partial(self._stand_in, number, owner)
+                layer.forward = functools.partial(self._stub, number, owner)
             if owner not in owners[number + 1 :]:
-                layer.register_forward_hook(functools.partial(self._announce, owner))
+                layer.register_forward_hook(functools.partial(self._broadcast, owner))
 
     def train(
         self,
@@ -58,7 +57,7 @@ class Pipeline:
         forward: Callable[[Callable[[], Any]], Any],
         loss: Callable[[Microbatch], torch.Tensor],
     ) -> None:
-        """Each stage starts a bin for each stage after it, then alternates forward and backward.
+        """Each stage starts a microbatch for each later one, then alternates forward and backward.
 
         `loss` runs the model, within `forward`. Only the last stage gets as far as the loss.
         """
@@ -86,38 +85,35 @@ class Pipeline:
         self._is_training = True
         try:
             for batch in microbatches[:ahead]:
-                self._swap(1, start(batch, self._swap(-1, None, batch)), None)
+                self._send_recv(1, start(batch, self._send_recv(-1, None, batch)), None)
             grad_output = None
             for batch, oldest in zip(microbatches[ahead:], microbatches, strict=False):
-                output = start(batch, self._swap(-1, grad_output, batch))
-                grad_output = finish(self._swap(1, output, oldest))
-            self._swap(-1, grad_output, None)
+                output = start(batch, self._send_recv(-1, grad_output, batch))
+                grad_output = finish(self._send_recv(1, output, oldest))
+            self._send_recv(-1, grad_output, None)
             for oldest in microbatches[len(microbatches) - ahead :]:
-                self._swap(-1, finish(self._swap(1, None, oldest)), None)
+                self._send_recv(-1, finish(self._send_recv(1, None, oldest)), None)
         finally:
             self._is_training, self._received = False, None
 
-    def _swap(self, side: int, sent: torch.Tensor | None, wanted: Microbatch | None) -> Any:
+    def _send_recv(self, side: int, sent: torch.Tensor | None, wanted: Microbatch | None) -> Any:
         """Send to a neighbour and receive from it at once, as either alone could wait for ever."""
         if not 0 <= self._stage + side < self._stages:
             return None
-        peer, group = (
-            self._rank_mesh.rank_at("pp", self._stage + side),
-            self._rank_mesh.mesh.get_group("pp"),
-        )
+        peer = self._rank_mesh.rank_at("pp", self._stage + side)
         operations, received = [], None
         if sent is not None:
             sent = sent.detach().to(self._dtype).contiguous()
-            operations.append(distributed.P2POp(distributed.isend, sent, peer, group))
+            operations.append(distributed.P2POp(distributed.isend, sent, peer, self._group))
         if wanted:
             shape = (*wanted.tokens.shape, self._width)
             received = torch.empty(shape, dtype=self._dtype, device=self._rank_mesh.device)
-            operations.append(distributed.P2POp(distributed.irecv, received, peer, group))
+            operations.append(distributed.P2POp(distributed.irecv, received, peer, self._group))
         for work in distributed.batch_isend_irecv(operations) if operations else ():
             work.wait()
         return received
 
-    def _stand_in(
+    def _stub(
         self, number: int, owner: int, hidden: torch.Tensor, *_: Any, **arguments: Any
     ) -> torch.Tensor | None:
         if self._is_training and owner > self._stage:
@@ -128,9 +124,9 @@ class Pipeline:
             cache.update(nothing, nothing, number)
         return self._received if self._is_training else hidden
 
-    def _announce(self, owner: int, layer: Any, _: Any, hidden: torch.Tensor) -> torch.Tensor:
+    def _broadcast(self, owner: int, layer: Any, _: Any, hidden: torch.Tensor) -> torch.Tensor:
         if not self._is_training:
             hidden = hidden.to(self._dtype).contiguous()
             source = self._rank_mesh.rank_at("pp", owner)
-            distributed.broadcast(hidden, source, self._rank_mesh.mesh.get_group("pp"))
+            distributed.broadcast(hidden, source, self._group)
         return hidden

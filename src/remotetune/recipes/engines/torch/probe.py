@@ -17,57 +17,48 @@ from remotetune.recipes.messages.oom import is_out_of_memory
 
 _PREFIX = 3
 _ROW = 48
+# What models raise for a mask or positions that they cannot take.
+_MASK_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError)
 
 
-def head_matches(network: Any, scorer: TokenHead) -> bool:
+def head_matches(network: Any, head: TokenHead) -> bool:
     ids = _random_ids(network, np.random.default_rng(0), 9)
     [batch] = pack([Example.of_ids(ids)], "none", len(ids))
-    own = network(
-        input_ids=torch.tensor(ids[None, :-1], device=network.device).long(), use_cache=False
-    ).logits
+    inputs = torch.tensor(ids[None, :-1], device=network.device).long()
+    own = network(input_ids=inputs, use_cache=False).logits
     try:
-        ours = scorer.logits(scorer.hidden(batch))
+        ours = head.logits(head.hidden(batch))
     except (IndexError, RuntimeError):  # The model does not call its head in the usual way.
         return False
-    return bool(
-        ours.shape == own.shape and _distance(ours, own) < 2 * torch.finfo(ours.dtype).eps + 1e-5
-    )
+    tolerance = 2 * torch.finfo(ours.dtype).eps + 1e-5
+    return bool(ours.shape == own.shape and _distance(ours, own) < tolerance)
 
 
 def packing_matches(
-    network: Any, scorer: TokenHead, micro_batch_tokens: int, longest_row: int, tolerance: float
+    network: Any, head: TokenHead, micro_batch_tokens: int, longest_row: int, tolerance: float
 ) -> bool:
-    """Compare a row alone with the same row at the far end of a full bin, far from its prefix."""
+    """Compare a row alone with itself at the end of a full microbatch, far from its prefix."""
     # A short convolution leaks into so few tokens that rounding could hide it.
     kinds = getattr(network.config.get_text_config(), "layer_types", None) or ()
     if set(kinds) - {"full_attention", "sliding_attention"}:
         return False
     generator = np.random.default_rng(0)
-    crosses_window = scorer.window and longest_row > scorer.window
-    length = max(_PREFIX + 3, min(longest_row, (scorer.window or 0) * bool(crosses_window) + _ROW))
+    crosses_window = head.window and longest_row > head.window
+    length = max(_PREFIX + 3, min(longest_row, (head.window or 0) * bool(crosses_window) + _ROW))
     prefix = _random_ids(network, generator, _PREFIX)
     count = max(2, micro_batch_tokens // length)
-    rows = [
-        Example.of_ids(np.concatenate([prefix, _random_ids(network, generator, length - _PREFIX)]))
-        for _ in range(count)
-    ]
+    suffixes = (_random_ids(network, generator, length - _PREFIX) for _ in range(count))
+    rows = [Example.of_ids(np.concatenate([prefix, suffix])) for suffix in suffixes]
     [packed] = pack(rows, "tree", count * length)
     last = packed.sequence_ids == packed.sequence_ids[-1]
     [alone] = pack([rows[packed.sequence_ids[-1]]], "none", length)
     try:
-        together = scorer.signature(packed).cpu()[last]
-    except (
-        RuntimeError,
-        ValueError,
-        TypeError,
-        IndexError,
-        AttributeError,
-        AssertionError,
-    ) as error:
+        together = head.signature(packed).cpu()[last]
+    except _MASK_ERRORS as error:
         if is_out_of_memory(error):
             raise
         return False
-    return float((together - scorer.signature(alone).cpu()).abs().mean()) < tolerance
+    return float((together - head.signature(alone).cpu()).abs().mean()) < tolerance
 
 
 def _random_ids(network: Any, generator: np.random.Generator, count: int) -> Any:

@@ -13,21 +13,21 @@ from remotetune.env_vars import rank_and_world_size
 from remotetune.recipes.distributed.process_group import ProcessGroup, Vector
 from remotetune.recipes.engines.torch import devices
 
-# The others wait while the first process merges, uploads or pushes.
-_PATIENCE = timedelta(hours=3)
+# The others wait while the main rank merges, uploads or pushes.
+_TIMEOUT = timedelta(hours=3)
 
 
-def start(device: torch.device, meeting: Path | None = None) -> None:
-    """The processes of one host can meet in a file. Otherwise MASTER_ADDR says where."""
+def start(device: torch.device, path: Path | None = None) -> None:
+    """The processes of one host can rendezvous in the file `path`. Otherwise MASTER_ADDR says where."""
     if distributed.is_initialized():
         return
     rank, size = rank_and_world_size()
     where: dict[str, Any] = {}
-    if size == 1 or meeting:
-        store = distributed.FileStore(str(meeting), size) if meeting else distributed.HashStore()
+    if size == 1 or path:
+        store = distributed.FileStore(str(path), size) if path else distributed.HashStore()
         where = {"store": store, "rank": rank, "world_size": size}
     backend = distributed.get_default_backend_for_device(device)
-    distributed.init_process_group(backend, timeout=_PATIENCE, **where)
+    distributed.init_process_group(backend, timeout=_TIMEOUT, **where)
     atexit.register(_stop)
 
 
@@ -39,11 +39,11 @@ def unclaimed_devices(name: str) -> int:
     return 1 if is_launched or distributed.is_initialized() else devices.count(name)
 
 
-def join(name: str, meeting: Path | None) -> ProcessGroup:
+def join(name: str, rendezvous: Path | None) -> ProcessGroup:
     device = devices.find(name)
-    start(device, meeting)
+    start(device, rendezvous)
 
-    def total(vector: Vector) -> Vector:
+    def all_reduce(vector: Vector) -> Vector:
         tensor = torch.tensor(vector, device=device)
         distributed.all_reduce(tensor)
         result: Vector = tensor.cpu().numpy()
@@ -54,10 +54,10 @@ def join(name: str, meeting: Path | None) -> ProcessGroup:
         distributed.broadcast_object_list(box, src=0, device=device)
         return box[0]
 
-    return ProcessGroup(distributed.get_rank(), distributed.get_world_size(), total, broadcast)
+    return ProcessGroup(distributed.get_rank(), distributed.get_world_size(), all_reduce, broadcast)
 
 
-def as_the_first_has(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+def broadcast_logits(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     """For `generate`. One that drew other tokens could end early, and leave the rest waiting."""
     distributed.broadcast(scores := scores.contiguous(), 0)
     return scores

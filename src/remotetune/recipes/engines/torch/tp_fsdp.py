@@ -1,6 +1,5 @@
 """Splits a model's weights over processes, with torch's tensor parallelism and FSDP2."""
 
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -30,28 +29,21 @@ class Root(torch.nn.Module):
 
 
 def split_products(layer: Any, rank_mesh: RankMesh, *, attention: bool) -> None:
-    from torch.distributed.tensor.parallel import (
-        ColwiseParallel,
-        RowwiseParallel,
-        parallelize_module,
-    )
-
-    # It advises against gathering along two axes, which only a checkpoint does.
-    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+    from torch.distributed.tensor import parallel
 
     def split(projection: Any, style: Any, matrix: str) -> None:
         names = ["base_layer", f"{matrix}.default"] if hasattr(projection, matrix) else [""]
         for module in map(projection.get_submodule, names):
             # Every process has loaded the weights, so none has to be sent.
-            parallelize_module(module, rank_mesh.mesh["tp"], style(), src_data_rank=None)
-            module.register_forward_hook(_arrived)
+            parallel.parallelize_module(module, rank_mesh.mesh["tp"], style(), src_data_rank=None)
+            module.register_forward_hook(_wait)
 
     for name, (firsts, last) in _BLOCKS.items():
         if attention or name == "mlp":
             block = layer.get_submodule(name)
             for first in firsts:
-                split(getattr(block, first), ColwiseParallel, "lora_B")
-            split(getattr(block, last), RowwiseParallel, "lora_A")
+                split(getattr(block, first), parallel.ColwiseParallel, "lora_B")
+            split(getattr(block, last), parallel.RowwiseParallel, "lora_A")
 
 
 def shard_weights(unit: torch.nn.Module, rank_mesh: RankMesh, *, trained_too: bool) -> None:
@@ -66,7 +58,7 @@ def shard_weights(unit: torch.nn.Module, rank_mesh: RankMesh, *, trained_too: bo
         ignored_params={p for p in unit.parameters() if p.requires_grad and not trained_too},
     )
     assert isinstance(unit, FSDPModule)
-    # Each lane's loss is already its share of the whole batch's.
+    # Each dp rank's loss is already its share of the whole batch's.
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
 
@@ -84,20 +76,20 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _arrived(module: Any, inputs: Any, output: Any) -> None:
+def _wait(module: Any, inputs: Any, output: Any) -> None:
     """torch keeps a sum that nothing has read for ever, and a recomputed layer leaves such sums."""
     if hasattr(output, "wait"):
         output.wait()  # What this returns has no gradient.
 
 
 def layers(network: Any) -> list[torch.nn.Module]:
-    """The members of a model's outermost lists, without the empty ones of other stages."""
+    """The modules in a model's outermost lists, without the empty ones of other stages."""
     lists: list[Any] = []
     for name, module in network.named_modules():
         is_inner = any(name.startswith(f"{outer}.") for outer, _ in lists)
         if isinstance(module, torch.nn.ModuleList) and not is_inner:
             lists.append((name, module))
-    return [layer for _, members in lists for layer in members if list(layer.parameters())]
+    return [layer for _, modules in lists for layer in modules if list(layer.parameters())]
 
 
 def expose_scales(module: Any) -> None:

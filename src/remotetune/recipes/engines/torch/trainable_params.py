@@ -15,7 +15,7 @@ from remotetune.recipes.engines.torch.optimizers import Optimizer
 from remotetune.recipes.engines.torch.tp_fsdp import local
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
-# How many values of small gradients travel as one message.
+# How many values of small gradients go in one message.
 _BUCKET = 2**23
 
 
@@ -38,9 +38,7 @@ class TrainableParams:
         for name, parameter in parameters.items():
             apart = {*_split_along(parameter), *["pp"] * (name in staged)}
             self._copied[name] = [axis for axis in AXES if axis not in apart]
-            self._partial[name] = [
-                axis for axis in self._copied[name] if axis != "tp" or name in by_head
-            ]
+            self._partial[name] = [x for x in self._copied[name] if x != "tp" or name in by_head]
 
     def gradient_norm(self) -> float:
         """Adds up the processes' gradients first."""
@@ -77,18 +75,14 @@ class TrainableParams:
         return gathered(self.parameters.items(), self._rank_mesh)
 
     def optimizer_state(self) -> Tensors:
-        def like(parameter: torch.Tensor, moment: torch.Tensor) -> torch.Tensor:
-            if not (isinstance(parameter, DTensor) and moment.ndim):
-                return moment
-            microbatcher = parameter.device_mesh, parameter.placements
-            return DTensor.from_local(
-                moment, *microbatcher, shape=parameter.shape, stride=parameter.stride()
-            )
+        def like(weight: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+            if not (isinstance(weight, DTensor) and state.ndim):
+                return state
+            layout = weight.device_mesh, weight.placements
+            return DTensor.from_local(state, *layout, shape=weight.shape, stride=weight.stride())
 
-        named = (
-            (f"{name}.{key}", like(self.parameters[name], moment))
-            for name, key, moment in self._optimizer.optimizer_state()
-        )
+        states = self._optimizer.optimizer_state()
+        named = ((f"{name}.{key}", like(self.parameters[name], x)) for name, key, x in states)
         return gathered(named, self._rank_mesh)
 
     def restore(self, values: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
@@ -98,9 +92,9 @@ class TrainableParams:
                 local(self.parameters[name]).data.copy_(self._own_part(name, value))
         stored: dict[str, dict[str, torch.Tensor]] = {}
         for key, value in optimizer_state.items():
-            name, _, moment = key.rpartition(".")
+            name, _, state = key.rpartition(".")
             if name in self.parameters:
-                stored.setdefault(name, {})[moment] = self._own_part(name, value)
+                stored.setdefault(name, {})[state] = self._own_part(name, value)
         self._optimizer.restore(stored)
 
     @cached_property
@@ -115,12 +109,12 @@ class TrainableParams:
         parameter, tensor = self.parameters[name], torch.tensor(value)
         if not (isinstance(parameter, DTensor) and value.ndim):
             return tensor
-        microbatcher = parameter.device_mesh, parameter.placements
-        return distribute_tensor(tensor, *microbatcher, src_data_rank=None).to_local().clone()
+        layout = parameter.device_mesh, parameter.placements
+        return distribute_tensor(tensor, *layout, src_data_rank=None).to_local().clone()
 
 
 def gathered(named: Iterable[tuple[str, torch.Tensor]], rank_mesh: RankMesh) -> Tensors:
-    """Whole copies in the first process's memory, made one at a time. The others get none."""
+    """Whole copies in the main rank's memory, made one at a time. The others get none."""
     keeps = rank_mesh.is_first(set(AXES) - {"pp"})
     found = {}
     for name, tensor in named:
@@ -131,7 +125,7 @@ def gathered(named: Iterable[tuple[str, torch.Tensor]], rank_mesh: RankMesh) -> 
         return found
     # They pass through the device, which may not have room for a stage's at once.
     group = rank_mesh.mesh.get_group("pp")
-    if rank_mesh.place("pp"):
+    if rank_mesh.coordinate("pp"):
         for entry in (*found.items(), None):
             distributed.send_object_list([entry], 0, group)
         return {}

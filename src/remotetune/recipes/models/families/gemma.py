@@ -30,5 +30,5 @@ FAMILIES = [
     _gemma("gemma2", supports_tp_pp=True, fused_prefix="Gemma2"),
     _gemma3("gemma3", layers_path="model.language_model.layers", jax=_ON_JAX),
     _gemma3("gemma3_text", jax=_TEXT_ON_JAX),
-    *(Family(name, defaults=_DEFAULTS) for name in ("gemma3n", "gemma3n_text")),
+    *(Family(f"gemma3n{part}", defaults=_DEFAULTS) for part in ("", "_audio", "_text", "_vision")),
 ]
