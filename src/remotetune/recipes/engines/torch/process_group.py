@@ -18,7 +18,7 @@ _TIMEOUT = timedelta(hours=3)
 
 
 def start(device: torch.device, path: Path | None = None) -> None:
-    """The processes of one host can rendezvous in the file `path`. Otherwise MASTER_ADDR says where."""
+    """One host's processes can rendezvous in the file `path`. Otherwise MASTER_ADDR says where."""
     if distributed.is_initialized():
         return
     rank, size = rank_and_world_size()
