@@ -17,24 +17,11 @@ from remotetune.recipes.messages.error_text import in_one_line
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.messages.oom import is_out_of_memory
 from remotetune.recipes.models import fingerprints, template_files
-from remotetune.recipes.models.dimensions import Dimensions
+from remotetune.recipes.models.families import known_families
+from remotetune.recipes.models.families.base import Family
 from remotetune.recipes.models.lora import CONFIG_FILE
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.template_files import TOKENIZER_CONFIG, ChatTemplate
-
-# Whatever head they were saved with.
-_ENCODERS = (
-    *("albert", "bert", "deberta", "deberta-v2", "distilbert"),
-    *("electra", "modernbert", "mpnet", "roberta", "xlm-roberta"),
-)
-# transformers' defaults, which the files of the larger Gemma 3 models leave out.
-_GEMMA_3 = {
-    "vocab_size": 262_208,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "max_position_embeddings": 131_072,
-}
 
 
 @dataclass(frozen=True)
@@ -65,7 +52,7 @@ class Model:
         chat_template: ChatTemplate | None = None,
         notes: Notes | None = None,
     ) -> Self:
-        """The last four stand in for what `settings` name and `adapter` holds.
+        """The last four take the place of what `settings` name and `adapter` holds.
 
         With no model named, it is the adapter's own.
         """
@@ -81,9 +68,8 @@ class Model:
         end_tokens: tuple[int, ...] = ()
         notes = notes or (Notes.of_adapter(adapter) if adapter else Notes())
         if settings.tokenizer:
-            vocabulary = Repository.open(
-                str(tokenizer or settings.tokenizer), None, holding=TOKENIZER_CONFIG
-            )
+            name = str(tokenizer or settings.tokenizer)
+            vocabulary = Repository.open(name, None, holding=TOKENIZER_CONFIG)
         elif adapter:
             # An adapter's own tokenizer has the template that it was trained with.
             tuned = Repository.open(adapter, None, holding=CONFIG_FILE)
@@ -97,9 +83,8 @@ class Model:
         return cls(settings, repository, config, vocabulary, base, chat_template, end_tokens)
 
     def dated(self, date: str | None) -> Self:
-        return (
-            self if date in (None, self.template_date) else replace(self, template_date=str(date))
-        )
+        is_same = date in (None, self.template_date)
+        return self if is_same else replace(self, template_date=str(date))
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -117,8 +102,12 @@ class Model:
         return str(self.config.get("model_type"))
 
     @property
+    def family(self) -> Family:
+        return known_families().get(self.type) or Family(self.type)
+
+    @property
     def is_encoder(self) -> bool:
-        if self.type in _ENCODERS:
+        if self.family.is_encoder:
             return not self.config.get("is_decoder")
         return any(kind.endswith("ForMaskedLM") for kind in self.config.get("architectures") or ())
 
@@ -129,17 +118,12 @@ class Model:
     @property
     def text_settings(self) -> dict[str, Any]:
         """What config.json says of the language model."""
-        given = self.config.get("text_config") or self.config
-        return _GEMMA_3 | given if self.type.startswith("gemma3") else dict(given)
+        return {**self.family.defaults, **(self.config.get("text_config") or self.config)}
 
     def size(self, *keys: str) -> int | None:
         """The first of these that config.json gives for the language model."""
         sizes = map(self.text_settings.get, keys)
         return next((size for size in sizes if isinstance(size, int)), None)
-
-    @cached_property
-    def dimensions(self) -> Dimensions:
-        return Dimensions.of(self)
 
     def load_config(self) -> Any:
         """transformers' view of config.json, with the family's defaults filled in."""
@@ -161,9 +145,8 @@ class Model:
         from tokenizers import AddedToken
 
         tokenizer = self._load_tokenizer(self.vocabulary)
-        tokenizer.add_tokens(
-            [AddedToken(text, normalized=False) for text in self.settings.add_tokens]
-        )
+        added = [AddedToken(text, normalized=False) for text in self.settings.add_tokens]
+        tokenizer.add_tokens(added)
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         return tokenizer
 
@@ -174,10 +157,8 @@ class Model:
             return range(0)
         known = self._text_config.vocab_size
         if self.repository.file(TOKENIZER_CONFIG):
-            own, ours = (
-                self._load_tokenizer(self.repository).get_vocab(),
-                self.tokenizer.get_vocab(),
-            )
+            own = self._load_tokenizer(self.repository).get_vocab()
+            ours = self.tokenizer.get_vocab()
             known = len(own)
             if moved := sum(ours.get(token) != number for token, number in own.items()):
                 notice(
@@ -235,9 +216,7 @@ class Model:
         tokenizer = self.load_with(AutoTokenizer, "tokenizer", source)
         tokenizer.chat_template = tokenizer.chat_template or template
         # With no tokenizer files, transformers makes an empty tokenizer of the model's class.
-        if not set(tokenizer.encode("a", add_special_tokens=False)) - set(
-            tokenizer.all_special_ids
-        ):
+        if set(tokenizer.encode("a", add_special_tokens=False)) <= set(tokenizer.all_special_ids):
             raise ModelError(f"{source.name} has no tokenizer.\n  Name one in model.tokenizer.")
         return tokenizer
 
