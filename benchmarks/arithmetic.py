@@ -8,13 +8,14 @@ from trainers.work import Work
 
 from remotetune.recipes.config.sections import ModelConfig
 from remotetune.recipes.data.packing import pack
+from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.model_info import Model
 
 
 def needed_per_step(work: Work) -> float:
     """Operations in products, with the step as one tree and nothing computed twice."""
-    sizes = Model.open(ModelConfig(name=work.model)).dimensions
+    sizes = dimensions_of(Model.open(ModelConfig(name=work.model)))
     frozen = sum(inputs * outputs for inputs, outputs in sizes.linears.values())
     adapted = sum(a.size + b.size for a, b in Adapter.load(str(work.adapter)).weights.values())
     counts = []

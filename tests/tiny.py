@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from remotetune.recipes.config import example
+from remotetune.recipes.models.families import known_families
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}"
@@ -132,6 +133,11 @@ CONFIGS = {
         "mamba_chunk_size": 16,
     },
 }
+
+
+def families_with(feature, but=()):
+    found = (name for name, family in known_families().items() if getattr(family, feature))
+    return [name for name in found if name not in but]
 
 
 def tokenizer(template=CHATML):

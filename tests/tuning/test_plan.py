@@ -37,7 +37,7 @@ def test_the_plan_counts_what_the_run_does(task, rows, checkpoint, monkeypatch):
     planned, steps, backward = plan(**settings, task=task), [], microbatching.Microbatcher.backward
 
     def watched(self, engine, step, loss):
-        microbatches = [batch for [batch] in step.rounds]
+        microbatches = [batch for [batch] in step.groups]
         steps.append(
             [sum(e.tokens for e in step.examples), sum(b.tokens.size for b in microbatches)]
         )

@@ -153,7 +153,7 @@ def test_a_failed_merge_leaves_the_old_folder_and_nothing_else(adapted, checkpoi
     config.write_text(
         json.dumps(json.loads(config.read_text()) | {"quantization_config": {"a": 1}})
     )
-    with pytest.raises(errors.ModelError, match="unquantised model"):
+    with pytest.raises(errors.ModelError, match="unquantized model"):
         recipes.merge("base", "peft", "new")
 
 

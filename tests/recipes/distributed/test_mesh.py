@@ -6,6 +6,7 @@ import pytest
 from remotetune import TuningConfig, errors
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.distributed.hardware import Hardware
+from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.models.model_info import Model
 from tests.tiny import LLAMA_8B
 
@@ -25,7 +26,9 @@ SMOLLM2 = {
 def meshes(engine, shape, hosts, chips, quantize="none", **settings):
     Path("config.json").write_text(json.dumps(shape))
     config = TuningConfig(model={"name": Path.cwd(), "quantize": quantize}, **settings)
-    return mesh.Meshes(engine, Model.open(config.model), config, Hardware(hosts, chips))
+    return mesh.Meshes(
+        engine, Model.open(config.model), config, Hardware(hosts, chips), dimensions_of
+    )
 
 
 @pytest.mark.parametrize(

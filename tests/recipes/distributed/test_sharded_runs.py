@@ -13,7 +13,7 @@ import pytest
 from remotetune import context, errors, jobs, recipes, remote, run_tuning
 from remotetune.recipes.distributed import process_group
 from remotetune.recipes.models import tensors
-from tests import programs, runs
+from tests import programs, runs, tiny
 from tests.recipes.curves import assert_same_curve, column
 
 pytestmark = pytest.mark.long
@@ -21,6 +21,7 @@ pytestmark = pytest.mark.long
 CHECKPOINTING = {"gradient_checkpointing": True}
 SAMPLES = {"samples": ["Two red mugs for Oslo.", "Hi"], "sample_tokens": 4}
 EVERY_WEIGHT = {"lora": {"rank": 0}, "train": {"learning_rate": 1e-4}}
+SPLIT_ABOVE = ("llama", "qwen3", "gemma3_text")
 KINDS = ("dp", "fsdp", "tp", "pp")
 
 
@@ -171,7 +172,7 @@ def test_every_mesh_there_is(checkpoint, engine, hosts, chips):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["cohere", "gemma2", "gemma3", "granite", "mistral", "qwen2"])
+@pytest.mark.parametrize("name", tiny.families_with("supports_tp_pp", but=SPLIT_ABOVE))
 def test_torch_splits_each_family_that_it_lists(checkpoint, name):
     whole = runs.settings(checkpoint(name), engine="torch", **EVERY_WEIGHT, **SAMPLES)
     compare([(whole, {kind: 2}) for kind in KINDS[1:]], hosts=2, accelerator="cpu")

@@ -30,7 +30,7 @@ def test_any_targets_get_the_gradients_of_peft(checkpoint, targets, onednn, monk
     np.testing.assert_allclose(gradient, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "mistral", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("name", tiny.families_with("fused_prefix", but=["gemma3"]))
 def test_an_mlp_keeps_two_wide_tensors_where_transformers_keeps_four(checkpoint, name, monkeypatch):
     """transformers may rename the classes that the fused passes are chosen by."""
     folder = checkpoint(name)

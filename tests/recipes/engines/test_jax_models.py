@@ -14,7 +14,7 @@ from tests.recipes.engines import harness
 
 # Five times the tiny models' window.
 IDS = np.random.default_rng(0).integers(4, tiny.VOCABULARY, (2, 40)).tolist()
-FAMILIES = [name for name in tiny.CONFIGS if name.startswith(("llama", "qwen", "gemma3"))]
+FAMILIES = [name for name in tiny.CONFIGS if name.partition("-")[0] in tiny.families_with("jax")]
 
 
 def edited(folder, **changes):
@@ -90,7 +90,7 @@ def test_small_gemma_shapes_are_read_from_an_old_style_config(width, mlp, layers
         ({"model_type": "mistral"}, "mistral"),
         ({"hidden_act": "relu"}, "relu"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
     ],
 )
 def test_what_it_cannot_run_is_refused_with_a_pointer_to_torch(checkpoint, changes, named):
