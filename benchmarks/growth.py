@@ -16,7 +16,7 @@ from trainers.work import Work, gaps, isolated
 
 from remotetune.recipes.config.sections import DEFAULT_MODEL
 
-# Batches, their rows, and epochs. More steps take the same bins again. 24 rows span several bins.
+# Batches, their rows, and epochs. More steps take the same microbatches. 24 rows span several.
 PAIRS = (((4, 8, 1), (4, 8, 10)), ((3, 24, 1), (3, 240, 1)))
 
 

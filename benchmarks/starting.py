@@ -73,7 +73,7 @@ def main() -> None:
                 [quantize, name, spread(found, 1), f"{statistics.median(found) / first:.2f}"]
                 for name, found in seconds.items()
             ]
-    header = "Quantised", "Run", "Seconds", "Of the first run's"
+    header = "Quantized", "Run", "Seconds", "Of the first run's"
     print_table("From the call to JAX's first step", header, table)
 
 

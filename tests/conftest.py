@@ -96,7 +96,7 @@ def home(tmp_path, tmp_path_factory, monkeypatch, pytestconfig):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("REMOTETUNE_HOME", str(folder))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("remotetune.full_disk.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("remotetune.full_disk.WAIT_SECONDS", 0.5)
     yield folder
     for job in folder.glob("jobs/*"):
         (job / "cancel").touch()

@@ -9,7 +9,7 @@ from remotetune.errors import FULL_DISK
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 120
+WAIT_SECONDS = 120
 _PAUSE_SECONDS = 0.25
 
 
@@ -18,7 +18,7 @@ def is_full(error: BaseException) -> bool:
     return any(os.strerror(code) in str(error) for code in FULL_DISK)
 
 
-def when_there_is_room(write: Callable[[], T], say: Callable[[str], object] = str) -> T:
+def retry_if_disk_full(write: Callable[[], T], say: Callable[[str], object] = str) -> T:
     """`write` has to be safe to repeat. Its last error is raised if no room comes."""
     deadline = None
     while True:
@@ -28,6 +28,6 @@ def when_there_is_room(write: Callable[[], T], say: Callable[[str], object] = st
             if not is_full(error) or (deadline and time.monotonic() > deadline):
                 raise
         if not deadline:
-            deadline = time.monotonic() + PATIENCE_SECONDS
-            say(f"Warning: the disk is full. Waiting up to {PATIENCE_SECONDS:g} s for room.")
+            deadline = time.monotonic() + WAIT_SECONDS
+            say(f"Warning: the disk is full. Waiting up to {WAIT_SECONDS:g} s for room.")
         time.sleep(_PAUSE_SECONDS)

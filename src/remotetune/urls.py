@@ -17,7 +17,7 @@ def without_file_scheme(name: str) -> str:
     return unquote(name.removeprefix("file://localhost").removeprefix("file://"))
 
 
-def shown(url: str) -> str:
+def redacted(url: str) -> str:
     """A password or a signed URL's query is a credential, so messages leave those out."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -29,15 +29,15 @@ def extra_for(url: str) -> str | None:
 
 
 @contextlib.contextmanager
-def reaching(url: str, verb: str, kind: type[RemoteTuneError]) -> Iterator[None]:
+def translating_errors(url: str, verb: str, kind: type[RemoteTuneError]) -> Iterator[None]:
     """Turns whatever a storage client raises into an error of this kind."""
     try:
         yield
     except ImportError as error:
         if extra := extra_for(url):
-            raise missing_extra(extra, f"The client for {shown(url)}") from None
+            raise missing_extra(extra, f"The client for {redacted(url)}") from None
         raise MissingExtraError(
-            f"{shown(url)} needs another package: {error}\n"
+            f"{redacted(url)} needs another package: {error}\n"
             "  Install it, or add it to the job's requirements."
         ) from None
     except Exception as error:
@@ -45,7 +45,7 @@ def reaching(url: str, verb: str, kind: type[RemoteTuneError]) -> Iterator[None]
         for secret in filter(None, (parts.query, parts.password)):
             reason = reason.replace(secret, "***")
         raise kind(
-            f"Cannot {verb} {shown(url)}: {reason}\n"
+            f"Cannot {verb} {redacted(url)}: {reason}\n"
             "  Check the address and the credentials. A job gets those through capture_env_vars."
         ) from None
 
@@ -56,7 +56,7 @@ def download(url: str, folder: Path) -> Path:
     name = PurePosixPath(unquote(parts.path)).name
     path = folder / (name if name not in ("", "..") else "data")
     folder.mkdir(parents=True, exist_ok=True)
-    with reaching(url, "fetch", DataError):
+    with translating_errors(url, "fetch", DataError):
         if parts.scheme in ("http", "https"):
             from urllib.request import urlopen
 

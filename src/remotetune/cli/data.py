@@ -61,11 +61,11 @@ def _data(args: argparse.Namespace) -> None:
 
 
 def _print_lines(preview: "Preview", count: int | None) -> None:
-    from remotetune.recipes.data.statistics import plain
+    from remotetune.recipes.data.statistics import canonical
 
     examples = preview.examples
     for index, row in enumerate((examples.rows if examples else preview.rows)[:count]):
-        line = plain(row)
+        line = canonical(row)
         if examples:
             sequences = examples[index].sequences
             line["tokens"] = [one.ids.tolist() for one in sequences]
@@ -75,7 +75,7 @@ def _print_lines(preview: "Preview", count: int | None) -> None:
 
 
 def _show_rows(preview: "Preview", count: int, in_color: bool) -> None:
-    from remotetune.recipes.data.statistics import plain
+    from remotetune.recipes.data.statistics import canonical
 
     examples = preview.examples
     opening, closing = ("\x1b[1;32m", "\x1b[0m") if in_color else ("[[", "]]")
@@ -84,7 +84,7 @@ def _show_rows(preview: "Preview", count: int, in_color: bool) -> None:
     for index, row in enumerate((examples.rows if examples else preview.rows)[:count]):
         print(one_line(row.place))
         if not examples:
-            print_table([(f"  {name}", _cell(value)) for name, value in _cells(plain(row))])
+            print_table([(f"  {name}", _cell(value)) for name, value in _cells(canonical(row))])
         for sequence in examples[index].sequences if examples else ():
             spans = ((as_text(text), learned) for text, learned in preview.spans(sequence))
             print("".join(opening + text + closing if learned else text for text, learned in spans))

@@ -18,7 +18,7 @@ from remotetune.execution.jobs.options import Options
 from remotetune.execution.packaging.data import Data, OwnData
 from remotetune.execution.packaging.project import without_project
 from remotetune.execution.targets.base import Placement
-from remotetune.full_disk import when_there_is_room
+from remotetune.full_disk import retry_if_disk_full
 from remotetune.recipes import tracking
 from remotetune.recipes.config.loading import ConfigSource
 from remotetune.recipes.config.tuning_config import TuningConfig
@@ -91,7 +91,7 @@ class Dispatch(Preflight):
             if result := self._stored_result():
                 return result
             # A folder that we have named is locked already.
-            with self.folder.claimed() if self.config.output else contextlib.nullcontext():
+            with self.folder.locked() if self.config.output else contextlib.nullcontext():
                 if self.folder.bucket:
                     BucketLock(self.folder.bucket).wait_until_free()
                 with quiet(self.config.verbose):
@@ -159,16 +159,16 @@ class Dispatch(Preflight):
             "env": {},
             "mlflow": tracking.mlflow.for_job(run.config, is_here=self.target.is_local),
         }
-        adapter = run.sources.adapter
+        adapter = run.inputs.adapter
         arguments: dict[str, Any] = {
             "config": run.config.model_copy(update=resolved),
-            "data": _shipped(run.sources.data),
-            "held_out": _shipped(run.sources.eval),
+            "data": _shipped(run.inputs.data),
+            "held_out": _shipped(run.inputs.eval),
             "adapter": Data(adapter) if adapter and local_folder(adapter) else adapter,
             "model": self._folder(model.name),
             "tokenizer": self._folder(model.tokenizer),
             "chat_template": run.model.chat_template,
-            "notes": run.sources.notes,
+            "notes": run.inputs.notes,
         }
         if not bucket:  # A job takes what there is from the bucket itself.
             names = self._resume_files()
@@ -180,7 +180,7 @@ class Dispatch(Preflight):
             deliver_to=self.folder.path,
             before_launch=functools.partial(mark, launched=False),
         )
-        when_there_is_room(lambda: mark(job.id, launched=True), notice)
+        retry_if_disk_full(lambda: mark(job.id, launched=True), notice)
         return job
 
     def _resume_files(self) -> list[str]:
@@ -235,7 +235,7 @@ def tune(
     folder = OutputFolder.of(config, context().output_dir)
     if earlier and context().rank == 0 and not (folder.path / CONFIG).exists():
         for name, source in earlier.items():
-            when_there_is_room(functools.partial(_copy, source, folder.path / name), notice)
+            retry_if_disk_full(functools.partial(_copy, source, folder.path / name), notice)
     with quiet(config.verbose):
         return train(RunSpec.check(config, sources.with_rows(config)), folder)
 

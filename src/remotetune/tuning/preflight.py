@@ -101,7 +101,7 @@ class Preflight:
                 remedy = "If the host has a login of its own, pass force=True or --force."
                 raise type(error)(f"{error}\n  {remedy}") from None
         with contextlib.suppress(OutputError):  # A forced job may reach a bucket that we cannot.
-            run = run.as_begun(begun) if (begun := sync.begun(self.folder)) else run
+            run = run.resumed(begun) if (begun := sync.begun(self.folder)) else run
         self._check_hosts(run, placement)
         return make_plan(run, self._device_spec(run, placement))
 
@@ -125,8 +125,8 @@ class Preflight:
 
     def _check_token(self, run: RunSpec) -> None:
         files = {run.model.vocabulary: TOKENIZER_CONFIG, run.model.repository: "config.json"}
-        if run.sources.adapter:
-            files[hub.Repository(run.sources.adapter, None)] = CONFIG_FILE
+        if run.inputs.adapter:
+            files[hub.Repository(run.inputs.adapter, None)] = CONFIG_FILE
         needs = [
             f"{repository.name} is gated or private"
             for repository, name in files.items()

@@ -194,7 +194,7 @@ def test_what_a_job_wrote_beside_its_output_reaches_the_bucket(job, folder):
     programs.write({"output-merged/model": "a", "attempt-0/work-0/notes": "b"}, folder)
     copy = OutputCopy(job, folder)
     copy.update()
-    workdir_cleanup.see_to_strays(
+    workdir_cleanup.keep_misplaced(
         protocol.AttemptFolder(folder, 0), 0, job.spec(), folder / "output"
     )
     copy.update(final=True)

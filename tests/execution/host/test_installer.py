@@ -149,7 +149,7 @@ def test_pips_settings_are_read_as_pip_reads_them(tmp_path):
     config += "[install]\nextra-index-url =\n  https://b\n  https://c"
     programs.write({".config/pip/pip.conf": config})
     environ = {"HOME": str(tmp_path), "PIP_CERT": "/b.pem", "PIP_FIND_LINKS": f"{tmp_path} /gone"}
-    assert package_indexes.uv_variables(package_indexes.pip_settings(environ)) == {
+    assert package_indexes.uv_env_vars(package_indexes.pip_settings(environ)) == {
         "UV_INDEX_URL": "https://a/simple",
         "UV_EXTRA_INDEX_URL": "https://b https://c",
         "UV_FIND_LINKS": str(tmp_path),

@@ -74,7 +74,7 @@ def job(home, monkeypatch):
     ],
 )
 def test_logind_says_whose_processes_it_ends(login, settings, is_ended):
-    assert bool(login(**settings).shelter()) == is_ended
+    assert bool(login(**settings).scope_prefix()) == is_ended
 
 
 def test_a_job_has_left_the_login_when_its_launch_returns(login, job, home):
@@ -85,8 +85,13 @@ def test_a_job_has_left_the_login_when_its_launch_returns(login, job, home):
 
 
 def test_a_scope_outlives_a_workers_lack_of_memory_where_systemd_can_say_so(login):
-    assert "--property=OOMPolicy=continue" in login().shelter()
-    assert login(refused="OOMPolicy").shelter() == ["systemd-run", "--user", "--scope", "--quiet"]
+    assert "--property=OOMPolicy=continue" in login().scope_prefix()
+    assert login(refused="OOMPolicy").scope_prefix() == [
+        "systemd-run",
+        "--user",
+        "--scope",
+        "--quiet",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +117,6 @@ def test_a_login_that_cannot_be_left_is_kept_until_slurm_has_the_job(login, job)
 def test_nothing_is_asked_locally_or_outside_a_login(login, monkeypatch):
     agent = login()
     monkeypatch.delattr(linger, "_run")
-    assert LocalTarget()._lead.shelter() == []
+    assert LocalTarget()._head.scope_prefix() == []
     Path("cgroup").write_text("0::/system.slice/ssh.service\n")
-    assert agent.shelter() == []
+    assert agent.scope_prefix() == []

@@ -14,7 +14,7 @@ from remotetune.execution.client import script
 from remotetune.execution.jobs.options import Options
 from remotetune.execution.jobs.token_patterns import TOKEN
 from remotetune.execution.packaging import credential_files
-from remotetune.execution.packaging.project import files_of, leave_secrets, project_around
+from remotetune.execution.packaging.project import files_of, project_around, remove_secrets
 from remotetune.execution.storage import digests
 from tests import programs
 
@@ -78,7 +78,7 @@ HARMLESS = {
 
 def project(secrets=None, data=(), folder="."):
     found = project_around(Path(folder).resolve(), [Data(each) for each in data])
-    leave_secrets(found, secrets or {})
+    remove_secrets(found, secrets or {})
     return set(found.files)
 
 
@@ -92,7 +92,7 @@ ROUTES = {
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_credentials_stay_with_one_warning_until_a_line_asks_for_them(route, monkeypatch):
-    monkeypatch.setattr("remotetune.execution.packaging.credential_filter._MOST_NAMED", 100)
+    monkeypatch.setattr("remotetune.execution.packaging.credential_filter._MAX_NAMED", 100)
     secret = SECRET | {"notes.txt": "a\nit is correct-horse-9"}
     if route == "package":
         del secret["scratch.py"]

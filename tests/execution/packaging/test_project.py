@@ -103,7 +103,7 @@ def test_a_function_with_no_file_imports_the_module_beside_it():
 
 def test_a_project_past_the_limit_is_refused_with_its_largest_files():
     with open("big.csv", "wb") as file:
-        file.truncate(project.MOST_BYTES + 1)
+        file.truncate(project.MAX_BYTES + 1)
     with pytest.raises(
         errors.BundleError, match=r"(?s)limit is 100 MiB.*100\.0 MiB  big\.csv.*Data\(path\)"
     ):

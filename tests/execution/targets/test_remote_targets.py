@@ -86,7 +86,7 @@ def test_slurm_finds_a_gpu_however_the_cluster_names_it(gpus, features, expected
 )
 def test_slurm_options_add_to_the_request_for_gpus(monkeypatch, options, expected):
     login = SimpleNamespace(call=lambda *words, **_: "p*|1|gpu:4|A100,ib|1|1")
-    monkeypatch.setattr(slurm.SlurmTarget, "_lead", login)
+    monkeypatch.setattr(slurm.SlurmTarget, "_head", login)
     target = targets.named(f"slurm://?{options}")
     asked = target._sbatch_options(target.place(accelerators.lookup("a100x2"), None).request, None)
     assert set(asked) == {"--nodes=1", "--ntasks-per-node=1", *expected}
@@ -109,7 +109,7 @@ def sbatch_options(monkeypatch):
                 "sh": variables,
             }.get(program, "")
 
-        monkeypatch.setattr(slurm.SlurmTarget, "_lead", SimpleNamespace(call=ask_slurm))
+        monkeypatch.setattr(slurm.SlurmTarget, "_head", SimpleNamespace(call=ask_slurm))
         target = targets.named(f"slurm://?{options}")
         placement = target.place(name and accelerators.lookup(name), None)
         asked = target._sbatch_options(placement.request, None)

@@ -9,7 +9,7 @@ import pytest
 from remotetune import errors
 from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.data.loading import fitting_task, load_dataset
-from remotetune.recipes.data.statistics import plain
+from remotetune.recipes.data.statistics import canonical
 from tests import tiny
 from tests.templates import bot, codec_for, learned, read, system, user
 
@@ -173,7 +173,7 @@ def test_every_trainers_row_gives_the_same_conversation(name):
     record = WITH_TOOLS[name]
     for path in (tiny.write_rows("rows.jsonl", [record]), as_csv(record)):
         [row] = load_dataset(path, DataConfig())
-        assert without_ids(plain(row)) == CONVERSATION
+        assert without_ids(canonical(row)) == CONVERSATION
 
 
 @pytest.mark.parametrize(
@@ -324,9 +324,9 @@ def candidate(text, label):
 def test_every_trainers_pair_gives_the_same_pair(record):
     [row] = read(record, task="dpo")
     sides = {"chosen": [bot("Noon.")], "rejected": [bot("No.")]}
-    assert plain(row) == {"prompt": OPENING, **sides, "tools": [TOOL]}
+    assert canonical(row) == {"prompt": OPENING, **sides, "tools": [TOOL]}
     assert fitting_task(DataConfig(path="rows.jsonl"), ["dpo", "sft"]) == "dpo"
-    assert plain(load_dataset(as_csv(record), DataConfig(), "dpo")[0]) == plain(row)
+    assert canonical(load_dataset(as_csv(record), DataConfig(), "dpo")[0]) == canonical(row)
 
 
 def test_sft_does_not_learn_from_a_file_of_candidates():
@@ -404,7 +404,7 @@ def test_only_the_segments_labelled_true_are_learned():
     encoder = codec_for("smollm2")
     assert learned(encoder, row) == ["there back<|im_end|>"]
     assert encoder.decode(encoder.example(row).sequences[0].ids) == "".join(texts)
-    assert plain(row) == {"segments": segments}
+    assert canonical(row) == {"segments": segments}
 
 
 @pytest.mark.parametrize(
@@ -484,7 +484,7 @@ def test_an_odd_label_does_not_get_the_bad_answers_learned():
 )
 def test_what_only_looks_like_another_trainers_field_changes_nothing(answer, more):
     [row] = read({"prompt": "When?", "completion": answer, **more})
-    assert plain(row) == {"messages": [user("When?"), bot(answer)]}
+    assert canonical(row) == {"messages": [user("When?"), bot(answer)]}
 
 
 def test_a_switch_on_a_message_is_neither_reasoning_nor_a_call():

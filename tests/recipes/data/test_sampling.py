@@ -51,7 +51,7 @@ def test_a_resumed_run_holds_out_what_it_stored(checkpoint):
         {"held_out_rows": [3, 4], "data_rows": 120},
         {"held_out_rows": []},
     ):
-        resumed = run.as_begun(stored | begun)
+        resumed = run.resumed(stored | begun)
         assert resumed.held_out_rows == begun["held_out_rows"] != run.held_out_rows
         assert sorted([*resumed.train_rows.numbers, *resumed.held_out_rows]) == list(range(120))
     for begun in (
@@ -59,4 +59,4 @@ def test_a_resumed_run_holds_out_what_it_stored(checkpoint):
         {"held_out_rows": [3, 4], "data_rows": 121},
     ):
         with pytest.raises(errors.DataError, match="now gives other rows"):
-            run.as_begun(stored | begun)
+            run.resumed(stored | begun)

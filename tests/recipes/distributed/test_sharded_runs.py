@@ -31,7 +31,7 @@ def tune(settings):
 
 def in_turn(cases):
     """Where a case has several meshes, the last process gets a SIGTERM on each but the last."""
-    process_group.MOST_BYTES_AT_ONCE = 2**19  # Only an adapter's state is under that.
+    process_group.MAX_BROADCAST_BYTES = 2**19  # Only an adapter's state is under that.
     results = []
     for number, (settings, *meshes) in enumerate(cases):
         settings = settings | {"output": context().output_dir / str(number)}

@@ -75,8 +75,8 @@ def test_torchs_blocks_give_plain_attention_and_leave_most_keys_out(window):
         found, plainly(parts, grad_output, visible(window)), atol=2e-5, rtol=0
     )
     pairs = sum(
-        (queries.stop - queries.start) * len(block_mask.seen_from(tree(), queries, window))
-        for queries in block_mask.stretches(tree().subtree_end[0])
+        (queries.stop - queries.start) * len(block_mask.visible_keys(tree(), queries, window))
+        for queries in block_mask.query_chunks(tree().subtree_end[0])
     )
     assert pairs < 0.35 * mask.numel()
 

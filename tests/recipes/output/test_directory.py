@@ -42,8 +42,8 @@ def test_somebody_elses_files_are_refused(name):
 
 def test_a_second_run_on_one_folder_is_refused_until_the_first_ends():
     folder = OutputFolder(Path("run"))
-    with folder.claimed(), pytest.raises(errors.OutputError, match="Another run"), folder.claimed():
+    with folder.locked(), pytest.raises(errors.OutputError, match="Another run"), folder.locked():
         pass
-    with folder.claimed():
+    with folder.locked():
         assert folder.path.is_dir()
     assert not folder.path.exists()

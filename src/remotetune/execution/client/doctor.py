@@ -90,5 +90,5 @@ def _resolve(agent: Agent, options: Options, placement: Placement) -> str:
     needed = Requirements(options.requirements, project.root_here(), stage_there)
     env = env_vars.for_worker(options, defaults=placement.defaults, imposed={})
     wanted, logins = url_passwords.take_out(versions.choose(needed, (), placement.kind, env.secret))
-    agent.rehearse(wanted, dataclasses.replace(env, stray=logins))
+    agent.check_install(wanted, dataclasses.replace(env, inline=logins))
     return f"uv resolves remotetune's own and {len(needed.lines)} more"

@@ -21,7 +21,7 @@ from remotetune.execution.jobs.options import Options
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.packaging import env_vars
 from remotetune.execution.packaging.data import Data
-from remotetune.execution.packaging.project import Bundle, leave_secrets, project_of, root_here
+from remotetune.execution.packaging.project import Bundle, project_of, remove_secrets, root_here
 from remotetune.execution.serialization import pickling
 from remotetune.execution.serialization.device_globals import DeviceGlobals
 from remotetune.execution.serialization.process_state import ProcessState
@@ -85,7 +85,7 @@ class Launcher(Generic[T]):
             needed.lines += packages
             chosen = versions.choose(needed, extras, self.placement.kind, secrets)
             self._packages, self._logins = url_passwords.take_out(chosen)
-        leave_secrets(self._bundle, secrets_in_globals(function) | self._logins | secrets)
+        remove_secrets(self._bundle, secrets_in_globals(function) | self._logins | secrets)
         self._staged_bundle = target.stage(self._bundle.files) if self._bundle.root else None
         self._staged_data: dict[Data, str] = {}
 
@@ -128,7 +128,7 @@ class Launcher(Generic[T]):
             spec = self._spec(sorted(filter(None, content)))
             location = self._target.create(spec, file)
         uncaptured = {k: v for k, v in redacted.items() if k not in secrets} | self._logins
-        env = dataclasses.replace(self._env, stray=uncaptured)
+        env = dataclasses.replace(self._env, inline=uncaptured)
         record = records.Record(
             id=spec.job_id,
             function=self._name,

@@ -12,7 +12,7 @@ from typing import ClassVar, Literal, Self
 from remotetune.accelerators import Kind
 from remotetune.errors import RemoteTuneError
 from remotetune.execution.storage.atomic import replacing
-from remotetune.full_disk import when_there_is_room
+from remotetune.full_disk import retry_if_disk_full
 
 FORMAT_VERSION = 1
 
@@ -99,7 +99,7 @@ class Message:
 
     def save_when_room(self, path: Path) -> None:
         """Save what a running job cannot do without."""
-        when_there_is_room(lambda: self.save(path))
+        retry_if_disk_full(lambda: self.save(path))
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class EnvVars(Message):
     secret: dict[str, str]
     # Secrets that were found in the call or the requirements. They are put back there, and are no
     # variables of the function's.
-    stray: dict[str, str] = field(default_factory=dict)
+    inline: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ class WorkerRequest(Message):
     rank: int
     environ: dict[str, str]
     secret: dict[str, str]
-    stray: dict[str, str]
+    inline: dict[str, str]
     # For each digest of the job's content, its folder on this host.
     content: dict[str, str]
     output: str

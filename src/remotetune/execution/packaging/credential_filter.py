@@ -15,7 +15,7 @@ from remotetune.execution.packaging.credential_files import Finding
 from remotetune.execution.packaging.gitignore import IGNORE_FILE, Rules, lines_of
 from remotetune.execution.storage import digests
 
-_MOST_NAMED = 30
+_MAX_NAMED = 30
 
 
 def excluded(
@@ -86,7 +86,7 @@ def _is_included(path: Path, rules: Callable[[Path], Rules]) -> bool:
 
 def _listed(found: Mapping[str, Finding]) -> str:
     named = [f"{name} {x.what}{f' (line {x.line})' * bool(x.line)}" for name, x in found.items()]
-    return first_few(named, _MOST_NAMED)
+    return first_few(named, _MAX_NAMED)
 
 
 def _remedy(root: Path, name: str) -> str:

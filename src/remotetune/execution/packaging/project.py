@@ -19,7 +19,7 @@ from remotetune.execution.packaging.gitignore import IGNORE_FILE, Scope, lines_o
 from remotetune.execution.storage import digests
 from remotetune.home import home
 
-MOST_BYTES = 100 * 2**20
+MAX_BYTES = 100 * 2**20
 MAX_FILES = 50_000
 
 # An empty working folder for a caller outside the project, whose relative paths mean other files.
@@ -113,7 +113,7 @@ def project_around(folder: Path, data: Sequence[Data] = ()) -> Bundle:
     )
 
 
-def leave_secrets(bundle: Bundle, secrets: Mapping[str, str]) -> None:
+def remove_secrets(bundle: Bundle, secrets: Mapping[str, str]) -> None:
     """Take the files that hold credentials, or one of these values, out of the bundle."""
     if not bundle.root:
         return
@@ -218,12 +218,12 @@ def _scope_at(root: Path) -> Scope:
 def _limited(root: Path, skip: Callable[[Path, bool], bool]) -> dict[str, Path]:
     files = dict(itertools.islice(digests.walk(root, skip), MAX_FILES + 1))
     sizes = {name: path.stat().st_size for name, path in files.items()}
-    if len(files) > MAX_FILES or sum(sizes.values()) > MOST_BYTES:
+    if len(files) > MAX_FILES or sum(sizes.values()) > MAX_BYTES:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
         listing = "".join(f"\n    {sizes[name] / 2**20:8.1f} MiB  {name}" for name in largest)
         raise BundleError(
             f"The project at {root} holds at least {sum(sizes.values()) / 2**20:,.0f} MiB in "
-            f"{len(files):,} files; the limit is {MOST_BYTES // 2**20} MiB and {MAX_FILES:,} "
+            f"{len(files):,} files; the limit is {MAX_BYTES // 2**20} MiB and {MAX_FILES:,} "
             f"files.\n  The largest:{listing}\n"
             f"  List what the job does not need in .gitignore or {IGNORE_FILE}, and pass large "
             "inputs as Data(path), or to a script with `run --data PATH`."

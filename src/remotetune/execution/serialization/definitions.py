@@ -82,7 +82,7 @@ class Definitions:
                     found |= _TrialPickler.of(name, scope[name])
         return found
 
-    def settle(self, project: str | None, copy: Path) -> None:
+    def install(self, project: str | None, copy: Path) -> None:
         """Put the definitions into a worker's `__main__`, with `__file__` in its project copy."""
         # Plain pickle looks them up there, in `torch.save` and in a process pool.
         vars(sys.modules["__main__"]).update(self.in_main)

@@ -27,7 +27,7 @@ class HostedTarget:
     poll_seconds = 0.1
 
     @property
-    def _lead(self) -> Agent:
+    def _head(self) -> Agent:
         """The agent of the host that holds the jobs' folders."""
         raise NotImplementedError
 
@@ -36,15 +36,15 @@ class HostedTarget:
 
     def stage(self, files: digests.Files) -> str:
         with self._writing():
-            return transfer.stage(files, self._lead)
+            return transfer.stage(files, self._head)
 
     def create(self, spec: Spec, call: IO[bytes]) -> str:
         with self._writing():
-            location = self._lead.create(spec)
+            location = self._head.create(spec)
             try:
                 path = f"{location}/{protocol.CALL}"
                 if not (self.is_local and tmpfile.name(call, path)):
-                    transfer.put(call, self._lead, path)
+                    transfer.put(call, self._head, path)
             except BaseException:
                 with contextlib.suppress(TargetError, OSError):
                     self.discard(location)
@@ -57,39 +57,39 @@ class HostedTarget:
                 self._launch(location, spec, placement, env_vars)
 
     def discard(self, location: str) -> None:
-        self._lead.discard(location)
+        self._head.discard(location)
 
     def state(self, location: str) -> JobState:
-        return self._lead.state(location)
+        return self._head.state(location)
 
     def exists(self, location: str) -> bool:
-        return self._lead.exists(location)
+        return self._head.exists(location)
 
     def stop(self, location: str) -> None:
-        self._lead.stop(location)
+        self._head.stop(location)
 
     def open(self, path: str) -> IO[bytes]:
-        return transfer.reader(self._lead, path)
+        return transfer.reader(self._head, path)
 
     def read_whole(self, paths: list[str]) -> list[bytes]:
-        return self._lead.read_whole(paths)
+        return self._head.read_whole(paths)
 
     def checksums(self, sizes: dict[str, int]) -> dict[str, str]:
-        return self._lead.checksums(sizes) if sizes else {}
+        return self._head.checksums(sizes) if sizes else {}
 
     def outputs(self, location: str) -> Mapping[str, Entry]:
-        return self._lead.outputs(location)
+        return self._head.outputs(location)
 
     def mark_downloaded(self, location: str, files: Mapping[str, Entry]) -> None:
         with contextlib.suppress(OSError):  # Without the mark, `prune` only keeps more.
-            self._lead.mark_downloaded(location, files)
+            self._head.mark_downloaded(location, files)
 
     def mark_fetched(self, location: str) -> None:
         with contextlib.suppress(OSError, TargetError):
-            self._lead.mark_fetched(location)
+            self._head.mark_fetched(location)
 
     def hosts(self) -> Mapping[str, Agent]:
-        return {self.name: self._lead}
+        return {self.name: self._head}
 
     def prune(self, seconds: float, *, force: Force, dry_run: bool) -> Iterator[Pruned]:
         for host, agent in self.hosts().items():
@@ -101,17 +101,17 @@ class HostedTarget:
         return iter(())
 
     def _hand_over(self, location: str, env_vars: EnvVars) -> bool:
-        return self._lead.hand_over(location, env_vars)
+        return self._head.hand_over(location, env_vars)
 
     def _launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
-        self._lead.launch(location, env_vars)
+        self._head.launch(location, env_vars)
 
     def _entrypoint(
         self, location: str, env_vars: EnvVars, module: str, *arguments: str
     ) -> tuple[list[str], dict[str, str]]:
         """The command for a scheduler to run, and its environment, which is safe to store."""
         pad, encrypted = secret_split.split(env_vars)
-        command = self._lead.entrypoint(location, pad, module, *arguments)
+        command = self._head.entrypoint(location, pad, module, *arguments)
         return command, {secret_split.VARIABLE: encrypted}
 
     @contextlib.contextmanager

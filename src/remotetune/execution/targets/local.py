@@ -23,7 +23,7 @@ class LocalTarget(HostedTarget):
     poll_seconds = 0.02
 
     @functools.cached_property
-    def _lead(self) -> Agent:
+    def _head(self) -> Agent:
         return Agent(records.private_folder("jobs").parent, machine_settings() | _library_path())
 
     def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:

@@ -34,7 +34,7 @@ class ShellTarget(HostedTarget):
         self._home = home
 
     @property
-    def _lead(self) -> Agent:
+    def _head(self) -> Agent:
         return self._agent(next(iter(self._shells)))
 
     def hosts(self) -> Mapping[str, Agent]:
@@ -77,23 +77,23 @@ class ShellTarget(HostedTarget):
             yield f"{host}: multi-host", functools.partial(self._check_joining, host)
 
     def _check_logout(self, host: str) -> str:
-        has_scope = bool(self._agent(host).shelter())
+        has_scope = bool(self._agent(host).scope_prefix())
         return "jobs outlast it in a systemd scope" if has_scope else "no sign that it ends jobs"
 
     def _check_joining(self, host: str) -> str:
         trial = os.urandom(8).hex()
         try:
-            self._agent(host).join(self._lead.listen(trial), b"", None)
+            self._agent(host).join(self._head.listen(trial), b"", None)
         finally:
-            self._lead.stop_listening(trial)
+            self._head.stop_listening(trial)
         return "reaches the first host"
 
     def _launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
         keys = {host: os.urandom(32) for host in list(self._shells)[1 : spec.hosts]}
-        addresses = self._lead.listen(location) if keys else []
+        addresses = self._head.listen(location) if keys else []
         for host, key in keys.items():
             self._agent(host).join(addresses, key, env_vars)
-        self._lead.launch(location, env_vars, list(keys.values()))
+        self._head.launch(location, env_vars, list(keys.values()))
 
     def _agent(self, host: str) -> Agent:
         return shell_agent(host, self._shells[host], self._home, self._advice)

@@ -19,7 +19,7 @@ from remotetune.recipes.config.tuning_config import (
 )
 from remotetune.recipes.engines.base import DeviceMemory
 from remotetune.recipes.files import atomic
-from remotetune.recipes.files.temporary import Scratch
+from remotetune.recipes.files.temporary import TempFolders
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.model_info import Model
@@ -29,7 +29,7 @@ from remotetune.recipes.planning.inputs import find_adapter
 # Where each model of `load_model` and `apply_lora` came from.
 _origins: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
 # An adapted model keeps its parent's files, since `save_adapter` reads the tokenizer from them.
-_scratches: weakref.WeakKeyDictionary[Any, Scratch] = weakref.WeakKeyDictionary()
+_scratches: weakref.WeakKeyDictionary[Any, TempFolders] = weakref.WeakKeyDictionary()
 # It also keeps its parent's notes, which say how it is prompted.
 _notes: weakref.WeakKeyDictionary[Any, Notes] = weakref.WeakKeyDictionary()
 
@@ -104,7 +104,7 @@ def apply_lora(
     config = TuningConfig(lora=lora, seed=seed)
     if not config.lora.rank:
         raise ConfigError("rank is 0.\n  To train every weight, give the trainer the model itself.")
-    scratch = Scratch()
+    scratch = TempFolders()
     source = find_adapter(adapter, scratch) if adapter else None
     parent = Adapter.load(source) if source else None
 

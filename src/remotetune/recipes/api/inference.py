@@ -10,7 +10,7 @@ from remotetune.recipes import engines
 from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.files.hub import Repository
-from remotetune.recipes.files.temporary import Scratch
+from remotetune.recipes.files.temporary import TempFolders
 from remotetune.recipes.models.lora import CONFIG_FILE, Adapter
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.notes import Notes
@@ -36,11 +36,11 @@ class Tuned:
 class Inference(Tuned):
     engine: EngineName
     # Holds any files that had to be fetched or unpacked.
-    scratch: Scratch
+    scratch: TempFolders
 
     @classmethod
     def open(cls, config: TuningConfig, adapter: Location | None) -> Self:
-        engine, scratch = engines.choose(config.engine), Scratch()
+        engine, scratch = engines.choose(config.engine), TempFolders()
         tuned = open_tuned(config, adapter, scratch)
         engines.check_supports(engine, tuned.model, tuned.config)
         return cls(**vars(tuned), engine=engine, scratch=scratch)
@@ -56,7 +56,7 @@ class Inference(Tuned):
         return engines.load(self.engine, setup)
 
 
-def open_tuned(config: TuningConfig, adapter: Location | None, scratch: Scratch) -> Tuned:
+def open_tuned(config: TuningConfig, adapter: Location | None, scratch: TempFolders) -> Tuned:
     """A run that trained every weight gives a whole model as its adapter, which is the model."""
     settings = config.model
     if adapter and settings.adapter and os.fspath(adapter) != settings.adapter:

@@ -9,7 +9,7 @@ from remotetune.errors import ConfigError, ModelError, missing_extra
 from remotetune.recipes.api.inference import Location, Section, open_tuned
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.files import atomic
-from remotetune.recipes.files.temporary import Scratch
+from remotetune.recipes.files.temporary import TempFolders
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.models.merge import write_merged
 
@@ -43,7 +43,7 @@ def merge(
         raise ConfigError(f"dtype is {dtype!r}.\n  Choose float32, bfloat16 or float16.")
     if not find_spec("transformers"):
         raise missing_extra("torch", "transformers, which reads the tokenizer,")
-    scratch = Scratch()  # Held to the end, since the tokenizer is read last.
+    scratch = TempFolders()  # Held to the end, since the tokenizer is read last.
     tuned = open_tuned(TuningConfig(model=model), adapter, scratch)
     base, loaded, source = tuned.model, tuned.adapter, tuned.source
     if loaded is None:

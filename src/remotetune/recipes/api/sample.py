@@ -78,7 +78,9 @@ def sample(
     if template is not None or (form == "text" and (system or chat_template_kwargs)):
         form = "text" if template is False else "chat"
     system = (inference.notes.prompt_system or data.system) if system is None else system
-    asked = generation.given(config.samples or (), encoder, generation.Asking(form, system, {}))
+    asked = generation.given(
+        config.samples or (), encoder, generation.PromptStyle(form, system, {})
+    )
     temperature = float(temperature) if temperature > _GREEDY else 0.0
     sampling = Sampling(max_new_tokens, encoder.end_tokens, temperature, top_p, top_k, seed)
     with explaining_memory_errors():

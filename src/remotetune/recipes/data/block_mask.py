@@ -11,7 +11,7 @@ from remotetune.recipes.data.packing import Indices, Microbatch
 _SHORTEST, _LONGEST = 64, 128
 
 
-def stretches(subtree_end: Indices) -> Iterator[slice]:
+def query_chunks(subtree_end: Indices) -> Iterator[slice]:
     """Cuts a line after its leaves, since the tokens of a branch see the same keys."""
     length = len(subtree_end)
     after_leaves = np.flatnonzero(subtree_end == np.arange(1, length + 1)) + 1
@@ -24,7 +24,7 @@ def stretches(subtree_end: Indices) -> Iterator[slice]:
         start = end
 
 
-def seen_from(batch: Microbatch, queries: slice, window: int | None) -> Any:
+def visible_keys(batch: Microbatch, queries: slice, window: int | None) -> Any:
     """The indices of the keys that these queries may see: their own, and the first's ancestors."""
     positions = batch.positions[0]
     is_seen = batch.subtree_end[0, : queries.stop] > queries.start

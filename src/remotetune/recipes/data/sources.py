@@ -88,13 +88,13 @@ def _here(source: str, wanted: Wanted) -> Files:
 
 
 def _at_url(url: str, wanted: Wanted, folder: Path) -> Files:
-    name = urls.shown(url).rstrip("/").rpartition("/")[2]
+    name = urls.redacted(url).rstrip("/").rpartition("/")[2]
     if urlsplit(url).scheme in ("http", "https"):
         path = urls.download(url, folder)
         return _listed(path.name, [path.name], lambda _: path, wanted)
     import fsspec
 
-    with urls.reaching(url, "fetch", DataError):
+    with urls.translating_errors(url, "fetch", DataError):
         filesystem, root = fsspec.url_to_fs(url)
         filesystem.invalidate_cache()
         is_file = filesystem.isfile(root := root.rstrip("/"))
@@ -107,7 +107,7 @@ def _at_url(url: str, wanted: Wanted, folder: Path) -> Files:
 
     def fetch(name: str) -> Path:
         path = folder / str(len(os.listdir(folder)))
-        with urls.reaching(url, "fetch", DataError):
+        with urls.translating_errors(url, "fetch", DataError):
             filesystem.get_file(f"{top}/{name}", str(path))
         return path
 

@@ -13,7 +13,7 @@ from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.messages.notices import counting
 
 
-def plain(row: Row) -> dict[str, Any]:
+def canonical(row: Row) -> dict[str, Any]:
     """The same whatever shape and format the row came in, and itself a row that can be read."""
     beside = {"tools": row.tools, "chat_template_kwargs": row.template_kwargs, "label": row.label}
     extra = {name: value for name, value in beside.items() if value}
@@ -74,7 +74,7 @@ def _facts(row: Row) -> tuple[int, int, int]:
         len(one.text or "") + sum(len(m["content"]) for m in one.messages) for one in sides
     )
     asked = int.from_bytes(row_hashes.hashes(row)[:8], signed=True)
-    return length, _hash(json.dumps(plain(row))), asked
+    return length, _hash(json.dumps(canonical(row))), asked
 
 
 def _hash(text: str) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from remotetune.errors import DataError
-from remotetune.full_disk import when_there_is_room
+from remotetune.full_disk import retry_if_disk_full
 from remotetune.recipes.data import cache
 from remotetune.recipes.data.bad_rows import BadRows
 from remotetune.recipes.data.dataset import Numbers, RowDataset
@@ -92,7 +92,7 @@ class TokenizedDataset(Sequence[Example]):
         def cached() -> Path:
             return cache.entry("tokens", key, lambda new: _write(rows.whole, tokenizing, new))
 
-        folder = when_there_is_room(cached, notice)
+        folder = retry_if_disk_full(cached, notice)
         for note in json.loads((folder / _NOTES).read_bytes()):
             notice(note)
         examples = cls(rows, folder)

@@ -13,7 +13,7 @@ from remotetune.recipes.models.tensors import Tensor, Tensors
 T = TypeVar("T")
 Vector = npt.NDArray[np.float32]
 
-MOST_BYTES_AT_ONCE = 2**28
+MAX_BROADCAST_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ProcessGroup:
 
     def broadcast_tensors(self, tensors: Tensors) -> Mapping[str, Tensor]:
         """The main rank's tensors. Every rank has to read the same ones, in the same order."""
-        is_small = sum(tensor.nbytes for tensor in tensors.values()) <= MOST_BYTES_AT_ONCE
+        is_small = sum(tensor.nbytes for tensor in tensors.values()) <= MAX_BROADCAST_BYTES
         sent = self.broadcast(tensors if is_small else list(tensors))
         return sent if isinstance(sent, dict) else _LazyBroadcast(self, sent, tensors)
 

@@ -15,7 +15,7 @@ from remotetune.recipes.data.tokenize import ChatEncoder
 from remotetune.recipes.engines.base import Engine, Sampling
 from remotetune.recipes.models.notes import PromptFormat
 
-BY_DEFAULT = 3
+DEFAULT_PROMPTS = 3
 _AT_ONCE = 16
 _TEXT_SHOWN = 200
 
@@ -29,7 +29,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Asking:
+class PromptStyle:
     """How a bare prompt is put to the model."""
 
     form: PromptFormat
@@ -49,16 +49,16 @@ class Asking:
 
 
 def choose_prompts(
-    config: TuningConfig, rows: Sequence[Row], encoder: ChatEncoder, asking: Asking
+    config: TuningConfig, rows: Sequence[Row], encoder: ChatEncoder, asking: PromptStyle
 ) -> list[Prompt]:
     if config.samples is None:
-        prompts = (_from_row(row, encoder) for row in rows[: 10 * BY_DEFAULT])
+        prompts = (_from_row(row, encoder) for row in rows[: 10 * DEFAULT_PROMPTS])
         usable = [prompt for prompt in prompts if 0 < len(prompt.ids) < encoder.max_length]
-        return usable[:BY_DEFAULT]
+        return usable[:DEFAULT_PROMPTS]
     return given(config.samples, encoder, asking)
 
 
-def given(texts: Sequence[str], encoder: ChatEncoder, asking: Asking) -> list[Prompt]:
+def given(texts: Sequence[str], encoder: ChatEncoder, asking: PromptStyle) -> list[Prompt]:
     def as_prompt(text: str) -> Prompt:
         # A model that learns plain text continues the prompt, and has no turn to answer.
         has_cue = asking.form == "templated" and encoder.template.cue.strip() in text

@@ -26,7 +26,7 @@ def writing(
     """Gives the folder to fill, and what it will be called. `inputs` are never replaced."""
     name = urls.without_file_scheme(os.fspath(output))
     if "://" in name:
-        raise OutputError(f"The output is a URL, {urls.shown(name)}.\n  Name a folder here.")
+        raise OutputError(f"The output is a URL, {urls.redacted(name)}.\n  Name a folder here.")
     final = Path(os.path.expanduser(name)).resolve()
     _check(final, overwrite, [Path(os.path.expanduser(path)).resolve() for path in inputs if path])
     partial, old = (

@@ -31,7 +31,7 @@ class Repository:
         folder = local_folder(name)
         if not folder and "://" in (url := urls.without_file_scheme(name)):
             raise ModelError(
-                f"{urls.shown(url)} is a URL, and a model is a hub name or a folder.\n"
+                f"{urls.redacted(url)} is a URL, and a model is a hub name or a folder.\n"
                 "  Download it first."
             )
         if not folder and os.path.isfile(name):

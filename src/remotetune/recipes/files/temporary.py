@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 
 
-class Scratch:
+class TempFolders:
     """Its folders go when nothing refers to it any more, or else when the process ends.
 
     A warm worker or a notebook's kernel outlives many calls, and a tokenizer or weights are read

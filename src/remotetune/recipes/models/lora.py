@@ -145,7 +145,7 @@ class Adapter:
         head = {head_key(name): tensor for name, tensor in self.head.items()}
         return matrices | head | {rows_key(name): rows for name, rows in self.rows.items()}
 
-    def holding(self, values: Tensors) -> Self:
+    def with_values(self, values: Tensors) -> Self:
         """This adapter with other values for its `tensors()`."""
         keys = {name: (matrix_key(name, "A"), matrix_key(name, "B")) for name in self.weights}
         weights = {name: (values[a], values[b]) for name, (a, b) in keys.items()}
@@ -156,7 +156,7 @@ class Adapter:
     def reference(self, name: str) -> Self | None:
         """The parent that DPO measured this adapter against, if it is kept in `name` too."""
         path = Repository.open(name, None, holding=CONFIG_FILE).file(REFERENCE_FILE)
-        return self.holding(tensors.read(path)) if path else None
+        return self.with_values(tensors.read(path)) if path else None
 
     def digest(self) -> str:
         total = hashlib.sha256(repr((self.rank, float(self.alpha))).encode())

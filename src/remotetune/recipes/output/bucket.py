@@ -21,14 +21,14 @@ class Bucket:
 
     def names(self) -> list[str]:
         """The files that are there."""
-        with urls.reaching(self.url, "list", OutputError):
+        with urls.translating_errors(self.url, "list", OutputError):
             filesystem, root = self._open()
             filesystem.invalidate_cache()
             found = (name.removeprefix(root) for name in filesystem.find(root))
             return [name[1:] for name in found if name.startswith("/") and not name.endswith("/")]
 
     def pull(self, names: list[str]) -> None:
-        with urls.reaching(self.url, "read", OutputError):
+        with urls.translating_errors(self.url, "read", OutputError):
             filesystem, root = self._open()
             for name in names:
                 if {"..", ""}.isdisjoint(name.split("/")):
@@ -58,7 +58,10 @@ class Bucket:
                 self._copied.pop(name, None)
 
     def read(self, name: str) -> bytes | None:
-        with urls.reaching(self.url, "read", OutputError), contextlib.suppress(FileNotFoundError):
+        with (
+            urls.translating_errors(self.url, "read", OutputError),
+            contextlib.suppress(FileNotFoundError),
+        ):
             filesystem, root = self._open()
             filesystem.invalidate_cache()
             return bytes(filesystem.cat_file(f"{root}/{name}"))
@@ -88,7 +91,7 @@ class Bucket:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[tuple[Any, str]]:
         self.before_writing()
-        with urls.reaching(self.url, "write to", OutputError):
+        with urls.translating_errors(self.url, "write to", OutputError):
             yield self._open()
 
     def _open(self) -> tuple[Any, str]:

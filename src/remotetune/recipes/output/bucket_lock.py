@@ -78,7 +78,7 @@ class BucketLock:
         self._is_lost = self._is_lost or not self._is_ours()
         if self._is_lost:
             raise OutputError(
-                f"Another run has taken over {urls.shown(self._bucket.url)}, or its {NAME} was "
+                f"Another run has taken over {urls.redacted(self._bucket.url)}, or its {NAME} was "
                 "removed.\n  This run writes there no more."
             )
         started = time.time()
@@ -108,7 +108,7 @@ class BucketLock:
         host = _holder(stored).get("host")
         return OutputError(
             f"Another run{f', on {host},' * bool(host)} is writing to "
-            f"{urls.shown(self._bucket.url)}.\n  Choose another output."
+            f"{urls.redacted(self._bucket.url)}.\n  Choose another output."
         )
 
 

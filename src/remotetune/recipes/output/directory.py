@@ -57,7 +57,7 @@ class OutputFolder:
         is_url = "://" in output
         if output and not is_url:
             return cls(path or Path(os.path.expanduser(output)).absolute())
-        path = path or new_folder(Path(urls.shown(output) if is_url else config.model.name).name)
+        path = path or new_folder(Path(urls.redacted(output) if is_url else config.model.name).name)
         return cls(path, Bucket(output, path) if is_url else None)
 
     def at(self, path: Path) -> Self:
@@ -66,7 +66,7 @@ class OutputFolder:
     @property
     def location(self) -> str:
         """Where the user has asked for the output to be."""
-        return urls.shown(self.bucket.url) if self.bucket else str(self.path)
+        return urls.redacted(self.bucket.url) if self.bucket else str(self.path)
 
     @property
     def checkpoints(self) -> checkpoint.Checkpoints:
@@ -111,7 +111,7 @@ class OutputFolder:
             )
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Hold the folder for one run. The lock ends with its process, however that ends."""
         created = not os.path.exists(self.path)
         try:

@@ -16,13 +16,13 @@ from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.mix import load_sources
 from remotetune.recipes.files import archive
 from remotetune.recipes.files.hub import local_folder
-from remotetune.recipes.files.temporary import Scratch
+from remotetune.recipes.files.temporary import TempFolders
 from remotetune.recipes.models.lora import CONFIG_FILE
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.template_files import ChatTemplate
 
-_UNTIL_EXIT = Scratch()
+_UNTIL_EXIT = TempFolders()
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Inputs:
     # What the run takes from its parent adapter, or from a model that is a run's result.
     notes: Notes = dataclasses.field(default_factory=Notes)
     # Holds an adapter that had to be fetched or unpacked.
-    scratch: Scratch = dataclasses.field(default_factory=Scratch, compare=False, repr=False)
+    scratch: TempFolders = dataclasses.field(default_factory=TempFolders, compare=False, repr=False)
 
     @classmethod
     def of(
@@ -53,7 +53,7 @@ class Inputs:
         inherits: Callable[[], bool] = lambda: True,
     ) -> Self:
         """`for_a_host` leaves unread what the settings say that only a job's host can read."""
-        scratch = Scratch()
+        scratch = TempFolders()
         adapter = config.model.adapter and find_adapter(config.model.adapter, scratch)
         notes = Notes.of_adapter(adapter) if adapter else _notes_of_model(config.model)
         notes = notes if notes == Notes() else notes.to_continue(inherits=inherits())
@@ -102,7 +102,7 @@ def _notes_of_model(settings: ModelConfig) -> Notes:
     return Notes()
 
 
-def find_adapter(location: str | os.PathLike[str], scratch: Scratch) -> str:
+def find_adapter(location: str | os.PathLike[str], scratch: TempFolders) -> str:
     """The adapter's own folder, or its hub name. What is fetched or unpacked lies in `scratch`."""
     name = os.fspath(location)
     if "://" not in name and not name.endswith(archive.SUFFIXES) and not local_folder(name):
@@ -110,7 +110,7 @@ def find_adapter(location: str | os.PathLike[str], scratch: Scratch) -> str:
     return str(folder_holding(_local_path(name, scratch), CONFIG_FILE, scratch))
 
 
-def folder_holding(path: Path, filename: str, scratch: Scratch = _UNTIL_EXIT) -> Path:
+def folder_holding(path: Path, filename: str, scratch: TempFolders = _UNTIL_EXIT) -> Path:
     """The folder nearest the top of a folder or archive that has this file, or else the top."""
     if (path / filename).is_file():
         return path
@@ -135,7 +135,7 @@ def folder_holding(path: Path, filename: str, scratch: Scratch = _UNTIL_EXIT) ->
     return top
 
 
-def _local_path(name: str, scratch: Scratch) -> Path:
+def _local_path(name: str, scratch: TempFolders) -> Path:
     name = urls.without_file_scheme(name)
     if "://" in name:
         return urls.download(name, scratch.folder())

@@ -155,7 +155,7 @@ def _counts(run: RunSpec, fit: Fit) -> dict[str, Any]:
     task, padded = workload.task, workload.padded_tokens
     return {
         "steps": workload.schedule.steps,
-        **task.row_counts(run.sources.skipped_rows),
+        **task.row_counts(run.inputs.skipped_rows),
         "tokens": workload.tokens,
         "learned_tokens": int(workload.visits @ task.training.labels),
         "packed_tokens": fit.packed.tokens,

@@ -47,7 +47,7 @@ _INCIDENTAL = {
 @dataclass(frozen=True)
 class RunSpec:
     config: TuningConfig
-    sources: Inputs
+    inputs: Inputs
     engine: EngineName
     model: Model
     parent: Adapter | None
@@ -113,7 +113,7 @@ class RunSpec:
     @property
     def held_out_rows(self) -> list[int]:
         """Which of the data's rows, counted from 0, are the eval rows."""
-        return [] if self.sources.eval else list(self.eval_rows.numbers.tolist())
+        return [] if self.inputs.eval else list(self.eval_rows.numbers.tolist())
 
     @property
     def notes(self) -> list[str]:
@@ -148,12 +148,12 @@ class RunSpec:
 
     def at_revision(self, revision: str | None) -> Self:
         """This run on the commit of the model that it began with."""
-        if revision == self.model.repository.revision or self.sources.model:
+        if revision == self.model.repository.revision or self.inputs.model:
             return self
         settings = self.config.model.model_copy(update={"revision": revision})
-        return dataclasses.replace(self, model=self.sources.open_model(settings))
+        return dataclasses.replace(self, model=self.inputs.open_model(settings))
 
-    def as_begun(self, stored: Mapping[str, Any]) -> Self:
+    def resumed(self, stored: Mapping[str, Any]) -> Self:
         """With what its first start made of the settings that were left open."""
         dtype = stored["model"]["dtype"]
         changes = {"model.dtype": dtype, "data.max_length": stored["data"]["max_length"]}
@@ -167,8 +167,8 @@ class RunSpec:
 
     def _holding_out(self, numbers: list[int], total: int | None) -> Self:
         """`total` is how many rows the numbers were drawn from, where the run has stored that."""
-        data, settings, seed = self.sources.data, self.config.data, self.config.seed
-        if not (data and self.train_rows) or isinstance(settings.eval, str) or self.sources.eval:
+        data, settings, seed = self.inputs.data, self.config.data, self.config.seed
+        if not (data and self.train_rows) or isinstance(settings.eval, str) or self.inputs.eval:
             return self
         # A run that stored no total drew single rows, and only that total gives the same draw.
         if numbers and (
@@ -216,13 +216,13 @@ class RunSpec:
         identity["model.tokenizer_files"] = fingerprints.of_tokenizer(model.vocabulary)
         template = model.chat_template
         identity["model.chat_template"] = template and fingerprints.of_text(json.dumps(template))
-        identity["inherits"] = self.sources.notes.is_inherited
+        identity["inherits"] = self.inputs.notes.is_inherited
         identity["lora.alpha"] = self.config.lora.resolved_alpha
-        identity["data.path"] = _content(self.sources.data)
+        identity["data.path"] = _content(self.inputs.data)
         identity["data.mix"] = [source | {"path": None} for source in identity["data.mix"]] or None
         identity["data.chat_template_kwargs"] = identity["data.chat_template_kwargs"] or None
         if self.config.data.eval_sources:
-            identity["data.eval"] = _content(self.sources.eval)
+            identity["data.eval"] = _content(self.inputs.eval)
         if self.parent:
             identity["model.adapter"] = f"content {self.parent.digest()[:16]}"
         return {key: value for key, value in identity.items() if key not in _INCIDENTAL}

@@ -82,7 +82,7 @@ def _as_folder(location: str) -> Iterator[tuple[Path, str]]:
         bucket = Bucket(location, Path(scratch))
         near = (name for name in bucket.names() if name.count("/") < 2)
         bucket.pull([name for name in near if Path(name).name in (CONFIG, METRICS, SUMMARY)])
-        yield Path(scratch), urls.shown(location)
+        yield Path(scratch), urls.redacted(location)
 
 
 def _read(folder: Path, shown: str) -> StoredRun:

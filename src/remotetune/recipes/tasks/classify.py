@@ -31,7 +31,9 @@ class Classify(Task):
         if config.samples is None:
             rows = (self.held_out or self.training).rows
             # Spread out, since such files are often sorted by label.
-            rows = rows[:: max(1, len(rows) // generation.BY_DEFAULT)][: generation.BY_DEFAULT]
+            rows = rows[:: max(1, len(rows) // generation.DEFAULT_PROMPTS)][
+                : generation.DEFAULT_PROMPTS
+            ]
         else:
             rows = [Row(f"Text {number}", text) for number, text in enumerate(config.samples, 1)]
         self.prompts = [generation.Prompt(row.text or "", [], row.label) for row in rows]

@@ -18,7 +18,7 @@ class Sft(Task):
             notice("The model has no chat template, so a plain one is used and saved with it.")
         self._encoder = encoder
         super().__init__(setup)
-        self._asking = generation.Asking.like(train_rows or eval_rows, data, encoder)
+        self._asking = generation.PromptStyle.like(train_rows or eval_rows, data, encoder)
         self._systems = {rows.facts.system for rows in (train_rows, eval_rows) if rows}
         rows = (self.held_out or self.training).rows
         self.prompts = generation.choose_prompts(self.config, rows, encoder, self._asking)

@@ -6,7 +6,7 @@ import statistics
 from typing import Any
 
 from remotetune.errors import RemoteTuneError
-from remotetune.full_disk import when_there_is_room
+from remotetune.full_disk import retry_if_disk_full
 from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.files import atomic
 from remotetune.recipes.files.hub import Repository
@@ -32,13 +32,13 @@ def save_weights(run: RunSpec, loop: Loop, notes: Notes, folder: OutputFolder) -
     if engine.initial:
         trained = engine.trainable_state()
     elif group.size == 1:
-        when_there_is_room(lambda: engine.save_model(path), notice)
+        retry_if_disk_full(lambda: engine.save_model(path), notice)
     else:  # The others could not know that they have to gather theirs again.
         engine.save_model(path)
 
     def write() -> None:
         if engine.initial:
-            adapter, dropout = engine.initial.holding(trained), run.config.lora.dropout
+            adapter, dropout = engine.initial.with_values(trained), run.config.lora.dropout
             adapter.save(
                 path, base=run.model.base, dropout=dropout, lora_targets=engine.lora_targets
             )
@@ -50,7 +50,7 @@ def save_weights(run: RunSpec, loop: Loop, notes: Notes, folder: OutputFolder) -
         notes.write(path)
 
     if group.is_main:
-        when_there_is_room(write, notice)
+        retry_if_disk_full(write, notice)
 
 
 def describe(
@@ -101,7 +101,7 @@ def merge(run: RunSpec, folder: OutputFolder) -> None:
             shutil.rmtree(whole)
 
     try:
-        when_there_is_room(write, notice)
+        retry_if_disk_full(write, notice)
     except RemoteTuneError as error:
         raise type(error)(
             f"The run is finished and its adapter is kept, but the merge failed. {error}"
@@ -130,7 +130,7 @@ def _summary(run: RunSpec, loop: Loop, state: TrainState) -> dict[str, Any]:
         "weight_bytes": engine.weight_bytes(),
         "weight_bytes_per_device": engine.device_weight_bytes(),
         "trainable_parameters": engine.trainable_parameters(),
-        **task.row_counts(run.sources.skipped_rows),
+        **task.row_counts(run.inputs.skipped_rows),
         "weights": _weights_folder(engine),
         "engine": run.engine,
         "device": engine.device.name,

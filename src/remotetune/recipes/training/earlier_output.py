@@ -47,9 +47,9 @@ def first_free(
     """The first that no other call has locked, or else `new`. `held` gets its lock."""
     for folder in folders:
         with contextlib.suppress(OutputError):
-            held.enter_context(folder.claimed())
+            held.enter_context(folder.locked())
             return folder
-    held.enter_context(new.claimed())
+    held.enter_context(new.locked())
     return new
 
 
@@ -91,7 +91,7 @@ def _can_resume(run: RunSpec, folder: OutputFolder) -> bool:
     is_pending = (folder.path / pending_job.NAME).exists()
     if is_pending or not (was_finished or is_resumable(run, folder)):
         return False
-    with contextlib.suppress(OutputError), folder.claimed():
+    with contextlib.suppress(OutputError), folder.locked():
         return True
     return False
 
@@ -116,7 +116,7 @@ def _take_from_earlier_attempt(path: Path) -> None:
 
 
 def _url(output: str | None) -> str | None:
-    return urls.shown(output) if output and "://" in urls.without_file_scheme(output) else None
+    return urls.redacted(output) if output and "://" in urls.without_file_scheme(output) else None
 
 
 def _on_host(path: object) -> str | None:

@@ -40,7 +40,7 @@ def stored_config(run: RunSpec, loop: Loop) -> dict[str, Any]:
     locations += [(source, "path") for source in (settings["data"], *settings["data"]["mix"])]
     for section, key in locations:
         if "://" in str(section[key]):
-            section[key] = urls.shown(section[key])
+            section[key] = urls.redacted(section[key])
     versions = {"python": platform.python_version(), "remotetune": __version__}
     for package in _PACKAGES[run.engine]:
         with contextlib.suppress(metadata.PackageNotFoundError):

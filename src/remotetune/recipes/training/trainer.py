@@ -10,7 +10,7 @@ from pathlib import Path
 
 from remotetune.display.text import size
 from remotetune.env_vars import local_rank_and_size
-from remotetune.full_disk import when_there_is_room
+from remotetune.full_disk import retry_if_disk_full
 from remotetune.recipes import engines, tasks, tracking
 from remotetune.recipes.config import example
 from remotetune.recipes.distributed import mesh
@@ -69,7 +69,7 @@ def train_on_rank(
             sync.fetch(folder, run.identity, checkpoints=False)
             if folder.check(run.identity):
                 return True
-            when_there_is_room(lambda: lock.enter_context(folder.claimed()), notice)
+            retry_if_disk_full(lambda: lock.enter_context(folder.locked()), notice)
             if folder.bucket:
                 lock.enter_context(BucketLock(folder.bucket))
             # Another run may have come and gone before the lock.
@@ -92,7 +92,7 @@ def train_on_rank(
 def _merge_later(run: RunSpec, folder: OutputFolder, lock: contextlib.ExitStack) -> None:
     lock.close()
     if folder.lacks_merge(run.config):
-        with folder.claimed():
+        with folder.locked():
             artifacts.merge(run, folder)
 
 
@@ -106,7 +106,7 @@ def _publish(run: RunSpec, folder: OutputFolder) -> TuningResult:
 def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Progress) -> None:
     saved = _last_checkpoint(folder, group)
     if saved:
-        run = run.as_begun(group.on_main(lambda: folder.read(directory.CONFIG)))
+        run = run.resumed(group.on_main(lambda: folder.read(directory.CONFIG)))
     # The hosts' clocks may show different days.
     run = dataclasses.replace(run, model=run.model.dated(group.broadcast(run.model.template_date)))
     config = run.config
@@ -139,11 +139,11 @@ def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Pr
         engine.restore(*map(group.broadcast_tensors, (saved.weights, saved.optimizer)))
         state, saved = saved.state, None  # Its arrays may be as large as the model.
         loop.evaluate_if_due(state)
-        when_there_is_room(lambda: folder.rewind(state), notice)
+        retry_if_disk_full(lambda: folder.rewind(state), notice)
         notice(f"Resuming after step {state.step}.")
     else:
         folder.set_aside_unfinished()
-        when_there_is_room(lambda: folder.write(directory.CONFIG, settings), notice)
+        retry_if_disk_full(lambda: folder.write(directory.CONFIG, settings), notice)
         group.on_main(lambda: sync.publish(folder))  # A bucket that cannot be written shows now.
         state = _begin(run, loop)
 
@@ -169,7 +169,7 @@ def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Pr
 
         def finish_run() -> None:
             finished = run, loop, notes, state, answers, folder
-            when_there_is_room(lambda: artifacts.describe(*finished), notice)
+            retry_if_disk_full(lambda: artifacts.describe(*finished), notice)
             trackers.finish(folder.result())
             if config.merge:
                 progress.phase("merging")

@@ -25,7 +25,7 @@ _SCOPE = ["systemd-run", "--user", "--scope", "--quiet"]
 _AS_IN_A_LOGIN = ["--property=OOMPolicy=continue", "--property=TasksMax=infinity"]
 
 
-def shelter(environ: Mapping[str, str]) -> list[str]:
+def scope_prefix(environ: Mapping[str, str]) -> list[str]:
     """The prefix for a command that has to outlast this login, if it needs one."""
     if not (user := _affected_user(environ)):
         return []

@@ -80,10 +80,10 @@ class Agent(FileService):
                 "  Name a folder on another file system with ?home=FOLDER in the target."
             ) from None
 
-    def shelter(self) -> list[str]:
+    def scope_prefix(self) -> list[str]:
         """What a job's command needs before it to outlast the login. Raises if nothing would do."""
         if self._scope is None:
-            self._scope = linger.shelter(self._environ)
+            self._scope = linger.scope_prefix(self._environ)
         return self._scope
 
     def create(self, spec: Spec) -> str:
@@ -114,7 +114,7 @@ class Agent(FileService):
                 link = connection.fileno()
                 command = interpreter.python_command(ssh.__name__, self._home)
                 message = (link, key, env_vars)
-                self._detach(self.shelter(), command, message, subprocess.DEVNULL, [link])
+                self._detach(self.scope_prefix(), command, message, subprocess.DEVNULL, [link])
 
     def leave_pad(self, location: str, pad: bytes) -> None:
         Path(location, secret_split.PAD).write_bytes(pad)
@@ -141,7 +141,7 @@ class Agent(FileService):
             joined = self._listeners.pop(location).accept(keys) if keys else []
             links = [stack.enter_context(connection).fileno() for connection in joined]
             message = (env_vars, list(zip(links, keys, strict=True)))
-            self._start(self.shelter(), Path(location), "main", message, links)
+            self._start(self.scope_prefix(), Path(location), "main", message, links)
 
     def submit(self, location: str, env_vars: EnvVars, options: list[str]) -> None:
         """Have the job queued on Slurm."""
@@ -149,7 +149,7 @@ class Agent(FileService):
             return
         Path(location, slurm_commands.OPTIONS).write_text(json.dumps(options))
         try:
-            scope = self.shelter()
+            scope = self.scope_prefix()
         except TargetError:  # Once Slurm has the job, the login no longer matters.
             if submitter := self._start([], Path(location), "slurm_submit", env_vars):
                 submitter.wait()
@@ -209,10 +209,10 @@ class Agent(FileService):
         cleanup = Cleanup(self._home, seconds=seconds, dry_run=dry_run)
         return cleanup.run(self.state, force=force)
 
-    def rehearse(self, packages: Packages, env_vars: EnvVars) -> None:
+    def check_install(self, packages: Packages, env_vars: EnvVars) -> None:
         from remotetune.execution.host.node.installer import Installer
 
-        Installer(self._home, packages, env_vars, self._environ).rehearse()
+        Installer(self._home, packages, env_vars, self._environ).check_install()
 
     def _start(
         self, scope: list[str], folder: Path, name: str, message: object, links: Sequence[int] = ()

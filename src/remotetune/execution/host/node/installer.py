@@ -38,13 +38,13 @@ class Installer:
         self._layered = layered and packages.python == interpreter.python_version()
         self._home = home
         self._packages = packages
-        self._masker = Masker([*env_vars.secret.values(), *env_vars.stray.values()])
+        self._masker = Masker([*env_vars.secret.values(), *env_vars.inline.values()])
         self._inherited_files: tuple[int, ...] = ()
         self._outcome: futures.Future[None] | None = None
         text = "\n".join([*packages.lines, *packages.constraints, packages.project])
         needed = {
             name: value
-            for name, value in (env_vars.stray | env_vars.secret).items()
+            for name, value in (env_vars.inline | env_vars.secret).items()
             if f"${{{name}}}" in text
             or (name.startswith(("UV_", "PIP_")) and name in env_vars.secret)
         }
@@ -107,7 +107,7 @@ class Installer:
                     raise
             (self.folder / READY).touch()
 
-    def rehearse(self) -> None:
+    def check_install(self) -> None:
         """Raise what `wait` would, as far as that shows without installing."""
         with tempfile.TemporaryDirectory() as scratch:
             self._build(Path(scratch, "environment"), "--dry-run")

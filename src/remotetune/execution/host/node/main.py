@@ -27,7 +27,7 @@ from remotetune.execution.jobs.protocol import AttemptFolder, EnvVars, Report, S
 from remotetune.execution.storage import atomic, digests, locks
 from remotetune.execution.storage.file_service import FileService
 from remotetune.execution.transport import interpreter, rpc
-from remotetune.full_disk import when_there_is_room
+from remotetune.full_disk import retry_if_disk_full
 from remotetune.installation import PACKAGE
 
 if TYPE_CHECKING:
@@ -159,13 +159,13 @@ class Node(FileService):
         # Python starts while the project is being copied.
         worker = self._waiting = self._waiting or WorkerProcess(command, environ)
         self._project = digests.everything(places[spec.bundle]) if spec.bundle else {}
-        when_there_is_room(self._copy_project)
+        retry_if_disk_full(self._copy_project)
         if spec.script:
             own = Path(output, f"rank-{rank}" if rank else "")
             self._written = WrittenFiles(self._attempt.work(rank), spec.cwd, self._project, own)
             self._written.restore(other_ranks=rank == 0 and spec.hosts > 1)
         folders = {digest: str(path) for digest, path in places.items()}
-        secrets = self._env_vars.secret, self._env_vars.stray
+        secrets = self._env_vars.secret, self._env_vars.inline
         job = str(self._folder)
         worker.start_call(
             WorkerRequest(job, number, rank, environ, *secrets, folders, output, address)
@@ -213,7 +213,7 @@ class Node(FileService):
             self._written.finish()
         with contextlib.suppress(OSError):  # A leftover file is no reason to lose a result.
             workdir_cleanup.remove_copies(self._attempt, self._rank, self._project)
-        note = workdir_cleanup.see_to_strays(self._attempt, self._rank, self._spec, self._output)
+        note = workdir_cleanup.keep_misplaced(self._attempt, self._rank, self._spec, self._output)
         return output + note
 
     def leave(self) -> None:

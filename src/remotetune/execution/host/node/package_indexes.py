@@ -46,7 +46,7 @@ def choose(packages: Packages, environ: Mapping[str, str]) -> Indexes:
     if replaces_index or any(index.get("default") for index in own):
         pip.pop("index-url", None)
     project, logins = _without_logins(packages.project, own, environ)
-    defaults = uv_variables(pip) | logins
+    defaults = uv_env_vars(pip) | logins
     # Lists and settings that were written for pip count on its looking in every index. The
     # project's own still come first.
     if "extra-index-url" in pip or "--extra-index-url" in text:
@@ -99,7 +99,7 @@ def pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
     return {name.lower().replace("_", "-"): value for name, value in pairs if value}
 
 
-def uv_variables(settings: Mapping[str, str]) -> dict[str, str]:
+def uv_env_vars(settings: Mapping[str, str]) -> dict[str, str]:
     env_vars = {}
     for setting, name, separator in _TRANSLATIONS:
         values = settings.get(setting, "").split()

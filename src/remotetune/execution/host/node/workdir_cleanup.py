@@ -27,7 +27,7 @@ def remove_copies(attempt: AttemptFolder, rank: int, shipped: Container[str]) ->
             os.rmdir(folder)
 
 
-def see_to_strays(attempt: AttemptFolder, rank: int, spec: Spec, output: Path) -> bytes:
+def keep_misplaced(attempt: AttemptFolder, rank: int, spec: Spec, output: Path) -> bytes:
     """Keep what the function wrote outside `output`. Returns a line of the log that says where."""
     others = {attempt.work(other) for other in range(spec.hosts) if other != rank}
     left = [p for p in outputs.misplaced(attempt.job, attempt.path.name) if p not in others]

@@ -51,7 +51,7 @@ class WorkerProcess:
     def start_call(self, request: WorkerRequest) -> None:
         """Start a call."""
         self._kills, self._counted_at = [memory_kills()] * 3, time.monotonic()
-        self._secrets.update(request.secret.values(), request.stray.values())
+        self._secrets.update(request.secret.values(), request.inline.values())
         for stream in ("stdout", "stderr"):
             self._pipes[stream] = _Pipe(request.rank, stream, self._secrets)
         self._tell(request.to_json())

@@ -20,7 +20,7 @@ from remotetune.execution.jobs.protocol import AttemptFolder, EnvVars, Spec
 from remotetune.execution.storage import digests
 from remotetune.execution.storage.file_service import FileService
 from remotetune.execution.transport import rpc, transfer
-from remotetune.full_disk import when_there_is_room
+from remotetune.full_disk import retry_if_disk_full
 
 # How often a host's output is copied to the job's folder, where it outlasts that host.
 MIRROR_SECONDS = 5
@@ -67,11 +67,11 @@ class Attempt:
         self.is_warm = False
 
     def prepare(self, nodes: Sequence[AllocatedNode], env_vars: EnvVars, wait: Wait) -> None:
-        when_there_is_room(lambda: self._enter(nodes, env_vars))
+        retry_if_disk_full(lambda: self._enter(nodes, env_vars))
         for rank in self._ranks:
             if not rank.dir.shared:
                 pause = functools.partial(wait, "its files to reach every host")
-                when_there_is_room(functools.partial(self._send_files, rank, pause))
+                retry_if_disk_full(functools.partial(self._send_files, rank, pause))
         while not all([rank.node.install() for rank in self._ranks]):  # noqa: C419
             wait(protocol.INSTALLING)
         # All jobs take hosts in one order, so that no two hold what the other waits for.
@@ -97,7 +97,7 @@ class Attempt:
                     self._wind_down(failure, interruption)
         finally:
             self._on_each(lambda rank: self._log.write(rank.node.finish(keep)))
-        self._on_each(lambda rank: when_there_is_room(lambda: self._collect(rank, failure)))
+        self._on_each(lambda rank: retry_if_disk_full(lambda: self._collect(rank, failure)))
         self.is_warm = keep and not any(end.dropped for end in self._ends)
         # Without its host, a rank's result is as good as never made.
         lacking = self._ends if failure is None else [self._ends[failure.rank]]

@@ -41,7 +41,7 @@ class WarmSocket:
         self._offer = atomic.private(home / OFFERS) / f"{key}.{os.urandom(4).hex()}"
         self._caller: socket.socket | None = None
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.bind(path := str(self._folder / "door"))
+        self._socket.bind(path := str(self._folder / "socket"))
         self._socket.listen()
         with atomic.replacing(self._offer) as file:
             file.write(json.dumps([platform.node(), path, list(launcher)]).encode())

@@ -31,7 +31,7 @@ from remotetune.execution.jobs.secrets import Masker
 from remotetune.execution.serialization import exceptions, pickling
 from remotetune.execution.storage import atomic
 from remotetune.execution.transport import interpreter
-from remotetune.full_disk import when_there_is_room
+from remotetune.full_disk import retry_if_disk_full
 
 # After such an error a device may fail every later call of the process.
 _DEVICE_ERROR = r"CUDA|CUBLAS|CUDNN|NCCL|(Xla|Jax)RuntimeError"
@@ -54,7 +54,7 @@ def main() -> None:
         if is_first:
             rendezvous.prepare_jax(request.rank, spec.hosts)
         stop = context.StopSignal()
-        own = request.stray | request.secret
+        own = request.inline | request.secret
         secrets = {name: value for name, value in earlier.items() if value not in own.values()}
         report, is_reusable = _serve(spec, folder, request, stop, secrets | own, setup)
         # Exit handlers may block in native code, where a Python signal handler never runs.
@@ -101,7 +101,7 @@ def _serve(
         accelerator_check.prepare(spec)
         value = _run(spec, folder, request, setup)
         if rank == 0 and os.getpid() == pid:
-            when_there_is_room(lambda: _store(value, folder.result(rank), secrets))
+            retry_if_disk_full(lambda: _store(value, folder.result(rank), secrets))
         return Report(time.time()), True
     except BaseException as error:
         if os.getpid() != pid:
@@ -109,7 +109,7 @@ def _serve(
         report = _failure(error, spec, secrets, stopping=stop.event.is_set())
         if report.cause == "exception":
             raw = exceptions.pickled(error, secrets=secrets, work=work, project=spec.project)
-            when_there_is_room(lambda: folder.result(rank).write_bytes(raw))
+            retry_if_disk_full(lambda: folder.result(rank).write_bytes(raw))
         is_broken = isinstance(error, accelerator_check.Unusable) or report.cause == "lost"
         return report, not (is_broken or re.search(_DEVICE_ERROR, report.message))
 
@@ -140,10 +140,10 @@ def _run(spec: Spec, folder: AttemptFolder, request: WorkerRequest, setup: Proce
 
     os.environ[protocol.LOADING_VARIABLE] = "1"
     with (folder.job / protocol.CALL).open("rb") as file:
-        secrets = request.stray | request.secret
+        secrets = request.inline | request.secret
         call, definitions = pickling.load_call(file, secrets, locate, setup.before_load)
     del os.environ[protocol.LOADING_VARIABLE]
-    definitions.settle(spec.project, folder.work(request.rank))
+    definitions.install(spec.project, folder.work(request.rank))
     setup.after_load()
     function, args, kwargs = call
     value = function(*args, **kwargs)

@@ -67,13 +67,13 @@ class RayTarget(HostedTarget):
         self._asked_ray = time.monotonic()
 
     @property
-    def _lead(self) -> Agent:
+    def _head(self) -> Agent:
         return self._connection(HEAD).agent
 
     def hosts(self) -> Mapping[str, Agent]:
         workers = [g.address for g in self._capacity() if g.address and HEAD not in g.resources]
         agents = {node: self._connection(f"node:{node}").agent for node in workers}
-        return {"head": self._lead} | agents
+        return {"head": self._head} | agents
 
     def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:
         hosts, groups, able = hosts or 1, self._capacity(), 0
@@ -108,7 +108,7 @@ class RayTarget(HostedTarget):
             self._asked_ray = time.monotonic()
             if job.has_ended:
                 detail = job.message or "Ray no longer knows it."
-                return self._lead.give_up(
+                return self._head.give_up(
                     location, Failure("lost", f"Ray did not run it: {detail}")
                 )
         return state
@@ -116,11 +116,11 @@ class RayTarget(HostedTarget):
     def _hand_over(self, location: str, env_vars: EnvVars) -> bool:
         """Ray stores each request for a moment, so none may hold the environment variables."""
         pad, encrypted = secret_split.split(env_vars)
-        self._lead.leave_pad(location, pad)
-        return self._lead.hand_over(location, encrypted)
+        self._head.leave_pad(location, pad)
+        return self._head.hand_over(location, encrypted)
 
     def _launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
-        python = self._lead.call(os.getenv, "REMOTETUNE_RAY_PYTHON")  # The bridge sets it.
+        python = self._head.call(os.getenv, "REMOTETUNE_RAY_PYTHON")  # The bridge sets it.
         arguments = (str(python), json.dumps(vars(placement.request)))
         words, env = self._entrypoint(location, env_vars, Request.__module__, *arguments)
         command = f"exec {shlex.join(words)}"

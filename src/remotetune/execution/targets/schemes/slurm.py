@@ -54,7 +54,7 @@ class SlurmTarget(HostedTarget):
                 )
 
     @property
-    def _lead(self) -> Agent:
+    def _head(self) -> Agent:
         if self._ssh:
             return shell_agent(self._login, self._ssh, self._home, ssh_advice)
         # sbatch hands its environment to the job, which is to see only what was captured.
@@ -116,10 +116,10 @@ class SlurmTarget(HostedTarget):
 
     def _launch(self, location: str, spec: Spec, placement: Placement, env_vars: EnvVars) -> None:
         seconds = spec.timeout and spec.timeout + spec.keep_warm
-        self._lead.submit(location, env_vars, self._sbatch_options(placement.request, seconds))
+        self._head.submit(location, env_vars, self._sbatch_options(placement.request, seconds))
 
     def _ask_slurm(self, *command: str, script: str = "") -> str:
-        return self._lead.call(run, *command, script=script)
+        return self._head.call(run, *command, script=script)
 
     def _names_gpus(self) -> bool:
         """Whether the target's own options ask for the GPUs."""

@@ -70,7 +70,7 @@ def save_adapter(decoder: Decoder, model: Model, folder: Path) -> None:
     for slot in state_dict_map.adapter_slots(decoder.config, decoder.rules):
         values |= slot.split(sharding.fetch(weights.array_at(decoder, slot)))
     lora_targets = weights.lora_targets(decoder, (), model.new_tokens)
-    adapter = _adapters[decoder].holding(values)
+    adapter = _adapters[decoder].with_values(values)
     adapter.save(folder, base=model.base, dropout=0, lora_targets=lora_targets)
 
 

@@ -80,8 +80,8 @@ class _Block(NamedTuple):
 
 def _blocks(batch: Microbatch, window: int | None, mask: Tensor) -> list[_Block]:
     found = []
-    for queries in block_mask.stretches(batch.subtree_end[0]):
-        keys = torch.from_numpy(block_mask.seen_from(batch, queries, window))
+    for queries in block_mask.query_chunks(batch.subtree_end[0]):
+        keys = torch.from_numpy(block_mask.visible_keys(batch, queries, window))
         found.append(_Block(queries, keys, mask[0, 0, queries, keys].float()))
     return found
 
