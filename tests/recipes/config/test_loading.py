@@ -112,6 +112,6 @@ def test_a_bad_file_is_refused(name, text, message):
 
 
 def test_the_manual_lists_every_setting():
-    pages = (Path(__file__).parents[3] / "docs").glob("*.md")
+    pages = (Path(__file__).parents[3] / "docs").rglob("*.md")
     manual = "".join(page.read_text() for page in pages)
     assert [name for name in setting_fields() if f"`{name}`" not in manual] == []

@@ -10,8 +10,8 @@ from typing import Any
 
 # For the end of a message that advises `kinetic up` or `kinetic pool`.
 WHICH_CLI = (
-    "  Use the CLI of Kinetic's commit b6242f3, as docs/gke.md shows: that of 0.0.4 turns spot "
-    "pools into on-demand ones."
+    "  Use the CLI of Kinetic's commit b6242f3, as docs/targets/gke.md shows: that of 0.0.4 "
+    "turns spot pools into on-demand ones."
 )
 
 _lock = threading.RLock()
