@@ -221,6 +221,21 @@ def test_results_are_stored_under_public_names_or_those_that_a_migration_has_to_
     }
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [
+        "execution.host.gke.api.RefusedError",
+        "execution.wire.Dropped",
+        "recipes.data.messages.BadRowError",
+        "recipes.training.stopping.Stopped",
+    ],
+)
+def test_a_private_exception_that_was_the_context_of_a_stored_one_is_found(stored):
+    module, _, name = stored.rpartition(".")
+    file = io.BytesIO(f"cremotetune.{module}\n{name}\n.".encode())  # A pickle of that class.
+    assert pickling.load(file, secrets=dict).__name__ == name
+
+
 def test_every_setting_of_the_release_remains():
     released = json.loads((FIXTURES / "settings-1.json").read_text())
     assert set(released) <= set(setting_fields())

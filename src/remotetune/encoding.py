@@ -9,6 +9,7 @@ from typing import IO
 _UNICODE = ("utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "le", "be")))
 _LATIN = ("cp1252", "cp1250", "cp1254", "cp1257")
 _WINDOWS = (*_LATIN, "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5")
+_SIGNS = "£€°±§©®™…•\u2018\u2019\u201c\u201d\u2013\u2014\xa0".encode("cp1252")
 _LINES_SAMPLED = 100
 
 
@@ -23,7 +24,7 @@ class Encoding:
 
 
 def detect(file: IO[bytes]) -> Encoding:
-    """Raises UnicodeError for bytes that are not text in one encoding."""
+    """Raises UnicodeError for a file that is only in part UTF-8."""
     import chardet
 
     # Plain ASCII lines say nothing, and would drown out the others in chardet's statistics.
@@ -31,11 +32,10 @@ def detect(file: IO[bytes]) -> Encoding:
     lines = itertools.pairwise(itertools.chain(iter(lambda: file.readline(1024), b""), [b""]))
     telling = (line for line, after in lines if not line.isascii() or 0 in line or 0 in after[:1])
     sample = b"".join(itertools.islice(telling, _LINES_SAMPLED))
-    name = chardet.detect(
-        sample, include_encodings=_UNICODE + _WINDOWS, no_match_encoding=None, compat_names=False
-    )["encoding"]
-    if not name:
-        raise UnicodeError("its encoding is not recognised")
+    found = chardet.detect(
+        sample, include_encodings=_candidates(sample), no_match_encoding=None, compat_names=False
+    )
+    name = found["encoding"] or "utf-8"  # What then does not decode makes a bad row.
     if name.startswith("utf"):
         return Encoding(name)
     _refuse_damaged_utf8(sample, name)
@@ -45,6 +45,13 @@ def detect(file: IO[bytes]) -> Encoding:
 
 def decode(raw: bytes) -> str:
     return raw.decode(detect(io.BytesIO(raw)).name)
+
+
+def _candidates(sample: bytes) -> tuple[str, ...]:
+    """With no letter to go by, chardet takes a price list's £ for Polish as often as not."""
+    if sample.isascii():
+        return _UNICODE
+    return _UNICODE + (("cp1252",) if sample.translate(None, _SIGNS).isascii() else _WINDOWS)
 
 
 def _refuse_damaged_utf8(sample: bytes, guess: str) -> None:

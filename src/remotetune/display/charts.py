@@ -15,8 +15,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 16, 10, 36
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
 _DASHES = ("none", "6 3", "2 3")
 _POINTS_IN_ALL = 4000
-_MOST_POINTS = 600
-_MOST_DOTS = 30
+_MAX_POINTS = 600
+_MAX_DOTS = 30
 
 
 def chart(title: str, curves: Curves) -> Markup:
@@ -24,7 +24,7 @@ def chart(title: str, curves: Curves) -> Markup:
     if not any(curves.values()):
         return Markup()
     x_axis, y_axis = axes_of(curves)
-    most = min(_MOST_POINTS, max(50, _POINTS_IN_ALL // len(curves)))
+    most = min(_MAX_POINTS, max(50, _POINTS_IN_ALL // len(curves)))
     drawn = [(n, name, curve) for n, (name, curve) in enumerate(curves.items()) if curve]
     shapes = [
         *_axes(x_axis, y_axis),
@@ -92,7 +92,7 @@ def _line(number: int, curve: Mapping[int, float], x_axis: Scale, y_axis: Scale,
     return (
         f'<polyline points="{points}" fill="none" stroke="{color}" stroke-width="1.6" '
         f'stroke-linejoin="round" stroke-dasharray="{_DASHES[_dash(number)]}"/>'
-        + ("".join(dots) if len(places) <= _MOST_DOTS else "")
+        + ("".join(dots) if len(places) <= _MAX_DOTS else "")
     )
 
 

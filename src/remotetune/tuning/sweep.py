@@ -21,7 +21,7 @@ from remotetune.recipes.training.earlier_output import first_free, siblings
 
 MemberSource = Mapping[str, Any] | TuningConfig | str | os.PathLike[str]
 
-_MOST_NAME_BYTES = 80
+_MAX_NAME_BYTES = 80
 # In the folder of a sweep that names none, with each member's call.
 _UNFINISHED = ".unfinished.json"
 
@@ -116,7 +116,7 @@ def _name(settings: Layer) -> str:
         words.append(key if path[0] == "env" else f"{key}={value}")
     short = (re.sub(r"=.*/(?=.)", "=", word) for word in words)
     name = ",".join(re.sub(r"[^\w.=+-]+", "_", word) for word in short)
-    name = name.encode()[:_MOST_NAME_BYTES].decode(errors="ignore")
+    name = name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     if name == ",".join(words) and "env" not in settings:
         return name or "shared"
     return f"{name}-{hashlib.sha256(ascii(pairs).encode()).hexdigest()[:6]}"

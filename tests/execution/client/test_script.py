@@ -49,7 +49,7 @@ def test_a_failure_shows_the_scripts_own_traceback_and_the_json():
 
 
 def test_data_travels_in_its_place_although_it_is_ignored_or_large(monkeypatch, capsys):
-    monkeypatch.setattr(project, "MOST_BYTES", 1000)
+    monkeypatch.setattr(project, "MAX_BYTES", 1000)
     script = "print(len(open('big').read()), open('data/inner/a').read())"
     programs.write(
         {"a.py": script, ".gitignore": "data", "data/inner/a": "rows", "big": "x" * 2000}

@@ -186,6 +186,7 @@ def test_a_class_is_read_by_its_name():
         ("cp932", "一番近い駅はどこですか"),
         ("big5", "請問最近的火車站在哪裡"),
         ("cp1252", "It costs £5"),
+        ("cp1252", "How much? It costs £5"),
     ],
 )
 @pytest.mark.parametrize("ascii_rows", [0, 5000])
@@ -209,6 +210,16 @@ def test_damaged_utf_8_is_never_read_as_a_windows_encoding(mark, word):
     assert [row.text for row in rows] == [word, word]
 
 
+def test_a_zero_byte_in_a_short_line_costs_no_other_row():
+    rows = load("a.jsonl", b'{"text": "a"}\n\0\0\n{"text": "b"}', skip_bad_rows=True)
+    assert [row.text for row in rows] == ["a", "b"]
+
+
+def test_lines_with_a_zero_byte_do_not_hide_that_a_file_is_utf_8():
+    content = "A line of ordinary length with one \0 in it, as logs have.\n" * 100 + "café crème"
+    assert load("a.txt", content.encode())[100].text == "café crème"
+
+
 def test_a_damaged_byte_below_the_sampled_lines_makes_a_bad_row():
     with pytest.raises(errors.DataError, match=r"line 202: the byte 0xE9.*data\.encoding"):
         load("a.csv", ("text\n" + "café\n" * 200).encode() + b"caf\xe9 noir\n")
@@ -221,7 +232,7 @@ def test_utf_16_with_no_zero_in_its_first_line_is_read(first):
 
 
 def test_bytes_that_are_not_text_are_refused():
-    with pytest.raises(errors.DataError, match=r"(?s)a\.txt cannot be decoded.*data\.encoding"):
+    with pytest.raises(errors.DataError, match=r"(?s)a\.txt has.*the byte 0x80.*data\.encoding"):
         load("a.txt", bytes(range(256)))
 
 

@@ -10,7 +10,7 @@ from remotetune.execution.targets.base import CPU_ONLY, Placement
 from remotetune.execution.targets.local import LocalTarget
 
 # Each host is a process that may load a framework of several hundred megabytes.
-MOST_HOSTS = 32
+MAX_HOSTS = 32
 
 
 class SimulateTarget(LocalTarget):
@@ -18,9 +18,9 @@ class SimulateTarget(LocalTarget):
 
     def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:
         hosts = hosts or 1
-        if hosts > MOST_HOSTS:
+        if hosts > MAX_HOSTS:
             raise TargetError(
-                f"The job asks for {hosts} hosts, and simulate starts at most {MOST_HOSTS}.\n"
+                f"The job asks for {hosts} hosts, and simulate starts at most {MAX_HOSTS}.\n"
                 "  Try a smaller slice of the same kind."
             )
         share = max(1, usable_cores() // hosts)

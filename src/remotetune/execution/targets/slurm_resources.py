@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 # For each GPU. More would seldom be used, and could lengthen the wait.
-_MOST_CPUS, _MOST_MEGABYTES = 8, 64 * 1024
+_MAX_CPUS, _MAX_MEGABYTES = 8, 64 * 1024
 # sinfo counts the memory that a node keeps for its system too.
 _FOR_JOBS = 0.9
 # The options and environment variables of sbatch, and the cluster's settings, that decide each.
@@ -48,14 +48,14 @@ def best_offers(
     config = ask("scontrol", "show", "config")
     settings = "\n".join([*shown, config, ask("sh", script=_VARIABLE_NAMES)])
     cpus = min(
-        _MOST_CPUS * gpus,
+        _MAX_CPUS * gpus,
         *(max(1, node.cpus * gpus // sum(node.gpus.values())) for node in nodes),
         *_numbers("MaxCPUsPerNode", settings),
     )
     if options.keys() & _CPU_OPTIONS or re.search(_SETS_CPUS, settings):
         cpus = 0
     megabytes = min(
-        _MOST_MEGABYTES * gpus,
+        _MAX_MEGABYTES * gpus,
         *(int(_FOR_JOBS * node.megabytes * gpus / sum(node.gpus.values())) for node in nodes),
         *_numbers("MaxMemPerNode", settings),
         # Above this, Slurm would add CPUs.

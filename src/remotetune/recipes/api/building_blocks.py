@@ -117,7 +117,7 @@ def apply_lora(
     adapted = engines.blocks(_engine_of(model)).apply_lora(model, origin, make, config.lora.dropout)
     # An adapter goes on with its own tokens and template, unless the settings name others.
     keeps_own = source and not origin.settings.add_tokens
-    # MaskedIds as named, or the adapter's base would take its place.
+    # Marked as named, or the adapter's base would take its place.
     named = origin.settings.model_copy(update={"name": origin.settings.name, "check_base": False})
     _origins[adapted] = Model.open(named, source) if keeps_own else origin
     _scratches[adapted] = scratch

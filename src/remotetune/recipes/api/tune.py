@@ -45,5 +45,5 @@ def tune(task: TaskName, source: ConfigSource, settings: Mapping[str, Any]) -> T
         folder = OutputFolder.of(config)
         sources = Inputs.of(config, inherits=lambda: sync.inherits(folder))
         run = RunSpec.check(config, sources)
-        folder.check_no_job_is_awaited()
+        folder.check_no_job_is_pending()
         return train(run, earlier_output.for_recipe(run, folder))

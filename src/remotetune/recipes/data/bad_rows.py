@@ -6,7 +6,7 @@ from remotetune.errors import DataError
 
 _SHOWN = 5
 # Past this many, more reading would only delay the refusal.
-_MOST_COUNTED = 1000
+_MAX_COUNTED = 1000
 _LONGEST = 300
 
 
@@ -23,7 +23,7 @@ class BadRows:
         self.count += 1
         if self.count <= _SHOWN:
             self.first.append(problem[:_LONGEST])
-        if self.count == _MOST_COUNTED and not self.skips:
+        if self.count == _MAX_COUNTED and not self.skips:
             raise self._refusal(f"at least {self.count:,} bad rows")
 
     def finish(self, total: int) -> list[str]:

@@ -3,7 +3,7 @@
 # In characters. A context of a million tokens holds about a quarter of this.
 LONGEST_ROW = 2**24
 DEEPEST_NESTING = 100
-MOST_MESSAGES = 10_000
+MAX_MESSAGES = 10_000
 
 TOO_LONG = f"longer than the limit of {LONGEST_ROW:,} characters for a row"
 TOO_DEEP = f"nested deeper than the limit of {DEEPEST_NESTING} levels"

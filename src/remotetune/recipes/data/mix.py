@@ -15,7 +15,7 @@ from remotetune.recipes.data.loading import joined_digest, load_dataset
 from remotetune.recipes.data.sources import Wanted
 from remotetune.recipes.messages.notices import notice
 
-_MOST_ROWS = 50_000_000
+_MAX_ROWS = 50_000_000
 
 
 def load_sources(
@@ -65,10 +65,10 @@ def weighted(rows: RowDataset, mix: Sequence[MixSource], rng: np.random.Generato
         )
     weights = np.array([source.weight or 1 for source in mix])
     wanted = np.round(weights * (counts / weights).max())
-    if not wanted.sum() <= _MOST_ROWS:
+    if not wanted.sum() <= _MAX_ROWS:
         raise DataError(
             f"The weights of data.mix make an epoch of {wanted.sum():,.0f} rows, and the limit is "
-            f"{_MOST_ROWS:,}.\n  Bring them nearer the sources' sizes, or slice a source's split."
+            f"{_MAX_ROWS:,}.\n  Bring them nearer the sources' sizes, or slice a source's split."
         )
     taken = []
     for group, count in zip(groups, wanted.astype(int), strict=True):

@@ -22,7 +22,7 @@ Indices = npt.NDArray[np.int32]
 class Microbatch:
     """The input of one forward pass."""
 
-    # All three are [lines, length]. A packed microbatch has one line.
+    # All three are [rows, length]. A packed microbatch has one row.
     tokens: Indices
     positions: Indices
     subtree_end: Indices
@@ -31,7 +31,7 @@ class Microbatch:
     nodes: Indices
     targets: Indices
     sequence_ids: Indices
-    # Each line's length before its padding, or None if the microbatch is packed.
+    # Each row's length before its padding, or None if the microbatch is packed.
     lengths: Indices | None = None
 
 

@@ -11,7 +11,7 @@ from remotetune.recipes.data.dataset import Numbers, RowDataset
 from remotetune.recipes.data.mix import weighted
 from remotetune.recipes.messages.notices import notice
 
-_MOST_HELD_OUT_BY_DEFAULT = 100
+_MAX_HELD_OUT_BY_DEFAULT = 100
 # Of a group that is held out though it is larger than what was asked for.
 _LARGEST_GROUP = 1000
 # Streams of the seed.
@@ -41,7 +41,7 @@ def held_out(
 ) -> list[int]:
     """A grouping has a hash for each row. The first by which any can be held out is used."""
     if fraction is None:
-        count = min(rows // 10, _MOST_HELD_OUT_BY_DEFAULT)
+        count = min(rows // 10, _MAX_HELD_OUT_BY_DEFAULT)
     else:
         count = max(1, round(rows * fraction)) if fraction else 0
     if count >= rows:

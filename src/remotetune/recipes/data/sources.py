@@ -1,4 +1,4 @@
-"""Finds the files that a datasetting names: here, at a URL, or on the Hugging Face Hub."""
+"""Finds the files that a data setting names: here, at a URL, or on the Hugging Face Hub."""
 
 import contextlib
 import glob

@@ -24,7 +24,7 @@ from remotetune.recipes.data.tokens import Example, Tokens
 MaskedIds = tuple[list[int], list[bool]]
 
 # A longer conversation is rendered only as far as its length limit needs.
-_MOST_PREFETCHED_TURNS = 8
+_MAX_PREFETCHED_TURNS = 8
 
 
 class ChatEncoder:
@@ -82,7 +82,7 @@ class ChatEncoder:
         for row in (side for one in rows for side in (one, one.rejected) if side):
             if row.text is not None:
                 texts.append(row.text)
-            elif len(row.answers) <= _MOST_PREFETCHED_TURNS:
+            elif len(row.answers) <= _MAX_PREFETCHED_TURNS:
                 with contextlib.suppress(DataError):  # The row raises it again in its turn.
                     ready, _ = self._prepared[id(row)] = self.prepared(row)
                     turns = self._turns[id(ready)] = list(self.template.turns(ready))

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 @dataclass(frozen=True)
 class Tokens:
-    """A sequence that ends with a learned one. The first is never learned."""
+    """A sequence that ends with a learned token. The first is never learned."""
 
     ids: npt.NDArray[np.int32]
     learned: npt.NDArray[np.bool_]

@@ -26,7 +26,7 @@ OPTIMIZER_BYTES = {
     **dict.fromkeys(("adamw_8bit", "paged_adamw_8bit"), 2),
     **dict.fromkeys(("adafactor", "sgd"), 0),
 }
-_MOST_SUGGESTED = 6
+_MAX_SUGGESTED = 6
 # The others keep state that spans a weight's rows or blocks.
 _ELEMENTWISE_OPTIMIZERS = ("adamw", "paged_adamw", "sgd")
 
@@ -91,7 +91,7 @@ class Meshes:
         if found := [sizes for sizes in fitting if not self._problem(sizes)]:
             return found
         workable = sorted(self._workable(), key=lambda sizes: sizes[::-1])
-        listed = "; ".join(map(_brief, workable[:_MOST_SUGGESTED]))
+        listed = "; ".join(map(_brief, workable[:_MAX_SUGGESTED]))
         raise ConfigError(
             f"The mesh {fitting[0]} cannot be used: {self._problem(fitting[0])}.\n"
             f"  Leave mesh out, or use one that works on {self.hardware}: {listed}"

@@ -120,6 +120,6 @@ def microbatch_limit(config: TuningConfig, *, on_cpu: bool) -> int:
     return config.train.micro_batch_tokens or (512 if on_cpu else 2048)
 
 
-def _add(totals: Vector, pending: TokenLogprobs) -> None:
-    for batch, logps in pending:
+def _add(totals: Vector, results: TokenLogprobs) -> None:
+    for batch, logps in results:
         np.add.at(totals, batch.sequence_ids, logps)

@@ -13,7 +13,7 @@ from remotetune.recipes.models.lora_targets import LoraTargets
 # Of the usual distance between a row and the mean. SmolLM2-135M's two chat tokens are within 0.03
 # of an unused token, and those of its instruction-tuned version 0.17 and 0.20 away.
 _ALIKE = 0.08
-_MOST_COMPARED = 1024
+_MAX_COMPARED = 1024
 
 
 def untrained_tokens(
@@ -39,4 +39,4 @@ def untrained_tokens(
 
 
 def _subsample(tokens: Sequence[int]) -> Sequence[int]:
-    return tokens[:: 1 + len(tokens) // _MOST_COMPARED]
+    return tokens[:: 1 + len(tokens) // _MAX_COMPARED]

@@ -101,7 +101,7 @@ class OutputFolder:
     def lacks_merge(self, config: TuningConfig) -> bool:
         return bool(config.merge and config.lora.rank) and not _is_complete(self.path / MERGED)
 
-    def check_no_job_is_awaited(self) -> None:
+    def check_no_job_is_pending(self) -> None:
         marker = self.path / pending_job.NAME
         if marker.exists() and not (self.path / SUMMARY).exists():
             raise OutputError(

@@ -19,7 +19,7 @@ from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.planning.workload import Packed, Shape, Workload
 from remotetune.recipes.tasks.base import Task
 
-_MOST_CHANGES = 3
+_MAX_CHANGES = 3
 _FEWEST_TOKENS = 256
 _LENGTHS_THAT_FIT = 3
 _GPUS_OFFERED = ("l4", "a100", "l40s", "a100-80gb", "h100", "h200", "b200")
@@ -102,7 +102,7 @@ class Fit:
                 is_needless = any(known.items() <= change.items() for known, _ in found)
                 if not is_needless and (other := self._changed(change))._has_room():
                     found.append((change, other))
-        offers = found[:_MOST_CHANGES]
+        offers = found[:_MAX_CHANGES]
         if larger := next((fit for fit in self._on_other_devices() if fit._has_room()), None):
             offers.append(({"accelerator": larger.device.name}, larger))
         return [f"{_flags(change)} ({size(fit.total)})" for change, fit in offers]

@@ -21,7 +21,7 @@ VMSTAT = Path("/proc/vmstat")
 
 # Output shows at once, and a crash in native code leaves a traceback.
 SETTINGS = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONIOENCODING": "utf-8"}
-_MOST_OUTPUT_AT_ONCE = 2**20
+_MAX_OUTPUT_AT_ONCE = 2**20
 
 
 class WorkerProcess:
@@ -90,7 +90,7 @@ class WorkerProcess:
         if not self._selector.get_map():
             time.sleep(min(seconds, 0.001))
         lines = b""
-        while self._selector.get_map() and len(lines) < _MOST_OUTPUT_AT_ONCE:
+        while self._selector.get_map() and len(lines) < _MAX_OUTPUT_AT_ONCE:
             if not (ready := self._selector.select(seconds)):
                 break
             for key, _ in ready:

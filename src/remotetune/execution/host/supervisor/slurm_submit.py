@@ -62,7 +62,7 @@ def _submit(folder: Path, env_vars: EnvVars) -> Failure | None:
         *("--parsable", "--export=ALL", f"--job-name={slurm_commands.job_name(folder)}"),
         # The output's name is relative, since sbatch would expand a % in the folder's.
         *(f"--chdir={folder}", f"--output={protocol.SUPERVISOR_LOG}", "--open-mode=append"),
-        # The supervisor counts a requeue against the retries, and withdraws when they are spent.
+        # The supervisor counts a requeue against the retries, and dequeues when they are spent.
         "--requeue",
         script=f"#!/bin/sh\nexec {shlex.join(command)}\n",
         env={**os.environ, secret_split.VARIABLE: encrypted},

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from remotetune.recipes.data.limits import MOST_MESSAGES, TOO_DEEP, is_too_deep
+from remotetune.recipes.data.limits import MAX_MESSAGES, TOO_DEEP, is_too_deep
 from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, decoded, first_of
 from remotetune.recipes.data.schemas.content_parts import read_parts, result_text
 from remotetune.recipes.data.schemas.loss_flags import common_weight, take_weight
@@ -53,8 +53,8 @@ def as_messages(cell: object) -> list[Message]:
     value = _listed(cell)
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise BadRowError("the messages are not a JSON list of objects with role and content")
-    if len(value) > MOST_MESSAGES:
-        raise BadRowError(f"more than the limit of {MOST_MESSAGES:,} messages")
+    if len(value) > MAX_MESSAGES:
+        raise BadRowError(f"more than the limit of {MAX_MESSAGES:,} messages")
     if all(map(_is_plain, value)):
         return [{"role": one["role"], "content": as_text(one["content"])} for one in value]
     if is_too_deep(value):

@@ -10,7 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from remotetune.home import home
 
-_MOST_BYTES = 2 * 2**30
+_MAX_BYTES = 2 * 2**30
 
 
 def enable() -> None:
@@ -24,7 +24,7 @@ def enable() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     for name, value in {
-        "jax_compilation_cache_max_size": _MOST_BYTES,
+        "jax_compilation_cache_max_size": _MAX_BYTES,
         "jax_persistent_cache_min_compile_time_secs": 0,
     }.items():
         if name.upper() not in os.environ:
