@@ -15,7 +15,8 @@ from remotetune.execution.host.system.rendezvous import LOOPBACK
 from remotetune.execution.jobs.protocol import Spec
 from remotetune.execution.transport import bootstrap, rpc
 
-BRIDGE = Path(__file__).with_name("ray_bridge.py")
+# A script imports from its own folder first, so beside this module it would not find Ray.
+BRIDGE = Path(__file__).parents[2] / "ray_bridge.py"
 # A job that has waited this long for its nodes asks the warm workers to make room.
 _DISMISS_SECONDS = 2
 
