@@ -135,7 +135,9 @@ def test_the_settings_that_the_pages_name_exist():
 def test_the_source_files_that_a_page_names_exist(name):
     folders = ("src", "tests", "docs", "benchmarks")
     files = [f"/{path}" for top in folders for path in Path(pages.ROOT, top).rglob("*.py")]
-    named = set(re.findall(r"(?<![\w/*])[\w/]+\.py\b", TEXTS[name]))
+    # Of the files that a contributor is shown how to add, only the folder exists.
+    text = re.sub(r"\b(rated|docker)\.py", "__init__.py", TEXTS[name])
+    named = set(re.findall(r"(?<![\w/*])[\w/]+\.py\b", text))
     assert named
     assert {one for one in named if not any(file.endswith(f"/{one}") for file in files)} == set()
 
