@@ -85,9 +85,17 @@ def files_holding(text, folder):
     return [os.fsdecode(path) for first in done.stdout.splitlines() for path in same[first]]
 
 
+def processes(*attributes):
+    """Every process there is now, with these attributes in its `info`."""
+    # psutil would answer with its object for an earlier process of the same id, and then refuse
+    # to signal it or to list its children.
+    psutil.process_iter.cache_clear()
+    return list(psutil.process_iter(attributes))
+
+
 def processes_holding(text):
     """By what `ps e` would show: the command line and the environment."""
-    listed = psutil.process_iter(["cmdline", "environ"])
+    listed = processes("cmdline", "environ")
     return [process.info["cmdline"] for process in listed if text in str(process.info)]
 
 
@@ -102,7 +110,7 @@ def supervisor_of(job):
     """The test clusters' hosts share this machine's process ids."""
     [found] = [
         process
-        for process in psutil.process_iter(["cmdline"])
+        for process in processes("cmdline")
         if re.search(
             rf"((supervisor\.main|allocators\.\w+) import |remote_runner).*{job.id}",
             str(process.info["cmdline"]),

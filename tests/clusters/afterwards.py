@@ -40,7 +40,7 @@ def test_no_process_is_left(root, hosts):
                 with contextlib.suppress(psutil.Error):
                     if not is_the_clusters_own(name, process := psutil.Process(pid)):
                         commands.append((name, process.cmdline()))
-        for process in psutil.process_iter(["cmdline"]):
+        for process in programs.processes("cmdline"):
             words = process.info["cmdline"] or []
             if str(root / "ssh_config") in words or f"{root}/callers/" in " ".join(words):
                 commands.append(("caller", words))
