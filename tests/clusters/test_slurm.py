@@ -140,9 +140,12 @@ def test_a_failed_node_is_a_lost_host(hosts, meeting, node):
     job = started(work.submit(), meeting)
     pids = subprocess.check_output(["ip", "netns", "pids", hosts[node].namespace]).split()
     # The job's processes there are frozen first, so that none gets a last word.
-    doomed = [process for pid in pids if (process := psutil.Process(int(pid))).uids().real]
-    for process in doomed:
-        process.suspend()
+    doomed = []
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if (process := psutil.Process(int(pid))).uids().real:
+                process.suspend()
+                doomed.append(process)
     set_state("state=down", "reason=test")
     for process in doomed:
         with contextlib.suppress(psutil.NoSuchProcess):
