@@ -32,10 +32,14 @@ def python(*arguments, interpreter=sys.executable, **options):
 
 def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now < deadline, "the condition never held"
+        # Asking a server without a pause would take the CPU from the work that is waited for.
+        time.sleep(min(0.02 + 5 * (now - asked), 0.25))
 
 
 def core_only_python(newest=False):
