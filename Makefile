@@ -70,8 +70,9 @@ $(VENV)/torch.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 # MLflow brings scikit-learn, which no test needs and transformers would import in every process.
-$(VENV)/dev.installed: pyproject.toml constraints.txt | $(BIN)/uv
+$(VENV)/dev.installed: pyproject.toml constraints.txt tests/rare_collections.pth | $(BIN)/uv
 	@echo "Installing remotetune with both engines, Kinetic, the trackers and the test tools into $(VENV)"
 	$(INSTALL) --editable ".[jax,torch,gke,gcs,s3,wandb,mlflow,tensorboard]" --group dev
 	$(BIN)/uv pip uninstall --quiet --python $(BIN)/python scikit-learn skops
+	cp tests/rare_collections.pth $(VENV)/lib/*/site-packages
 	@touch $@ $(VENV)/torch.installed

@@ -20,6 +20,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     XLA_PYTHON_CLIENT_PREALLOCATE="false",
+    XDG_TESTS_COLLECT_RARELY="1",  # See rare_collections.pth.
     HYPOTHESIS_STORAGE_DIRECTORY=os.path.join(tempfile.gettempdir(), "remotetune-hypothesis"),
 )
 if "PYTEST_XDIST_WORKER" in os.environ:

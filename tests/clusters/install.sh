@@ -20,6 +20,7 @@ environment() {
     [[ -x $folder/bin/python ]] || "$venv/bin/uv" venv --quiet --relocatable --python /usr/bin/python3 "$folder"
     "$venv/bin/uv" pip install --quiet --python "$folder/bin/python" --compile-bytecode \
         --constraint constraints.txt "$@"
+    cp tests/rare_collections.pth "$folder"/lib/*/site-packages
 }
 environment ray 'ray[default]==2.61.*'
 environment image jax keras cloudpickle google-cloud-storage uv

@@ -44,6 +44,7 @@ FilterDefaultDeny Yes
         "UV_PYTHON_DOWNLOADS": "never",
         # Each host would spend a minute on torch and JAX, for the few modules that a test imports.
         "UV_COMPILE_BYTECODE": "0",
+        "XDG_TESTS_COLLECT_RARELY": "1",
         "NO_GCE_CHECK": "true",
         "TPU_SKIP_MDS_QUERY": "1",
         "XLA_FLAGS": "--xla_backend_optimization_level=0",
