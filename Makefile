@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# With COMPILE= each module is compiled when it is first imported, which few of them are.
+COMPILE ?= --compile-bytecode
 # uv does not read pip's settings, so pass on a folder of local wheels if there is one.
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python $(COMPILE) \
 	--constraint constraints.txt $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
 
 # The tests start thousands of processes, and each would compile the source again.

@@ -18,10 +18,10 @@ environment() {
     local folder=$venv/$1
     shift
     [[ -x $folder/bin/python ]] || "$venv/bin/uv" venv --quiet --relocatable --python /usr/bin/python3 "$folder"
-    "$venv/bin/uv" pip install --quiet --python "$folder/bin/python" --compile-bytecode \
-        --constraint constraints.txt "$@"
+    "$venv/bin/uv" pip install --quiet --python "$folder/bin/python" --constraint constraints.txt "$@"
     cp tests/rare_collections.pth "$folder"/lib/*/site-packages
 }
-environment ray 'ray[default]==2.61.*'
+# Ray's is mounted read-only. The pods keep their bytecode elsewhere.
+environment ray --compile-bytecode 'ray[default]==2.61.*'
 environment image jax keras cloudpickle google-cloud-storage uv
 install -D --mode 644 --target-directory "$venv/image/app" "$venv"/lib/*/site-packages/kinetic/runner/remote_runner.py
