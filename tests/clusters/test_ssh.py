@@ -47,7 +47,7 @@ def test_all_the_calls_of_a_process_share_one_connection(hosts):
 
 def test_a_noisy_login_and_an_awkward_home_do_no_harm(hosts):
     rc = hosts["box2"].home / ".bashrc"
-    rc.write_text("printf 'Welcome'; echo 'to the box' >&2")
+    rc.write_text("printf 'Welcome'; echo 'to the box' >&2; unset UV_CACHE_DIR UV_LINK_MODE")
     try:
         where = remote(
             lambda: f"{context().output_dir}\n{os.environ['REMOTETUNE_HOME']}",

@@ -25,8 +25,9 @@ def start(cleanup):
     root = Path(tempfile.mkdtemp(prefix="rig-", dir="/var/tmp"))
     cleanup.callback(remove, root)
     root.chmod(0o755)
-    (root / "meeting").mkdir()
-    (root / "meeting").chmod(0o1777)
+    for shared in (root / "meeting", root / "cache"):
+        shared.mkdir()
+        shared.chmod(0o1777)
     network = Network(cleanup, [*sshd.HOSTS, *slurm.HOSTS, *ray.HOSTS, *gke.HOSTS])
     variables = proxy.start(cleanup, root, network)
     hosts = {name: Host(cleanup, root, network, name, variables) for name in network.addresses}

@@ -11,6 +11,8 @@ from .services import Service
 CHECKOUT = Path(__file__).resolve().parents[3]
 TESTER = 4321
 AS_TESTER = ["setpriv", f"--reuid={TESTER}", f"--regid={TESTER}", "--clear-groups"]
+# Each host would download and unpack torch and JAX again. No hard link crosses a mount.
+ONE_CACHE = {"UV_CACHE_DIR": "/cache/uv", "UV_LINK_MODE": "symlink"}
 ACCOUNTS = {
     "passwd": f"""\
 root:x:0:0::/root:/bin/bash
@@ -36,7 +38,7 @@ class Host:
         self.address = network.addresses[name]
         self.folder = root / "hosts" / name
         self.home = self.folder / "home/tester"
-        self.variables = {**variables, "PATH": "/usr/bin:/bin", STAND_INS: "1"}
+        self.variables = {**variables, **ONE_CACHE, "PATH": "/usr/bin:/bin", STAND_INS: "1"}
         self._mounts = []
 
         for folder in ("home/tester", "root", "run", "proc", "sys", "dev", "tmp", "var/tmp", "shm"):
@@ -46,6 +48,7 @@ class Host:
         os.chown(self.home, TESTER, TESTER)
         self._mount_system(network)
         self.mount(root / "meeting")
+        self.mount(root / "cache", "/cache")
         self.namespace, self.link = network.attach(name)
 
     def _mount_system(self, network):

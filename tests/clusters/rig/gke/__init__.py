@@ -16,16 +16,14 @@ HOSTS = [CONTROL, *POD_HOSTS]
 def start(cleanup, root, hosts):
     """Returns the variables that lead a caller there."""
     folder = root / "gke"
-    for shared in (folder / "images", folder / "cache"):
-        shared.mkdir(parents=True)
-        shared.chmod(0o777)
-    wheels.write_libtpu(folder / "cache/wheels")
+    (folder / "images").mkdir(parents=True)
+    (folder / "images").chmod(0o777)
+    wheels.write_libtpu(root / "cache/wheels")
     address = hosts[CONTROL].address
     google = f"http://{address}:{STORAGE_PORT}"
     for name in POD_HOSTS:
         hosts[name].mount(Path(sys.prefix, "image"), "/image", read_only=True)
         hosts[name].mount(folder / "images", "/images", read_only=True)
-        hosts[name].mount(folder / "cache", "/cache")
         for mount_point in ("app", "containers", "var/run/secrets"):
             (hosts[name].folder / mount_point).mkdir(parents=True)
         hosts[name].boot()

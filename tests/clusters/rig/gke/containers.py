@@ -15,12 +15,8 @@ from pathlib import Path
 from ..hosts import AS_TESTER
 from .layout import REPOSITORY
 
-# Pods start anew each time. With these, they link their packages and compile each of them once.
-QUICKER = {
-    "UV_CACHE_DIR": "/cache/uv",
-    "UV_LINK_MODE": "symlink",
-    "PYTHONPYCACHEPREFIX": "/cache/pyc",
-}
+# Pods start anew each time. With this, they compile each package once.
+QUICKER = {"PYTHONPYCACHEPREFIX": "/cache/pyc"}
 
 
 def image_name(image):
