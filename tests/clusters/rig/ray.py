@@ -21,6 +21,7 @@ VARIABLES = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
 # Each node claims two GPUs, and is also a host of one TPU slice whose first is not the head.
 RESOURCES = {"accelerator_type:H100": 1, "TPU": 4, "accelerator_type:TPU-V4": 1}
@@ -65,7 +66,7 @@ def _start_node(host, tpu_worker, *options):
         "ray",
         *("ray", "start", "--block", f"--node-ip-address={host.address}", *options),
         *("--num-cpus=4", "--num-gpus=2", f"--resources={json.dumps(resources)}"),
-        *("--object-store-memory=200000000", f"--labels={labels}"),
+        *("--object-store-memory=200000000", f"--labels={labels}", "--include-log-monitor=false"),
     )
 
 
