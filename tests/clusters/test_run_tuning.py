@@ -52,7 +52,7 @@ def test_a_laptop_with_the_core_alone_tunes_the_real_model_over_ssh():
     assert here["eval_loss"] == pytest.approx(metrics["eval_loss"], abs=1e-4)
 
 
-@pytest.mark.xdist_group("tuning")
+@pytest.mark.xdist_group("ssh")
 @pytest.mark.thorough
 def test_a_run_sharded_over_two_ssh_hosts_outlives_a_sigterm_on_the_second(checkpoint, hosts):
     shutil.copytree(checkpoint("llama"), "model")
@@ -74,7 +74,7 @@ def test_a_run_sharded_over_two_ssh_hosts_outlives_a_sigterm_on_the_second(check
     assert_same_curve(there, here, 1e-4, keys=["loss"])
 
 
-@pytest.mark.xdist_group("tuning")
+@pytest.mark.xdist_group("slurm")
 @pytest.mark.thorough
 def test_a_model_folder_travels_and_gives_the_run_made_here(checkpoint):
     shutil.copytree(checkpoint("llama"), "model")

@@ -88,7 +88,7 @@ def s3(seaweed, inside, monkeypatch):
 def gcs(monkeypatch):
     # Otherwise gcsfs asks for the bucket's layout over gRPC, which the emulator lacks.
     monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    return f"gs://team-bucket/{os.urandom(4).hex()}"
+    return f"gs://runs/{os.urandom(4).hex()}"
 
 
 def python(inside, *arguments):

@@ -1,7 +1,7 @@
 """The test cluster's names and node pools, in the form that GKE gives them."""
 
 PROJECT, ZONE, CLUSTER = "rig-project", "us-central1-a", "rig"
-BUCKETS = [f"{PROJECT}-kn-{CLUSTER}-jobs", f"{PROJECT}-kn-{CLUSTER}-builds", "team-bucket"]
+BUCKETS = [f"{PROJECT}-kn-{CLUSTER}-jobs", f"{PROJECT}-kn-{CLUSTER}-builds", "team-bucket", "runs"]
 NAMESPACES = ["default", "team"]
 CONTROL, POD_HOSTS = "gke", ["pod1", "pod2"]
 STORAGE_PORT = 9023
