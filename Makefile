@@ -10,7 +10,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python $(COMPILE) \
 # The tests start thousands of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test test-long test-thorough test-clusters test-gke lint install
+.PHONY: bench demo test test-long test-thorough test-clusters test-gke lint install chromium servers
 
 demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
@@ -19,18 +19,15 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not long'
 
 # The examples, the notebook, the report in Chromium, and the runs that take several processes.
-test-long: install
-	@command -v chromium >/dev/null || tests/debian.sh chromium
+test-long: install chromium
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 # Every mesh, twenty kills on each engine, and what else is too slow for CI.
 test-thorough: install
 	$(BIN)/pytest --numprocesses 2 --thorough --timeout 3600 -m thorough
 
-# As root on Debian, with micromamba. Installs sshd, Slurm, Ray and Kubernetes, and runs them in
-# network namespaces.
-test-clusters: install
-	tests/clusters/install.sh $(VENV)
+# As root on Debian, with micromamba. Runs sshd, Slurm, Ray and Kubernetes in network namespaces.
+test-clusters: servers
 	$(BIN)/python -m tests.clusters.rig tests/clusters/suite.sh $(BIN)/pytest
 
 # On a cluster of your own: make test-gke TARGET=gke://project/zone/cluster [ACCELERATOR=NAME]
@@ -60,6 +57,12 @@ lint: install
 	$(BIN)/lint-imports
 
 install: $(VENV)/dev.installed
+
+chromium:
+	@command -v chromium >/dev/null || tests/debian.sh chromium
+
+servers: install
+	tests/clusters/install.sh $(VENV)
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("remotetune needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'

@@ -14,7 +14,8 @@ import psutil
 import uv
 
 # Every secret of the tests starts with this, which is written so that no source file holds it.
-SECRET_PREFIX = "_".join(["hf", "mustnotleak"])
+# The search after the clusters' tests sees every process, so other tests' secrets have to differ.
+SECRET_PREFIX = "_".join(["hf", "mustnotstay" if "CLUSTER_ROOT" in os.environ else "mustnotleak"])
 
 
 def write(files, folder="."):
