@@ -5,8 +5,6 @@ import json
 from pathlib import Path
 
 import tokenizers
-import torch
-import transformers
 
 from remotetune.recipes.config import example
 from remotetune.recipes.models.families import known_families
@@ -142,6 +140,8 @@ def families_with(feature, but=()):
 
 def tokenizer(template=CHATML):
     """Its pad token is its end token, and it adds a start token, as the template does."""
+    import transformers
+
     model = tokenizers.Tokenizer(tokenizers.models.BPE())
     model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     model.decoder = tokenizers.decoders.ByteLevel()
@@ -166,6 +166,9 @@ def tokenizer(template=CHATML):
 
 
 def save(name, folder):
+    import torch
+    import transformers
+
     config = transformers.AutoConfig.for_model(
         name.partition("-")[0], **copy.deepcopy(CONFIGS[name])
     )
