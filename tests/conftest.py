@@ -46,7 +46,7 @@ def pytest_configure(config):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         if not config.option.thorough:
-            os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+            os.environ.setdefault("XLA_FLAGS", programs.QUICK_XLA)
     if config.option.gke:  # The caller may be a Google VM, which logs in through that server.
         del os.environ["NO_GCE_CHECK"]
 

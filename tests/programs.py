@@ -16,6 +16,11 @@ import uv
 # Every secret of the tests starts with this, which is written so that no source file holds it.
 # The search after the clusters' tests sees every process, so other tests' secrets have to differ.
 SECRET_PREFIX = "_".join(["hf", "mustnotstay" if "CLUSTER_ROOT" in os.environ else "mustnotleak"])
+# Tiny models spend their time in the compiler.
+QUICK_XLA = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 
 
 def write(files, folder="."):

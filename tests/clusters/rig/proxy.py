@@ -4,6 +4,8 @@ import os
 import re
 from urllib.parse import urlsplit
 
+from tests.programs import QUICK_XLA
+
 from .services import Service
 
 PORT = 8888
@@ -47,5 +49,5 @@ FilterDefaultDeny Yes
         "XDG_TESTS_COLLECT_RARELY": "1",
         "NO_GCE_CHECK": "true",
         "TPU_SKIP_MDS_QUERY": "1",
-        "XLA_FLAGS": "--xla_backend_optimization_level=0",
+        "XLA_FLAGS": QUICK_XLA,
     }
