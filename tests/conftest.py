@@ -20,6 +20,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     XLA_PYTHON_CLIENT_PREALLOCATE="false",
+    UV_COMPILE_BYTECODE="0",  # A job imports few of the modules that it installs.
     XDG_TESTS_COLLECT_RARELY="1",  # See rare_collections.pth.
     HYPOTHESIS_STORAGE_DIRECTORY=os.path.join(tempfile.gettempdir(), "remotetune-hypothesis"),
 )

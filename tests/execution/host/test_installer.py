@@ -35,7 +35,8 @@ def test_only_the_preferred_version_that_is_in_the_way_is_given_up(home):
     assert "six-1.4.1" not in installed(building.folder)
 
 
-def test_what_a_killed_build_left_is_built_again_with_bytecode(home):
+def test_what_a_killed_build_left_is_built_again_with_bytecode(home, monkeypatch):
+    monkeypatch.delenv("UV_COMPILE_BYTECODE")
     building = installer(home, ["iniconfig"])
     programs.write({"bin/python": "half", "junk": ""}, building.folder)
     assert building.wait(120)
