@@ -21,6 +21,8 @@ VARIABLES = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
+    # At its usual low priority, a worker would wait for every other test.
+    "RAY_worker_niceness": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
 # Each node claims two GPUs, and is also a host of one TPU slice whose first is not the head.
