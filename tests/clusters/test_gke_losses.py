@@ -47,6 +47,9 @@ def begun(gke, hosts, **options):
 def bring(admin, fate, pod):
     if fate == "vanish":
         admin.call("DELETE", pod_path(pod), {"gracePeriodSeconds": 0})
+        # Until its Job lets go of it, a caller could see that its container was killed.
+        uid = pod["metadata"]["uid"]
+        programs.eventually(lambda: uid not in admin.send("GET", pod_path(pod)).text)
     else:
         admin.call("PATCH", pod_path(pod), {"metadata": {"annotations": {"rig/fate": fate}}})
 
