@@ -130,7 +130,7 @@ def test_local_runs_here_with_paths_for_data_and_the_callers_own_objects():
         ({"timeout": 0}, "positive"),
         ({"keep_warm": True}, "keep_warm must be seconds"),
         ({"keep_warm": -1}, "keep_warm must be seconds"),
-        ({"capture_env_vars": "HF_TOKEN"}, "must be a list"),
+        ({"capture_env_vars": "HF_TOKEN"}, "must list"),
         ({"capture_env_vars": ["*"]}, "PREFIX"),
         ({"env": {"A": 1}}, "to text"),
         ({"accelerator": "tpu-v5e-16", "hosts": 2}, "has 4 host"),
