@@ -75,9 +75,9 @@ def test_a_second_run_is_refused_and_a_dead_one_does_not_block(tune, bucket, che
     url = f"{bucket}/run"
     code = f"""if True:
         import pathlib, time
-        from remotetune.recipes.training import bucket, lease
-        lease.SECONDS_BETWEEN_RENEWALS = 0.1
-        with lease.Lease(bucket.Bucket({url!r}, pathlib.Path())):
+        from remotetune.recipes.output import bucket, bucket_lock
+        bucket_lock.SECONDS_BETWEEN_RENEWALS = 0.1
+        with bucket_lock.BucketLock(bucket.Bucket({url!r}, pathlib.Path())):
             time.sleep(600)
     """
     with subprocess.Popen([sys.executable, "-c", code]) as holder:
