@@ -1,14 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# With COMPILE= each module is compiled when it is first imported, which few of them are.
+COMPILE ?= --compile-bytecode
 # uv does not read pip's settings, so pass on a folder of local wheels if there is one.
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python $(COMPILE) \
 	--constraint constraints.txt $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
 
 # The tests start thousands of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test test-long test-thorough test-clusters test-gke lint install
+.PHONY: bench demo test test-long test-thorough test-clusters test-gke lint install chromium servers
 
 demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
@@ -17,18 +19,15 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not long'
 
 # The examples, the notebook, the report in Chromium, and the runs that take several processes.
-test-long: install
-	@command -v chromium >/dev/null || tests/debian.sh chromium
+test-long: install chromium
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 # Every mesh, twenty kills on each engine, and what else is too slow for CI.
 test-thorough: install
 	$(BIN)/pytest --numprocesses 2 --thorough --timeout 3600 -m thorough
 
-# As root on Debian, with micromamba. Installs sshd, Slurm, Ray and Kubernetes, and runs them in
-# network namespaces.
-test-clusters: install
-	tests/clusters/install.sh $(VENV)
+# As root on Debian, with micromamba. Runs sshd, Slurm, Ray and Kubernetes in network namespaces.
+test-clusters: servers
 	$(BIN)/python -m tests.clusters.rig tests/clusters/suite.sh $(BIN)/pytest
 
 # On a cluster of your own: make test-gke TARGET=gke://project/zone/cluster [ACCELERATOR=NAME]
@@ -59,6 +58,12 @@ lint: install
 
 install: $(VENV)/dev.installed
 
+chromium:
+	@command -v chromium >/dev/null || tests/debian.sh chromium
+
+servers: install
+	tests/clusters/install.sh $(VENV)
+
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("remotetune needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
@@ -70,8 +75,9 @@ $(VENV)/torch.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 # MLflow brings scikit-learn, which no test needs and transformers would import in every process.
-$(VENV)/dev.installed: pyproject.toml constraints.txt | $(BIN)/uv
+$(VENV)/dev.installed: pyproject.toml constraints.txt tests/rare_collections.pth | $(BIN)/uv
 	@echo "Installing remotetune with both engines, Kinetic, the trackers and the test tools into $(VENV)"
 	$(INSTALL) --editable ".[jax,torch,gke,gcs,s3,wandb,mlflow,tensorboard]" --group dev
 	$(BIN)/uv pip uninstall --quiet --python $(BIN)/python scikit-learn skops
+	cp tests/rare_collections.pth $(VENV)/lib/*/site-packages
 	@touch $@ $(VENV)/torch.installed

@@ -20,6 +20,8 @@ os.environ.update(
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     XLA_PYTHON_CLIENT_PREALLOCATE="false",
+    UV_COMPILE_BYTECODE="0",  # A job imports few of the modules that it installs.
+    XDG_TESTS_COLLECT_RARELY="1",  # See rare_collections.pth.
     HYPOTHESIS_STORAGE_DIRECTORY=os.path.join(tempfile.gettempdir(), "remotetune-hypothesis"),
 )
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -45,7 +47,7 @@ def pytest_configure(config):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         if not config.option.thorough:
-            os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+            os.environ.setdefault("XLA_FLAGS", programs.QUICK_XLA)
     if config.option.gke:  # The caller may be a Google VM, which logs in through that server.
         del os.environ["NO_GCE_CHECK"]
 

@@ -14,7 +14,13 @@ import psutil
 import uv
 
 # Every secret of the tests starts with this, which is written so that no source file holds it.
-SECRET_PREFIX = "_".join(["hf", "mustnotleak"])
+# The search after the clusters' tests sees every process, so other tests' secrets have to differ.
+SECRET_PREFIX = "_".join(["hf", "mustnotstay" if "CLUSTER_ROOT" in os.environ else "mustnotleak"])
+# Tiny models spend their time in the compiler.
+QUICK_XLA = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 
 
 def write(files, folder="."):
@@ -32,10 +38,14 @@ def python(*arguments, interpreter=sys.executable, **options):
 
 def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now < deadline, "the condition never held"
+        # Asking a server without a pause would take the CPU from the work that is waited for.
+        time.sleep(min(0.02 + 5 * (now - asked), 0.25))
 
 
 def core_only_python(newest=False):
@@ -85,9 +95,17 @@ def files_holding(text, folder):
     return [os.fsdecode(path) for first in done.stdout.splitlines() for path in same[first]]
 
 
+def processes(*attributes):
+    """Every process there is now, with these attributes in its `info`."""
+    # psutil would answer with its object for an earlier process of the same id, and then refuse
+    # to signal it or to list its children.
+    psutil.process_iter.cache_clear()
+    return list(psutil.process_iter(attributes))
+
+
 def processes_holding(text):
     """By what `ps e` would show: the command line and the environment."""
-    listed = psutil.process_iter(["cmdline", "environ"])
+    listed = processes("cmdline", "environ")
     return [process.info["cmdline"] for process in listed if text in str(process.info)]
 
 
@@ -102,7 +120,7 @@ def supervisor_of(job):
     """The test clusters' hosts share this machine's process ids."""
     [found] = [
         process
-        for process in psutil.process_iter(["cmdline"])
+        for process in processes("cmdline")
         if re.search(
             rf"((supervisor\.main|allocators\.\w+) import |remote_runner).*{job.id}",
             str(process.info["cmdline"]),

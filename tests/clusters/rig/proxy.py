@@ -4,6 +4,8 @@ import os
 import re
 from urllib.parse import urlsplit
 
+from tests.programs import QUICK_XLA
+
 from .services import Service
 
 PORT = 8888
@@ -44,7 +46,8 @@ FilterDefaultDeny Yes
         "UV_PYTHON_DOWNLOADS": "never",
         # Each host would spend a minute on torch and JAX, for the few modules that a test imports.
         "UV_COMPILE_BYTECODE": "0",
+        "XDG_TESTS_COLLECT_RARELY": "1",
         "NO_GCE_CHECK": "true",
         "TPU_SKIP_MDS_QUERY": "1",
-        "XLA_FLAGS": "--xla_backend_optimization_level=0",
+        "XLA_FLAGS": QUICK_XLA,
     }
