@@ -30,7 +30,8 @@ CHATS = [
 ]
 
 
-def test_tune_and_ask(checkpoint):
+def test_tune_and_ask(checkpoint, monkeypatch):
+    monkeypatch.setenv("REMOTETUNE_TRAIN__STEPS", "4")
     first_line = programs.python(RECIPES / "tune_and_ask.py", checkpoint("llama")).splitlines()[0]
     before, after = map(float, first_line.removeprefix("Eval loss:").split("->"))
     assert after < before

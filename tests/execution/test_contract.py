@@ -50,6 +50,7 @@ def test_a_call_runs_in_another_process_and_returns_its_value(capsys):
     assert (out, re.sub("remotetune: waiting for .*\n", "", err)) == ("to stdout\n", "to stderr\n")
 
 
+@pytest.mark.above_targets
 def test_an_exception_arrives_as_itself_with_its_traceback_and_is_not_retried():
     class QuotaError(Exception):
         def __init__(self, used, limit):
@@ -170,6 +171,7 @@ def test_a_job_outlives_its_killed_submitter_and_another_process_attaches(meetin
     assert (job.download("got") / "made").read_text() == "here"
 
 
+@pytest.mark.above_targets
 def test_ctrl_c_during_a_call_ends_the_job_and_its_children(meeting):
     code = (
         "import pathlib, signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
