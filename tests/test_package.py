@@ -1,3 +1,4 @@
+import graphlib
 import inspect
 import json
 import pickle
@@ -5,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 import remotetune
@@ -38,6 +40,13 @@ def test_every_error_pickles(kind):
         "why",
         True,
     )
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = grimp.build_graph("remotetune", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    del imports["remotetune"]  # It names the public objects for type checkers.
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(graph.modules)
 
 
 def test_importing_loads_nothing_else():
