@@ -29,7 +29,10 @@ with jax.log_compiles():
         verbose=True,
         output=sys.argv[2],
     )
-print(json.dumps([compiled, events.count("cache_misses"), events.count("cache_hits")]))
+trainers = "tunix.sft.peft_trainer" in sys.modules
+if sys.argv[2] == "second":
+    from tunix import PeftTrainer
+print(json.dumps([compiled, events.count("cache_misses"), events.count("cache_hits"), trainers]))
 """
 
 
@@ -42,10 +45,10 @@ def test_no_shape_compiles_twice_in_a_run_or_in_the_next(checkpoint, home, monke
         json.loads(programs.python("-c", PROGRAM, checkpoint("llama"), output))
         for output in ("first", "second")
     )
-    compiled, misses, _ = first
+    compiled, misses, _, has_trainers = first
     ours = [text for text in compiled if text.startswith("Compiling jit(_")]
     assert [text for text, count in collections.Counter(ours).items() if count > 1] == []
     assert 2 <= sum("_add_gradient" in text for text in ours) <= 3
-    assert misses > 0
+    assert misses > 0 and not has_trainers
     assert second[1] == 0 and second[2] >= misses
     assert any((home / "cache" / "xla").rglob("*_add_gradient*"))

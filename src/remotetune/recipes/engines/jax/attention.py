@@ -11,11 +11,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from tunix.models.qwen3 import model as qwen3
 
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.attention_kernels import Kernel
 from remotetune.recipes.engines.jax.lora_linear import LoraLinear
+from remotetune.recipes.engines.jax.tunix_imports import qwen3
 
 
 class Rotation(NamedTuple):

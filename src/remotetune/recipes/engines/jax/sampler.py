@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 from flax import nnx
-from tunix.generate import sampler
 
 from remotetune.recipes.data.packing import rounded
 from remotetune.recipes.engines.base import Sampling
 from remotetune.recipes.engines.jax.decoder import Decoder
+from remotetune.recipes.engines.jax.tunix_imports import sampler
 
 
 class _Ids:

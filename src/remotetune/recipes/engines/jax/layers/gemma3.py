@@ -1,9 +1,9 @@
 """Tunix's Gemma 3 layer, which has a norm on either side of attention and of the MLP."""
 
 from flax import nnx
-from tunix.models.gemma3 import model as gemma3
 
 from remotetune.recipes.engines.jax.architecture import Architecture
+from remotetune.recipes.engines.jax.tunix_imports import gemma3
 
 NORMS = {
     "pre_attention_norm": "input_layernorm",

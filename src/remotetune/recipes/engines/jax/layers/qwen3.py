@@ -1,9 +1,9 @@
 """Tunix's Qwen3 layer. Apart from attention, Llama's and Qwen2's are the same."""
 
 from flax import nnx
-from tunix.models.qwen3 import model as qwen3
 
 from remotetune.recipes.engines.jax.architecture import Architecture
+from remotetune.recipes.engines.jax.tunix_imports import qwen3
 
 NORMS = {name: name for name in ("input_layernorm", "post_attention_layernorm")}
 SCALES_EMBEDDINGS = False
