@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # With COMPILE= each module is compiled when it is first imported, which few of them are.
 COMPILE ?= --compile-bytecode
 # uv does not read pip's settings, so pass on a folder of local wheels if there is one.
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python $(COMPILE) \
+UV_INSTALL := $(BIN)/uv pip install --quiet $(COMPILE) \
 	--constraint constraints.txt $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
+INSTALL := $(UV_INSTALL) --python $(BIN)/python
+NEWEST := $(VENV)/newest
 
 # The tests start thousands of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test test-long test-thorough test-clusters test-gke lint install chromium servers
+.PHONY: bench demo test test-newest test-long test-thorough test-clusters test-gke
+.PHONY: lint install install-newest chromium servers
 
 demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
@@ -58,6 +61,12 @@ lint: install
 
 install: $(VENV)/dev.installed
 
+# A second environment, as Tunix forbids the newest transformers. It is upgraded on every call.
+install-newest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(NEWEST)
+	$(UV_INSTALL) --python $(NEWEST) --upgrade --editable ".[torch]" --group pytest
+	cp tests/rare_collections.pth $(NEWEST)/lib/*/site-packages
+
 chromium:
 	@command -v chromium >/dev/null || tests/debian.sh chromium
 
@@ -75,9 +84,10 @@ $(VENV)/torch.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 # MLflow brings scikit-learn, which no test needs and transformers would import in every process.
-$(VENV)/dev.installed: pyproject.toml constraints.txt tests/rare_collections.pth | $(BIN)/uv
+$(VENV)/dev.installed: pyproject.toml constraints.txt tests/constraints.txt tests/rare_collections.pth | $(BIN)/uv
 	@echo "Installing remotetune with both engines, Kinetic, the trackers and the test tools into $(VENV)"
-	$(INSTALL) --editable ".[jax,torch,gke,gcs,s3,wandb,mlflow,tensorboard]" --group dev
+	$(INSTALL) --editable ".[jax,torch,gke,gcs,s3,wandb,mlflow,tensorboard]" --group dev \
+		--constraint tests/constraints.txt
 	$(BIN)/uv pip uninstall --quiet --python $(BIN)/python scikit-learn skops
 	cp tests/rare_collections.pth $(VENV)/lib/*/site-packages
 	@touch $@ $(VENV)/torch.installed

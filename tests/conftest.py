@@ -34,6 +34,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--clusters", action="store_true", help="also test on the rig's clusters")
     parser.addoption("--thorough", action="store_true", help="also run the tests marked so")
+    parser.addoption("--without-jax", action="store_true", help="leave out the JAX engine's tests")
     parser.addoption(
         "--gke", metavar="URL", help="test on this cluster of your own, and only there"
     )
@@ -54,6 +55,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     option = config.option
+    if option.without_jax and "jax" in collection_path.stem.split("_"):
+        return True
     wanted = {"clusters": option.clusters, "test_gke_contract.py": option.clusters or option.gke}
     return None if wanted.get(collection_path.name, True) else True
 
@@ -61,6 +64,14 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     if not config.option.thorough:
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    if config.option.without_jax:
+        config.hook.pytest_deselected(items=[item for item in items if needs_jax(item)])
+        items[:] = [item for item in items if not needs_jax(item)]
+
+
+def needs_jax(item):
+    """Its name or a parameter says so, or else it has the marker."""
+    return "jax" in item.name.lower() or item.get_closest_marker("jax")
 
 
 @pytest.fixture

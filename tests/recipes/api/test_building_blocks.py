@@ -47,6 +47,7 @@ def surprise(model):
 
 @pytest.mark.parametrize("quantize", [pytest.param("none", marks=pytest.mark.thorough), "nf4"])
 @pytest.mark.long
+@pytest.mark.jax
 def test_tunixs_trainer_trains_a_sharded_model_and_peft_loads_the_adapter(checkpoint, quantize):
     folder = checkpoint("gemma3_text-unusual")
     job = remote(through_tunix, accelerator="tpu-v5litepod", target="simulate")

@@ -145,6 +145,7 @@ def test_jaxs_kernels_give_plain_attention(checkpoint, name):
             np.testing.assert_allclose(got, wanted.detach().transpose(1, 2), atol=2e-5, rtol=0)
 
 
+@pytest.mark.jax
 def test_splash_attention_lowers_for_a_tpu_and_gives_way_elsewhere(checkpoint, capsys):
     import jax
 

@@ -37,6 +37,7 @@ print(json.dumps([compiled, events.count("cache_misses"), events.count("cache_hi
 
 
 @pytest.mark.long
+@pytest.mark.jax
 def test_no_shape_compiles_twice_in_a_run_or_in_the_next(checkpoint, home, monkeypatch):
     for name in ("JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"):
         monkeypatch.delenv(name)

@@ -1,8 +1,6 @@
 import bitsandbytes
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import qwix
 import torch
 
 from remotetune import recipes
@@ -22,6 +20,9 @@ def test_nf4_takes_four_and_a_half_bits_on_torch(checkpoint):
 
 
 def test_nf4_is_four_bit_arrays_with_tile_scales_on_jax(checkpoint):
+    import jax.numpy as jnp
+    import qwix
+
     layers = harness.load("jax", checkpoint("llama"), quantize="nf4").decoder.layers
     up, down = layers.mlp.up_proj.kernel.array, layers.mlp.down_proj.kernel.array
     assert (up.qvalue.dtype, up.qvalue.shape, up.scale.shape) == (

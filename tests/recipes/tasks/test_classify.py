@@ -61,6 +61,7 @@ def test_peft_the_merged_model_and_predict_all_give_the_runs_classifier(
 
 
 @pytest.mark.parametrize("rank", [4, pytest.param(0, marks=pytest.mark.thorough)])
+@pytest.mark.jax
 def test_the_engines_agree_on_a_decoder(tune, rank):
     settings = {
         "task": "classify",
@@ -97,6 +98,7 @@ def test_a_parent_keeps_its_head_and_labels(tune):
         recipes.sample({}, ["a"], adapter=parent.adapter)
 
 
+@pytest.mark.jax
 def test_what_cannot_classify_is_refused(tune, checkpoint):
     with pytest.raises(errors.ModelError, match="engine='torch'"):
         tune("distilbert", task="classify", engine="jax")

@@ -106,6 +106,7 @@ def test_each_shape_of_pair_is_read_as_trl_reads_it(tune, checkpoint, rows, data
 @pytest.mark.parametrize(
     "loss", [LOSSES[0], *(pytest.param(loss, marks=pytest.mark.thorough) for loss in LOSSES[1:])]
 )
+@pytest.mark.jax
 def test_the_engines_agree_over_ten_steps(tune, loss):
     settings = {
         "dpo": {"loss": loss, "label_smoothing": 0.1},

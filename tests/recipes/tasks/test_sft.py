@@ -13,7 +13,6 @@ import trl
 from remotetune import errors, recipes
 from remotetune.recipes.config.sections import LoraConfig
 from remotetune.recipes.engines.base import Loss
-from remotetune.recipes.engines.jax.engine import JaxEngine
 from remotetune.recipes.engines.torch.engine import TorchEngine
 from remotetune.recipes.files.hub import Repository
 from remotetune.recipes.models.lora import Adapter
@@ -32,6 +31,7 @@ TRAIN, HELD_OUT = tiny.ORDERS[:20], tiny.ORDERS[20:24]
         *(pytest.param(name, marks=pytest.mark.thorough) for name in ("gemma3", "qwen3")),
     ],
 )
+@pytest.mark.jax
 def test_the_engines_agree_at_every_step_and_peft_reproduces_both(tune, checkpoint, name):
     train = {
         "steps": 20,
@@ -114,7 +114,7 @@ def test_the_end_token_is_learned_though_it_is_the_pad_token(tune, engine):
     assert all(len(sample.before) > 4 for sample in result.samples)
 
 
-def test_a_step_that_is_not_finite_leaves_no_trace(tune, engine, monkeypatch):
+def test_a_step_that_is_not_finite_leaves_no_trace(tune, checkpoint, engine, monkeypatch):
     train = {
         "batch_size": 20,
         "learning_rate": 1e-2,
@@ -123,7 +123,7 @@ def test_a_step_that_is_not_finite_leaves_no_trace(tune, engine, monkeypatch):
         "micro_batch_tokens": 4096,
     }
     clean = tune(engine=engine, train={**train, "steps": 3})
-    kind = JaxEngine if engine == "jax" else TorchEngine
+    kind = type(harness.load(engine, checkpoint("llama")))
     real, weights = kind.forward_backward, iter([1, math.nan, 1, 1])
     monkeypatch.setattr(
         kind,
@@ -180,6 +180,7 @@ def test_an_unknown_module_is_refused_with_the_nearest(tune, engine):
         tune(engine=engine, lora={"targets": ["q_prj"]})
 
 
+@pytest.mark.jax
 def test_a_run_continues_from_the_other_engines_adapter(tune, checkpoint):
     tiny.tokenizer(
         tiny.CHATML.replace("assistant\n", "model\n").replace(

@@ -61,6 +61,7 @@ def test_a_resumed_run_ends_with_the_same_bytes(
     ],
     ids=["adamw", "adafactor"],
 )
+@pytest.mark.jax
 def test_a_run_moves_from_one_engine_to_the_other_and_back(tune, interrupt, settings):
     interrupt(3, "gemma3_text-unusual", output="run", engine="torch", **settings)
     interrupt(5, "gemma3_text-unusual", output="run", engine="jax", **settings)

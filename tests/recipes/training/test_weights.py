@@ -77,6 +77,7 @@ WITH_NEW = [
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text-unusual"], ids=["tied", "untied"])
+@pytest.mark.jax
 def test_new_tokens_are_trained_saved_merged_and_continued(tune, checkpoint, name):
     data = dict.fromkeys(("path", "eval"), tiny.write_rows("new.jsonl", WITH_NEW))
     settings = {"data": data, "train": {"steps": 4, "learning_rate": 5e-3}}
