@@ -16,7 +16,7 @@ from remotetune.recipes.models.model_info import Model
 def needed_per_step(work: Work) -> float:
     """Operations in products, with the step as one tree and nothing computed twice."""
     sizes = dimensions_of(Model.open(ModelConfig(name=work.model)))
-    frozen = sum(inputs * outputs for inputs, outputs in sizes.linears.values())
+    frozen = sum(sizes.uses(x) * x[-2] * x[-1] for x in sizes.linears.values())
     adapted = sum(a.size + b.size for a, b in Adapter.load(str(work.adapter)).weights.values())
     counts = []
     for examples in work.batches()[1:]:

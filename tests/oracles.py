@@ -6,9 +6,10 @@ import transformers
 
 
 def load(folder, adapter=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    """On the class that the checkpoint names."""
+    [name] = transformers.AutoConfig.from_pretrained(folder).architectures
+    kind = getattr(transformers, name)
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     return (peft.PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
 
 

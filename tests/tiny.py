@@ -55,6 +55,75 @@ def _rope(theta, kind="default", **more):
     return {"rope_type": kind, "rope_theta": theta, **more}
 
 
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "patch_size": 8,
+}
+# Ids that the tokenizer does not give.
+_IMAGE, _VIDEO, _AUDIO = range(VOCABULARY - 3, VOCABULARY)
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_QWEN3_5 = {
+    **_SIZE,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": _rope(200.0, partial_rotary_factor=0.25, mrope_section=[2, 1, 1]),
+}
+_QWEN3_5_MOE = {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 64}
+_QWEN_VISION = {
+    "vision_config": {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 2,
+        "patch_size": 4,
+        "out_hidden_size": 64,
+        "num_position_embeddings": 16,
+    },
+    "image_token_id": _IMAGE,
+    "video_token_id": _VIDEO,
+}
+_GEMMA4 = {
+    **_SIZE,
+    **_SLIDING,
+    "intermediate_size": 128,
+    "pad_token_id": 3,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 4.0,
+}
+# Like the E2B: the last three layers take the keys and values of the two before them.
+_GEMMA4_SMALL = {
+    **_GEMMA4,
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 64,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+# Like the 12B and up: full attention has fewer heads of keys, which are its values too.
+_GEMMA4_LARGE = {**_GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_IDS = {"image_token_id": _IMAGE, "video_token_id": _VIDEO, "audio_token_id": _AUDIO}
+_YARN = {"factor": 8.0, "original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.2}
+_MINISTRAL3 = {
+    **_SIZE,
+    "intermediate_size": 128,
+    "head_dim": 16,
+    "max_position_embeddings": 128,
+    "rope_parameters": _rope(
+        100.0, "yarn", **_YARN, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3
+    ),
+}
+
 CONFIGS = {
     "llama": {**_SIZE, "rope_parameters": _rope(500.0), "tie_word_embeddings": True},
     "llama-scaled": {
@@ -94,19 +163,57 @@ CONFIGS = {
     # Like the 4B and up, which also read images.
     "gemma3": {
         "text_config": _GEMMA,
-        "vision_config": {
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 2,
-            "image_size": 16,
-            "patch_size": 8,
-        },
+        "vision_config": {**_VISION, "image_size": 16},
         "mm_tokens_per_image": 4,
     },
+    "gemma4_text": _GEMMA4_SMALL,
+    "gemma4": {
+        "text_config": _GEMMA4_SMALL,
+        "vision_config": {
+            **_VISION,
+            "num_key_value_heads": 2,
+            "head_dim": 8,
+            "position_embedding_size": 16,
+        },
+        **_GEMMA4_IDS,
+    },
+    "gemma4_text-experts": {
+        **_GEMMA4_LARGE,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    },
+    "gemma4_unified_text": _GEMMA4_LARGE,
+    "gemma4_unified": {"text_config": _GEMMA4_LARGE, **_GEMMA4_IDS},
+    "qwen3_5_text": {**_QWEN3_5, "tie_word_embeddings": True},
+    "qwen3_5": {"text_config": _QWEN3_5, **_QWEN_VISION},
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_moe": {"text_config": _QWEN3_5_MOE, **_QWEN_VISION},
+    "qwen3_moe": {**_SIZE, **_EXPERTS, "head_dim": 32, "norm_topk_prob": True},
+    # Only its second layer has experts.
+    "qwen3_moe-sparse": {**_SIZE, **_EXPERTS, "intermediate_size": 128, "mlp_only_layers": [0]},
+    "ministral3": _MINISTRAL3,
+    "mistral3": {
+        "text_config": {**_MINISTRAL3, "model_type": "ministral3"},
+        "vision_config": {**_VISION, "image_size": 16},
+        "image_token_index": _IMAGE,
+        "tie_word_embeddings": False,
+    },
+    "gpt_oss": {
+        **_SIZE,
+        **_SLIDING,
+        "intermediate_size": 64,
+        "head_dim": 16,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "max_position_embeddings": 128,
+        "rope_parameters": _rope(100.0, "yarn", **_YARN, truncate=False),
+    },
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
-    "mistral": {**_SIZE, "sliding_window": 8},
-    "mixtral": {**_SIZE, "num_local_experts": 4},
+    "mistral": {**_SIZE, "intermediate_size": 128, "sliding_window": 8},
+    "mixtral": {**_SIZE, "intermediate_size": 128, "num_local_experts": 4},
     "cohere": {**_SIZE, "logit_scale": 0.5},
     "granite": {**_SIZE, "logits_scaling": 3.0},
     "gpt2": {**_SIZE, "n_positions": 128},
@@ -175,10 +282,18 @@ def save(name, folder):
     torch.manual_seed(0)
     is_encoder = name.endswith("bert")
     kind = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
+    if "text_config" in CONFIGS[name]:
+        kind = transformers.AutoModelForImageTextToText
     model = kind.from_config(config)
     # Large enough that a wrong position, a missing bias or a skipped norm shows in the logits.
     for parameter in model.parameters():
         parameter.data += 0.12 * torch.randn_like(parameter)
+    for key, buffer in model.named_buffers():
+        if key.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.1)
+    for key, parameter in model.named_parameters():
+        if key.endswith("A_log"):  # As drawn, a recurrent layer would forget within a token.
+            parameter.data.uniform_(-5, 0)
     model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3" else "1GB")
     tokenizer(None if name == "gpt2" else CHATML).save_pretrained(folder)
     return str(folder)

@@ -116,17 +116,20 @@ class Meshes:
         dims, is_jax = self.dimensions_of(self.model), self.engine == "jax"
         heads = sizes.tp if splits_heads(self.model, sizes.tp) else 1
 
-        def share(rows: int, columns: int, tp: int) -> float:
+        def share(shape: tuple[int, ...], tp: int) -> float:
             # torch pads what does not divide, and JAX leaves it whole.
-            is_split = not is_jax or not (rows % sizes.fsdp and columns % sizes.fsdp)
-            return rows * columns / tp / (sizes.fsdp if is_split else 1)
+            is_split = not is_jax or not all(size % sizes.fsdp for size in shape)
+            return math.prod(shape) / tp / (sizes.fsdp if is_split else 1)
 
         linears = sum(
-            share(*matrix, heads if "attn" in name else sizes.tp) / sizes.pp
+            share(matrix, heads if "attn" in name else sizes.tp) / sizes.pp
             for name, matrix in dims.linears.items()
         )
-        tables = dims.tables * share(dims.vocabulary, dims.width, sizes.tp if is_jax else 1)
-        return linears, tables + dims.other_parameters / (1 if is_jax else sizes.fsdp)
+        columns = dims.tables * dims.width + dims.table_parameters // (dims.vocabulary or 1)
+        tables = share((dims.vocabulary, columns), sizes.tp if is_jax else 1)
+        if is_jax:  # It loads the language model alone.
+            return linears, tables + dims.other_parameters
+        return linears, tables + (dims.other_parameters + dims.tower_parameters) / sizes.fsdp
 
     def held_bytes(self, sizes: MeshSizes, dtype: str) -> float:
         """With the gradients and optimizer state, if every weight is trained."""

@@ -1,17 +1,16 @@
 """The sizes of a model's parts, and the names of its linear modules, without its weights."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from remotetune.recipes.models.families.base import llama_linears
+from remotetune.recipes.models.families.base import llama_linears, mixtral_linears
 from remotetune.recipes.models.lora_targets import Shapes
 from remotetune.recipes.models.model_info import Model
 
 # The linear modules and the number of parameters, as transformers builds the model.
 Counted = tuple[Shapes, int]
-
-_GATED_MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -20,53 +19,51 @@ class Dimensions:
     source: Literal["family", "counted", "guessed"]
     layers: int
     width: int
-    # Of the experts that a token goes through, if there are any.
-    mlp_width: int
     heads: int
     kv_heads: int
     head_dim: int
+    experts_per_token: int
     vocabulary: int
     # The embeddings, and the output head if it is its own.
     tables: int
     linears: Shapes
-    # Norms, biases, positions, experts and an image encoder.
+    # Of the tables that a token is looked up in besides the embeddings.
+    table_parameters: int
+    # Of the vision and audio encoders.
+    tower_parameters: int
+    # Norms, biases, positions and routers.
     other_parameters: int
 
     @classmethod
     def of(cls, model: Model, count: Callable[[Model], Counted | None]) -> Self:
         """`count` is called only if the family's linear modules are not known."""
-        family, width = model.family, model.width or 1
-        layers = model.size("num_hidden_layers", "n_layer", "n_layers", "num_layers") or 1
-        heads = model.size("num_attention_heads", "n_head", "n_heads", "num_heads") or 1
-        kv_heads = model.size("num_key_value_heads") or heads
-        head_dim = model.size("head_dim") or width // heads
-        mlp = model.size(*family.mlp_width_keys) or 4 * width
-        expert = model.size("moe_intermediate_size") or mlp
-        experts = model.size("num_local_experts", "num_experts", "n_routed_experts") or 0
-        mlp = expert * (model.size("num_experts_per_tok") or 1) if experts else mlp
+        family, config = model.family, model.text_config
         is_tied = (model.config | model.text_settings).get("tie_word_embeddings", family.is_tied)
-        layer = (family.linears or llama_linears)(width, heads * head_dim, kv_heads * head_dim, mlp)
-        others = (2 * layers + 1) * width + 3 * layers * experts * width * expert
+        in_layer = family.linears or (mixtral_linears if config.experts else llama_linears)
+        linears = {
+            f"{family.layers_path}.{number}.{name}": shape
+            for number in range(config.layers)
+            for name, shape in in_layer(config, number).items()
+        }
+        decoder = family.layers_path.rpartition(".")[0]
+        linears |= {f"{decoder}.{x}": shape for x, shape in family.outer_linears(config).items()}
+        vectors = (2 + config.experts) * config.layers + 1
         if family.has_position_embeddings:
-            positions = model.size("max_position_embeddings", "n_positions") or 0
-            others += positions * (model.width or 0)
+            vectors += config.size("max_position_embeddings", "n_positions")
         sizes = cls(
             source="family" if family.linears else "guessed",
-            layers=layers,
-            width=width,
-            mlp_width=mlp,
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            vocabulary=model.size("vocab_size") or 0,
+            layers=config.layers,
+            width=config.width,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            experts_per_token=config.experts_per_token,
+            vocabulary=config.size("vocab_size"),
             tables=1 if is_tied else 2,
-            linears={
-                f"{family.layers_path}.{number}.{name}": shape
-                for number in range(layers)
-                for name, shape in layer.items()
-                if not (experts and name.endswith(_GATED_MLP))
-            },
-            other_parameters=others + _image_parameters(model),
+            linears=linears,
+            table_parameters=sum(map(math.prod, family.outer_tables(config).values())),
+            tower_parameters=family.tower_parameters(model.config),
+            other_parameters=vectors * config.width,
         )
         if family.linears or not (counted := count(model)):
             return sizes
@@ -75,14 +72,10 @@ class Dimensions:
 
     @property
     def parameters(self) -> int:
-        in_linears = sum(inputs * outputs for inputs, outputs in self.linears.values())
-        return self.tables * self.vocabulary * self.width + in_linears + self.other_parameters
+        in_tables = self.tables * self.vocabulary * self.width + self.table_parameters
+        in_linears = sum(map(math.prod, self.linears.values()))
+        return in_tables + in_linears + self.tower_parameters + self.other_parameters
 
-
-def _image_parameters(model: Model) -> int:
-    sizes = model.config.get("vision_config") or {}
-    width, mlp = sizes.get("hidden_size", 0), sizes.get("intermediate_size", 0)
-    layers = sizes.get("num_hidden_layers", 0) * width * (4 * width + 2 * mlp)
-    # From a patch's pixels, and on to the language model.
-    ends = width * (3 * sizes.get("patch_size", 0) ** 2 + (model.width or 0))
-    return int(layers + ends)
+    def uses(self, shape: tuple[int, ...]) -> int:
+        """How many of a module's matrices a token goes through."""
+        return self.experts_per_token if len(shape) == 3 else 1

@@ -14,8 +14,14 @@ import numpy as np
 from remotetune.errors import ModelError
 from remotetune.recipes.config.sections import LoraConfig
 from remotetune.recipes.files.hub import Repository
-from remotetune.recipes.models import tensors
-from remotetune.recipes.models.lora_targets import LoraTargets, Shapes, generator_for, targeted
+from remotetune.recipes.models import peft_experts, tensors
+from remotetune.recipes.models.lora_targets import (
+    LoraTargets,
+    Shapes,
+    experts,
+    generator_for,
+    targeted,
+)
 from remotetune.recipes.models.notes import PEFT_CONFIG, Notes
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
@@ -26,6 +32,10 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 REFERENCE_FILE = "reference.tensors"
 
 _PREFIX = "base_model.model."
+_NESTED = "model.language_model."
+_DECODER = re.compile(
+    r"^(model\.language_model|language_model\.model|model)\.(?=layers|embed_tokens|per_layer)"
+)
 _ROWS = ".token_adapter.trainable_tokens_delta"
 # For a rank or an alpha that the configuration leaves out.
 _PEFTS_DEFAULT = 8
@@ -51,11 +61,16 @@ def rows_key(table: str) -> str:
     return _PREFIX + table + _ROWS
 
 
+def nested(name: str, is_nested: bool) -> str:
+    """A name in a language model, as it is within a multimodal model or else alone."""
+    return _DECODER.sub(_NESTED if is_nested else "model.", name)
+
+
 @dataclass(frozen=True)
 class Adapter:
     rank: int
     alpha: float
-    # For each module, A as [rank, inputs] and B as [outputs, rank].
+    # For each module, A as [rank, inputs] and B as [outputs, rank]. Experts add a first axis.
     weights: dict[str, tuple[Tensor, Tensor]]
     # A classifier's head, and the name of each of its outputs.
     head: Tensors = field(default_factory=dict)
@@ -71,9 +86,10 @@ class Adapter:
         """PEFT's usual initialization, drawn by NumPy to be the same on every engine."""
         weights = {}
         for name in targeted(lora_targets.linears, lora.targets):
-            inputs, outputs = lora_targets.linears[name]
-            a = generator_for(name, seed).uniform(-1, 1, (lora.rank, inputs)) / math.sqrt(inputs)
-            weights[name] = (a.astype(np.float32), np.zeros((outputs, lora.rank), np.float32))
+            *stack, inputs, outputs = lora_targets.linears[name]
+            a = generator_for(name, seed).uniform(-1, 1, (*stack, lora.rank, inputs))
+            b = np.zeros((*stack, outputs, lora.rank), np.float32)
+            weights[name] = ((a / math.sqrt(inputs)).astype(np.float32), b)
         return cls(lora.rank, lora.resolved_alpha, weights).fitted_to(lora_targets)
 
     @classmethod
@@ -94,7 +110,8 @@ class Adapter:
         if unexpected or not weights:
             raise _not_plain(name, next(iter(unexpected), "no weights"))
         rank = config.get("r", _PEFTS_DEFAULT)
-        if others := sorted({len(a) for a, _ in weights.values()} - {rank}):
+        weights = peft_experts.unpacked(weights, config.get("target_parameters") or (), rank)
+        if others := sorted({a.shape[-2] for a, _ in weights.values()} - {rank}):
             raise ModelError(
                 f"{CONFIG_FILE} of {name} gives the rank {rank}, and its weights have the rank "
                 f"{others[0]}.\n  Use the two files as they were saved together."
@@ -113,13 +130,33 @@ class Adapter:
             notes=notes,
         )
 
-    def check_fits(self, linears: Shapes) -> None:
-        for name, (a, b) in self.weights.items():
-            _check_fits(name, (a.shape[1], b.shape[0]), linears.get(name))
+    @property
+    def shapes(self) -> Shapes:
+        pairs = self.weights.items()
+        return {name: (*a.shape[:-2], a.shape[-1], b.shape[-2]) for name, (a, b) in pairs}
+
+    def named_for(self, linears: Shapes) -> Self:
+        """This adapter under a model's own names, if all of it fits.
+
+        One language model has other names alone than within a multimodal model.
+        """
+        is_nested = any(name.startswith(_NESTED) for name in linears)
+        weights = {nested(name, is_nested): pair for name, pair in self.weights.items()}
+        rows = {nested(name, is_nested): values for name, values in self.rows.items()}
+        named = (
+            self
+            if self.weights.keys() <= linears.keys()
+            else replace(self, weights=weights, rows=rows)
+        )
+        for name, shape in named.shapes.items():
+            _check_fits(name, shape, linears.get(name))
+        return named
 
     def fitted_to(self, lora_targets: LoraTargets) -> Self:
         """This adapter, if it fits, with the head and new rows that the model needs."""
-        self.check_fits(lora_targets.linears)
+        return self.named_for(lora_targets.linears)._completed(lora_targets)
+
+    def _completed(self, lora_targets: LoraTargets) -> Self:
         for name, tensor in self.head.items():
             _check_fits(name, tensor.shape, getattr(lora_targets.head.get(name), "shape", None))
         if max(self.tokens, default=0) >= lora_targets.embeddings:
@@ -129,9 +166,12 @@ class Adapter:
             )
         tokens = tuple(sorted({*self.tokens, *lora_targets.new_tokens}))
         rows = lora_targets.rows(tokens) if tokens else {}
-        for name in rows.keys() & self.rows.keys():
-            _check_fits(name, self.rows[name].shape[1:], rows[name].shape[1:])
-            rows[name][np.searchsorted(tokens, self.tokens)] = self.rows[name]
+        for name, values in self.rows.items():
+            if name in rows:
+                _check_fits(name, values.shape[1:], rows[name].shape[1:])
+                rows[name][np.searchsorted(tokens, self.tokens)] = values
+            elif name != "lm_head":  # A classifier has none, and PEFT may store one that is tied.
+                _check_fits(name, values.shape, None)
         head = lora_targets.head | self.head
         return replace(self, head=head, labels=lora_targets.labels, tokens=tokens, rows=rows)
 
@@ -170,7 +210,9 @@ class Adapter:
         self, folder: Path, *, base: Repository, dropout: float, lora_targets: LoraTargets
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        tensors.write(self.tensors(), folder / WEIGHTS_FILE)
+        stored = replace(self, weights=peft_experts.packed(self.weights))
+        tensors.write(stored.tensors(), folder / WEIGHTS_FILE)
+        parameters = experts(self.shapes)
         config: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "SEQ_CLS" if self.labels else "CAUSAL_LM",
@@ -178,11 +220,14 @@ class Adapter:
             "revision": base.revision,
             "r": self.rank,
             "lora_alpha": int(self.alpha) if self.alpha % 1 == 0 else self.alpha,
-            "lora_dropout": dropout,
-            "target_modules": lora_targets.shortest_names(self.weights.keys()),
+            # PEFT refuses dropout together with experts.
+            "lora_dropout": 0.0 if parameters else dropout,
+            "target_modules": lora_targets.shortest_names(self.weights.keys() - parameters),
             "bias": "none",
             "inference_mode": True,
         }
+        if parameters:
+            config["target_parameters"] = sorted(parameters)
         if self.head:
             config["modules_to_save"] = lora_targets.head_modules
         if self.tokens:

@@ -1,5 +1,6 @@
 """The parts of a loaded model that an adapter attaches to, under Hugging Face's names."""
 
+import re
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,12 @@ import numpy as np
 from remotetune.errors import ConfigError, suggestion
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
-# For each module that can take an adapter, its (inputs, outputs).
-Shapes = Mapping[str, tuple[int, int]]
+# For each module that can take an adapter, its (inputs, outputs). A layer's experts have one
+# parameter for each projection, such as `mlp.experts.down_proj`, with (experts, inputs, outputs).
+Shapes = Mapping[str, tuple[int, ...]]
+
+# The linear modules that weigh a layer's experts.
+_ROUTER = re.compile(r"\.(gate|shared_expert_gate|router(\.\w+)?)$")
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,9 @@ class LoraTargets:
         matched = {name for name in self.linears if _short(name) in short}
         # An image encoder beside the language model uses the same short names.
         beside_images = any("language_model" in name for name in self.linears)
-        return sorted(short if matched == set(modules) and not beside_images else modules)
+        # Where there are experts, PEFT takes `gate_proj` for them too, and doubles their rank.
+        is_safe = matched == set(modules) and not beside_images and not experts(self.linears)
+        return sorted(short if is_safe else modules)
 
     @property
     def head_modules(self) -> list[str]:
@@ -39,10 +46,28 @@ class LoraTargets:
         return sorted({"pooler" if ".pooler." in x else x.partition(".")[0] for x in self.head})
 
 
+def experts(linears: Shapes) -> list[str]:
+    return [name for name, shape in linears.items() if len(shape) == 3]
+
+
+def routers(linears: Shapes) -> list[str]:
+    """Neither quantized nor among `all-linear`, since a small change picks other experts."""
+    return list(filter(_ROUTER.search, linears)) if experts(linears) else []
+
+
 def targeted(linears: Shapes, targets: Sequence[str]) -> list[str]:
+    def names(module: str) -> list[str]:
+        """An expert's gate and input are one matrix, which either name means."""
+        if len(linears[module]) == 2:
+            return [module]
+        parts = (module.replace("gate_up_proj", part) for part in ("gate_proj", "up_proj"))
+        return [module, module.rpartition(".")[0], *parts]
+
     chosen = set()
     for target in targets:
-        found = {x for x in linears if target == "all-linear" or f".{x}".endswith(f".{target}")}
+        found = {x for x in linears if any(f".{name}".endswith(f".{target}") for name in names(x))}
+        if target == "all-linear":
+            found = linears.keys() - routers(linears)
         if not found:
             known = sorted(set(map(_short, linears)))
             raise ConfigError(

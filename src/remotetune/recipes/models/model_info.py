@@ -17,11 +17,12 @@ from remotetune.recipes.messages.error_text import in_one_line
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.messages.oom import is_out_of_memory
 from remotetune.recipes.models import fingerprints, template_files
-from remotetune.recipes.models.families import known_families
+from remotetune.recipes.models.families import family_of
 from remotetune.recipes.models.families.base import Family
 from remotetune.recipes.models.lora import CONFIG_FILE
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.template_files import TOKENIZER_CONFIG, ChatTemplate
+from remotetune.recipes.models.text_config import TextConfig
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Model:
 
     @property
     def family(self) -> Family:
-        return known_families().get(self.type) or Family(self.type)
+        return family_of(self.config)
 
     @property
     def is_encoder(self) -> bool:
@@ -120,10 +121,13 @@ class Model:
         """What config.json says of the language model."""
         return {**self.family.defaults, **(self.config.get("text_config") or self.config)}
 
+    @property
+    def text_config(self) -> TextConfig:
+        return TextConfig(self.text_settings)
+
     def size(self, *keys: str) -> int | None:
         """The first of these that config.json gives for the language model."""
-        sizes = map(self.text_settings.get, keys)
-        return next((size for size in sizes if isinstance(size, int)), None)
+        return self.text_config.size(*keys) or None
 
     def load_config(self) -> Any:
         """transformers' view of config.json, with the family's defaults filled in."""
@@ -155,7 +159,7 @@ class Model:
         """The tokens that the tokenizer has and the model's own has not."""
         if self.vocabulary == self.repository and not self.settings.add_tokens:
             return range(0)
-        known = self._text_config.vocab_size
+        known = self._loaded_config.vocab_size
         if self.repository.file(TOKENIZER_CONFIG):
             own = self._load_tokenizer(self.repository).get_vocab()
             ours = self.tokenizer.get_vocab()
@@ -167,16 +171,16 @@ class Model:
                 )
         # A table may have spare rows, or, as Gemma's does, lack the tokenizer's last token.
         size = len(self.tokenizer)
-        return range(min(known, self._text_config.vocab_size), size) if size > known else range(0)
+        return range(min(known, self._loaded_config.vocab_size), size) if size > known else range(0)
 
     @property
     def embeddings(self) -> int:
         """The rows of the embedding table, once it has room for the new tokens."""
-        return int(max(self._text_config.vocab_size, self.new_tokens.stop))
+        return int(max(self._loaded_config.vocab_size, self.new_tokens.stop))
 
     @property
     def context(self) -> int:
-        return getattr(self._text_config, "max_position_embeddings", None) or sys.maxsize
+        return getattr(self._loaded_config, "max_position_embeddings", None) or sys.maxsize
 
     def ensure_padding(self) -> None:
         """Trainers and transformers' classifiers need a pad token to batch."""
@@ -189,7 +193,7 @@ class Model:
         """The tokenizer, with what it needs to know of the model."""
         tokenizer = self.tokenizer
         generation = self.repository.json("generation_config.json")
-        ends = generation.get("eos_token_id", getattr(self._text_config, "eos_token_id", None))
+        ends = generation.get("eos_token_id", getattr(self._loaded_config, "eos_token_id", None))
         return ChatEncoder(
             tokenizer,
             end_tokens=[*([ends] if isinstance(ends, int) else ends or []), *self.end_tokens],
@@ -202,7 +206,7 @@ class Model:
         )
 
     @cached_property
-    def _text_config(self) -> Any:
+    def _loaded_config(self) -> Any:
         return self.load_config().get_text_config()
 
     def _load_tokenizer(self, source: Repository) -> Any:

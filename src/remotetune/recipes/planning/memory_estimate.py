@@ -1,5 +1,6 @@
 """The peak memory of a run on one device, by part. benchmarks/planning.py checks it."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -67,7 +68,7 @@ class MemoryEstimate:
     def _adapted(self) -> Shapes:
         lora, linears = self.meshes.config.lora, self._sizes.linears
         if parent := self.run.parent:
-            return {name: (a.shape[1], len(b)) for name, (a, b) in parent.weights.items()}
+            return parent.shapes
         if not lora.rank:
             return {}
         names = linears if self._sizes.source == "guessed" else targeted(linears, lora.targets)
@@ -86,7 +87,7 @@ class MemoryEstimate:
     def _working_weights(self) -> float:
         """Those that are gathered, dequantized or narrowed, to compute with."""
         config, sizes = self.meshes.config, self._sizes
-        layer = sum(rows * columns for rows, columns in sizes.linears.values()) / sizes.layers
+        layer = sum(map(math.prod, sizes.linears.values())) / sizes.layers
         table = sizes.vocabulary * sizes.width
         copies = layer * (config.model.quantize != "none")
         if self.mesh.fsdp > 1:  # The next layer arrives while this one computes.
@@ -113,7 +114,12 @@ class MemoryEstimate:
         # Queries, keys, values and the result. Only a CPU is sure to repeat none of them.
         copies = 2 + 2 * sizes.kv_heads / sizes.heads if on_cpu and rows == 1 else 5
         layer += self._bytes * copies * self._heads * sizes.head_dim
-        layer += self._bytes * (2 if is_fused and is_plain else 4) * sizes.mlp_width / self.mesh.tp
+        layer += (
+            self._bytes
+            * (2 if is_fused and is_plain else 4)
+            * self.run.model.text_config.mlp_width
+            / self.mesh.tp
+        )
         if self.run.model.text_settings.get("attn_logit_softcapping"):  # No fused kernel has that.
             layer += self._heads * length * (4 + 3 * self._bytes)
         kept = sizes.layers * layer
@@ -127,7 +133,7 @@ class MemoryEstimate:
     def _jax_activations(self) -> float:
         sizes, (rows, length, _) = self._sizes, self._microbatch
         products = (*sizes.linears.values(), *self._adapted.values())
-        outputs = self._bytes * sum(columns for _, columns in products) / self.mesh.tp
+        outputs = self._bytes * sum(sizes.uses(x) * x[-1] for x in products) / self.mesh.tp
         kept = float(self._bytes * sizes.layers * sizes.width)
         attended = self._bytes * sizes.layers * self._heads * sizes.head_dim
         kept += (outputs + attended) * (not self.meshes.config.train.gradient_checkpointing)

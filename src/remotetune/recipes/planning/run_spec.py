@@ -247,7 +247,7 @@ def _check_modules(config: TuningConfig, model: Model, parent: Adapter | None) -
         return
     dimensions = dimensions_of(model)
     if parent and dimensions.source == "family":
-        parent.check_fits(dimensions.linears)
+        parent.named_for(dimensions.linears)
     elif not parent and dimensions.source != "guessed":
         targeted(dimensions.linears, config.lora.targets)
 

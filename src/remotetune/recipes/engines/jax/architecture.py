@@ -11,6 +11,7 @@ from remotetune.recipes.models.families import known_families
 from remotetune.recipes.models.families.base import Family, JaxSupport, llama_linears
 from remotetune.recipes.models.lora_targets import Shapes
 from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.text_config import TextConfig
 
 NO_WINDOW = 2**30
 
@@ -108,8 +109,9 @@ class Architecture:
     @property
     def projections(self) -> Shapes:
         """The (inputs, outputs) of a layer's linear modules, under Hugging Face's names."""
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return (self.family.linears or llama_linears)(self.width, queries, keys, self.mlp_width)
+        sizes = {"hidden_size": self.width, "intermediate_size": self.mlp_width}
+        sizes |= {"num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads}
+        return llama_linears(TextConfig(sizes | {"head_dim": self.head_dim}), 0)
 
     def module_names(self, projection: str) -> list[str]:
         """One projection's full name in each layer."""

@@ -11,7 +11,7 @@ from remotetune.errors import ConfigError
 from remotetune.recipes.engines.torch.devices import as_numpy
 from remotetune.recipes.engines.torch.loading import head_parameters
 from remotetune.recipes.models.lora import Adapter, head_key, matrix_key, rows_key
-from remotetune.recipes.models.lora_targets import LoraTargets
+from remotetune.recipes.models.lora_targets import LoraTargets, Shapes
 from remotetune.recipes.models.tensors import Tensors
 
 Parameters = dict[str, torch.Tensor]
@@ -85,12 +85,12 @@ def paths(network: Any, parameters: Parameters) -> dict[str, str]:
     return {name: known[parameter] for name, parameter in parameters.items()}
 
 
-def linears(network: Any) -> dict[str, tuple[int, int]]:
+def linears(network: Any) -> Shapes:
     """The linear modules of the language model's layers, without the head or an image encoder."""
     inside = set(network.get_decoder().modules()) - {network.get_output_embeddings()}
     # A Mamba mixer's fused kernel reads this weight past its adapter, so PEFT refuses it.
     inside -= {getattr(m, "out_proj", None) for m in inside if type(m).__name__.endswith("Mixer")}
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, module in network.named_modules():
         if module in inside and isinstance(module, torch.nn.Linear):
             shapes[name] = (module.in_features, module.out_features)

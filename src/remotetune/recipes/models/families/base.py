@@ -2,20 +2,53 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from remotetune.recipes.models.lora_targets import Shapes
+from remotetune.recipes.models.text_config import TextConfig
 
 
-def llama_linears(width: int, queries: int, keys: int, mlp: int) -> Shapes:
+def attention_linears(config: TextConfig) -> dict[str, tuple[int, ...]]:
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
     return {
-        "self_attn.q_proj": (width, queries),
-        "self_attn.k_proj": (width, keys),
-        "self_attn.v_proj": (width, keys),
-        "self_attn.o_proj": (queries, width),
-        "mlp.gate_proj": (width, mlp),
-        "mlp.up_proj": (width, mlp),
-        "mlp.down_proj": (mlp, width),
+        "self_attn.q_proj": (config.width, queries),
+        "self_attn.k_proj": (config.width, keys),
+        "self_attn.v_proj": (config.width, keys),
+        "self_attn.o_proj": (queries, config.width),
     }
+
+
+def mlp_linears(width: int, inner: int, path: str = "mlp") -> dict[str, tuple[int, ...]]:
+    return {
+        f"{path}.gate_proj": (width, inner),
+        f"{path}.up_proj": (width, inner),
+        f"{path}.down_proj": (inner, width),
+    }
+
+
+def expert_linears(config: TextConfig, path: str = "mlp.experts") -> dict[str, tuple[int, ...]]:
+    return {
+        f"{path}.gate_up_proj": (config.experts, config.width, 2 * config.expert_width),
+        f"{path}.down_proj": (config.experts, config.expert_width, config.width),
+    }
+
+
+def llama_linears(config: TextConfig, layer: int) -> Shapes:
+    return attention_linears(config) | mlp_linears(config.width, config.mlp_width)
+
+
+def mixtral_linears(config: TextConfig, layer: int) -> Shapes:
+    return attention_linears(config) | expert_linears(config)
+
+
+def vision_parameters(config: Mapping[str, Any], mlp_matrices: int = 2) -> int:
+    """Of a vision transformer, from a patch's pixels on to the language model."""
+    if not config.get("vision_config"):
+        return 0
+    vision, text = TextConfig(config["vision_config"]), TextConfig(config.get("text_config") or {})
+    layer = 4 * vision.width + mlp_matrices * vision.mlp_width
+    ends = 3 * vision.size("patch_size") ** 2 + text.width
+    return vision.width * (vision.size("num_hidden_layers", "depth") * layer + ends)
 
 
 @dataclass(frozen=True)
@@ -43,16 +76,24 @@ class Family:
     is_encoder: bool = False
     # transformers' defaults for keys that its config.json may leave out.
     defaults: Mapping[str, int] = field(default_factory=dict, hash=False)
-    # A layer's linear modules, from the widths of the model, its queries, its keys and its MLP.
-    # Without them, the plan has torch build the model.
-    linears: Callable[[int, int, int, int], Shapes] | None = None
+    # The linear modules and experts of the layer with this number. Without them, the plan has
+    # torch build the model.
+    linears: Callable[[TextConfig, int], Shapes] | None = None
+    # Those of the decoder outside its layers, and its tables besides the embeddings and the head.
+    outer_linears: Callable[[TextConfig], Shapes] = lambda _: {}
+    outer_tables: Callable[[TextConfig], Shapes] = lambda _: {}
+    # Of a multimodal model: the families of the language models that it may hold, the usual one
+    # first. It takes that one's record, with its own name, `layers_path` and `tower_parameters`.
+    holds: tuple[str, ...] = ()
+    # How many its vision and audio encoders have, from config.json.
+    tower_parameters: Callable[[Mapping[str, Any]], int] = vision_parameters
     layers_path: str = "model.layers"
-    mlp_width_keys: tuple[str, ...] = ("n_inner", "intermediate_size", "hidden_dim", "ffn_dim")
     # Whether the head is the embeddings, unless config.json says.
     is_tied: bool = True
     has_position_embeddings: bool = False
-    # Whether its files hold a linear module as [inputs, outputs].
+    # Whether its files hold a linear module, or an expert's matrix, as [inputs, outputs].
     is_transposed: bool = False
+    has_transposed_experts: bool = False
     # What it adds to its norms' weights.
     norm_offset: int = 0
     # On torch. Its layers have Llama's projections, and pass on nothing but the hidden state.

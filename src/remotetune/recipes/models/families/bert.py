@@ -4,15 +4,18 @@ from functools import partial
 
 from remotetune.recipes.models.families.base import Family
 from remotetune.recipes.models.lora_targets import Shapes
+from remotetune.recipes.models.text_config import TextConfig
 
 
-def _bert(width: int, queries: int, keys: int, mlp: int) -> Shapes:
+def _bert(config: TextConfig, layer: int) -> Shapes:
+    width, mlp = config.width, config.mlp_width
     names = ("self.query", "self.key", "self.value", "output.dense")
     attention = {f"attention.{name}": (width, width) for name in names}
     return attention | {"intermediate.dense": (width, mlp), "output.dense": (mlp, width)}
 
 
-def _distilbert(width: int, queries: int, keys: int, mlp: int) -> Shapes:
+def _distilbert(config: TextConfig, layer: int) -> Shapes:
+    width, mlp = config.width, config.mlp_width
     attention = {f"attention.{name}_lin": (width, width) for name in ("q", "k", "v", "out")}
     return attention | {"ffn.lin1": (width, mlp), "ffn.lin2": (mlp, width)}
 

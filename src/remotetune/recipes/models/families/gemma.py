@@ -1,4 +1,4 @@
-"""The Gemmas."""
+"""The Gemmas before the fourth."""
 
 from dataclasses import replace
 from functools import partial

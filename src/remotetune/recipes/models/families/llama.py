@@ -9,7 +9,6 @@ _ON_JAX = JaxSupport("Llama", ("attention_bias", "mlp_bias"))
 
 FAMILIES = [
     _untied("llama", supports_tp_pp=True, fused_prefix="Llama", jax=_ON_JAX),
-    _untied("mistral", supports_tp_pp=True, fused_prefix="Mistral"),
     _untied("granite", supports_tp_pp=True),
     _untied("olmo2"),
     Family("cohere", linears=llama_linears, supports_tp_pp=True),

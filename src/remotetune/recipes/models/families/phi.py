@@ -2,9 +2,12 @@
 
 from remotetune.recipes.models.families.base import Family
 from remotetune.recipes.models.lora_targets import Shapes
+from remotetune.recipes.models.text_config import TextConfig
 
 
-def _linears(width: int, queries: int, keys: int, mlp: int) -> Shapes:
+def _linears(config: TextConfig, layer: int) -> Shapes:
+    width, mlp = config.width, config.mlp_width
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
     return {
         "self_attn.qkv_proj": (width, queries + 2 * keys),
         "self_attn.o_proj": (queries, width),

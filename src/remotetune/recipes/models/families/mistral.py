@@ -1,0 +1,33 @@
+"""Mistral, Ministral and Mixtral."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from remotetune.recipes.models.families.base import (
+    Family,
+    llama_linears,
+    mixtral_linears,
+    vision_parameters,
+)
+from remotetune.recipes.models.text_config import TextConfig
+
+
+def _tower_parameters(config: Mapping[str, Any]) -> int:
+    projector = TextConfig(config.get("text_config") or {}).width ** 2
+    return vision_parameters(config, mlp_matrices=3) + projector
+
+
+_dense = partial(Family, linears=llama_linears, is_tied=False, supports_tp_pp=True)
+
+FAMILIES = [
+    _dense("mistral", fused_prefix="Mistral"),
+    _dense("ministral3", defaults={"head_dim": 128}, fused_prefix="Ministral3"),
+    Family(
+        "mistral3",
+        holds=("mistral", "ministral3"),
+        layers_path="model.language_model.layers",
+        tower_parameters=_tower_parameters,
+    ),
+    Family("mixtral", linears=mixtral_linears, is_tied=False, fused_prefix="Mixtral"),
+]
