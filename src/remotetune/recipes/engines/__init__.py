@@ -14,6 +14,7 @@ from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, Process
 from remotetune.recipes.engines.base import Blocks, Engine, EngineSetup
 from remotetune.recipes.engines.jax.architecture import check_supported
 from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.stored_quantization import check_trainable
 
 _MODULES: dict[EngineName, tuple[str, ...]] = {
     "torch": ("torch", "transformers", "peft", "accelerate"),
@@ -63,6 +64,7 @@ def check_supports(
             f"The config.json of {model.settings.name} has no model_type.\n"
             "  Use a model as transformers saves it."
         )
+    check_trainable(model, config, name, installed=installed)
     if name == "jax":
         check_supported(model)
         if optimizer in TORCH_OPTIMIZERS:

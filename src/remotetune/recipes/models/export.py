@@ -18,8 +18,10 @@ from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.sharded_weights import HEAD, Shards, is_by_token, write_shards
 from remotetune.recipes.models.tensors import Tensor, grown
 
-# Makes a tensor from the stored one, if there is one.
-Change = Callable[[Any], Tensor]
+# Which part of a loaded tensor is meant: all of it, or one expert and a slice of its rows.
+Part = tuple[()] | tuple[int, slice]
+# Makes that part from the stored one, if there is one.
+Change = Callable[[Any, Part], Tensor]
 
 # What predicts tokens, which a classifier has no use for.
 _TOKEN_HEADS = {"lm_head", "cls", "vocab_transform", "vocab_layer_norm", "vocab_projector"}
@@ -33,9 +35,11 @@ def write_model(
     folder.mkdir(parents=True, exist_ok=True)
     write_shards(_tensors(model, changes, bool(labels), dtype), folder)
     config = copy.deepcopy(model.config)
+    config.pop("quantization_config", None)
     config.get("text_config", config)["vocab_size"] = model.embeddings
     for section in (config, *(value for key, value in config.items() if key.endswith("_config"))):
         if isinstance(section, dict):
+            section.pop("quantization_config", None)
             section.pop("torch_dtype", None)
             section["dtype"] = dtype
     if labels:
@@ -82,14 +86,28 @@ def _tensors(
     # A stored copy of a tied head would no longer equal the embeddings.
     is_tied = getattr(model.load_config(), "tie_word_embeddings", False)
     tied_head = shards.key(HEAD) if is_tied and not shards.has_own_head() else None
-    for key in dict.fromkeys([*shards.shapes, *stored]):
+
+    def changed(key: str) -> Tensor:
+        place, old = shards.places.get(key), shards.stored.get(key)
+        if old is None:
+            return stored[key](None, ())
+        # An expert's matrix is named by itself where the model does not stack them.
+        if key not in stored:
+            if place and place.stack in stored:
+                return stored[place.stack](old.read(), (place.expert, place.outputs))
+            return old.read()
+        if len(old.shape) < 3 or ".experts." not in key:
+            return stored[key](old.read(), ())
+        stack = np.empty(old.shape, dtype)
+        for expert in range(len(stack)):
+            stack[expert] = stored[key](old.at(expert).read(), (expert, slice(None)))
+        return stack
+
+    for key in [*shards.stored, *(key for key in stored if key not in shards.shapes)]:
         spare = key == tied_head or (classifies and _TOKEN_HEADS & set(key.split(".")))
         if spare and key not in stored:
             continue
-        tensor = shards.read(key) if key in shards.shapes else None
-        if key in stored:
-            tensor = stored[key](tensor)
-        assert tensor is not None
+        tensor = changed(key)
         if is_by_token(key):
             tensor = grown(tensor, model.embeddings)
         is_count = np.issubdtype(tensor.dtype, np.integer) or tensor.dtype == bool
@@ -105,4 +123,7 @@ def _as_classifier(model: Model, labels: Sequence[str]) -> dict[str, Any]:
 
 
 def replacements(values: Mapping[str, Tensor]) -> dict[str, Change]:
-    return {name: functools.partial(lambda new, _: new, value) for name, value in values.items()}
+    def replace(new: Tensor, stored: Tensor | None, part: Part) -> Tensor:
+        return new[part] if part else new
+
+    return {name: functools.partial(replace, value) for name, value in values.items()}

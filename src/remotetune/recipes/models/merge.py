@@ -31,14 +31,14 @@ def write_merged(model: Model, adapter: Adapter, dtype: str, folder: Path) -> No
     shards, drift = Shards(model.repository), _Drift(dtype, adapter.notes.quantize)
     transposed = model.family.is_transposed
 
-    def add(a: Tensor, b: Tensor, stored: Tensor) -> Tensor:
+    def add(a: Tensor, b: Tensor, stored: Tensor, part: export.Part) -> Tensor:
         weight = (stored.T if transposed else stored).astype(np.float32)
         change = adapter.alpha / adapter.rank * (b @ a)
         drift.add(weight, change)
         total: Tensor = weight + change
         return total.T if transposed else total
 
-    def put(rows: Tensor, stored: Tensor) -> Tensor:
+    def put(rows: Tensor, stored: Tensor, part: export.Part) -> Tensor:
         table = grown(stored.astype(np.float32), model.embeddings)
         table[list(adapter.tokens)] = rows
         return table

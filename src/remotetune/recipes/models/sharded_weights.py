@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from remotetune.errors import ModelError
 from remotetune.recipes.files.hub import Repository
-from remotetune.recipes.models import tensors
+from remotetune.recipes.models import stored_quantization, stored_tensors, tensors
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
 SHARD_BYTES = 2**30
@@ -21,9 +22,27 @@ _BY_TOKEN = re.compile(
     r"\b(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)\.(weight|bias)$"
 )
 _WRAPPERS = ("model.", "language_model.")
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|w2)\.weight")
+# The stack that transformers loads an expert's matrix into, and which part of the outputs it is.
+_STACKS = {
+    **dict.fromkeys(("gate_proj", "w1"), ("gate_up_proj", 0)),
+    **dict.fromkeys(("up_proj", "w3"), ("gate_up_proj", 1)),
+    **dict.fromkeys(("down_proj", "w2"), ("down_proj", 0)),
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one expert's matrix lies in the stack of its layer's experts."""
+
+    stack: str
+    expert: int
+    outputs: slice
 
 
 class Shards:
+    """`stored` is what the files hold. `shapes` adds the stacks of experts that they hold apart."""
+
     def __init__(self, repository: Repository) -> None:
         self._name = repository.name
         # Either one that is cached shows which form the model has, with no hub to ask.
@@ -32,26 +51,47 @@ class Shards:
             single = repository.file(_SINGLE)
         index = {} if single else repository.json(_INDEX).get("weight_map", {})
         paths = [repository.file(name) for name in sorted(set(index.values()))] or [single]
-        self._files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in paths:
-            if path is None:
-                raise _no_safetensors(self._name)
-            with tensors.opened(path) as file:
-                for key in list(file.keys()):
-                    self._files[key] = path
-                    self.shapes[key] = tuple(file.get_slice(key).get_shape())
-        self._keys = {_unwrapped(key): key for key in self._files}
+        if None in paths:
+            raise _no_safetensors(self._name)
+        block = stored_quantization.settings(repository.json("config.json")).get(
+            "weight_block_size"
+        )
+        self.stored = stored_tensors.listed(filter(None, paths), block or ())
+        self.shapes = {key: tensor.shape for key, tensor in self.stored.items()}
+        self.places: dict[str, Place] = {}
+        self._stack_experts()
+        self._keys = {_plain_name(key): key for key in self.shapes}
+
+    def _stack_experts(self) -> None:
+        stacks: dict[str, dict[tuple[int, int], str]] = {}
+        for found in filter(None, map(_EXPERT.fullmatch, self.stored)):
+            name, part = _STACKS[found[3]]
+            stacks.setdefault(f"{found[1]}.{name}", {})[int(found[2]), part] = found[0]
+        for stack, keys in stacks.items():
+            experts, parts = (1 + max(numbers) for numbers in zip(*keys, strict=True))
+            shape, *others = {self.shapes[key] for key in keys.values()}
+            # With a matrix missing or of another size, the stack counts as missing.
+            if len(keys) == experts * parts and len(shape) == 2 and not others:
+                self.shapes[stack] = (experts, parts * shape[0], shape[1])
+                for (expert, part), key in keys.items():
+                    outputs = slice(part * shape[0], (part + 1) * shape[0])
+                    self.places[key] = Place(stack, expert, outputs)
 
     def key(self, name: str) -> str | None:
         """The stored name of a loaded model's tensor. A bare backbone is stored with no prefix."""
-        return self._keys.get(_unwrapped(name)) or self._keys.get(name.partition(".")[2])
+        return self._keys.get(_plain_name(name)) or self._keys.get(name.partition(".")[2])
 
     def read(self, key: str) -> Tensor:
-        # Opened each time, so that what has been read does not stay mapped.
-        with tensors.opened(self._files[key]) as file:
-            tensor: Tensor = file.get_tensor(key)
-        return tensor
+        if key in self.stored:
+            return self.stored[key].read()
+        stack = None
+        for part, place in self.places.items():
+            if place.stack == key:
+                matrix = self.read(part)
+                stack = np.empty(self.shapes[key], matrix.dtype) if stack is None else stack
+                stack[place.expert, place.outputs] = matrix
+        assert stack is not None
+        return stack
 
     def has_own_head(self) -> bool:
         """Whether a head is stored that is no copy of the embeddings.
@@ -122,8 +162,8 @@ def write_shards(named: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _unwrapped(key: str) -> str:
+def _plain_name(key: str) -> str:
     """Checkpoints nest a decoder under `model` and `language_model`, in either order."""
     while key.startswith(_WRAPPERS):
         key = key.partition(".")[2]
-    return key
+    return key.replace(".block_sparse_moe.", ".mlp.")  # As transformers loads Mixtral.

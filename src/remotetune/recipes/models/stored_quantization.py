@@ -1,0 +1,79 @@
+"""What can be done with a checkpoint that is published quantized."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from remotetune.errors import ConfigError, ModelError
+from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
+from remotetune.recipes.models.model_info import Model
+
+_DEQUANTIZED = ("fp8", "mxfp4")
+# Those whose layers PEFT adapts as they are, and the library that transformers loads each with.
+_LIBRARIES = {
+    "bitsandbytes": "bitsandbytes",
+    "gptq": "gptqmodel",
+    "awq": "gptqmodel",
+    "aqlm": "aqlm",
+    "eetq": "kernels",
+    "hqq": "hqq",
+    "quanto": "optimum",
+    "sinq": "sinq",
+    "torchao": "torchao",
+    "compressed-tensors": "compressed_tensors",
+}
+
+
+def settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """From config.json."""
+    sections = (config, config.get("text_config") or {})
+    return next(filter(None, (section.get("quantization_config") for section in sections)), {})
+
+
+def method(config: Mapping[str, Any]) -> str | None:
+    if not (stored := settings(config)):
+        return None
+    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
+        return "bitsandbytes"
+    name = str(stored.get("quant_method") or "an unnamed method").lower()
+    # AutoFP8 has the same name and other scales, which transformers would leave out.
+    return "autofp8" if name == "fp8" and "weight_block_size" not in stored else name
+
+
+def is_dequantized(config: Mapping[str, Any]) -> bool:
+    """Whether it becomes a plain model as it loads."""
+    return method(config) in _DEQUANTIZED
+
+
+def stays_quantized(config: Mapping[str, Any]) -> bool:
+    return method(config) not in (None, *_DEQUANTIZED)
+
+
+def check_trainable(
+    model: Model, config: TuningConfig, engine: EngineName, *, installed: bool = True
+) -> None:
+    """Without `installed`, the run is for a host, whose libraries are not known."""
+    if not stays_quantized(model.config):
+        return
+    library = _LIBRARIES.get(name := str(method(model.config)))
+    if not library:
+        raise refusal(model, "which cannot be trained")
+    if engine == "jax":
+        raise refusal(model, "which the JAX engine cannot read", "Or pass engine='torch'.")
+    if not config.lora.rank:
+        raise refusal(model, "so only an adapter can be trained", "Or leave lora.rank out.")
+    if model.settings.quantize != "none" and name != "bitsandbytes":
+        raise ConfigError(
+            f"model.quantize is {model.settings.quantize!r}, and {model.settings.name} is stored "
+            f"quantized with {name}.\n  Leave model.quantize out, or use the unquantized model."
+        )
+    if installed and not find_spec(library):
+        raise refusal(model, f"and {library} is not installed", f"Or install {library}.")
+
+
+def refusal(model: Model, why: str, other_remedy: str = "") -> ModelError:
+    return ModelError(
+        f"{model.settings.name} is stored quantized with {method(model.config)}, {why}.\n"
+        "  Use the unquantized model that it was made from, with model.quantize='nf4' if memory "
+        f"is short. {other_remedy}".rstrip()
+    )

@@ -1,0 +1,155 @@
+"""The tensors of safetensors files, read one at a time. FP8 and MXFP4 are dequantized."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from remotetune.errors import ModelError
+from remotetune.recipes.models import tensors
+from remotetune.recipes.models.tensors import Tensor
+
+# safetensors cannot give NumPy the floats of 8 bits, so the bytes are read here.
+_DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_FP4 = np.float32([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+# A byte's low half comes first.
+_FP4_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], 1)
+
+
+@dataclass(frozen=True)
+class _Plain:
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self) -> Tensor:
+        values = np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset)
+        return values.reshape(self.shape)
+
+    def at(self, index: int) -> "_Plain":
+        """One of a stack, which is read without the others."""
+        size = math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
+        return replace(self, offset=self.offset + index * size, shape=self.shape[1:])
+
+
+@dataclass(frozen=True)
+class _Fp8:
+    """One scale for a matrix, or one for each block of it."""
+
+    values: _Plain
+    scales: _Plain
+    block: Sequence[int]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def read(self) -> Tensor:
+        if len(self.shape) == 3:
+            return _stack(self, "float32")
+        values, scales = self.values.read().astype(np.float32), np.atleast_2d(_scales(self.scales))
+        for axis, (size, count) in enumerate(zip(self.shape, scales.shape, strict=True)):
+            # The last block may be cut short.
+            is_as_named = self.block and math.ceil(size / self.block[axis]) == count
+            block = self.block[axis] if is_as_named else math.ceil(size / count)
+            scales = scales.take(np.arange(size) // block, axis) if count > 1 else scales
+        values *= scales
+        return values
+
+    def at(self, index: int) -> "_Fp8":
+        scales = self.scales.at(index) if self.scales.shape else self.scales
+        return replace(self, values=self.values.at(index), scales=scales)
+
+
+@dataclass(frozen=True)
+class _Mxfp4:
+    """Stored as [outputs, blocks, bytes], and loaded as [inputs, outputs]."""
+
+    blocks: _Plain
+    scales: _Plain
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, outputs, blocks, size = self.blocks.shape
+        return (*stack, blocks * size * 2, outputs)
+
+    def read(self) -> Tensor:
+        if len(self.shape) == 3:
+            return _stack(self, "bfloat16")
+        values = _FP4_PAIRS[self.blocks.read()] * _scales(self.scales)[..., None, None]
+        # Two bits and an exponent, which bfloat16 holds exactly.
+        matrix: Tensor = values.reshape(len(values), -1).T.astype("bfloat16", order="C")
+        return matrix
+
+    def at(self, index: int) -> "_Mxfp4":
+        return _Mxfp4(self.blocks.at(index), self.scales.at(index))
+
+
+StoredTensor = _Plain | _Fp8 | _Mxfp4
+
+
+def listed(paths: Iterable[Path], fp8_block: Sequence[int]) -> dict[str, StoredTensor]:
+    """Scales are not listed: they are part of the tensors that they scale."""
+    plain = {key: tensor for path in paths for key, tensor in _header(path).items()}
+    found: dict[str, StoredTensor] = dict(plain)
+    for key, tensor in plain.items():
+        if tensor.dtype.startswith(("float8_e4", "float8_e5")):
+            if not (scales := plain.get(f"{key}_scale_inv")):
+                raise _unreadable(tensor.path, f"{key} is in FP8, and has no {key}_scale_inv")
+            found[key] = _Fp8(tensor, scales, fp8_block)
+            module = key.removesuffix("weight") if key.endswith(".weight") else f"{key}_"
+            del found[f"{key}_scale_inv"]
+            found.pop(f"{module}activation_scale", None)
+        elif (name := key.removesuffix("_blocks")) != key and f"{name}_scales" in plain:
+            found[name] = _Mxfp4(tensor, plain[f"{name}_scales"])
+            del found[key], found[f"{name}_scales"]
+    return found
+
+
+def _header(path: Path) -> dict[str, _Plain]:
+    # safetensors checks that the header is sound, and that the file is whole.
+    with tensors.opened(path), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    if unknown := {entry["dtype"] for entry in header.values()} - _DTYPES.keys():
+        raise _unreadable(path, f"it holds {min(unknown)}")
+    return {
+        key: _Plain(path, start + x["data_offsets"][0], _DTYPES[x["dtype"]], tuple(x["shape"]))
+        for key, x in sorted(header.items())
+    }
+
+
+def _scales(stored: _Plain) -> Tensor:
+    """As bytes, they are exponents."""
+    if stored.dtype == "uint8":
+        stored = replace(stored, dtype=_DTYPES["F8_E8M0"])
+    return stored.read().astype(np.float32)
+
+
+def _stack(stored: StoredTensor, dtype: str) -> Tensor:
+    whole = np.empty(stored.shape, dtype)
+    for index in range(len(whole)):
+        whole[index] = stored.at(index).read()
+    return whole
+
+
+def _unreadable(path: Path, why: str) -> ModelError:
+    return ModelError(
+        f"{path} is quantized in a way that cannot be read here: {why}.\n"
+        "  Use the unquantized model that it was made from."
+    )
