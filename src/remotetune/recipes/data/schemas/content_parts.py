@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, first_of
+from remotetune.recipes.data.schemas.cell_values import as_text, first_of
 from remotetune.recipes.data.schemas.loss_flags import take_weight
+from remotetune.recipes.data.schemas.media import is_media, not_text
 from remotetune.recipes.data.schemas.tools import as_calls
 
 _TEXTS = ("text", "input_text", "output_text", "refusal")
@@ -25,7 +26,6 @@ _OPAQUE = (
 )
 # Vertex AI and Bedrock give a part no type, and name it by its key.
 _KEYS = ("text", "json", "reasoningContent", *_CALLS, *_RESULTS, *_OPAQUE)
-_MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video", "input_file")
 _PART_KEYS = {"type", "text", "value", "json", "annotations", "cache_control"}
 
 
@@ -59,7 +59,7 @@ def read_parts(content: object) -> Parts:
         elif kind in _RESULTS:
             parts.results.append(_result(part[kind] if isinstance(part.get(kind), dict) else part))
         elif kind not in _OPAQUE:
-            raise BadRowError(f"a message holds something other than text: {kind[:40]!r}")
+            raise not_text(kind)
     return parts
 
 
@@ -76,7 +76,7 @@ def _is_part(item: object) -> bool:
     if not isinstance(item, dict) or ("type" not in item and len(item) != 1):
         return False
     kind = _kind(item)
-    return kind in _MEDIA or (kind in (*_TEXTS, "json") and item.keys() <= _PART_KEYS)
+    return is_media(kind) or (kind in (*_TEXTS, "json") and item.keys() <= _PART_KEYS)
 
 
 def _kind(part: dict[str, Any]) -> str:

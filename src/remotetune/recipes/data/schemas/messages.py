@@ -8,6 +8,7 @@ from remotetune.recipes.data.limits import MAX_MESSAGES, TOO_DEEP, is_too_deep
 from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, decoded, first_of
 from remotetune.recipes.data.schemas.content_parts import read_parts, result_text
 from remotetune.recipes.data.schemas.loss_flags import common_weight, take_weight
+from remotetune.recipes.data.schemas.media import check_no_media
 from remotetune.recipes.data.schemas.tools import as_calls
 
 # It has `role` and `content`, which is text, and may have `reasoning_content`, `tool_calls` and
@@ -170,6 +171,7 @@ def _read(given: Message) -> Iterator[Message]:
     if not (role := _ROLES.get(speaker)):
         named = first_of(given, *_SPEAKER_KEYS)
         raise BadRowError(f"a message has the role {named!r}, not one of {', '.join(_SPEAKERS)}")
+    check_no_media(given)
     content, weight = first_of(given, *_CONTENT_KEYS), take_weight(rest)
     calls = [rest.pop(key) for key in ("function_call", "tool_calls") if key in rest]
     if speaker in _CALLERS and not calls:

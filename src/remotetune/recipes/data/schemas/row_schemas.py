@@ -7,6 +7,7 @@ from typing import Any
 
 from remotetune.recipes.config.sections import DataConfig, Role, for_a_template
 from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, decoded
+from remotetune.recipes.data.schemas.media import check_no_media, is_media, not_text
 from remotetune.recipes.data.schemas.messages import (
     REASONING,
     Message,
@@ -78,6 +79,9 @@ class Cells:
     values: Mapping[str, Any]
     columns: Columns
     settings: DataConfig
+
+    def __post_init__(self) -> None:
+        check_no_media(self.values, self.columns.required.values())
 
     def answered(self, role: Role) -> Row:
         """The prompt, with the answer in this role's column."""
@@ -191,6 +195,10 @@ class Cells:
         return next((role for role in roles if role in self.columns.required), None)
 
     def prompt(self, role: Role) -> list[Message]:
+        if isinstance(parts := self.cell(role), list):  # Without a role, it would be read as JSON.
+            for part in parts:
+                if isinstance(part, dict) and is_media(part.get("type")):
+                    raise not_text(part["type"])
         return self._messages(role, "user")
 
     def answer(self, role: Role) -> list[Message]:
