@@ -88,3 +88,14 @@ def bitsandbytes(source, folder):
     kind = getattr(transformers, name)
     kind.from_pretrained(source, quantization_config=how, device_map="cpu").save_pretrained(folder)
     return str(folder)
+
+
+def dequantized(folder):
+    """An FP8 or MXFP4 checkpoint as transformers loads it, in float32."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.quantization_config["dequantize"] = True
+    kind = getattr(transformers, config.architectures[0])
+    return kind.from_pretrained(folder, config=config, dtype=torch.float32).float()

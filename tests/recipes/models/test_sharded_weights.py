@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from remotetune.errors import ModelError
@@ -77,11 +76,8 @@ def test_a_missing_expert_is_an_error(checkpoint):
 @pytest.mark.parametrize(("name", "quantize"), QUANTIZED)
 def test_quantized_weights_are_read_as_transformers_dequantizes_them(checkpoint, name, quantize):
     folder = quantize(checkpoint(name), "model")
-    config = transformers.AutoConfig.from_pretrained(folder)
-    config.quantization_config["dequantize"] = True
-    kind = getattr(transformers, config.architectures[0])
 
-    assert_reads(folder, kind.from_pretrained(folder, config=config, dtype=torch.float32))
+    assert_reads(folder, quantized.dequantized(folder))
 
 
 def test_the_last_block_of_fp8_may_be_short(checkpoint):

@@ -36,7 +36,8 @@ def merge(
         overwrite: Replace an earlier model in `output`.
 
     Raises:
-        ModelError: The model is stored quantized, or the adapter does not fit it.
+        ModelError: The model is stored quantized other than in FP8 or MXFP4, or the adapter does
+            not fit it.
         OutputError: `output` is not empty and may not be replaced, or cannot be written.
     """
     if dtype not in ("float32", "bfloat16", "float16"):

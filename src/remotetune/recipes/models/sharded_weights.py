@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -160,6 +161,22 @@ def write_shards(named: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     if count > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def add_shard(more: Tensors, folder: Path) -> None:
+    """To a folder of weights. If this fails, it can be called again."""
+    shards = Shards(Repository(str(folder.absolute()), None))
+    first, added = "model-first.safetensors", "model-added.safetensors"
+    is_single = (folder / _SINGLE).exists()
+    index: dict[str, Any] = {"metadata": {}, "weight_map": dict.fromkeys(shards.stored, first)}
+    if not is_single:
+        index = json.loads((folder / _INDEX).read_text())
+    index["weight_map"] |= dict.fromkeys(more, added)
+    tensors.write(more, folder / added)
+    (partial := folder / f"{_INDEX}.partial").write_text(json.dumps(index, indent=2) + "\n")
+    partial.rename(folder / _INDEX)
+    if is_single:  # transformers would prefer it to the index.
+        (folder / _SINGLE).rename(folder / first)
 
 
 def _plain_name(key: str) -> str:

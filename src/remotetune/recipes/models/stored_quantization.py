@@ -7,6 +7,7 @@ from typing import Any
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.quantization import QUANTIZED_BYTES
 
 _DEQUANTIZED = ("fp8", "mxfp4")
 # Those whose layers PEFT adapts as they are, and the library that transformers loads each with.
@@ -47,6 +48,19 @@ def is_dequantized(config: Mapping[str, Any]) -> bool:
 
 def stays_quantized(config: Mapping[str, Any]) -> bool:
     return method(config) not in (None, *_DEQUANTIZED)
+
+
+def bytes_per_weight(config: Mapping[str, Any], *, is_expert: bool, plain: float) -> float:
+    """In the files, of a layer's matrix that would take `plain` unquantized."""
+    name, stored = method(config), settings(config)
+    if name == "mxfp4":
+        return 0.5 + 1 / 32 if is_expert else plain
+    if name is None or (name == "bitsandbytes" and is_expert):  # It takes linear modules only.
+        return plain
+    groups = (stored.get("config_groups") or {}).values()
+    bits = [stored.get("bits"), *((group.get("weights") or {}).get("num_bits") for group in groups)]
+    has_bytes = name == "fp8" or stored.get("load_in_8bit") or 8 in bits
+    return QUANTIZED_BYTES["int8" if has_bytes else "nf4"]
 
 
 def check_trainable(

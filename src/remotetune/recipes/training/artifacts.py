@@ -46,6 +46,7 @@ def save_weights(run: RunSpec, loop: Loop, notes: Notes, folder: OutputFolder) -
                 tensors.write(engine.initial.tensors(), path / REFERENCE_FILE)
         else:
             export.copy_companions(run.model, path, classifies=bool(run.labels))
+            export.copy_speculative(run.model, path)
         run.model.tokenizer.save_pretrained(path)
         notes.write(path)
 

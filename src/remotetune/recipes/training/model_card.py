@@ -8,12 +8,16 @@ import yaml
 from remotetune.recipes.data.schemas.row_schemas import Row, question
 from remotetune.recipes.data.templates.dialect import QUESTION
 from remotetune.recipes.data.tokenize import ChatEncoder
+from remotetune.recipes.models import stored_quantization
+from remotetune.recipes.models.export import has_grown
+from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.quantization import HEAD_MODULES
 from remotetune.recipes.output.metrics import evaluation
 from remotetune.recipes.planning.run_spec import RunSpec
 
 _FOLDER = '"path/to/this/folder"'
+_DEQUANTIZERS: dict[str | None, str] = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
 def model_card(run: RunSpec, notes: Notes, dtype: str, summary: dict[str, Any]) -> str:
@@ -45,16 +49,34 @@ def model_card(run: RunSpec, notes: Notes, dtype: str, summary: dict[str, Any]) 
         "Tuned with remotetune. The base model's licence applies.\n\n"
         + "".join(f"- {name}: {value}\n" for name, value in facts.items())
         + f"\n```python\n{code}\n```\n"
+        + _caveat(run, notes)
     )
 
 
 def _loading(run: RunSpec, notes: Notes, dtype: str) -> list[str]:
     kind = "SequenceClassification" if run.labels else "CausalLM"
     is_adapter = run.config.lora.rank > 0
-    loader = f"AutoPeftModelFor{kind}" if is_adapter else f"AutoModelFor{kind}"
-    names = [*[loader] * (not is_adapter), "AutoTokenizer"]
-    arguments, afterwards = ["folder", f"dtype={dtype!r}", "device_map='auto'"], []
-    if notes.quantize != "none":
+    if not run.labels and _is_multimodal(run.model):
+        kind = "ImageTextToText"
+    # PEFT has no class that loads a multimodal model, and would take its language model alone.
+    loads_base = is_adapter and kind == "ImageTextToText"
+    by_peft = is_adapter and not loads_base
+    loader = f"AutoPeftModelFor{kind}" if by_peft else f"AutoModelFor{kind}"
+    names = [*[loader] * (not by_peft), "AutoTokenizer"]
+    source, afterwards = ["folder"], []
+    if loads_base:
+        base = run.model.base
+        source = [repr(base.name), *[f"revision={base.revision!r}"] * bool(base.revision)]
+        resize = [f"model.resize_token_embeddings({run.model.embeddings})"]
+        afterwards = [
+            *resize * has_grown(run.model),
+            "model = PeftModel.from_pretrained(model, folder)",
+        ]
+    arguments = [*source, f"dtype={dtype!r}", "device_map='auto'"]
+    if is_adapter and stored_quantization.is_dequantized(run.model.config):
+        names.append(_DEQUANTIZERS[stored_quantization.method(run.model.config)])
+        arguments.append(f"quantization_config={names[-1]}(dequantize=True)")
+    elif notes.quantize != "none":
         how = ["load_in_8bit=True"]
         if notes.quantize == "nf4":
             how = ["load_in_4bit=True", "bnb_4bit_quant_type='nf4'"]
@@ -66,13 +88,13 @@ def _loading(run: RunSpec, notes: Notes, dtype: str) -> list[str]:
         names.append("GenerationConfig")
         owner = "model.get_base_model()" if is_adapter else "model"
         greedy = "GenerationConfig()  # greedy, with no penalties"
-        afterwards = [f"{owner}.generation_config = {greedy}"]
+        afterwards.append(f"{owner}.generation_config = {greedy}")
     elif is_adapter:
         arguments.append(f"id2label={dict(enumerate(run.labels))!r}")
         pad = run.model.tokenizer.pad_token_id
         afterwards = [f"model.config.get_text_config().pad_token_id = {pad}"]
     return [
-        *[f"from peft import {loader}"] * is_adapter,
+        *[f"from peft import {loader if by_peft else 'PeftModel'}"] * is_adapter,
         f"from transformers import {', '.join(names)}",
         "",
         f"folder = {_FOLDER}",
@@ -82,6 +104,24 @@ def _loading(run: RunSpec, notes: Notes, dtype: str) -> list[str]:
         ")",
         *afterwards,
     ]
+
+
+def _is_multimodal(model: Model) -> bool:
+    from transformers.models.auto import modeling_auto
+
+    known = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return known.get(model.type) in (model.config.get("architectures") or ())
+
+
+def _caveat(run: RunSpec, notes: Notes) -> str:
+    """Of what transformers cannot quantize as the run did."""
+    is_dequantized = stored_quantization.is_dequantized(run.model.config)
+    if notes.quantize == "none" or not (is_dequantized or run.model.text_config.experts):
+        return ""
+    return (
+        f"\nThis code leaves the {'model' if is_dequantized else 'experts'} unquantized, so its "
+        "answers may differ a little from the run's.\n"
+    )
 
 
 def _classifying(notes: Notes) -> list[str]:
