@@ -1,10 +1,12 @@
 import collections
+import datetime
 import json
 
 import numpy as np
 import pytest
 
 from remotetune import errors
+from remotetune.recipes.data.templates.dialect import Dialect
 from remotetune.recipes.data.tokenize import ChatEncoder
 from remotetune.recipes.data.tokenized_dataset import TokenizedDataset, Tokenizing
 from tests import templates, tiny
@@ -347,3 +349,15 @@ def test_a_long_conversation_is_rendered_only_as_far_as_its_length_limit(monkeyp
     )
     assert encoder.example(row).truncated
     assert len(renderings) < 50
+
+
+@pytest.mark.parametrize("form", ["%d %b %Y", "%A, %B %-d", "100%% on %%Y%j %H:%M", "today", "5%"])
+@pytest.mark.parametrize("start", ["", "\n", "  {% if true %}\n{% endif %}"])
+def test_a_template_reads_the_runs_date_as_python_writes_it(form, start):
+    tokenizer, messages = tiny.tokenizer(), [user(form)]
+    tokenizer.chat_template = start + "|"
+    before = tokenizer.apply_chat_template(messages, tokenize=False)
+    dated = "|{% if strftime_now is defined %}{{ strftime_now(messages[0].content) }}{% endif %}"
+    tokenizer.chat_template = {"default": start + dated + "{{ messages[1:] or '' }}"}
+    dialect = Dialect(tokenizer, {}, "2001-02-03")
+    assert dialect.render(messages) == before + datetime.date(2001, 2, 3).strftime(form)

@@ -119,10 +119,16 @@ class StandaloneTokenizer:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend_tokenizer.decode(list(ids), skip_special_tokens))
 
-    def apply_chat_template(self, messages: list[Any], *, tools: Any, **variables: Any) -> str:
+    def get_chat_template(self, *, tools: Any) -> str:
         source = self.chat_template
         if isinstance(source, dict):
             source = source["tool_use" if tools and "tool_use" in source else "default"]
+        return str(source)
+
+    def apply_chat_template(
+        self, messages: list[Any], *, tools: Any, chat_template: str | None = None, **variables: Any
+    ) -> str:
+        source = chat_template or self.get_chat_template(tools=tools)
         variables = {"messages": messages, "tools": tools, "documents": None} | variables
         return str(_compiled(source).render(self.special_tokens_map | variables))
 
@@ -132,7 +138,7 @@ class StandaloneTokenizer:
 
 @functools.cache
 def _compiled(source: str) -> Any:
-    """With what transformers offers a template, but for the clock, which is an argument."""
+    """With what transformers offers a template, but for the clock, which `Dialect` sets."""
     import jinja2.sandbox
 
     def refuse(message: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.schemas.messages import REASONING, REASONING_KEYS, Message
+from remotetune.recipes.data.templates import clock
 
 # Texts that no template writes by itself.
 QUESTION, ANSWER, THOUGHT, NEXT, RESULT = (f"probe{word}text" for word in "QATNR")
@@ -38,8 +39,6 @@ class Dialect:
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any], date: str | None = None) -> None:
         self._tokenizer, self._kwargs = tokenizer, kwargs
         self.date = datetime.date.fromisoformat(date) if date else datetime.date.today()
-        # An argument hides the function of that name, by which a template reads the clock.
-        self._clock = {"strftime_now": self.date.strftime}
 
     def render(
         self,
@@ -239,12 +238,11 @@ class Dialect:
     def _apply(
         self, messages: list[Message], tools: Tools, open_turn: bool, kwargs: Mapping[str, Any]
     ) -> str:
+        if "strftime_now" in str(self._tokenizer.chat_template):
+            source = self._tokenizer.get_chat_template(tools=tools)
+            kwargs = {**kwargs, "chat_template": clock.dated(source, self.date)}
         text: str = self._tokenizer.apply_chat_template(
-            messages,
-            tools=tools,
-            tokenize=False,
-            add_generation_prompt=open_turn,
-            **{**kwargs, **self._clock},
+            messages, tools=tools, tokenize=False, add_generation_prompt=open_turn, **kwargs
         )
         return text
 
