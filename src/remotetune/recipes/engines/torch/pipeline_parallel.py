@@ -118,7 +118,8 @@ class Pipeline:
     ) -> torch.Tensor | None:
         if self._is_training and owner > self._stage:
             raise _HandOver(hidden)
-        if (cache := arguments.get("past_key_values")) is not None:
+        # transformers 5.12 has the second name, and 5.27 the first.
+        if (cache := arguments.get("cache", arguments.get("past_key_values"))) is not None:
             # The model asks the first layers of its cache how far it has come.
             nothing = hidden[:, None, :, :1]
             cache.update(nothing, nothing, number)
