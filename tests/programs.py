@@ -67,6 +67,15 @@ def core_only_python(newest=False):
     return Path("core/bin/python").absolute()
 
 
+def resolved(lines, constraints=()):
+    """The version of each package that uv would install for Python 3.11. Nothing is installed."""
+    write({"wanted.txt": "\n".join(lines), "constraints.txt": "\n".join(constraints)})
+    words = [uv.find_uv_bin(), "--quiet", "pip", "compile", "wanted.txt", "--python-version=3.11"]
+    words += ["--constraints", "constraints.txt", "--python", sys.executable]
+    listed = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    return dict(re.findall(r"^([\w.-]+)==(\S+)", listed, re.MULTILINE))
+
+
 def command(*words, **options):
     """Run `remotetune` as a user would."""
     words = [sys.executable, "-m", "remotetune", *map(str, words)]

@@ -1,3 +1,4 @@
+import subprocess
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from remotetune import errors, remote
+from remotetune.execution.host.node import installer
 from remotetune.execution.jobs.protocol import Packages
 from remotetune.execution.packaging import versions
 from remotetune.execution.packaging.requirements import Requirements
@@ -159,6 +161,36 @@ def test_the_versions_installed_here_are_preferred_unless_ruled_out():
     preferred = choose(["iniconfig", "numpy<2.1"], ["torch"]).preferred
     assert (preferred["iniconfig"], "numpy" in preferred) == (version("iniconfig"), False)
     assert preferred["torch"] == version("torch").partition("+")[0]
+
+
+def on_a_host(chosen):
+    """The version of transformers that a host would install."""
+    found = {}
+
+    def attempt(pins):
+        try:
+            found.update(programs.resolved(chosen.lines, pins))
+        except subprocess.CalledProcessError as error:
+            return error.stderr
+        return ""
+
+    assert installer.preferring(chosen, attempt) == ""
+    return found["transformers"]
+
+
+@pytest.mark.jax
+def test_a_run_on_torch_gets_the_newest_transformers_though_tunix_holds_it_back_here():
+    newest = programs.resolved(["transformers"])["transformers"]
+    assert on_a_host(choose([], ["torch"])) == newest
+    # A function may be given transformers' own objects.
+    assert on_a_host(choose(["remotetune[torch]"])) == version("transformers")
+
+
+def test_a_run_on_jax_gives_up_the_callers_transformers_if_tunix_forbids_it():
+    chosen = choose([], ["jax"])
+    held_back = on_a_host(chosen)
+    chosen.preferred["transformers"] = programs.resolved(["transformers"])["transformers"]
+    assert on_a_host(chosen) == held_back
 
 
 def test_a_secret_in_a_requirement_is_not_stored():

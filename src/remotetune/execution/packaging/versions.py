@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Collection, Mapping
 from importlib import metadata
+from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -38,7 +39,11 @@ def choose(
     lines = [*users.lines, *map(str, ours)]
     # Options keep their order, which ranks the indexes. That of the packages means nothing.
     lines = sorted(dict.fromkeys(lines), key=lambda line: "" if line.startswith("-") else line)
-    preferred = _preferred([*users.named, *ours], [*users.named, *(set(ours) - set(core))])
+    added = set(ours) - set(core)
+    if "torch" in extras and find_spec("tunix"):
+        # Tunix holds transformers back here, which a run on torch need not suffer.
+        added = {needed for needed in added if needed.name != "transformers"}
+    preferred = _preferred([*users.named, *ours], [*users.named, *added])
     python, content = interpreter.python_version(), sorted(set(users.content))
     chosen = Packages(python, kind, lines, users.constraints, preferred, content, users.uv.text())
     return url_passwords.by_reference(chosen, secrets)
