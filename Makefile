@@ -21,6 +21,11 @@ demo: $(VENV)/torch.installed
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not long'
 
+# The torch engine with the newest Hugging Face libraries. The tests left out need other extras.
+test-newest: install-newest
+	$(NEWEST)/bin/pytest --numprocesses 2 --dist worksteal --without-jax tests/recipes \
+		--ignore tests/recipes/tracking -k 'not bucket'
+
 # The examples, the notebook, the report in Chromium, and the runs that take several processes.
 test-long: install chromium
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
@@ -84,10 +89,11 @@ $(VENV)/torch.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 # MLflow brings scikit-learn, which no test needs and transformers would import in every process.
+# The demo's transformers brings kernels, beside which the older one cannot be imported.
 $(VENV)/dev.installed: pyproject.toml constraints.txt tests/constraints.txt tests/rare_collections.pth | $(BIN)/uv
 	@echo "Installing remotetune with both engines, Kinetic, the trackers and the test tools into $(VENV)"
 	$(INSTALL) --editable ".[jax,torch,gke,gcs,s3,wandb,mlflow,tensorboard]" --group dev \
 		--constraint tests/constraints.txt
-	$(BIN)/uv pip uninstall --quiet --python $(BIN)/python scikit-learn skops
+	$(BIN)/uv pip uninstall --quiet --python $(BIN)/python scikit-learn skops kernels
 	cp tests/rare_collections.pth $(VENV)/lib/*/site-packages
 	@touch $@ $(VENV)/torch.installed

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import hashlib
 import json
 import os
 import signal
@@ -101,7 +102,7 @@ def hub(gated=False):
             elif name in files and files[name] is None:
                 self.close_connection = True
             elif name in files:
-                self.answer(200, files[name], ETag=f'"{name.replace("/", "-")}"')
+                self.answer(200, files[name], ETag=f'"{hashlib.sha1(name.encode()).hexdigest()}"')
             else:
                 self.answer(404, {}, **{"X-Error-Code": "EntryNotFound"})
 

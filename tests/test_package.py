@@ -89,6 +89,18 @@ def test_a_wheel_with_the_core_alone_runs_functions_and_names_the_missing_extra(
     assert list(Path("core").glob("lib/*/site-packages/remotetune/py.typed"))
 
 
+@pytest.mark.parametrize("constraints", ["", "constraints.txt"], ids=["pip", "make demo"])
+def test_the_torch_extra_resolves_to_the_newest_transformers(constraints):
+    pins = (ROOT / constraints).read_text().splitlines() if constraints else []
+    newest = programs.resolved(["transformers"])["transformers"]
+    assert programs.resolved([f"{ROOT}[torch]"], pins)["transformers"] == newest
+
+
+@pytest.mark.parametrize("extras", ["jax,torch", "all"])
+def test_both_engines_resolve_together_on_python_3_11(extras):
+    assert programs.resolved([f"{ROOT}[{extras}]"]).keys() > {"google-tunix", "peft"}
+
+
 def test_type_checkers_see_the_functions_own_signature():
     program = """
         from remotetune import remote

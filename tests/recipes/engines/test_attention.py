@@ -174,9 +174,11 @@ def peft_gradient(folder, rows):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_an_engine_trains_through_its_kernel(checkpoint, engine, checkpointing, monkeypatch):
-    from remotetune.recipes.engines.jax import cpu_attention
+    owner, name = attention._InBlocks, "apply"
+    if engine == "jax":
+        from remotetune.recipes.engines.jax import cpu_attention
 
-    owner, name = (cpu_attention, "attend") if engine == "jax" else (attention._InBlocks, "apply")
+        owner, name = cpu_attention, "attend"
     real, calls = getattr(owner, name), []
     monkeypatch.setattr(owner, name, lambda *parts: calls.append(1) or real(*parts))
     folder, rows = checkpoint("qwen2-sliding" if checkpointing else "qwen3"), tiny.ORDERS[:6]
@@ -206,6 +208,7 @@ def splash_on_a_mesh(folder, data):
 
 
 @pytest.mark.long
+@pytest.mark.jax
 def test_splash_attention_trains_on_a_mesh(checkpoint, tmp_path):
     data = tiny.write_rows(tmp_path / "a.jsonl", tiny.ORDERS[:16])
     job = remote(splash_on_a_mesh, accelerator="tpu-v5litepod", target="simulate")

@@ -3,7 +3,8 @@ import shutil
 import time
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
+import huggingface_hub.hf_api
 import pytest
 
 from remotetune import errors, recipes
@@ -43,6 +44,7 @@ def point_at(url, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
     monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It keeps its first endpoint.
 
 
 def end_tokens():
