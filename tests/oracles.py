@@ -45,6 +45,17 @@ def tokenizer_of(folder):
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
+def text_targets(folder):
+    """PEFT's settings for every linear module and expert of the language model."""
+    model = load(folder)
+    inside = set(model.get_decoder().modules())
+    modules = [(name, module) for name, module in model.named_modules() if module in inside]
+    linears = [name for name, module in modules if isinstance(module, torch.nn.Linear)]
+    stacks = [name for name, _ in modules if name.endswith(".experts")]
+    parameters = [f"{name}.{end}" for name in stacks for end in ("gate_up_proj", "down_proj")]
+    return {"target_modules": linears, "target_parameters": parameters or None}
+
+
 def train_adapter(folder, output, rows, **lora):
     """A few steps of plain PEFT, large enough to change the logits plainly."""
     torch.manual_seed(0)

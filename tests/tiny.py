@@ -113,12 +113,12 @@ _GEMMA4_SMALL = {
 # Like the 12B and up: full attention has fewer heads of keys, which are its values too.
 _GEMMA4_LARGE = {**_GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _GEMMA4_IDS = {"image_token_id": _IMAGE, "video_token_id": _VIDEO, "audio_token_id": _AUDIO}
-_YARN = {"factor": 8.0, "original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.2}
+_YARN = {"factor": 32.0, "original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.2}
 _MINISTRAL3 = {
     **_SIZE,
     "intermediate_size": 128,
     "head_dim": 16,
-    "max_position_embeddings": 128,
+    "max_position_embeddings": 512,
     "rope_parameters": _rope(
         100.0, "yarn", **_YARN, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3
     ),
@@ -208,12 +208,13 @@ CONFIGS = {
         "head_dim": 16,
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
-        "max_position_embeddings": 128,
+        "max_position_embeddings": 512,
         "rope_parameters": _rope(100.0, "yarn", **_YARN, truncate=False),
     },
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
     "mistral": {**_SIZE, "intermediate_size": 128, "sliding_window": 8},
     "mixtral": {**_SIZE, "intermediate_size": 128, "num_local_experts": 4},
+    "olmoe": {**_SIZE, "intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 2},
     "cohere": {**_SIZE, "logit_scale": 0.5},
     "granite": {**_SIZE, "logits_scaling": 3.0},
     "gpt2": {**_SIZE, "n_positions": 128},

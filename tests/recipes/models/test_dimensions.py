@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import transformers
 import trl
 
@@ -18,19 +19,22 @@ from remotetune.recipes.models.families import known_families
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.standalone_tokenizer import StandaloneTokenizer, without_transformers
 from tests import tiny
+from tests.recipes.families import published
 
-KNOWN = [family for family in known_families().values() if family.linears]
-UNKNOWN = ["mixtral", "bloom", "mamba"]
+KNOWN = [family for family in known_families().values() if family.linears or family.holds]
+UNKNOWN = ["olmoe", "bloom", "mamba"]
+DECODERS = [x.model_type for x in KNOWN if not x.is_encoder]
+DECODERS += ["gemma4_text-experts", "qwen3_moe-sparse"]
 
 
 def described(name):
     """A model with no weights. One that `tiny` lacks takes the sizes of its BERT."""
     settings = copy.deepcopy(tiny.CONFIGS.get(name, tiny.CONFIGS["bert"]))
-    transformers.AutoConfig.for_model(name, **settings).save_pretrained("model")
+    transformers.AutoConfig.for_model(name.partition("-")[0], **settings).save_pretrained("model")
     return Model.open(ModelConfig(name="model"))
 
 
-@pytest.mark.parametrize("name", [x.model_type for x in KNOWN if not x.is_encoder] + UNKNOWN)
+@pytest.mark.parametrize("name", DECODERS + UNKNOWN)
 def test_the_modules_and_parameters_are_the_models(name):
     model = described(name)
     network = loading.without_weights(model)
@@ -40,8 +44,21 @@ def test_the_modules_and_parameters_are_the_models(name):
     assert (dimensions_of(model).source == "counted") == (name in UNKNOWN)
 
 
+@pytest.mark.parametrize("name", published.CONFIGS)
+def test_the_plan_counts_a_published_model_as_transformers_does(name):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(published.CONFIGS[name]))
+    model = Model.open(ModelConfig(name="model"))
+    with torch.device("meta"):
+        network = getattr(transformers, model.config["architectures"][0])(model.load_config())
+    counted = dimensions_of(model)
+    assert counted.source == "family"
+    assert counted.linears == lora.linears(network)
+    assert counted.parameters == pytest.approx(network.num_parameters(), rel=0.01)
+
+
 def test_a_model_is_counted_once():
-    model = described("mixtral")
+    model = described("olmoe")
     with mock.patch.object(loading, "without_weights", wraps=loading.without_weights) as built:
         dimensions_of(model)
         dimensions_of(pickle.loads(pickle.dumps(model)))

@@ -6,6 +6,9 @@ import numpy as np
 
 from remotetune.recipes.data.packing import Indices
 
+# Work within a chunk grows with its square, and a state is formed for each.
+SIZE = 64
+
 
 @dataclass(frozen=True)
 class Chunks:

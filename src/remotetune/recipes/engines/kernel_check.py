@@ -1,4 +1,4 @@
-"""Tries an attention kernel before its first use, and gives way to plain attention if it fails."""
+"""Tries a kernel before its first use, and gives way to the plain way if it fails."""
 
 from collections.abc import Callable, Iterable
 
@@ -14,10 +14,10 @@ def passes(name: str, errors: Callable[[], Iterable[float]]) -> bool:
     """`errors` runs the kernel, and gives each result's relative distance from the plain one."""
     try:
         if not all(error <= _TOLERANCE for error in errors()):
-            raise ArithmeticError("its results differ from those of plain attention")
+            raise ArithmeticError("its results differ from the plain ones")
     except Exception as error:  # Each layer of the compiler has errors of its own.
         if is_out_of_memory(error):
             raise
-        notice(f"{name} attention cannot run here, so attention takes longer: {first_line(error)}")
+        notice(f"{name} cannot run here, so a step takes longer: {first_line(error)}")
         return False
     return True

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from remotetune.recipes.models.lora_targets import (
 from remotetune.recipes.models.notes import PEFT_CONFIG, Notes
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
+T = TypeVar("T")
+
 CONFIG_FILE = PEFT_CONFIG
 WEIGHTS_FILE = "adapter_model.safetensors"
 # After DPO on a parent adapter: that one's weights, which were the reference. It is a safetensors
@@ -32,9 +34,10 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 REFERENCE_FILE = "reference.tensors"
 
 _PREFIX = "base_model.model."
-_NESTED = "model.language_model."
+# Where a name begins with the language model, in a checkpoint or an adapter.
 _DECODER = re.compile(
-    r"^(model\.language_model|language_model\.model|model)\.(?=layers|embed_tokens|per_layer)"
+    r"(^|(?<=^base_model\.model\.))(model\.language_model|language_model\.model|model)\."
+    r"(?=layers\.|embed_tokens|norm\.|per_layer_)"
 )
 _ROWS = ".token_adapter.trainable_tokens_delta"
 # For a rank or an alpha that the configuration leaves out.
@@ -61,9 +64,14 @@ def rows_key(table: str) -> str:
     return _PREFIX + table + _ROWS
 
 
-def nested(name: str, is_nested: bool) -> str:
-    """A name in a language model, as it is within a multimodal model or else alone."""
-    return _DECODER.sub(_NESTED if is_nested else "model.", name)
+def renamed(values: Mapping[str, T], linears: Shapes) -> dict[str, T]:
+    """Under the names that they have in the model with these modules.
+
+    One language model has other names alone than within a multimodal model.
+    """
+    starts = (found[0] for found in map(_DECODER.match, linears) if found)
+    start = next(starts, "model.")
+    return {_DECODER.sub(start, name): value for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -135,18 +143,21 @@ class Adapter:
         pairs = self.weights.items()
         return {name: (*a.shape[:-2], a.shape[-1], b.shape[-2]) for name, (a, b) in pairs}
 
-    def named_for(self, linears: Shapes) -> Self:
-        """This adapter under a model's own names, if all of it fits.
+    @property
+    def experts(self) -> list[str]:
+        return experts(self.shapes)
 
-        One language model has other names alone than within a multimodal model.
-        """
-        is_nested = any(name.startswith(_NESTED) for name in linears)
-        weights = {nested(name, is_nested): pair for name, pair in self.weights.items()}
-        rows = {nested(name, is_nested): values for name, values in self.rows.items()}
+    @property
+    def modules(self) -> list[str]:
+        """The linear ones."""
+        return [name for name, (a, _) in self.weights.items() if a.ndim == 2]
+
+    def named_for(self, linears: Shapes) -> Self:
+        """This adapter under a model's own names, if all of it fits."""
+        weights, rows = renamed(self.weights, linears), renamed(self.rows, linears)
+        # Two names for one module are those of some other model.
         named = (
-            self
-            if self.weights.keys() <= linears.keys()
-            else replace(self, weights=weights, rows=rows)
+            replace(self, weights=weights, rows=rows) if len(weights) == len(self.weights) else self
         )
         for name, shape in named.shapes.items():
             _check_fits(name, shape, linears.get(name))
@@ -212,7 +223,6 @@ class Adapter:
         folder.mkdir(parents=True, exist_ok=True)
         stored = replace(self, weights=peft_experts.packed(self.weights))
         tensors.write(stored.tensors(), folder / WEIGHTS_FILE)
-        parameters = experts(self.shapes)
         config: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "SEQ_CLS" if self.labels else "CAUSAL_LM",
@@ -221,13 +231,13 @@ class Adapter:
             "r": self.rank,
             "lora_alpha": int(self.alpha) if self.alpha % 1 == 0 else self.alpha,
             # PEFT refuses dropout together with experts.
-            "lora_dropout": 0.0 if parameters else dropout,
-            "target_modules": lora_targets.shortest_names(self.weights.keys() - parameters),
+            "lora_dropout": 0.0 if self.experts else dropout,
+            "target_modules": lora_targets.shortest_names(self.modules),
             "bias": "none",
             "inference_mode": True,
         }
-        if parameters:
-            config["target_parameters"] = sorted(parameters)
+        if self.experts:
+            config["target_parameters"] = sorted(self.experts)
         if self.head:
             config["modules_to_save"] = lora_targets.head_modules
         if self.tokens:

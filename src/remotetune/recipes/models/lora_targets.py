@@ -15,7 +15,7 @@ from remotetune.recipes.models.tensors import Tensor, Tensors
 Shapes = Mapping[str, tuple[int, ...]]
 
 # The linear modules that weigh a layer's experts.
-_ROUTER = re.compile(r"\.(gate|shared_expert_gate|router(\.\w+)?)$")
+ROUTER = re.compile(r"\.(gate|shared_expert_gate|router(\.\w+)?)$")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def experts(linears: Shapes) -> list[str]:
 
 def routers(linears: Shapes) -> list[str]:
     """Neither quantized nor among `all-linear`, since a small change picks other experts."""
-    return list(filter(_ROUTER.search, linears)) if experts(linears) else []
+    return list(filter(ROUTER.search, linears)) if experts(linears) else []
 
 
 def targeted(linears: Shapes, targets: Sequence[str]) -> list[str]:

@@ -12,7 +12,7 @@ from remotetune.errors import ModelError
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.models import export, stored_quantization
 from remotetune.recipes.models.dimensions import Dimensions
-from remotetune.recipes.models.lora import Adapter, nested
+from remotetune.recipes.models.lora import Adapter, renamed
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.quantization import HEAD_MODULES, quantized
 from remotetune.recipes.models.sharded_weights import HEAD, Shards, check_safetensors, is_by_token
@@ -97,9 +97,11 @@ def _unloaded(model: Model, adapter: Adapter) -> set[str]:
     """Files may hold what transformers leaves out, such as Gemma 4's unused keys and values."""
     found = {module for module in adapter.weights if module.startswith(export.SPECULATIVE)}
     if model.family.linears:
-        known = {nested(name, False) for name in Dimensions.of(model, lambda _: None).linears}
-        attention = (x for x in adapter.weights if _ATTENTION.match(nested(x, False)))
-        found |= {module for module in attention if nested(module, False) not in known}
+        known = renamed(Dimensions.of(model, lambda _: None).linears, {})
+        modules = renamed({module: module for module in adapter.weights}, {}).items()
+        found |= {
+            module for name, module in modules if _ATTENTION.match(name) and name not in known
+        }
     return found
 
 

@@ -39,6 +39,8 @@ class Model:
     chat_template: ChatTemplate | None = None
     # Those at which an adapter's run stopped.
     end_tokens: tuple[int, ...] = ()
+    # False for a result whose run quantized the linear modules alone, routers among them.
+    quantizes_experts: bool = True
     # What the chat template takes for today.
     template_date: str = field(default_factory=lambda: datetime.date.today().isoformat())
 
@@ -81,7 +83,8 @@ class Model:
         if settings.chat_template and not chat_template:
             chat_template = template_files.named(settings.chat_template)
         config = repository.json("config.json")
-        return cls(settings, repository, config, vocabulary, base, chat_template, end_tokens)
+        model = cls(settings, repository, config, vocabulary, base, chat_template, end_tokens)
+        return replace(model, quantizes_experts=notes.quantizes_experts or notes.quantize == "none")
 
     def dated(self, date: str | None) -> Self:
         is_same = date in (None, self.template_date)
@@ -92,6 +95,7 @@ class Model:
         """What an adapter has to know of the model that it is trained on, as fields of `Notes`."""
         return {
             "quantize": self.settings.quantize,
+            "quantizes_experts": self.quantizes_experts,
             "dtype": self.settings.dtype,
             "base_model": self.base.name,
             "base_revision": self.base.revision,

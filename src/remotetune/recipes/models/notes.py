@@ -34,6 +34,7 @@ class Notes(pydantic.BaseModel):
     task: str | None = None
     labels: tuple[str, ...] = ()
     quantize: Literal["none", "nf4", "int8"] = "none"
+    quantizes_experts: bool = False
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     system: str | None = None
     # The one that a bare prompt gets, which all training rows had, though the eval rows may not.

@@ -162,6 +162,7 @@ class RunSpec:
         model = self.at_revision(stored["model"]["revision"]).model
         settings = model.settings.model_copy(update={"dtype": dtype})
         model = dataclasses.replace(model, settings=settings).dated(stored.get("template_date"))
+        model = dataclasses.replace(model, quantizes_experts=stored.get("quantizes_experts", False))
         run = dataclasses.replace(self, config=config, model=model, begun=stored)
         return run._holding_out(stored["held_out_rows"], stored.get("data_rows"))
 
@@ -193,6 +194,9 @@ class RunSpec:
         targets = dataclasses.replace(targets, new_tokens=sorted(tokens))
         if self.parent:
             return self.parent.fitted_to(targets)
+        if self.begun and "quantizes_experts" not in self.begun:  # It gave experts no adapters.
+            linears = {name: shape for name, shape in targets.linears.items() if len(shape) == 2}
+            targets = dataclasses.replace(targets, linears=linears)
         return Adapter.new(self.config.lora, targets, self.config.seed)
 
     def _untrained_tokens(

@@ -53,6 +53,7 @@ def stored_config(run: RunSpec, loop: Loop) -> dict[str, Any]:
         "held_out_rows": run.held_out_rows,
         "data_rows": len(run.train_rows.whole),
         "template_date": run.model.template_date,
+        "quantizes_experts": run.model.quantizes_experts,
         "trained_tokens": list(engine.initial.tokens) if engine.initial else [],
     }
 

@@ -21,7 +21,8 @@ from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quiet
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.messages.oom import explaining_memory_errors
-from remotetune.recipes.models import export
+from remotetune.recipes.models import export, merge
+from remotetune.recipes.models.lora import renamed
 from remotetune.recipes.output import directory, sync
 from remotetune.recipes.output.bucket_lock import BucketLock
 from remotetune.recipes.output.checkpoint import Checkpoint, TrainState
@@ -125,6 +126,8 @@ def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Pr
     if not config.lora.rank:  # Fetched now, so that a hub that fails later costs no training.
         export.companions(run.model)
     engine = _load_engine(run, task, group)
+    if config.merge and engine.initial:
+        merge.check_fits(run.model, engine.initial)
     microbatcher = Microbatcher.choose(
         engine, config, task.sequence_lengths, group, paired=task.paired
     )
@@ -136,7 +139,8 @@ def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Pr
             task.begin(engine, microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
         else:
             task.restore(saved.task)
-        engine.restore(*map(group.broadcast_tensors, (saved.weights, saved.optimizer)))
+        parts = (renamed(x, engine.lora_targets.linears) for x in (saved.weights, saved.optimizer))
+        engine.restore(*map(group.broadcast_tensors, parts))
         state, saved = saved.state, None  # Its arrays may be as large as the model.
         loop.evaluate_if_due(state)
         retry_if_disk_full(lambda: folder.rewind(state), notice)

@@ -55,7 +55,9 @@ def choose(arch: Architecture, mesh: Mesh) -> Kernel | None:
 def for_tpu(arch: Architecture, mesh: Mesh, *, interpret: bool = False) -> Kernel | None:
     """Pallas's splash attention. Not every chip takes every head, so it is tried before use."""
     kernel = Kernel(functools.partial(_splash, interpret=interpret), 128, mesh)
-    return kernel if kernel_check.passes("Splash", lambda: _compare(kernel, arch)) else None
+    return (
+        kernel if kernel_check.passes("Splash attention", lambda: _compare(kernel, arch)) else None
+    )
 
 
 def _splash(

@@ -17,7 +17,16 @@ from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs
 from remotetune.recipes.engines.dimensions import dimensions_of
-from remotetune.recipes.engines.torch import attention, devices, fused, loading, lora, token_rows
+from remotetune.recipes.engines.torch import (
+    attention,
+    devices,
+    experts,
+    fused,
+    linear_attention,
+    loading,
+    lora,
+    token_rows,
+)
 from remotetune.recipes.engines.torch.classifier import ClassHead
 from remotetune.recipes.engines.torch.device_mesh import RankMesh
 from remotetune.recipes.engines.torch.logprobs import TokenHead
@@ -80,6 +89,8 @@ class TorchEngine:
         if config.train.gradient_checkpointing:
             _enable_checkpointing(network)
         attention.install(network)
+        linear_attention.install(network)
+        experts.install(network)
         token_rows.install(network)
         if self.mesh.tp == 1:  # That splits products through hooks on their modules.
             fused.install(network)
@@ -229,7 +240,7 @@ class TorchEngine:
         trained = lora.every_weight(network) if self._setup.trains_every_weight else {}
         if self.initial:
             trained = lora.attach(network, self.initial, self._setup.config.lora.dropout)
-            for name in self.initial.weights:
+            for name in self.initial.modules:
                 # Autocast narrows the input anyway, so PEFT's float32 copy of it would be wasted.
                 network.get_submodule(name).cast_input_dtype_enabled = False
         return lora.paths(network, trained)

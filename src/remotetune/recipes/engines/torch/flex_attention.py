@@ -76,7 +76,7 @@ def _kernel(heads: _Heads, scale: float, dtype: torch.dtype, device: torch.devic
     # The first use may lie within a checkpointed layer, which must not see these tensors.
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.enable_grad(), hooks:
-        return kernel if kernel_check.passes("Flex", lambda: errors) else None
+        return kernel if kernel_check.passes("Flex attention", lambda: errors) else None
 
 
 def _compare(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from remotetune.recipes.engines.torch.matmul import times
+from remotetune.recipes.engines.torch.matmul import compute_dtype, times
 from remotetune.recipes.models.families import known_families
 
 # Below this, what a norm gives in 16 bits may have lost too much to find its input from.
@@ -40,18 +40,18 @@ _ACTIVATIONS = {
 def install(network: torch.nn.Module) -> None:
     families = [family for family in known_families().values() if family.fused_prefix]
     norm_offsets = {f"{family.fused_prefix}RMSNorm": family.norm_offset for family in families}
-    mlps = {f"{family.fused_prefix}MLP" for family in families}
+    mlps = {f"{family.fused_prefix}{end}" for family in families for end in ("MLP", "TextMLP")}
     for module in network.modules():
         kind = type(module)
         # A model's own code may give another class the same name.
         name = kind.__name__ if kind.__module__.startswith("transformers.models.") else ""
         if _is_frozen_linear(module):
             _replace(module, _linear)
-        elif name in norm_offsets and _is_frozen(module):
+        elif name in norm_offsets and hasattr(module, "weight") and _is_frozen(module):
             offset = norm_offsets[name]
             is_reversible = bool((module.weight.float() + offset).abs().min() >= _LEAST_WEIGHT)
             _replace(module, _norm, offset, is_reversible)
-        elif name in mlps:
+        elif name in mlps and hasattr(module, "act_fn"):
             activation = _ACTIVATIONS.get(type(module.act_fn).__name__)
             if activation and _is_frozen_linear(module.down_proj):
                 _replace(module, _mlp, activation)
@@ -96,8 +96,7 @@ def _linear(
 ) -> Tensor:
     if _drops_out(module):
         return type(module).forward(module, x if activation is None else activation.value(gate) * x)
-    base, kind = getattr(module, "base_layer", module), x.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    base, dtype = getattr(module, "base_layer", module), compute_dtype(x)
     a = b = None
     if base is not module and not hasattr(module, "is_left_out"):
         a, b = (side["default"].weight.to(dtype) for side in (module.lora_A, module.lora_B))
@@ -112,7 +111,7 @@ def _mlp(module: Any, activation: _Activation, x: Tensor) -> Tensor:
 
 
 def _norm(module: Any, offset: int, is_reversible: bool, x: Tensor) -> Tensor:
-    epsilon = module.eps if offset else module.variance_epsilon
+    epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
     if x.is_cuda and not offset and x.dtype == module.weight.dtype:  # One kernel, only there.
         with torch.autocast("cuda", enabled=False):
             return functional.rms_norm(x, x.shape[-1:], module.weight, epsilon)

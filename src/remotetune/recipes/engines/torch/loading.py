@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.labels import head_settings
+from remotetune.recipes.engines.torch import dequantized, expert_weights
 from remotetune.recipes.engines.torch.tp_fsdp import local
 from remotetune.recipes.messages.library_logs import without_loading_bars
-from remotetune.recipes.models.lora_targets import new_head_tensor
+from remotetune.recipes.models import stored_quantization
+from remotetune.recipes.models.lora_targets import ROUTER, new_head_tensor
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.quantization import HEAD_MODULES
 
@@ -27,15 +30,18 @@ def load_model(
 ) -> Any:
     """With `labels` it is a classifier, and `seed` draws what the files lack of its head."""
     logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_cast_warning)
-    arguments = _quantization_arguments(model.settings.quantize, dtype, bool(labels), for_fsdp)
+    arguments = _quantization_arguments(model, dtype, bool(labels), for_fsdp)
     arguments |= {"dtype": dtype, "device_map": {"": device}, "output_loading_info": True}
     if getattr(model.load_config().get_text_config(), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"  # sdpa silently ignores the cap.
-    loader: Any = transformers.AutoModelForCausalLM
+    loader = _causal_loader(model)
     if labels:
         loader = transformers.AutoModelForSequenceClassification
         arguments |= head_settings(labels) | {"ignore_mismatched_sizes": True}
-    with without_loading_bars():
+    if stored_quantization.is_dequantized(model.config):
+        loader = dequantized.Loader(loader, model)
+    for_experts = model.settings.quantize if model.quantizes_experts else "none"
+    with without_loading_bars(), expert_weights.quantizing(for_experts):
         network, report = model.load_with(loader, "weights", **arguments)
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     head = head_parameters(network) if labels else {}
@@ -77,23 +83,41 @@ def weight_bytes(network: Any, without: Collection[torch.Tensor] = ()) -> int:
 
 
 def without_weights(model: Model) -> Any:
-    loader = transformers.AutoModel if model.is_encoder else transformers.AutoModelForCausalLM
+    loader = transformers.AutoModel if model.is_encoder else _causal_loader(model)
     with torch.device("meta"):
         trusts = model.settings.trust_remote_code
         return loader.from_config(model.load_config(), trust_remote_code=trusts)
 
 
+def _causal_loader(model: Model) -> Any:
+    """That of the class which the checkpoint names, so that an adapter's names fit that class.
+
+    Of some multimodal models, AutoModelForCausalLM takes only the language model.
+    """
+    multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model.type)
+    if "language_model" in model.family.layers_path or multimodal in (
+        model.config.get("architectures") or ()
+    ):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def _quantization_arguments(
-    kind: str, dtype: torch.dtype, classifies: bool, for_fsdp: bool
+    model: Model, dtype: torch.dtype, classifies: bool, for_fsdp: bool
 ) -> dict[str, Any]:
-    if kind == "none":
+    if (kind := model.settings.quantize) == "none" or stored_quantization.stays_quantized(
+        model.config
+    ):
         return {}
     how: dict[str, Any] = {"load_in_8bit": True}
     if kind == "nf4":
         how = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         if for_fsdp:  # It takes only floats, so the packed bytes pose as those.
             how["bnb_4bit_quant_storage"] = dtype
-    how["llm_int8_skip_modules"] = HEAD_MODULES if classifies else None
+    kept = HEAD_MODULES if classifies else None
+    if model.text_config.experts and model.quantizes_experts:
+        kept = [*(kept or ["lm_head"]), f".*{ROUTER.pattern}"]
+    how["llm_int8_skip_modules"] = kept
     return {"quantization_config": transformers.BitsAndBytesConfig(**how)}
 
 
@@ -111,6 +135,8 @@ def _make_room(network: Any, embeddings: int) -> None:
     if head is not None and head.weight is not network.get_input_embeddings().weight:
         network.config.tie_word_embeddings = False  # Resizing would tie them by the config.
     network.resize_token_embeddings(embeddings, mean_resizing=False)
-    for table in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
+    per_layer = getattr(network.get_decoder(), "embed_tokens_per_layer", None)  # Gemma 4's
+    tables = network.get_input_embeddings(), network.get_output_embeddings(), per_layer
+    for table in filter(None, tables):
         for parameter in table.parameters():
             parameter.data[known:] = parameter.data[:known].mean(0, dtype=torch.float32)

@@ -6,7 +6,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from remotetune.recipes.data.packing import Microbatch
-from remotetune.recipes.engines.torch import attention
+from remotetune.recipes.engines.torch import attention, linear_attention
 from remotetune.recipes.engines.torch.devices import send
 from remotetune.recipes.engines.torch.token_rows import input_table
 
@@ -18,6 +18,7 @@ class TokenHead:
         self._head = network.get_output_embeddings()
         self._dtype = input_table(network).dtype
         self._chunk = chunk
+        self.is_recurrent = bool(linear_attention.layers(network))
         self.chunked = self._head is not None
 
     @property
@@ -88,6 +89,8 @@ class TokenHead:
         if batch.lengths is not None:
             is_token = batch.positions < batch.lengths[:, None]
             return inputs | {"attention_mask": self._tensor(is_token)}
+        if self.is_recurrent:  # transformers hands it down to the layers.
+            inputs["tree"] = linear_attention.Tree.of(batch, self._network.device)
         positions = self._tensor(batch.positions)
         return inputs | {"position_ids": positions, "attention_mask": self._tree_mask(batch)}
 

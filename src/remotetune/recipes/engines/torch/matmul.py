@@ -10,6 +10,12 @@ import torch
 _FEWEST_ROWS = 32
 
 
+def compute_dtype(x: torch.Tensor) -> torch.dtype:
+    """The type in which autocast would multiply it."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
 def times(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`x @ matrix` for two matrices, with no gradient."""
     if x.is_cpu and x.dtype == torch.float32 and len(x) >= _FEWEST_ROWS and _prefers_onednn():

@@ -1,9 +1,11 @@
 """Tries the chunked head and packing on the loaded model, since any model may be loaded.
 
-Recurrent layers ignore masks, ALiBi ignores positions, some windows count indices, and some
+Most recurrent layers ignore masks, ALiBi ignores positions, some windows count indices, and some
 models change their logits after the head. None of that shows in a configuration for certain.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 
 from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example
+from remotetune.recipes.engines.torch.expert_weights import holds_experts
 from remotetune.recipes.engines.torch.logprobs import TokenHead
 from remotetune.recipes.engines.torch.token_rows import input_table
 from remotetune.recipes.messages.oom import is_out_of_memory
@@ -40,7 +43,11 @@ def packing_matches(
     """Compare a row alone with itself at the end of a full microbatch, far from its prefix."""
     # A short convolution leaks into so few tokens that rounding could hide it.
     kinds = getattr(network.config.get_text_config(), "layer_types", None) or ()
-    if set(kinds) - {"full_attention", "sliding_attention"}:
+    if set(kinds) - {
+        "full_attention",
+        "sliding_attention",
+        *["linear_attention"] * head.is_recurrent,
+    }:
         return False
     generator = np.random.default_rng(0)
     crosses_window = head.window and longest_row > head.window
@@ -52,13 +59,31 @@ def packing_matches(
     [packed] = pack(rows, "tree", count * length)
     last = packed.sequence_ids == packed.sequence_ids[-1]
     [alone] = pack([rows[packed.sequence_ids[-1]]], "none", length)
-    try:
-        together = head.signature(packed).cpu()[last]
-    except _MASK_ERRORS as error:
-        if is_out_of_memory(error):
-            raise
-        return False
-    return float((together - head.signature(alone).cpu()).abs().mean()) < tolerance
+    with _same_experts(network):
+        try:
+            together = head.signature(packed).cpu()[last]
+        except _MASK_ERRORS as error:
+            if is_out_of_memory(error):
+                raise
+            return False
+        return float((together - head.signature(alone).cpu()).abs().mean()) < tolerance
+
+
+@contextlib.contextmanager
+def _same_experts(network: Any) -> Iterator[None]:
+    """In 16 bits, rounding sends some tokens to other experts, which would pass for a leak."""
+
+    def first_ones(module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        if len(inputs) != 3:
+            return inputs
+        hidden, chosen, weights = inputs
+        first = torch.arange(chosen.shape[-1], device=chosen.device).expand_as(chosen)
+        return hidden, first, weights.mean(-1, keepdim=True).expand_as(weights)
+
+    with contextlib.ExitStack() as hooks:
+        for module in filter(holds_experts, network.modules()):
+            hooks.enter_context(module.register_forward_pre_hook(first_ones))
+        yield
 
 
 def _random_ids(network: Any, generator: np.random.Generator, count: int) -> Any:

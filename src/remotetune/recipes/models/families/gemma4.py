@@ -78,8 +78,8 @@ _multimodal = partial(
 )
 
 FAMILIES = [
-    _text("gemma4_text", defaults=_DEFAULTS | _PER_LAYER),
-    _text("gemma4_unified_text", defaults=_DEFAULTS),
+    _text("gemma4_text", defaults=_DEFAULTS | _PER_LAYER, fused_prefix="Gemma4"),
+    _text("gemma4_unified_text", defaults=_DEFAULTS, fused_prefix="Gemma4Unified"),
     _multimodal("gemma4", holds=("gemma4_text",)),
     _multimodal("gemma4_unified", holds=("gemma4_unified_text",)),
 ]

@@ -26,5 +26,6 @@ FAMILIES = [
         linears=mixtral_linears,
         is_tied=False,
         has_transposed_experts=True,
+        fused_prefix="GptOss",
     ),
 ]

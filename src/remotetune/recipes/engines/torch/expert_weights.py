@@ -1,0 +1,123 @@
+"""The matrices of a layer's experts, plain or quantized.
+
+transformers keeps them in two stacked parameters, which bitsandbytes leaves as they are.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.utils import parametrize
+
+from remotetune.recipes.models.peft_experts import PROJECTIONS
+
+_BLOCK = 64
+
+
+def holds_experts(module: Any) -> bool:
+    """Those that follow transformers' interface for experts, with a gate and nothing more."""
+    is_usual = getattr(module, "has_gate", 0) and not getattr(module, "has_post_expert_norm", 0)
+    return bool(is_usual) and all(hasattr(module, name) for name in PROJECTIONS)
+
+
+def shape_of(module: Any, name: str) -> tuple[int, ...]:
+    """(experts, inputs, outputs)."""
+    if quantized := getattr(module, "quantized_shapes", {}).get(name):
+        return tuple(quantized)
+    stored = getattr(module, name)
+    return tuple((stored if module.is_transposed else stored.mT).shape)
+
+
+@dataclass(frozen=True)
+class Stack:
+    values: Tensor
+    # None unless the values are quantized.
+    scales: Tensor | None
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, module: Any, name: str) -> Self:
+        values, scales = getattr(module, name), getattr(module, f"{name}_scales", None)
+        if scales is None and not module.is_transposed:
+            values = values.mT
+        return cls(values, scales, shape_of(module, name))
+
+    def matrices(self, dtype: torch.dtype, chosen: Tensor | slice = slice(None)) -> Tensor:
+        """As [experts, inputs, outputs]."""
+        if self.scales is None:
+            return self.values[chosen].to(dtype)
+        values, scales = self.values[chosen], self.scales[chosen]
+        if values.dtype == torch.int8:
+            return values.to(dtype).mul_(scales).mT
+        from bitsandbytes import functional
+
+        shape, scales = torch.Size([scales.numel(), _BLOCK]), scales.flatten()
+        state = functional.QuantState(scales, shape, None, _BLOCK, "nf4", dtype)
+        blocks = functional.dequantize_4bit(values.view(torch.uint8).view(-1, 1), state)
+        return blocks.view(len(values), self.shape[2], self.shape[1]).mT
+
+
+@contextlib.contextmanager
+def quantizing(kind: str) -> Iterator[None]:
+    """Each stack that is loaded within is quantized as it arrives, so only one is ever whole."""
+    scales: dict[tuple[Any, str], Tensor] = {}
+
+    def quantize(module: Any, name: str, loaded: Tensor) -> Tensor | None:
+        if kind == "none" or name not in PROJECTIONS or not holds_experts(module):
+            return None
+        if loaded.is_meta or (module, name) in scales or loaded[0].numel() % _BLOCK:
+            return None
+        matrices = loaded.detach().mT if module.is_transposed else loaded.detach()
+        values, scales[module, name] = (_nf4 if kind == "nf4" else _int8)(matrices)
+        vars(module).setdefault("quantized_shapes", {})[name] = matrices.mT.shape
+        packed = Parameter(values, requires_grad=False)
+        vars(packed).update(vars(loaded))  # transformers has marked it as loaded.
+        return packed
+
+    with register_module_parameter_registration_hook(quantize):
+        yield
+    for (module, name), values in scales.items():
+        module.register_parameter(f"{name}_scales", Parameter(values, requires_grad=False))
+
+
+def dequantize_on_access(network: Any) -> None:
+    """For code that reads a stack as transformers has it, such as its own and PEFT's."""
+    for module in list(network.modules()):
+        for name in getattr(module, "quantized_shapes", ()):
+            scales, shape = getattr(module, f"{name}_scales"), shape_of(module, name)
+            whole = _Dequantized(scales, shape, network.dtype, module.is_transposed)
+            parametrize.register_parametrization(module, name, whole, unsafe=True)
+
+
+class _Dequantized(torch.nn.Module):
+    def __init__(
+        self, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype, is_transposed: bool
+    ) -> None:
+        super().__init__()
+        self.scales, self.shape = scales, shape
+        self.dtype, self.is_transposed = dtype, is_transposed
+
+    def forward(self, values: Tensor) -> Tensor:
+        matrices = Stack(values, self.scales, self.shape).matrices(self.dtype)
+        return matrices if self.is_transposed else matrices.mT
+
+
+def _nf4(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    from bitsandbytes import functional
+
+    # FSDP takes only floats, so the packed bytes pose as those.
+    how = {"blocksize": _BLOCK, "quant_type": "nf4", "quant_storage": torch.float32}
+    parts = [functional.quantize_4bit(matrix.contiguous(), **how) for matrix in matrices]
+    values = torch.stack([packed.flatten() for packed, _ in parts])
+    return values, torch.stack([state.absmax for _, state in parts])
+
+
+def _int8(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    scales = matrices.abs().amax(2, keepdim=True).float().clamp_(min=1e-30) / 127
+    pairs = zip(matrices, scales, strict=True)
+    return torch.stack([(x / scale).round_().to(torch.int8) for x, scale in pairs]), scales
