@@ -157,6 +157,7 @@ def test_a_failed_merge_leaves_the_old_folder_and_nothing_else(adapted, checkpoi
         recipes.merge("base", "peft", "new")
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize("stored", ["head alone", "another head", "a copy"])
 def test_a_head_that_the_config_calls_tied_is_dropped_only_if_it_is_a_copy(checkpoint, stored):
     path = Path(shutil.copytree(checkpoint("llama"), "base"), "model.safetensors")

@@ -1,5 +1,6 @@
 """The tensors of safetensors files, read one at a time. FP8 and MXFP4 are dequantized."""
 
+import functools
 import json
 import math
 from collections.abc import Iterable, Sequence
@@ -24,9 +25,7 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
 }
-_FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
-# A byte's low half comes first.
-_FP4_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], 1)
+_FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,12 @@ class _Fp8:
     def read(self) -> Tensor:
         if len(self.shape) == 3:
             return _stack(self, "float32")
-        values, scales = self.values.read().astype(np.float32), np.atleast_2d(_scales(self.scales))
-        for axis, (size, count) in enumerate(zip(self.shape, scales.shape, strict=True)):
+        # Looking each byte up is quicker than ml_dtypes' cast.
+        table = np.arange(256, dtype=np.uint8).view(self.values.dtype).astype(np.float32)
+        values: Tensor = table[self.values.read().view(np.uint8)]
+        scales = np.atleast_2d(_scales(self.scales))
+        for axis in (1, 0):
+            size, count = self.shape[axis], scales.shape[axis]
             # The last block may be cut short.
             is_as_named = self.block and math.ceil(size / self.block[axis]) == count
             block = self.block[axis] if is_as_named else math.ceil(size / count)
@@ -90,10 +93,10 @@ class _Mxfp4:
     def read(self) -> Tensor:
         if len(self.shape) == 3:
             return _stack(self, "bfloat16")
-        values = _FP4_PAIRS[self.blocks.read()] * _scales(self.scales)[..., None, None]
-        # Two bits and an exponent, which bfloat16 holds exactly.
-        matrix: Tensor = values.reshape(len(values), -1).T.astype("bfloat16", order="C")
-        return matrix
+        exponents = self.scales.read().view(np.uint8).astype(np.uint16)[..., None]
+        pairs = _mxfp4_pairs().take(exponents << 8 | self.blocks.read())
+        # NumPy transposes its own types several times as fast.
+        return pairs.view(np.uint16).reshape(len(pairs), -1).T.copy().view("bfloat16")
 
     def at(self, index: int) -> "_Mxfp4":
         return _Mxfp4(self.blocks.at(index), self.scales.at(index))
@@ -132,6 +135,15 @@ def _header(path: Path) -> dict[str, _Plain]:
         key: _Plain(path, start + x["data_offsets"][0], _DTYPES[x["dtype"]], tuple(x["shape"]))
         for key, x in sorted(header.items())
     }
+
+
+@functools.cache
+def _mxfp4_pairs() -> Tensor:
+    """For each exponent and byte, its two values in bfloat16, which holds them exactly."""
+    pairs = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], 1)  # The low half comes first.
+    with np.errstate(over="ignore"):
+        values = np.multiply.outer(2.0 ** np.arange(-127, 129), pairs).astype("bfloat16")
+    return values.view(np.uint32).ravel()
 
 
 def _scales(stored: _Plain) -> Tensor:

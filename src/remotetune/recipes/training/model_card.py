@@ -76,6 +76,8 @@ def _loading(run: RunSpec, notes: Notes, dtype: str) -> list[str]:
     if is_adapter and stored_quantization.is_dequantized(run.model.config):
         names.append(_DEQUANTIZERS[stored_quantization.method(run.model.config)])
         arguments.append(f"quantization_config={names[-1]}(dequantize=True)")
+        # Some versions of transformers give MXFP4's experts bfloat16, whatever the dtype.
+        afterwards += ["model.float()"] * (dtype == "float32")
     elif notes.quantize != "none":
         how = ["load_in_8bit=True"]
         if notes.quantize == "nf4":
@@ -110,13 +112,15 @@ def _is_multimodal(model: Model) -> bool:
     from transformers.models.auto import modeling_auto
 
     known = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return known.get(model.type) in (model.config.get("architectures") or ())
+    is_named = known.get(model.type) in (model.config.get("architectures") or ())
+    return is_named or "language_model" in model.family.layers_path
 
 
 def _caveat(run: RunSpec, notes: Notes) -> str:
     """Of what transformers cannot quantize as the run did."""
     is_dequantized = stored_quantization.is_dequantized(run.model.config)
-    if notes.quantize == "none" or not (is_dequantized or run.model.text_config.experts):
+    has_experts = run.model.text_config.experts and notes.quantizes_experts
+    if notes.quantize == "none" or not (is_dequantized or has_experts):
         return ""
     return (
         f"\nThis code leaves the {'model' if is_dequantized else 'experts'} unquantized, so its "
