@@ -16,7 +16,7 @@ from remotetune.recipes.files.hub import Repository
 from remotetune.recipes.messages.error_text import in_one_line
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.messages.oom import is_out_of_memory
-from remotetune.recipes.models import fingerprints, template_files
+from remotetune.recipes.models import fingerprints, template_files, transformers_version
 from remotetune.recipes.models.families import family_of
 from remotetune.recipes.models.families.base import Family
 from remotetune.recipes.models.lora import CONFIG_FILE
@@ -247,6 +247,7 @@ class Model:
         except Exception as error:  # Each library on the way has errors of its own.
             if is_out_of_memory(error):
                 raise
+            transformers_version.check_cause(error, self.base.name, self.config)
             advice = (
                 "If you trust its authors, set model.trust_remote_code."
                 if "trust_remote_code" in str(error)
