@@ -12,6 +12,9 @@ from remotetune.recipes.engines.torch import fused, matmul
 from tests import oracles, tiny
 from tests.recipes.engines import harness
 from tests.recipes.engines.test_gradients import flat, step
+from tests.recipes.families.matrix import has_experts
+
+FUSED = tiny.families_with("fused_prefix", but=["gemma3"])
 
 
 @pytest.mark.parametrize("onednn", [False, True])
@@ -30,10 +33,12 @@ def test_any_targets_get_the_gradients_of_peft(checkpoint, targets, onednn, monk
     np.testing.assert_allclose(gradient, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", tiny.families_with("fused_prefix", but=["gemma3"]))
+@pytest.mark.parametrize("name", [name for name in FUSED if not has_experts(name)])
 def test_an_mlp_keeps_two_wide_tensors_where_transformers_keeps_four(checkpoint, name, monkeypatch):
     """transformers may rename the classes that the fused passes are chosen by."""
-    folder = checkpoint(name)
+    sizes = {"intermediate_size": 88, "use_double_wide_mlp": False}  # As nothing else is wide.
+    monkeypatch.setitem(tiny.CONFIGS, f"{name}-narrow", tiny.CONFIGS[name] | sizes)
+    folder = checkpoint(f"{name}-narrow")
     oracles.train_adapter(folder, "peft", tiny.ORDERS[:1])
     [batch] = pack(harness.examples(folder, tiny.ORDERS[:1]), "tree", 2048)
 

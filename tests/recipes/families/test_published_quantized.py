@@ -1,8 +1,6 @@
 """Checkpoints that are published quantized train."""
 
 import pytest
-import torch
-import transformers
 
 from remotetune import recipes
 from tests import oracles, quantized, tiny
@@ -20,19 +18,12 @@ def eval_loss(model, result):
     return oracles.loss(adapted, oracles.tokenizer_of(result.adapter), tiny.ORDERS[20:24]).item()
 
 
-def dequantized_by_transformers(folder, case):
-    how = transformers.Mxfp4Config if case == "mxfp4" else transformers.FineGrainedFP8Config
-    [name] = transformers.AutoConfig.from_pretrained(folder).architectures
-    settings = {"quantization_config": how(dequantize=True), "dtype": torch.float32}
-    return getattr(transformers, name).from_pretrained(folder, **settings).float()
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_fp8_and_mxfp4_train_as_transformers_dequantizes_them(tune, checkpoint, engine, case):
     name, make = CASES[case]
     folder = make(checkpoint(name), "published")
     result = tune(engine=engine, model={"name": folder}, train=TRAIN)
-    expected = eval_loss(dequantized_by_transformers(folder, case), result)
+    expected = eval_loss(quantized.dequantized(folder), result)
     assert result.metrics["eval_loss"] == pytest.approx(expected, abs=1e-4)
 
 
@@ -41,7 +32,7 @@ def test_they_take_nf4_as_a_plain_model_does(tune, checkpoint, case):
     name, make = CASES[case]
     folder = make(checkpoint(name), "published")
     plain = oracles.load(checkpoint(name))
-    plain.load_state_dict(dequantized_by_transformers(folder, case).state_dict())
+    plain.load_state_dict(quantized.dequantized(folder).state_dict())
     plain.save_pretrained("plain")
     tiny.tokenizer().save_pretrained("plain")
     found, expected = (

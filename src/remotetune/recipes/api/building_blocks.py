@@ -4,6 +4,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,8 @@ def load_model(model: Section, *, engine: EngineChoice = "auto", mesh: Any = Non
             "  On torch, give the mesh to fully_shard() after apply_lora()."
         )
     origin = Model.open(config.model)
+    if name == "torch":  # PEFT's own layers cannot adapt quantized experts.
+        origin = replace(origin, quantizes_experts=False)
     engines.check_supports(name, origin, config)
     loaded = engines.blocks(name).load_model(origin, mesh)
     _origins[loaded] = origin
@@ -119,7 +122,8 @@ def apply_lora(
     keeps_own = source and not origin.settings.add_tokens
     # Marked as named, or the adapter's base would take its place.
     named = origin.settings.model_copy(update={"name": origin.settings.name, "check_base": False})
-    _origins[adapted] = Model.open(named, source) if keeps_own else origin
+    own = Model.open(named, source) if keeps_own else origin
+    _origins[adapted] = replace(own, quantizes_experts=origin.quantizes_experts)
     _scratches[adapted] = scratch
     _notes[adapted] = parent.notes.to_continue(inherits=True) if parent else Notes()
     return adapted

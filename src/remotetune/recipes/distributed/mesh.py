@@ -1,5 +1,6 @@
 """Which meshes a run can use on some devices, and which of them it takes. Imports no framework."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from remotetune.errors import ConfigError
 from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 from remotetune.recipes.distributed.hardware import Hardware
+from remotetune.recipes.models import stored_quantization
 from remotetune.recipes.models.dimensions import Dimensions
 from remotetune.recipes.models.families import known_families
 from remotetune.recipes.models.model_info import Model
@@ -138,10 +140,12 @@ class Meshes:
             return (linears + others) * (8 + OPTIMIZER_BYTES[self.config.train.optimizer])
         plain = 4 if dtype == "float32" else 2
         each = QUANTIZED_BYTES.get(self.config.model.quantize, plain)
-        if stored := self.model.config.get("quantization_config"):
-            has_bytes = stored.get("load_in_8bit") or stored.get("quant_method") == "fp8"
-            each = QUANTIZED_BYTES["int8" if has_bytes or stored.get("bits") == 8 else "nf4"]
-        return linears * each + others * plain
+        of_expert = each if self.model.quantizes_experts else plain
+        if stored_quantization.stays_quantized(stored := self.model.config):
+            size = functools.partial(stored_quantization.bytes_per_weight, stored, plain=plain)
+            each, of_expert = size(is_expert=False), min(of_expert, size(is_expert=True))
+        share = self.dimensions_of(self.model).share_of_experts
+        return linears * (each + share * (of_expert - each)) + others * plain
 
     def _workable(self) -> Iterator[MeshSizes]:
         """Those that use every device. tp stays within a host, whose links are the fast ones."""

@@ -76,6 +76,17 @@ class Dimensions:
         in_linears = sum(map(math.prod, self.linears.values()))
         return in_tables + in_linears + self.tower_parameters + self.other_parameters
 
+    @property
+    def share_of_experts(self) -> float:
+        """Of the parameters in `linears`."""
+        stacked = sum(math.prod(shape) for shape in self.linears.values() if len(shape) == 3)
+        return stacked and stacked / sum(map(math.prod, self.linears.values()))
+
+    def inputs_of(self, *ends: str) -> float:
+        """The width that a token has going into these modules, as the mean over the layers."""
+        shapes = (shape for name, shape in self.linears.items() if name.endswith(ends))
+        return sum(self.uses(shape) * shape[-2] for shape in shapes) / self.layers
+
     def uses(self, shape: tuple[int, ...]) -> int:
         """How many of a module's matrices a token goes through."""
         return self.experts_per_token if len(shape) == 3 else 1

@@ -39,7 +39,7 @@ class Model:
     chat_template: ChatTemplate | None = None
     # Those at which an adapter's run stopped.
     end_tokens: tuple[int, ...] = ()
-    # False for a result whose run quantized the linear modules alone, routers among them.
+    # If not, quantization is transformers' own: of the linear modules alone, routers among them.
     quantizes_experts: bool = True
     # What the chat template takes for today.
     template_date: str = field(default_factory=lambda: datetime.date.today().isoformat())
@@ -115,6 +115,15 @@ class Model:
         if self.family.is_encoder:
             return not self.config.get("is_decoder")
         return any(kind.endswith("ForMaskedLM") for kind in self.config.get("architectures") or ())
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether the checkpoint is of the class that holds a language model beside encoders."""
+        from transformers.models.auto import modeling_auto
+
+        known = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        is_named = known.get(self.type) in (self.config.get("architectures") or ())
+        return is_named or "language_model" in self.family.layers_path
 
     @property
     def width(self) -> int | None:

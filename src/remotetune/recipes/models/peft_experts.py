@@ -16,17 +16,6 @@ PROJECTIONS = ("down_proj", "gate_up_proj")
 _INNER = ".base_layer"
 
 
-def joined(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """A's rows go by expert and then by rank, and B's columns the other way round."""
-    if a.ndim == 2:
-        return a, b
-    return a.reshape(-1, a.shape[2]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
-
-
-def parted(a: Tensor, b: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    return a.reshape(-1, rank, a.shape[1]), b.reshape(len(b), rank, -1).transpose(2, 0, 1)
-
-
 def packed(weights: Mapping[str, tuple[Tensor, Tensor]]) -> Pairs:
     stored = {}
     for name, (a, b) in weights.items():
@@ -34,7 +23,9 @@ def packed(weights: Mapping[str, tuple[Tensor, Tensor]]) -> Pairs:
             module = name.rpartition(".")[0]
             wrappers = [f"{module}.{x}" for x in PROJECTIONS if f"{module}.{x}" in weights]
             name = module + _INNER * wrappers.index(name)
-        stored[name] = joined(a, b)
+            # A's rows go by expert and then by rank, and B's columns the other way round.
+            a, b = a.reshape(-1, a.shape[2]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
+        stored[name] = (a, b)
     return stored
 
 
@@ -47,6 +38,6 @@ def unpacked(stored: Pairs, targets: Collection[str], rank: int) -> Pairs:
         wrappers = [x for x in known if any(f".{x}".endswith(f".{end}") for end in targets)]
         if (depth := name.count(_INNER)) < len(wrappers) and len(a) % rank == 0:
             name = wrappers[depth]
-            a, b = parted(a, b, rank)
+            a, b = a.reshape(-1, rank, a.shape[1]), b.reshape(len(b), rank, -1).transpose(2, 0, 1)
         weights[name] = (a, b)
     return weights

@@ -10,7 +10,6 @@ from remotetune.recipes.data.templates.dialect import QUESTION
 from remotetune.recipes.data.tokenize import ChatEncoder
 from remotetune.recipes.models import stored_quantization
 from remotetune.recipes.models.export import has_grown
-from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.quantization import HEAD_MODULES
 from remotetune.recipes.output.metrics import evaluation
@@ -56,7 +55,7 @@ def model_card(run: RunSpec, notes: Notes, dtype: str, summary: dict[str, Any]) 
 def _loading(run: RunSpec, notes: Notes, dtype: str) -> list[str]:
     kind = "SequenceClassification" if run.labels else "CausalLM"
     is_adapter = run.config.lora.rank > 0
-    if not run.labels and _is_multimodal(run.model):
+    if not run.labels and run.model.is_multimodal:
         kind = "ImageTextToText"
     # PEFT has no class that loads a multimodal model, and would take its language model alone.
     loads_base = is_adapter and kind == "ImageTextToText"
@@ -106,14 +105,6 @@ def _loading(run: RunSpec, notes: Notes, dtype: str) -> list[str]:
         ")",
         *afterwards,
     ]
-
-
-def _is_multimodal(model: Model) -> bool:
-    from transformers.models.auto import modeling_auto
-
-    known = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    is_named = known.get(model.type) in (model.config.get("architectures") or ())
-    return is_named or "language_model" in model.family.layers_path
 
 
 def _caveat(run: RunSpec, notes: Notes) -> str:

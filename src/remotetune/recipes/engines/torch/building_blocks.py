@@ -1,6 +1,5 @@
 """The building blocks on torch: transformers' and PEFT's own objects."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,15 +15,11 @@ from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.distributed import mesh as meshes
 from remotetune.recipes.distributed.hardware import Hardware
 from remotetune.recipes.engines.base import DeviceMemory
-from remotetune.recipes.engines.torch import devices, expert_weights, loading, lora, process_group
+from remotetune.recipes.engines.torch import devices, loading, lora, process_group
 from remotetune.recipes.models import peft_experts
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.model_info import Model
-
-_with_experts: weakref.WeakKeyDictionary[Any, tuple[Adapter, LoraTargets]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def build_mesh(settings: MeshConfig) -> Any:
@@ -38,7 +33,6 @@ def load_model(model: Model, mesh: None) -> Any:
     device = devices.find("auto")
     dtype = devices.choose_dtype(model.settings.dtype, device)
     network = loading.load_model(model, device, getattr(torch, dtype))
-    expert_weights.dequantize_on_access(network)
     # With no adapter, a trainer trains every weight.
     return network if getattr(network, "is_quantized", False) else network.requires_grad_()
 
@@ -48,8 +42,7 @@ def apply_lora(
 ) -> Any:
     if hasattr(network, "peft_config"):
         raise ModelError("This model has an adapter already.\n  Load it again for another.")
-    targets = lora.lora_targets(network, (), model.new_tokens)
-    adapter = make(targets)
+    adapter = make(lora.lora_targets(network, (), model.new_tokens))
     # PEFT refuses dropout together with experts, so the linear modules get theirs afterwards.
     config = lora.peft_config(network, adapter, 0.0 if adapter.experts else dropout)
     config.target_parameters = adapter.experts or None
@@ -57,40 +50,20 @@ def apply_lora(
         adapted = peft.get_peft_model(network, config, revision=model.base.revision)
     for name in adapter.modules if dropout else ():
         network.get_submodule(name).lora_dropout["default"] = torch.nn.Dropout(dropout)
-    joined = {name: peft_experts.joined(*pair) for name, pair in adapter.weights.items()}
-    lora.fill(_parameters(network, adapter), replace(adapter, weights=joined).tensors())
+    as_peft = replace(adapter, weights=peft_experts.packed(adapter.weights))
+    lora.fill(lora.peft_parameters(network, as_peft), as_peft.tensors())
     head = network.get_output_embeddings()
     if adapter.rows and not hasattr(head, "bias"):
         # TRL reads the head's bias, which PEFT's wrapper for new tokens does not pass on.
         vars(head)["bias"] = head.token_adapter.base_layer.bias
-    if adapter.experts:
-        _with_experts[adapted] = adapter, targets
     return adapted
 
 
 def save_adapter(network: Any, model: Model, folder: Path) -> None:
     if not isinstance(network, peft.PeftModel):
         raise ModelError("This model has no adapter.\n  Pass the one that apply_lora() returned.")
-    if network not in _with_experts:
-        # New tokens' rows are in the adapter. PEFT would add the whole of both tables.
-        network.save_pretrained(folder, save_embedding_layers=False)
-        return
-    # PEFT wraps quantized experts in another order, so a plain model would misread its own file.
-    adapter, targets = _with_experts[network]
-    found = _parameters(network.get_base_model(), adapter)
-    trained = adapter.with_values({name: devices.as_numpy(x) for name, x in found.items()})
-    stacks = {x: peft_experts.parted(*trained.weights[x], adapter.rank) for x in adapter.experts}
-    trained = replace(trained, weights=trained.weights | stacks)
-    trained.save(folder, base=model.base, dropout=0, lora_targets=targets)
-
-
-def _parameters(network: Any, adapter: Adapter) -> lora.Parameters:
-    parameters = lora.peft_parameters(network, adapter)
-    for path, layer in network.named_modules():
-        if isinstance(layer, peft.tuners.lora.ParamWrapper):
-            name = f"{path.replace('.base_layer', '')}.{layer.parameter_name}"
-            parameters |= lora.matrices(name, layer)
-    return parameters
+    # New tokens' rows are in the adapter. PEFT would add the whole of both tables.
+    network.save_pretrained(folder, save_embedding_layers=False)
 
 
 def memory_usage() -> list[DeviceMemory]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.nn.utils import parametrize
 
 from remotetune.recipes.models.peft_experts import PROJECTIONS
 
@@ -83,28 +82,6 @@ def quantizing(kind: str) -> Iterator[None]:
         yield
     for (module, name), values in scales.items():
         module.register_parameter(f"{name}_scales", Parameter(values, requires_grad=False))
-
-
-def dequantize_on_access(network: Any) -> None:
-    """For code that reads a stack as transformers has it, such as its own and PEFT's."""
-    for module in list(network.modules()):
-        for name in getattr(module, "quantized_shapes", ()):
-            scales, shape = getattr(module, f"{name}_scales"), shape_of(module, name)
-            whole = _Dequantized(scales, shape, network.dtype, module.is_transposed)
-            parametrize.register_parametrization(module, name, whole, unsafe=True)
-
-
-class _Dequantized(torch.nn.Module):
-    def __init__(
-        self, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype, is_transposed: bool
-    ) -> None:
-        super().__init__()
-        self.scales, self.shape = scales, shape
-        self.dtype, self.is_transposed = dtype, is_transposed
-
-    def forward(self, values: Tensor) -> Tensor:
-        matrices = Stack(values, self.scales, self.shape).matrices(self.dtype)
-        return matrices if self.is_transposed else matrices.mT
 
 
 def _nf4(matrices: Tensor) -> tuple[Tensor, Tensor]:

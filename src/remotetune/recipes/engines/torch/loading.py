@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.labels import head_settings
@@ -94,10 +93,7 @@ def _causal_loader(model: Model) -> Any:
 
     Of some multimodal models, AutoModelForCausalLM takes only the language model.
     """
-    multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model.type)
-    if "language_model" in model.family.layers_path or multimodal in (
-        model.config.get("architectures") or ()
-    ):
+    if model.is_multimodal:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

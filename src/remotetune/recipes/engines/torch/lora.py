@@ -82,15 +82,13 @@ def peft_parameters(network: Any, adapter: Adapter) -> Parameters:
     """Those of the adapter that `peft_config` has added."""
     parameters = {head_key(name): network.get_parameter(name) for name in adapter.head}
     for name in adapter.modules:
-        parameters |= matrices(name, network.get_submodule(name))
+        layer = network.get_submodule(name)
+        parameters[matrix_key(name, "A")] = layer.lora_A["default"].weight
+        parameters[matrix_key(name, "B")] = layer.lora_B["default"].weight
     for name in adapter.rows:
         tokens = network.get_submodule(name).token_adapter
         parameters[rows_key(name)] = tokens.trainable_tokens_delta["default"]
     return parameters
-
-
-def matrices(name: str, layer: Any) -> Parameters:
-    return {matrix_key(name, x): getattr(layer, f"lora_{x}")["default"].weight for x in "AB"}
 
 
 def fill(parameters: Parameters, values: Tensors) -> None:
