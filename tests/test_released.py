@@ -188,13 +188,16 @@ def test_every_public_name_of_the_release_is_still_what_its_pickle_gives(public)
         assert stored is now or (last, type(stored)) == ("run_tuning", type(now))
 
 
-def test_a_result_that_holds_public_types_opens_whole(public):
+def test_a_result_that_holds_public_types_opens_whole(public, home):
     same = TuningConfig(model="gpt2", lora={"rank": 4}, track="wandb")
     assert public["config"].model_dump(exclude_unset=True) == same.model_dump(exclude_unset=True)
     assert vars(public["config"].data).keys() == vars(same.data).keys()
     assert dataclasses.asdict(public["plan"])["tokens"] == 7608
     assert "finished" in str(public["comparison"])
-    assert (public["job"].result(), public["status"]) == (2, "succeeded")
+    job = public["job"]  # Its pickle names the folder, which `restore` changes only in JSON.
+    location = job._record.location.replace("/tmp/fixture/home", str(home))
+    job._record = dataclasses.replace(job._record, location=location)
+    assert (job.result(), public["status"]) == (2, "succeeded")
     assert public["data"] == Data("gs://bucket/rows")
     assert public["prediction"].probability == 0.75
     assert public["memory"] == recipes.DeviceMemory("cpu", 1, 2, 3)
