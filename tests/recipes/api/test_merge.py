@@ -174,9 +174,8 @@ def test_a_head_that_the_config_calls_tied_is_dropped_only_if_it_is_a_copy(check
     rows = [{"prompt": "<8>", "completion": "<8>"}]
     loss = oracles.loss(oracles.load(merged), oracles.tokenizer_of(merged), rows)
     assert loss.item() == pytest.approx(result.metrics["eval_loss"], abs=1e-4)
-    if stored != "a copy":
-        with pytest.raises(errors.ModelError, match="another head"):
-            recipes.evaluate("base", data, engine="jax")
+    on_jax = recipes.evaluate("base", data, adapter=result.output / "adapter", engine="jax")
+    assert on_jax["eval_loss"] == pytest.approx(loss.item(), abs=1e-4)
 
 
 def test_the_tables_grow_with_a_tokenizer_whose_new_rows_were_not_trained(adapted):

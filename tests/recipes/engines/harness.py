@@ -1,5 +1,7 @@
 """Reaches into the engines for what their protocol does not expose."""
 
+import dataclasses
+
 import numpy as np
 
 from remotetune import TuningConfig
@@ -43,5 +45,7 @@ def jax_logits(engine, ids):
 def gradients(engine):
     """The gradient added up so far, under PEFT's names."""
     if hasattr(engine, "decoder"):
-        return engine._named(engine._gradient)
+        pairs = zip(engine._slots, engine._gradient, strict=True)
+        parts = (dataclasses.replace(slot, offset=0).split(np.array(x)) for slot, x in pairs)
+        return {name: x for part in parts for name, x in part.items() if name in engine._names}
     return {name: p.grad.cpu().numpy() for name, p in engine._parallel.trained.parameters.items()}

@@ -32,6 +32,13 @@ def test_logits_agree_with_transformers(checkpoint, name):
     )
 
 
+def test_a_head_that_the_config_wrongly_calls_tied_stays_apart(checkpoint):
+    folder = edited(checkpoint("mistral3"), tie_word_embeddings=True)
+    expected = oracles.logits(oracles.load(folder), IDS)
+    ours = harness.jax_logits(harness.load("jax", folder), IDS)
+    np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
+
+
 def test_logits_agree_with_transformers_on_the_real_model():
     ids = [oracles.prompt_ids(oracles.tokenizer_of(DEFAULT_MODEL), "Name three rivers of Europe.")]
     ours = harness.jax_logits(harness.load("jax", DEFAULT_MODEL), ids)
@@ -78,8 +85,8 @@ def test_small_gemma_shapes_are_read_from_an_old_style_config(width, mlp, layers
     programs.write({"named-llama/config.json": json.dumps(config)})
     shape = Architecture.of(Model.open(ModelConfig(name="named-llama")), "float32")
     assert shape.windows[:7] == (512,) * 5 + (NO_WINDOW, 512)
-    assert shape.frequencies[0][64] == pytest.approx(10_000**-0.5)
-    assert shape.frequencies[5][64] == pytest.approx(1_000_000**-0.5)
+    assert shape.ropes[0].frequencies[64] == pytest.approx(10_000**-0.5)
+    assert shape.ropes[5].frequencies[64] == pytest.approx(1_000_000**-0.5)
     assert shape.shapes[f"model.layers.{layers - 1}.self_attn.k_proj"] == (width, 256)
     assert shape.shapes["model.layers.0.self_attn.q_proj"] == (width, 1024)
 
@@ -87,9 +94,12 @@ def test_small_gemma_shapes_are_read_from_an_old_style_config(width, mlp, layers
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mistral"}, "mistral"),
+        ({"model_type": "granite"}, "granite"),
         ({"hidden_act": "relu"}, "relu"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+            "dynamic",
+        ),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
     ],
 )

@@ -23,7 +23,7 @@ def test_nf4_is_four_bit_arrays_with_tile_scales_on_jax(checkpoint):
     import jax.numpy as jnp
     import qwix
 
-    layers = harness.load("jax", checkpoint("llama"), quantize="nf4").decoder.layers
+    [layers] = harness.load("jax", checkpoint("llama"), quantize="nf4").decoder.layers
     up, down = layers.mlp.up_proj.kernel.array, layers.mlp.down_proj.kernel.array
     assert (up.qvalue.dtype, up.qvalue.shape, up.scale.shape) == (
         jnp.uint4,

@@ -99,7 +99,7 @@ def test_the_fused_passes_take_a_new_file(ministral, add_module):
 def test_jax_takes_a_new_file_and_another_for_its_layer(ministral, add_module):
     from remotetune.recipes.engines.jax import layers
 
-    with pytest.raises(errors.ModelError, match="it runs Gemma 3, Llama, "):
+    with pytest.raises(errors.ModelError, match="it runs Gemma 3, Gemma 4, Llama, "):
         harness.load("jax", ministral)
     add_module(families, "ministral", MINISTRAL.replace("options=", "layer='new', options="))
     add_module(layers, "new", f"from {layers.__name__}.qwen3 import *")

@@ -1,16 +1,17 @@
 """A model's shape, from its config.json and never from its name. Imports no framework."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-
 from remotetune.errors import ModelError
+from remotetune.recipes.engines.jax import rope
+from remotetune.recipes.engines.jax.stacks import LayerShape, Stack, stacks_of
 from remotetune.recipes.models.families import known_families
-from remotetune.recipes.models.families.base import Family, JaxSupport, llama_linears
+from remotetune.recipes.models.families.base import Family, JaxSupport
 from remotetune.recipes.models.lora_targets import Shapes
 from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.models.stored_quantization import stays_quantized
 from remotetune.recipes.models.text_config import TextConfig
 
 NO_WINDOW = 2**30
@@ -27,32 +28,52 @@ class Architecture:
     # How many labels a classifier has, and otherwise 0.
     classes: int
     width: int
-    mlp_width: int
     heads: int
-    kv_heads: int
-    head_dim: int
     norm_eps: float
     attention_scale: float
+    # By how much queries grow with their position, and in steps of how many positions.
+    query_growth: tuple[float, int] | None
     tied_head: bool
     logit_cap: float | None
     biased: frozenset[str]
+    experts_per_token: int
+    # Whether the weights of a token's experts are scaled to add up to 1.
+    normalizes_experts: bool
+    # Of recurrent layers: the width of a key, and how many tokens the convolution spans.
+    recurrent_key_dim: int
+    convolution: int
+    # Of the table that gives each layer an input of its own: the stored rows, and an input's width.
+    layer_input_vocabulary: int
+    layer_input_width: int
+    # The items of `Shapes` for the decoder outside its layers.
+    outer_linears: tuple[tuple[str, tuple[int, ...]], ...]
+    stacks: tuple[Stack, ...]
     # One entry for each layer.
     windows: tuple[int, ...]
-    frequencies: tuple[tuple[float, ...], ...]
+    ropes: tuple[rope.Rope, ...]
 
     @classmethod
     def of(cls, model: Model, dtype: str, classes: int = 0) -> Self:
         support, outer = check_supported(model), model.load_config()
         config = outer.get_text_config()
-        options = {key: getattr(config, key) for key in support.options}
-        heads, rope = config.num_attention_heads, config.rope_parameters
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        kinds = options.get("layer_types", ["full_attention"] * config.num_hidden_layers)
+        # transformers fills in the defaults, but may not know a newer way to give a size.
+        given = {key: value for key, value in model.text_settings.items() if value is not None}
+        sizes = TextConfig(config.to_dict() | given)
+        options = {key: getattr(config, key, None) for key in support.options}
+        usual = "sliding_attention" if options.get("sliding_window") else "full_attention"
+        kinds = options.get("layer_types") or [usual] * sizes.layers
+        shapes = list(_layer_shapes(model.family, support, sizes, kinds))
+        rotations = [config.rope_parameters.get(kind, config.rope_parameters) for kind in kinds]
+        for settings in rotations:
+            _check_rope(model, support, settings)
         biased = {"q_proj", "k_proj", "v_proj"} if support.has_qkv_bias else set()
         if options.get("attention_bias"):
             biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
         if options.get("mlp_bias"):
             biased |= {"gate_proj", "up_proj", "down_proj"}
+        growth = support.has_growing_queries and rotations[0].get("llama_4_scaling_beta")
+        step = rotations[0].get("original_max_position_embeddings")
+        scale = options.get("query_pre_attn_scalar", sizes.head_dim) ** -0.5
         return cls(
             family=model.family,
             support=support,
@@ -60,23 +81,27 @@ class Architecture:
             vocabulary=model.embeddings,
             stored_vocabulary=config.vocab_size,
             classes=classes,
-            width=config.hidden_size,
-            mlp_width=config.intermediate_size,
-            heads=heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=head_dim,
+            width=sizes.width,
+            heads=sizes.heads,
             norm_eps=config.rms_norm_eps,
-            attention_scale=options.get("query_pre_attn_scalar", head_dim) ** -0.5,
+            attention_scale=scale if support.scales_scores else 1.0,
+            query_growth=(growth, step) if growth else None,
             tied_head=bool(outer.tie_word_embeddings),
             logit_cap=options.get("final_logit_softcapping"),
             biased=frozenset(biased),
+            experts_per_token=sizes.experts_per_token,
+            normalizes_experts=options.get("norm_topk_prob", True),
+            recurrent_key_dim=sizes.size("linear_key_head_dim"),
+            convolution=sizes.size("linear_conv_kernel_dim"),
+            layer_input_vocabulary=sizes.size("vocab_size_per_layer_input"),
+            layer_input_width=sizes.size("hidden_size_per_layer_input"),
+            outer_linears=tuple(model.family.outer_linears(sizes).items()),
+            stacks=tuple(stacks_of(shapes)),
             windows=tuple(
                 config.sliding_window if kind == "sliding_attention" else NO_WINDOW
                 for kind in kinds
             ),
-            frequencies=tuple(
-                _frequencies(model, rope.get(kind, rope), head_dim) for kind in kinds
-            ),
+            ropes=tuple(map(rope.rope_of, rotations, (shape.head_dim for shape in shapes))),
         )
 
     @property
@@ -95,32 +120,25 @@ class Architecture:
 
     @property
     def tunix_sizes(self) -> dict[str, Any]:
-        """What the configurations of Tunix's models have in common."""
-        return {
-            "num_layers": self.layers,
-            "embed_dim": self.width,
-            "hidden_dim": self.mlp_width,
-            "num_heads": self.heads,
-            "head_dim": self.head_dim,
-            "num_kv_heads": self.kv_heads,
-            "param_dtype": self.dtype,
-        }
+        """For Tunix's configurations. The modules that the other sizes shape are all replaced."""
+        replaced = dict.fromkeys(("hidden_dim", "num_heads", "head_dim", "num_kv_heads"), 1)
+        sizes = {"num_layers": self.layers, "embed_dim": self.width, "param_dtype": self.dtype}
+        return replaced | sizes
 
-    @property
-    def projections(self) -> Shapes:
-        """The (inputs, outputs) of a layer's linear modules, under Hugging Face's names."""
-        sizes = {"hidden_size": self.width, "intermediate_size": self.mlp_width}
-        sizes |= {"num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads}
-        return llama_linears(TextConfig(sizes | {"head_dim": self.head_dim}), 0)
-
-    def module_names(self, projection: str) -> list[str]:
-        """One projection's full name in each layer."""
-        return [f"{self.family.layers_path}.{layer}.{projection}" for layer in range(self.layers)]
+    def full_names(self, stack: Stack | None, name: str) -> tuple[str, ...]:
+        """In each layer of the stack, or else in the decoder outside its layers."""
+        if stack is None:
+            return (f"{self.prefix}.{name}",)
+        return tuple(f"{self.family.layers_path}.{number}.{name}" for number in stack.numbers)
 
     @property
     def shapes(self) -> Shapes:
-        projections = self.projections.items()
-        return {name: shape for key, shape in projections for name in self.module_names(key)}
+        return {
+            full_name: shape
+            for stack in (*self.stacks, None)
+            for name, shape in (stack.shape.linears if stack else self.outer_linears)
+            for full_name in self.full_names(stack, name)
+        }
 
 
 def check_supported(model: Model) -> JaxSupport:
@@ -129,39 +147,36 @@ def check_supported(model: Model) -> JaxSupport:
         *others, last = sorted({one.jax.name for one in known_families().values() if one.jax})
         runs = f"it runs {', '.join(others)} and {last}"
         raise _refusal(model, f"the {model.type!r} architecture; {runs}")
-    if model.config.get("quantization_config"):
+    if stays_quantized(model.config):
         raise _refusal(model, "weights that are stored quantized")
     given, (key, expected) = model.text_settings, support.activation
     if given.get(key, expected) != expected:
         raise _refusal(model, f"the activation {given[key]!r}")
     for feature in ("attn_logit_softcapping", "use_bidirectional_attention"):
-        if given.get(feature):
+        if given.get(feature) and given[feature] != "vision":  # That leaves text as it is.
             raise _refusal(model, feature)
-    rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
-    for one in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
-        _check_rope(model, one)
+    ropes = given.get("rope_parameters") or given.get("rope_scaling") or {}
+    for one in [value for value in ropes.values() if isinstance(value, dict)] or [ropes]:
+        _check_rope(model, support, one)
     return support
 
 
-def _check_rope(model: Model, rope: dict[str, Any]) -> None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
-        raise _refusal(model, f"the rope settings {rope}")
+def _layer_shapes(
+    family: Family, support: JaxSupport, sizes: TextConfig, kinds: list[str]
+) -> Iterator[LayerShape]:
+    assert family.linears
+    borrowed = kinds[sizes.layers - sizes.size("num_kv_shared_layers") :]
+    for number, kind in enumerate(kinds):
+        own, linears = support.layer_config(sizes, number), family.linears(sizes, number)
+        shares = kind if kind in borrowed else None
+        yield LayerShape(tuple(linears.items()), own.head_dim, own.kv_heads, shares)
 
 
-def _frequencies(model: Model, rope: dict[str, Any], head_dim: int) -> tuple[float, ...]:
-    """The angle per position of each pair of a head's dimensions."""
-    _check_rope(model, rope)
-    kind = rope.get("rope_type", "default")
-    frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
-    if kind == "linear":
-        frequencies /= rope["factor"]
-    elif kind == "llama3":
-        # Fast dimensions stay, slow ones are stretched by the factor, and those between blend.
-        turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
-        limits = rope["low_freq_factor"], rope["high_freq_factor"]
-        frequencies *= np.interp(turns, limits, (1 / rope["factor"], 1))
-    return tuple(frequencies.tolist())
+def _check_rope(model: Model, support: JaxSupport, settings: dict[str, Any]) -> None:
+    kind, is_partial = rope.kind_of(settings), settings.get("partial_rotary_factor", 1) != 1
+    is_known = kind in rope.KINDS and settings.get("factor", 1) is not None
+    if not is_known or (is_partial and kind != "proportional" and not support.has_partial_rope):
+        raise _refusal(model, f"the rope settings {settings}")
 
 
 def _refusal(model: Model, what: str) -> ModelError:

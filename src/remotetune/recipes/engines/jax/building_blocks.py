@@ -13,7 +13,7 @@ from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.distributed import mesh as meshes
 from remotetune.recipes.distributed.hardware import Hardware
 from remotetune.recipes.engines.base import DeviceMemory
-from remotetune.recipes.engines.jax import devices, process_group, sharding, state_dict_map, weights
+from remotetune.recipes.engines.jax import devices, process_group, sharding, weights
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.models.lora import Adapter
@@ -67,8 +67,9 @@ def save_adapter(decoder: Decoder, model: Model, folder: Path) -> None:
     if decoder not in _adapters:
         raise ModelError("This model has no adapter.\n  Pass the one that apply_lora() returned.")
     values: Tensors = {}
-    for slot in state_dict_map.adapter_slots(decoder.config, decoder.rules):
-        values |= slot.split(sharding.fetch(weights.array_at(decoder, slot)))
+    for slot in decoder.slots:
+        if slot.is_adapter:
+            values |= slot.split(sharding.fetch(weights.array_at(decoder, slot)))
     lora_targets = weights.lora_targets(decoder, (), model.new_tokens)
     adapter = _adapters[decoder].with_values(values)
     adapter.save(folder, base=model.base, dropout=0, lora_targets=lora_targets)

@@ -15,8 +15,13 @@ KEPT = "attention"
 TILE = 64
 _MASKED = -1e30
 
+# For each head, the score of one more key, whose value is zero.
+Sinks = jax.Array | None
 
-def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+
+def attend(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, sinks: Sinks = None
+) -> jax.Array:
     """One row. The first three are [length, heads, width], and the queries are scaled."""
     length, groups, width = keys.shape
     tiles = length // TILE
@@ -27,7 +32,8 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Arr
         return by_head.reshape(tiles, groups, -1, width)
 
     masks = mask.reshape(tiles, TILE, tiles, TILE).swapaxes(1, 2)
-    mixed = _tiled(tiled(queries), tiled(keys), tiled(values), masks)
+    sinks = None if sinks is None else sinks.repeat(TILE).reshape(groups, -1, 1)
+    mixed = _tiled(tiled(queries), tiled(keys), tiled(values), masks, sinks)
     by_token = mixed.reshape(tiles, -1, TILE, width).swapaxes(1, 2)
     return by_token.reshape(queries.shape).astype(queries.dtype)
 
@@ -44,12 +50,14 @@ def _scores(q: jax.Array, k: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def _tiled(queries: jax.Array, keys: jax.Array, values: jax.Array, masks: jax.Array) -> jax.Array:
-    return _forward(queries, keys, values, masks)[0]
+def _tiled(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, masks: jax.Array, sinks: Sinks
+) -> jax.Array:
+    return _forward(queries, keys, values, masks, sinks)[0]
 
 
 def _forward(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, masks: jax.Array
+    queries: jax.Array, keys: jax.Array, values: jax.Array, masks: jax.Array, sinks: Sinks
 ) -> tuple[jax.Array, Any]:
     def query_tile(parts: Any) -> tuple[jax.Array, jax.Array]:
         q, own = parts
@@ -64,15 +72,17 @@ def _forward(
 
         zeros = jnp.zeros_like(q)
         start = zeros, zeros[..., :1], zeros[..., :1] + _MASKED
+        if sinks is not None:
+            start = zeros, jnp.ones_like(sinks), sinks
         mixed, total, highest = _over_visible(own, visit, start)
         return mixed / total, highest + jnp.log(total)
 
     mixed, norms = (checkpoint_name(x, KEPT) for x in jax.lax.map(query_tile, (queries, masks)))
-    return mixed, (queries, keys, values, masks, mixed, norms)
+    return mixed, (queries, keys, values, masks, sinks, mixed, norms)
 
 
 def _backward(kept: Any, grads: jax.Array) -> tuple[jax.Array | None, ...]:
-    queries, keys, values, masks, mixed, norms = kept
+    queries, keys, values, masks, sinks, mixed, norms = kept
 
     def query_tile(sums: Any, parts: Any) -> Any:
         q, own, grad_output, norm, mean = parts
@@ -92,7 +102,8 @@ def _backward(kept: Any, grads: jax.Array) -> tuple[jax.Array | None, ...]:
     (grad_k, grad_v), grad_q = jax.lax.scan(
         query_tile, (jnp.zeros_like(keys.mT),) * 2, (queries, masks, grads, norms, means)
     )
-    return grad_q, grad_k.mT, grad_v.mT, None
+    grad_sinks = None if sinks is None else -(jnp.exp(sinks - norms) * means).sum(0)
+    return grad_q, grad_k.mT, grad_v.mT, None, grad_sinks
 
 
 def _added(tiles: jax.Array, number: jax.Array, tile: jax.Array) -> jax.Array:

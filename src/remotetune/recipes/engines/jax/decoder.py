@@ -1,7 +1,6 @@
 """A decoder made of Tunix's embedder and layers, which Tunix's sampler can drive.
 
-One layer object holds every layer's weights along a leading axis and is scanned over. So Qwix
-rewrites one layer and XLA compiles one, whatever the depth.
+One layer object holds the weights of a stack of layers along a leading axis, and is scanned over.
 """
 
 from typing import Any, NamedTuple
@@ -11,43 +10,52 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from remotetune.recipes.engines.jax import attention, cpu_attention, lora, sharding
+from remotetune.recipes.engines.jax import cpu_attention, layer_scan, lora, sharding
 from remotetune.recipes.engines.jax.architecture import Architecture
-from remotetune.recipes.engines.jax.attention import LayerCache
 from remotetune.recipes.engines.jax.attention_kernels import Kernel
 from remotetune.recipes.engines.jax.layers import layer_form
+from remotetune.recipes.engines.jax.modules import delta_rule, experts
+from remotetune.recipes.engines.jax.modules.builder import Builder
+from remotetune.recipes.engines.jax.modules.context import Context
+from remotetune.recipes.engines.jax.modules.layer_inputs import LayerInputs
+from remotetune.recipes.engines.jax.rope import Rope
+from remotetune.recipes.engines.jax.stacks import Stack
+from remotetune.recipes.engines.jax.state_dict_map import Slot, is_narrow
+
+# Keeping only the projections' outputs also keeps dequantized weights out of memory.
+_KEPT = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    jax.checkpoint_policies.save_only_these_names(
+        cpu_attention.KEPT, delta_rule.KEPT, experts.KEPT
+    ),
+)
 
 
 class Cache(NamedTuple):
-    layers: LayerCache
+    # For each stack, what its layers' `attn` remember.
+    stacks: list[Any]
     # The position of each cached token, since a window is measured in positions.
     positions: jax.Array
-
-
-def new_layer(arch: Architecture, rngs: nnx.Rngs) -> nnx.Module:
-    layer = layer_form(arch).new_layer(arch, rngs)
-    layer.attn = attention.Attention(arch, rngs)
-    for name in layer_form(arch).NORMS:
-        setattr(layer, name, attention.rms_norm(arch, arch.width, rngs))
-    for name in arch.projections:
-        if name.startswith("mlp."):
-            setattr(layer.mlp, name.removeprefix("mlp."), attention.linear(arch, name, rngs))
-    return layer
+    used: jax.Array
 
 
 class Decoder(nnx.Module):
     def __init__(self, arch: Architecture, rules: lora.Rules, rngs: nnx.Rngs) -> None:
-        """Makes the structure, with one layer's shapes. `weights.py` fills it."""
+        """Makes the structure, with one layer's shapes for each stack. `weights.py` fills it."""
         self.config = arch
         self.rules = rules
         self.mesh: Any = None
-        self.embedder = layer_form(arch).new_embedder(arch, rngs)
-        self.layers = lora.apply(new_layer(arch, rngs), arch, rules, rngs)
-        self.final_norm = attention.rms_norm(arch, arch.width, rngs)
+        self.slots: tuple[Slot, ...] = ()
+        form, outer = layer_form(arch), Builder(arch, None, rules, rngs)
+        self.embedder = form.new_embedder(arch, rngs)
+        self.layer_inputs = LayerInputs(outer) if arch.layer_input_width else None
+        self.layers = nnx.List(form.new_layer(Builder(arch, x, rules, rngs)) for x in arch.stacks)
+        self.final_norm = outer.norm()
         if arch.has_token_head:
             self.lm_head = nnx.Param(jnp.zeros((arch.vocabulary, arch.width), arch.dtype))
         if arch.classes:
-            self.score = nnx.Param(jnp.zeros((arch.classes, arch.width)))
+            kind = nnx.LoRAParam if rules.adapted else nnx.Param
+            self.score = kind(jnp.zeros((arch.classes, arch.width)))
         if rules.tokens:
             self.input_rows = nnx.LoRAParam(jnp.zeros((len(rules.tokens), arch.width)))
         if rules.tokens and arch.has_token_head:
@@ -77,54 +85,58 @@ class Decoder(nnx.Module):
         checkpointing: bool = False,
         kernel: Kernel | None = None,
     ) -> tuple[jax.Array, Cache | None]:
-        arch = self.config
-        seen = positions
+        arch, (rows, length) = self.config, tokens.shape
+        seen, among_new, used = positions, mask, None
         if cache is not None:
-            used = cache.layers.used[0]
+            used = cache.used
             seen = jax.lax.dynamic_update_slice_in_dim(cache.positions, positions, used, 1)
+            among_new = jax.lax.dynamic_slice_in_dim(mask, used, length, 2)
         distance = positions[:, :, None] - seen[:, None, :]
-        # Within a layer, XLA would take each sine again for every head.
-        by_layer = np.array(arch.frequencies, np.float32)
-        frequencies, kinds = np.unique(by_layer, axis=0, return_inverse=True)
-        ropes = jax.vmap(lambda own: attention.rotation(positions, own))(frequencies)
-        # What is trained is kept in float32, and computes in the model's type. Norms stay wide.
-        graph, norms, rest = nnx.split(self.layers, nnx.PathContains("w"), ...)
-        rest = jax.tree.map(lambda x: x.astype(arch.dtype) if x.dtype == jnp.float32 else x, rest)
+        is_hybrid = any(stack.shape.is_recurrent for stack in arch.stacks)
+        ancestry = delta_rule.ancestry_of(among_new) if is_hybrid else None
+        x = self._embed(tokens)
+        layer_inputs = self._layer_inputs(tokens, x, dropout_key)
+        keys = None if dropout_key is None else jax.random.split(dropout_key, arch.layers)
+        is_frozen = bool(self.rules.adapted or self.rules.quantized) or cache is not None
 
-        def run_layer(x: jax.Array, parts: Any) -> tuple[jax.Array, LayerCache | None]:
-            state, kind, window, layer_cache, key = parts
-            layer = nnx.merge(graph, *state)
-            layer.attn.kernel = kernel
-            if key is not None:
-                layer = lora.with_dropout(layer, arch, self.rules, key)
-            elif jax.default_backend() == "cpu":
-                lora.transpose_gradients(layer, self.rules)
-            layer_cache, x = layer(
-                sharding.by_row(self.mesh, x) if cache is None else x,
-                jax.tree.map(lambda angles: angles[kind], ropes),
-                layer_cache,
-                mask & (distance < window),
+        def plan(stack: Stack, layers: nnx.Module, caches: Any) -> tuple[layer_scan.Step, Any]:
+            shape, numbers = stack.shape, np.array(stack.numbers)
+            # Within a layer, XLA would take each sine again for every head.
+            rotations, kinds = _rotations([arch.ropes[x] for x in numbers], positions)
+            scanned, layer_at = self._unstacked(layers, is_frozen)
+
+            def run_layer(carried: Any, parts: Any) -> tuple[Any, Any]:
+                (x, lent), (state, index, kind, window, memory, (key, own)) = carried, parts
+                layer = layer_at(state, index)
+                lora.prepare(layer, key)
+                sin, cos = (angles[kind] for angles in rotations)
+                borrowed = None if shape.has_keys else lent.get(shape.shares)
+                remembered, x = layer(
+                    sharding.by_row(self.mesh, x) if cache is None else x,
+                    Context(sin, cos, positions, used, kernel, ancestry, borrowed, own),
+                    memory,
+                    mask & (distance < window),
+                )
+                if shape.shares and shape.has_keys:
+                    lent = lent | {shape.shares: remembered}
+                return (x, lent), None if memory is None else remembered
+
+            step = jax.checkpoint(
+                run_layer, policy=None if checkpointing else _KEPT, prevent_cse=False
             )
-            return x, layer_cache
+            windows = np.array(arch.windows, np.int32)[numbers]
+            by_number = jax.tree.map(lambda x: x[numbers], (keys, layer_inputs))
+            return step, (scanned, np.arange(len(numbers)), kinds, windows, caches, by_number)
 
-        # Keeping only the projections' outputs also keeps dequantized weights out of memory.
-        policies = jax.checkpoint_policies
-        kept = policies.save_from_both_policies(
-            policies.dots_with_no_batch_dims_saveable,
-            policies.save_only_these_names(cpu_attention.KEPT),
-        )
-        x, layer_caches = jax.lax.scan(
-            jax.checkpoint(run_layer, policy=None if checkpointing else kept, prevent_cse=False),
-            self._embed(tokens),
-            (
-                (norms, rest),
-                kinds,
-                jnp.array(arch.windows),
-                None if cache is None else cache.layers,
-                None if dropout_key is None else jax.random.split(dropout_key, arch.layers),
-            ),
-        )
-        return self.final_norm(x), None if cache is None else Cache(layer_caches, seen)
+        caches = [None] * len(arch.stacks) if cache is None else cache.stacks
+        steps, inputs = zip(*map(plan, arch.stacks, self.layers, caches), strict=True)
+        lent = {
+            stack.shape.shares: layers.attn.new_cache(rows, seen.shape[1])
+            for stack, layers in zip(arch.stacks, self.layers, strict=True)
+            if stack.shape.shares and stack.shape.has_keys
+        }
+        (x, _), caches = layer_scan.scan(arch.stacks, steps, (x, lent), inputs)
+        return self.final_norm(x), cache and Cache(caches, seen, cache.used + length)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         def times(head: nnx.Variable) -> jax.Array:
@@ -142,12 +154,50 @@ class Decoder(nnx.Module):
         return cap * jnp.tanh(logits / cap) if cap else logits
 
     def init_cache(self, batch_size: int, cache_size: int, dtype: Any) -> Cache:
-        # The sampler passes a weight's type, and trained weights are wider than they compute.
-        arch, dtype = self.config, self.config.dtype
-        size = (arch.layers, batch_size, cache_size, arch.kv_heads, arch.head_dim)
-        used = jnp.zeros(arch.layers, jnp.int32)
-        layers = LayerCache(jnp.zeros(size, dtype), jnp.zeros(size, dtype), used)
-        return Cache(layers, jnp.zeros((batch_size, cache_size), jnp.int32))
+        """The sampler passes a weight's type, and trained weights are wider than they compute."""
+
+        def of_stack(stack: Stack, layers: nnx.Module) -> Any:
+            one = layers.attn.new_cache(batch_size, cache_size)
+            return jax.tree.map(lambda x: jnp.zeros((len(stack.numbers), *x.shape), x.dtype), one)
+
+        stacks = list(map(of_stack, self.config.stacks, self.layers))
+        return Cache(stacks, jnp.zeros((batch_size, cache_size), jnp.int32), jnp.int32(0))
+
+    def _narrowed(self, module: nnx.Module) -> nnx.Module:
+        """What is trained is kept in float32, and computes in the model's type."""
+        graph, narrow, wide = nnx.split(module, lambda path, _: is_narrow(path), ...)
+        dtype = self.config.dtype
+        narrow = jax.tree.map(lambda x: x.astype(dtype) if x.dtype == jnp.float32 else x, narrow)
+        return nnx.merge(graph, narrow, wide)
+
+    def _unstacked(self, layers: nnx.Module, is_frozen: bool) -> tuple[Any, Any]:
+        """What a scan has to cut up, and a function from a part of that and its index to a layer.
+
+        A scan within a scan would copy frozen weights twice, so the layer takes its own.
+        """
+        graph, scanned, of_experts, others = nnx.split(
+            self._narrowed(layers),
+            nnx.LoRAParam if is_frozen else nnx.Variable,
+            nnx.All(nnx.PathContains("experts"), nnx.PathContains("kernel")),
+            ...,
+        )
+
+        def layer_at(state: nnx.State, index: jax.Array) -> nnx.Module:
+            own = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), others)
+            layer = nnx.merge(graph, state, of_experts, own, copy=True)
+            for _, module in nnx.iter_modules(layer):
+                if isinstance(module, experts.Experts):
+                    module.mesh, module.layer = self.mesh, index if is_frozen else None
+            return layer
+
+        return scanned, layer_at
+
+    def _layer_inputs(self, tokens: jax.Array, x: jax.Array, key: jax.Array | None) -> Any:
+        if self.layer_inputs is None:
+            return None
+        module = nnx.clone(self._narrowed(self.layer_inputs))
+        lora.prepare(module, None if key is None else jax.random.fold_in(key, self.config.layers))
+        return module(tokens, x)
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         arch = self.config
@@ -160,3 +210,12 @@ class Decoder(nnx.Module):
         if layer_form(arch).SCALES_EMBEDDINGS:
             rows *= jnp.sqrt(arch.width).astype(arch.dtype)
         return jnp.where((trained[places] == tokens)[..., None], rows, x)
+
+
+def _rotations(ropes: list[Rope], positions: jax.Array) -> tuple[Any, Any]:
+    """The sines and cosines of each distinct rope, and which of those each of `ropes` is."""
+    distinct = sorted(set(ropes))
+    frequencies, gains = (np.array(x, np.float32) for x in zip(*distinct, strict=True))
+    angles = positions[:, :, None, None] * frequencies[:, None, None, None]
+    rotations = [turn(angles) * gains[:, None, None, None, None] for turn in (jnp.sin, jnp.cos)]
+    return rotations, np.array([distinct.index(rope) for rope in ropes])

@@ -24,7 +24,6 @@ from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.engines.jax.microbatches import Batch, collect, feed
 from remotetune.recipes.engines.jax.optimizers import Arrays, Optimizer
 from remotetune.recipes.engines.jax.sampler import TokenSampler
-from remotetune.recipes.engines.jax.state_dict_map import adapter_slots, model_slots
 from remotetune.recipes.models import export
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
@@ -175,10 +174,8 @@ class JaxEngine:
 
     def _split(self, kind: type) -> None:
         """Take the arrays of this kind out of the decoder, as a list with a slot for each."""
-        arch, rules = self.decoder.config, self.decoder.rules
         self._graph, trained, self._frozen = nnx.split(self.decoder, kind, ...)
-        slots = *model_slots(arch), *adapter_slots(arch, rules)
-        by_path = {slot.path: slot for slot in slots}
+        by_path = {slot.path: slot for slot in self.decoder.slots}
         leaves, self._tree = jax.tree.flatten_with_path(trained)
         self._slots = [by_path[tuple(part.key for part in path[:-1])] for path, _ in leaves]
         self._weights = [array for _, array in leaves]

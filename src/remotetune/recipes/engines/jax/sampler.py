@@ -51,7 +51,8 @@ class TokenSampler:
         nnx.update(self._decoder, trained)
         key = (size, *sampling.end_tokens)
         if key not in self._samplers:
-            cache = sampler.CacheConfig(size, arch.layers, arch.kv_heads, arch.head_dim)
+            # It reads only the size, since the decoder makes its own cache.
+            cache = sampler.CacheConfig(size, num_layers=0, num_kv_heads=0, head_dim=0)
             self._samplers[key] = sampler.Sampler(self._decoder, _Ids(), cache)
         output = self._samplers[key](
             list(prompts),

@@ -16,7 +16,7 @@ from remotetune.recipes.models.tensors import Tensor
 
 DP_AXES = ("dp", "fsdp")
 # These take the split outputs of the products before them.
-_SPLIT_BY_INPUT = ("o_proj", "down_proj")
+_SPLIT_BY_INPUT = ("o_proj", "out_proj", "down_proj", "per_layer_projection")
 
 
 def make_mesh(sizes: MeshSizes, devices: Sequence[Any]) -> Mesh:
@@ -31,18 +31,22 @@ def make_mesh(sizes: MeshSizes, devices: Sequence[Any]) -> Mesh:
 
 
 def weight_spec(
-    sizes: Mapping[str, int], model: Architecture, path: Sequence[str], shape: Sequence[int]
+    sizes: Mapping[str, int], model: Architecture, path: Sequence[Any], shape: Sequence[int]
 ) -> PartitionSpec:
     """Each axis of the mesh takes the first of its dimensions that it divides, if there is one.
 
-    Norms, biases and adapters are small, and every device has them whole.
+    Norms, biases and adapters are small, and every device has them whole. The adapters of experts
+    are not small, and are split as the experts are: each device of `tp` computes some of them.
     """
     wanted: dict[str, tuple[int, ...]] = {}
-    if path[-1] == "kernel":
-        across, along = (1, 2) if path[-2] in _SPLIT_BY_INPUT else (2, 1)
-        cuts_a_head = path[-3] == "attn" and math.gcd(model.heads, model.kv_heads) % sizes["tp"]
+    if "experts" in path and path[-1].startswith("kernel"):
+        wanted = {"tp": (1,), "fsdp": (1, 2, 3)}
+    elif path[-1] == "kernel":
+        across, along = (-2, -1) if path[-2] in _SPLIT_BY_INPUT else (-1, -2)
+        kv_heads = model.stacks[path[1]].shape.kv_heads if "attn" in path else None
+        cuts_a_head = kv_heads and math.gcd(model.heads, kv_heads) % sizes["tp"]
         wanted = {"tp": () if cuts_a_head else (across,), "fsdp": (along, across)}
-    elif path[-1] in ("input_embedding", "lm_head"):
+    elif path[-1] in ("input_embedding", "lm_head", "embedding"):
         wanted = {"tp": (0, 1), "fsdp": (0, 1)}
     left = list(shape)
     spec: list[tuple[str, ...]] = [()] * len(shape)
@@ -59,9 +63,13 @@ def by_dp_rank(mesh: Mesh) -> NamedSharding:
 
 def by_row(mesh: Mesh, x: jax.Array) -> jax.Array:
     """Keeps each dp rank's rows on its own devices, so that it is the weights that move."""
-    if mesh.size == 1 or len(x) % math.prod(mesh.shape[axis] for axis in DP_AXES):
+    if mesh.size == 1 or not splits_rows(mesh, len(x)):
         return x
     return jax.lax.with_sharding_constraint(x, by_dp_rank(mesh))
+
+
+def splits_rows(mesh: Mesh, rows: int) -> bool:
+    return rows % math.prod(mesh.shape[axis] for axis in DP_AXES) == 0
 
 
 def everywhere(mesh: Mesh, x: jax.Array) -> jax.Array:

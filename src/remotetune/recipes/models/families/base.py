@@ -56,14 +56,24 @@ class JaxSupport:
     # As messages write it.
     name: str
     # The keys of config.json that the family obeys, of: attention_bias, mlp_bias, layer_types,
-    # query_pre_attn_scalar and final_logit_softcapping.
+    # sliding_window (in every layer, unless it has layer_types), query_pre_attn_scalar,
+    # final_logit_softcapping and norm_topk_prob.
     options: tuple[str, ...] = ()
     # The module of `engines/jax/layers/` that builds a layer.
     layer: str = "qwen3"
     # The key of config.json that names the activation, and the one that the layer has.
     activation: tuple[str, str] = ("hidden_act", "silu")
+    # With the heads of the layer with this number.
+    layer_config: Callable[[TextConfig, int], TextConfig] = lambda config, _: config
     has_qk_norm: bool = False
+    has_value_norm: bool = False
     has_qkv_bias: bool = False
+    has_sinks: bool = False
+    # Whether it obeys `partial_rotary_factor`, and `llama_4_scaling_beta`, of its rope settings.
+    has_partial_rope: bool = False
+    has_growing_queries: bool = False
+    # Whether attention divides its scores by the root of a head's width.
+    scales_scores: bool = True
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from remotetune.recipes.models.families.base import (
     Family,
+    JaxSupport,
     attention_linears,
     expert_linears,
     mlp_linears,
@@ -72,7 +73,19 @@ def _tower_parameters(config: Mapping[str, Any]) -> int:
 
 _DEFAULTS = {"vocab_size": 262_144, "head_dim": 256, "global_head_dim": 512}
 _PER_LAYER = {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144}
-_text = partial(Family, linears=_linears, outer_linears=_outer_linears, outer_tables=_outer_tables)
+_ON_JAX = JaxSupport(
+    "Gemma 4",
+    ("layer_types", "attention_bias", "final_logit_softcapping"),
+    layer="gemma4",
+    activation=("hidden_activation", "gelu_pytorch_tanh"),
+    layer_config=layer_config,
+    has_qk_norm=True,
+    has_value_norm=True,
+    scales_scores=False,
+)
+_text = partial(
+    Family, linears=_linears, outer_linears=_outer_linears, outer_tables=_outer_tables, jax=_ON_JAX
+)
 _multimodal = partial(
     Family, layers_path="model.language_model.layers", tower_parameters=_tower_parameters
 )

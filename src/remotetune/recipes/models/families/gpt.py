@@ -1,6 +1,6 @@
 """GPT-2, the first GPT and gpt-oss."""
 
-from remotetune.recipes.models.families.base import Family, mixtral_linears
+from remotetune.recipes.models.families.base import Family, JaxSupport, mixtral_linears
 from remotetune.recipes.models.lora_targets import Shapes
 from remotetune.recipes.models.text_config import TextConfig
 
@@ -27,5 +27,6 @@ FAMILIES = [
         is_tied=False,
         has_transposed_experts=True,
         fused_prefix="GptOss",
+        jax=JaxSupport("gpt-oss", ("layer_types", "attention_bias"), "gpt_oss", has_sinks=True),
     ),
 ]

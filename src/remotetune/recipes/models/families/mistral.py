@@ -6,6 +6,7 @@ from typing import Any
 
 from remotetune.recipes.models.families.base import (
     Family,
+    JaxSupport,
     llama_linears,
     mixtral_linears,
     vision_parameters,
@@ -18,16 +19,20 @@ def _tower_parameters(config: Mapping[str, Any]) -> int:
     return vision_parameters(config, mlp_matrices=3) + projector
 
 
+# transformers reads a Mistral with `layer_types` as a Ministral, which obeys them.
+_MISTRAL = JaxSupport("Mistral", ("sliding_window", "layer_types"))
+_MINISTRAL3 = JaxSupport("Ministral 3", ("sliding_window",), has_growing_queries=True)
+_MIXTRAL = JaxSupport("Mixtral", ("sliding_window",))
 _dense = partial(Family, linears=llama_linears, is_tied=False, supports_tp_pp=True)
 
 FAMILIES = [
-    _dense("mistral", fused_prefix="Mistral"),
-    _dense("ministral3", defaults={"head_dim": 128}, fused_prefix="Ministral3"),
+    _dense("mistral", fused_prefix="Mistral", jax=_MISTRAL),
+    _dense("ministral3", defaults={"head_dim": 128}, fused_prefix="Ministral3", jax=_MINISTRAL3),
     Family(
         "mistral3",
         holds=("mistral", "ministral3"),
         layers_path="model.language_model.layers",
         tower_parameters=_tower_parameters,
     ),
-    Family("mixtral", linears=mixtral_linears, is_tied=False, fused_prefix="Mixtral"),
+    Family("mixtral", linears=mixtral_linears, is_tied=False, fused_prefix="Mixtral", jax=_MIXTRAL),
 ]

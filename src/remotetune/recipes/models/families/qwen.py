@@ -1,6 +1,7 @@
 """Qwen2, Qwen3 and Qwen3.5, and their mixtures of experts."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -54,6 +55,8 @@ def _tower_parameters(config: Mapping[str, Any]) -> int:
 
 _QWEN2 = JaxSupport("Qwen2", ("layer_types",), has_qkv_bias=True)
 _QWEN3 = JaxSupport("Qwen3", ("layer_types", "attention_bias"), has_qk_norm=True)
+_QWEN3_MOE = replace(_QWEN3, options=("sliding_window", "attention_bias", "norm_topk_prob"))
+_QWEN3_5 = JaxSupport("Qwen3.5", ("attention_bias",), has_qk_norm=True, has_partial_rope=True)
 _QWEN3_5_DEFAULTS = {
     "head_dim": 256,
     "linear_key_head_dim": 128,
@@ -64,7 +67,7 @@ _QWEN3_5_DEFAULTS = {
 
 _qwen = partial(Family, linears=llama_linears, is_tied=False, supports_tp_pp=True)
 _hybrid = partial(
-    Family, defaults=_QWEN3_5_DEFAULTS, linears=_qwen3_5, is_tied=False, norm_offset=1
+    Family, defaults=_QWEN3_5_DEFAULTS, linears=_qwen3_5, is_tied=False, norm_offset=1, jax=_QWEN3_5
 )
 _multimodal = partial(
     Family, layers_path="model.language_model.layers", tower_parameters=_tower_parameters
@@ -73,7 +76,7 @@ _multimodal = partial(
 FAMILIES = [
     _qwen("qwen2", fused_prefix="Qwen2", jax=_QWEN2),
     _qwen("qwen3", fused_prefix="Qwen3", jax=_QWEN3),
-    Family("qwen3_moe", linears=_qwen3_moe, is_tied=False, fused_prefix="Qwen3Moe"),
+    Family("qwen3_moe", linears=_qwen3_moe, is_tied=False, fused_prefix="Qwen3Moe", jax=_QWEN3_MOE),
     _hybrid("qwen3_5_text", fused_prefix="Qwen3_5"),
     _hybrid("qwen3_5_moe_text", fused_prefix="Qwen3_5Moe"),
     _multimodal("qwen3_5", holds=("qwen3_5_text",)),

@@ -3,9 +3,11 @@
 from flax import nnx
 
 from remotetune.recipes.engines.jax.architecture import Architecture
+from remotetune.recipes.engines.jax.modules.attention import Attention
+from remotetune.recipes.engines.jax.modules.builder import Builder
 from remotetune.recipes.engines.jax.tunix_imports import gemma3
 
-NORMS = {
+NAMES = {
     "pre_attention_norm": "input_layernorm",
     "post_attention_norm": "post_attention_layernorm",
     "pre_ffw_norm": "pre_feedforward_layernorm",
@@ -18,6 +20,11 @@ def new_embedder(arch: Architecture, rngs: nnx.Rngs) -> nnx.Module:
     return gemma3.Embedder(arch.vocabulary, arch.width, rngs=rngs, param_dtype=arch.dtype)
 
 
-def new_layer(arch: Architecture, rngs: nnx.Rngs) -> nnx.Module:
-    config = gemma3.ModelConfig(num_embed=arch.vocabulary, **arch.tunix_sizes)
-    return gemma3.DecoderLayer(config, gemma3.AttentionType.GLOBAL, rngs=rngs)
+def new_layer(build: Builder) -> nnx.Module:
+    config = gemma3.ModelConfig(num_embed=build.arch.vocabulary, **build.arch.tunix_sizes)
+    layer = gemma3.DecoderLayer(config, gemma3.AttentionType.GLOBAL, rngs=build.rngs)
+    layer.attn = Attention(build)
+    build.add_linears(layer.mlp, "mlp")
+    for norm in NAMES:
+        setattr(layer, norm, build.norm())
+    return layer

@@ -13,6 +13,8 @@ class LoraLinear(nnx.Linear):
     the other way round, so that only what is as narrow as the rank is transposed.
     """
 
+    # Its own `lora.Rules`.
+    rules: Any
     adapter_scale: float | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
