@@ -15,14 +15,21 @@ from remotetune.recipes.models.model_info import Model
 
 def needed_per_step(work: Work) -> float:
     """Operations in products, with the step as one tree and nothing computed twice."""
-    sizes = dimensions_of(Model.open(ModelConfig(name=work.model)))
+    model = Model.open(ModelConfig(name=work.model))
+    sizes = dimensions_of(model)
     frozen = sum(sizes.uses(x) * x[-2] * x[-1] for x in sizes.linears.values())
-    adapted = sum(a.size + b.size for a, b in Adapter.load(str(work.adapter)).weights.values())
+    adapter = Adapter.load(str(work.adapter))
+    adapted = sum(sizes.uses(x) * adapter.rank * (x[-2] + x[-1]) for x in adapter.shapes.values())
+    attending = sum(name.endswith("self_attn.o_proj") for name in sizes.linears)
+    # A recurrent head reads its state for the key and for the query, and writes it.
+    recurrent = [x[0] for name, x in sizes.linears.items() if name.endswith("linear_attn.out_proj")]
+    states = 3 * sum(recurrent) * model.text_config.size("linear_key_head_dim")
     counts = []
     for examples in work.batches()[1:]:
         [tree] = pack(examples, "tree", 2**30, paired=work.task == "dpo")
         fixed = tree.tokens.size * frozen + len(tree.nodes) * sizes.vocabulary * sizes.width
-        attention = 2 * sizes.layers * sizes.heads * sizes.head_dim * int(tree.positions.sum())
+        attention = 2 * attending * sizes.heads * sizes.head_dim * int(tree.positions.sum())
+        attention += tree.tokens.size * states
         # A frozen matrix has a gradient for its input alone. The others have two.
         steps = 2 * fixed + 3 * (tree.tokens.size * adapted + attention)
         reference = (fixed + attention) * (work.task == "dpo")

@@ -17,6 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import random_models
+from trainers.work import isolated
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SFT, DPO = "--data instructions.json", "--task dpo --data preferences.json"
 MATHS, CLASSIFY = "--data gsm8k-train.jsonl", "--task classify --data banking-train.csv"
@@ -45,6 +48,12 @@ RUNS = {
     "torch-distilgpt2": f"--engine torch {LONG} --model distilbert/distilgpt2",
     "jax-dpo-nf4": f"--engine jax {DPO} --model.quantize nf4 --train.micro_batch_tokens 1024",
     "jax-attention": f"--engine jax {MATHS} --lora.targets q_proj,v_proj --lora.rank 64",
+    **{
+        f"{engine}-{model}{name}": f"--engine {engine} --model {{home}}/{model} {flags}"
+        for engine in ("torch", "jax")
+        for model in random_models.CONFIGS
+        for name, flags in {"": SFT, "-long": LONG, "-nf4": f"{SFT} --model.quantize nf4"}.items()
+    },
 }
 BRIEF = "--train.steps 4 --data.eval 0.005 --sample_tokens 4"
 # What people run today to learn how long their rows are.
@@ -83,7 +92,10 @@ def memory(folder: Path, names: list[str]) -> None:
     print("| Run | Planned, MiB | Measured, MiB | Planned, of measured |\n|---|---|---|---|")
     for name in names or RUNS:
         with tempfile.TemporaryDirectory() as home:
-            flags = [*f"{RUNS[name]} {BRIEF} --json".split(), "--output", f"{home}/run"]
+            for model in random_models.CONFIGS.keys() & name.split("-"):
+                isolated("torch", random_models.save, model, Path(home, model))
+            words = f"{RUNS[name]} {BRIEF} --json --output {{home}}/run".split()
+            flags = [word.format(home=home) for word in words]
             plan, result = (
                 json.loads(measured("-m", "remotetune", verb, *flags, home=home, folder=folder)[0])
                 for verb in ("plan", "tune")

@@ -53,6 +53,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = workloads.prepare(given.work, given.folder, Path(scratch), DEFAULT_MODEL, 4, 8)
         result = getattr(recipes, work.task)(
+            model=work.model,
             data={"path": work.data, "eval": 0, "shuffle": False},
             train={"profile_steps": [work.steps]},
             engine="torch",

@@ -4,7 +4,8 @@ python benchmarks/training.py FOLDER [--work NAME...] [--engine NAME...] [--step
 
 The trainers take turns, each in a process of its own, on the same rows in the same order, from
 the same adapter, with the same optimizer, number type and threads. The last loss shows that they
-did the same work.
+did the same work. `hybrid` and `experts` take the models of random_models.py, and torch's peers
+on both engines.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import arithmetic
+import random_models
 import workloads
 from tables import print_table, spread
 from trainers import on_jax, on_torch, ours
@@ -25,8 +27,8 @@ from trainers.work import Measurement, Work, isolated
 from remotetune.recipes.config.sections import DEFAULT_MODEL
 
 OURS = "remotetune"
-# The steps of these two differ most from each other. The long rows of the others get three.
-STEPS = {"instructions": 9, "preferences": 9}
+# The steps of these differ most from each other. The long rows of the others get three.
+STEPS = dict.fromkeys(["instructions", "preferences", *random_models.CONFIGS], 9)
 HEADER = (
     *("Work", "Trainer", "Seconds per step", "Speed, of the fastest peer's"),
     *("Peak MiB", "Of that peer's", "Last loss", "Of the matmul rate"),
@@ -35,17 +37,24 @@ HEADER = (
 Trainer = Callable[[Work], Measurement]
 
 
-def trainers(engine: str, task: str, device: str) -> dict[str, Trainer]:
-    own = {OURS: partial(ours.measure, engine=engine)}
-    if engine == "jax":
-        return {"Tunix": on_jax.tunix_trainer} | own
+def trainers(engine: str, name: str, device: str) -> dict[str, tuple[str, Trainer]]:
+    """Each with the engine that it runs on."""
+    own = {OURS: (engine, partial(ours.measure, engine=engine))}
+    # Tunix has no hybrid model. Qwix cannot adapt its experts, and on a CPU it computes them all.
+    if engine == "jax" and name not in random_models.CONFIGS:
+        return {"Tunix": ("jax", on_jax.tunix_trainer)} | own
+    if engine == "jax" and device != "cpu":
+        return own
     variants = {"TRL, padded": {}}
-    if task == "sft":  # TRL's DPO trainer ignores this option.
+    # TRL's DPO trainer ignores this option. Recurrent layers would carry one row into the next.
+    if workloads.WORKLOADS[name][0] == "sft" and name != "hybrid":
         variants["TRL, padding-free"] = {"padding_free": True}
     if device != "cpu" and find_spec("liger_kernel"):
         variants["TRL with Liger"] = {"use_liger_kernel": True}
-    trl = {name: partial(on_torch.trl_trainer, options=given) for name, given in variants.items()}
-    return trl | {"PEFT loop": on_torch.bare_loop} | own
+    peers = {key: partial(on_torch.trl_trainer, options=given) for key, given in variants.items()}
+    return {
+        key: ("torch", x) for key, x in (peers | {"PEFT loop": on_torch.bare_loop}).items()
+    } | own
 
 
 def rows(name: str, measured: dict[str, list[Measurement]], least: float) -> list[list[str]]:
@@ -53,7 +62,7 @@ def rows(name: str, measured: dict[str, list[Measurement]], least: float) -> lis
     seconds = {key: [x for run in runs for x in run.seconds] for key, runs in measured.items()}
     typical = {key: statistics.median(values) for key, values in seconds.items()}
     peaks = {key: max(run.peak_bytes for run in runs) for key, runs in measured.items()}
-    peer = min(measured.keys() - {OURS}, key=typical.__getitem__)
+    peer = min(measured.keys() - {OURS}, key=typical.__getitem__, default=OURS)
     return [
         [
             name,
@@ -88,11 +97,11 @@ def main() -> None:
             for name in given.work or workloads.WORKLOADS:
                 sizes = (given.steps or STEPS.get(name, 3)) + 1, given.batch_size
                 work = workloads.prepare(name, given.folder, Path(scratch), given.model, *sizes)
-                contenders = trainers(engine, work.task, device)
+                contenders = trainers(engine, name, device)
                 measured: dict[str, list[Measurement]] = {key: [] for key in contenders}
                 for _ in range(given.rounds):
-                    for key, trainer in contenders.items():
-                        measured[key].append(isolated(engine, trainer, work))
+                    for key, (needs, trainer) in contenders.items():
+                        measured[key].append(isolated(needs, trainer, work))
                         print(f"{name}, {key}: {measured[key][-1]}", file=sys.stderr)
                 needed = isolated("jax", arithmetic.needed_per_step, work)
                 table += rows(name, measured, needed / rate)

@@ -4,11 +4,15 @@ import json
 import random
 from pathlib import Path
 
+import random_models
 from trainers.work import Work, isolated
 
-from remotetune import recipes
-from remotetune.recipes.config.sections import DataConfig
+from remotetune.recipes.config.sections import DataConfig, LoraConfig, ModelConfig
 from remotetune.recipes.data.loading import load_dataset
+from remotetune.recipes.engines.dimensions import dimensions_of
+from remotetune.recipes.models.lora import Adapter
+from remotetune.recipes.models.lora_targets import LoraTargets
+from remotetune.recipes.models.model_info import Model
 
 # The task, and the file in the folder of data.
 WORKLOADS = {
@@ -16,6 +20,8 @@ WORKLOADS = {
     "preferences": ("dpo", "preferences.json"),
     "maths": ("sft", "gsm8k-train.jsonl"),
     "unshared": ("sft", None),
+    # Each of these has a model of its own.
+    **dict.fromkeys(random_models.CONFIGS, ("sft", "instructions.json")),
 }
 # Each is one token to SmolLM2.
 _WORDS = "red blue green cat dog bird tree river stone house road field cloud rain sun moon".split()  # noqa: SIM905
@@ -26,6 +32,9 @@ def prepare(name: str, folder: Path, scratch: Path, model: str, steps: int, size
     rows = _first(folder / file, task, steps * size) if file else _unshared(steps * size)
     data, adapter = scratch / f"{name}-{steps}-{size}.jsonl", scratch / "adapter"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if name in random_models.CONFIGS:
+        model, adapter = str(scratch / name), scratch / f"{name}-adapter"
+        isolated("torch", random_models.save, name, scratch / name)
     if not adapter.exists():
         isolated("jax", _new_adapter, model, adapter)
     return Work(task, model, data, adapter, steps, size)
@@ -61,4 +70,8 @@ def _unshared(count: int) -> list[dict[str, object]]:
 
 
 def _new_adapter(model: str, folder: Path) -> None:
-    recipes.save_adapter(recipes.apply_lora(recipes.load_model(model), rank=16), folder)
+    """From the model's sizes, so that it needs neither engine."""
+    base = Model.open(ModelConfig(name=model))
+    targets = LoraTargets(dimensions_of(base).linears, (), {}, base.embeddings, (), lambda _: {})
+    adapter = Adapter.new(LoraConfig(rank=16), targets, seed=0)
+    adapter.save(folder, base=base.base, dropout=0.0, lora_targets=targets)

@@ -65,6 +65,8 @@ def trl_trainer(work: Work, options: dict[str, Any]) -> Measurement:
     if work.task == "sft":
         trainer_class, config_class = trl.SFTTrainer, trl.SFTConfig
         rows = [_row(one.sequences[0]) for examples in work.batches() for one in examples]
+        # It would add a loss for the balance of a router that is frozen.
+        options = options | {"router_aux_loss_coef": 0.0}
     else:
         trainer_class, config_class = trl.DPOTrainer, trl.DPOConfig
         rows = [json.loads(line) for line in work.data.read_text().splitlines()]
@@ -106,6 +108,7 @@ def _load(work: Work) -> tuple[Any, Any]:
     device, dtype = (
         ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     )
+    # Its default for experts, grouped_mm, is the fastest: eager takes ten times as long on a CPU.
     base = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype).to(device)
     model = peft.PeftModel.from_pretrained(base, work.adapter, is_trainable=True).train()
     return model, transformers.AutoTokenizer.from_pretrained(work.model)
