@@ -89,12 +89,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
 
+    # torch makes the random models.
+    possible = [
+        x for x in workloads.WORKLOADS if find_spec("torch") or x not in random_models.CONFIGS
+    ]
+    names = given.work or possible
     # The torch engine would leave a TPU idle.
     for engine in given.engine or (["jax"] if find_spec("libtpu") else ["torch", "jax"]):
         device, rate = isolated(engine, arithmetic.best_rate, engine)
         table = []
         with tempfile.TemporaryDirectory() as scratch:
-            for name in given.work or workloads.WORKLOADS:
+            for name in names:
                 sizes = (given.steps or STEPS.get(name, 3)) + 1, given.batch_size
                 work = workloads.prepare(name, given.folder, Path(scratch), given.model, *sizes)
                 contenders = trainers(engine, name, device)
