@@ -1,6 +1,9 @@
 """The card's code loads a run's result with transformers and PEFT alone."""
 
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -30,3 +33,25 @@ def test_the_cards_model_has_the_runs_eval_loss(tune, checkpoint, name, model, r
     loss = oracles.loss(found["model"], found["tokenizer"], tiny.ORDERS[20:24]).item()
     assert loss == pytest.approx(result.metrics["eval_loss"], abs=1e-3)
     assert abs(loss - result.metrics["eval_loss_before"]) > 0.01
+
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+from remotetune import recipes
+for task in ("sft", "classify"):
+    settings = {"train": {"steps": 1}, "samples": [], "merge": True, "output": task}
+    getattr(recipes, task)(model=sys.argv[1], data={"path": f"{task}.jsonl", "eval": 0}, **settings)
+"""
+
+
+def test_jax_writes_the_card_and_the_merge_without_torch(checkpoint):
+    tiny.write_rows("sft.jsonl", tiny.ORDERS[:2])
+    tiny.write_rows("classify.jsonl", tiny.LABELLED[:8])
+
+    subprocess.run([sys.executable, "-c", WITHOUT_TORCH, checkpoint("llama")], check=True)
+
+    assert "AutoPeftModelForCausalLM" in Path("sft/adapter/README.md").read_text()
+    assert oracles.load("classify/merged").config.architectures == [
+        "LlamaForSequenceClassification"
+    ]

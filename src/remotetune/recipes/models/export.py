@@ -160,9 +160,12 @@ def _tensors(
 
 
 def _as_classifier(model: Model, labels: Sequence[str]) -> dict[str, Any]:
-    from transformers.models.auto import modeling_auto
+    # Without torch, `from transformers.models.auto import modeling_auto` gives a placeholder.
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    )
 
-    known = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    known = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     architecture = known.get(model.type, "AutoModelForSequenceClassification")
     return {"architectures": [architecture], **head_settings(labels)}
 
