@@ -1,8 +1,12 @@
 """A checkpoint that is published quantized passes the plan, or is refused with a remedy."""
 
+import json
 import shutil
+from pathlib import Path
 
+import bitsandbytes
 import pytest
+from safetensors.torch import load_file, save_file
 
 from remotetune import TuningConfig, errors
 from remotetune.recipes.planning.disk_estimate import disk_bytes
@@ -44,6 +48,23 @@ def checked(folder, installed=True, quantize="none", **settings):
 def test_what_cannot_work_is_refused_with_what_to_use(check, stored, settings, why):
     with pytest.raises(errors.ModelError, match=f"(?s){why}.*Use the unquantized model"):
         check(stored, **settings)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_experts_that_bitsandbytes_holds_apart_are_refused(checkpoint, is_sharded):
+    folder = quantized.declared(shutil.copytree(checkpoint("qwen3_moe"), "base"), NF4)
+    path, key = Path(folder, "model.safetensors"), "model.layers.0.mlp.experts.0.up_proj.weight"
+    weights = load_file(path)
+    weights[key], state = bitsandbytes.functional.quantize_4bit(weights[key], quant_type="nf4")
+    weights |= {f"{key}.{name}": value for name, value in state.as_dict(packed=True).items()}
+    save_file(weights, path)
+    if is_sharded:  # As on the hub, where only the index is fetched.
+        path.unlink()
+        index = {"weight_map": dict.fromkeys(weights, "model-1.safetensors")}
+        Path(f"{path}.index.json").write_text(json.dumps(index))
+
+    with pytest.raises(errors.ModelError, match=r"(?s)cannot load experts.*unquantized model"):
+        checked(folder)
 
 
 def test_a_second_quantization_is_refused(check):

@@ -12,9 +12,12 @@ from remotetune.recipes.distributed import mesh
 from remotetune.recipes.distributed.hardware import DeviceSpec, Hardware
 from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from remotetune.recipes.engines.base import Blocks, Engine, EngineSetup
+from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.engines.jax.architecture import check_supported
+from remotetune.recipes.models import stored_quantization
+from remotetune.recipes.models.lora_targets import experts
 from remotetune.recipes.models.model_info import Model
-from remotetune.recipes.models.stored_quantization import check_trainable
+from remotetune.recipes.models.sharded_weights import tensor_names
 
 _MODULES: dict[EngineName, tuple[str, ...]] = {
     "torch": ("torch", "transformers", "peft", "accelerate"),
@@ -64,7 +67,10 @@ def check_supports(
             f"The config.json of {model.settings.name} has no model_type.\n"
             "  Use a model as transformers saves it."
         )
-    check_trainable(model, config, name, installed=installed)
+    stored_quantization.check_trainable(model, config, name, installed=installed)
+    is_bitsandbytes = stored_quantization.method(model.config) == "bitsandbytes"
+    if is_bitsandbytes and experts(dimensions_of(model).linears):
+        stored_quantization.check_stackable(model, tensor_names(model.repository))
     if name == "jax":
         check_supported(model)
         if optimizer in TORCH_OPTIMIZERS:

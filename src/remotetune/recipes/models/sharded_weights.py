@@ -126,6 +126,14 @@ def check_safetensors(repository: Repository) -> None:
         raise _no_safetensors(repository.name)
 
 
+def tensor_names(repository: Repository) -> list[str]:
+    """Fetches no weights, so it has none for a single file on the hub."""
+    if repository.is_local and (single := repository.file(_SINGLE)):
+        with tensors.opened(single) as file:
+            return list(file.keys())
+    return list(repository.json(_INDEX, needed=False).get("weight_map", ()))
+
+
 def _no_safetensors(name: str) -> ModelError:
     return ModelError(
         f"{name} has no complete set of safetensors files, which merging and the JAX engine read.\n"

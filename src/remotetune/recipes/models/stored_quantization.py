@@ -1,6 +1,6 @@
 """What can be done with a checkpoint that is published quantized."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -83,6 +83,12 @@ def check_trainable(
         )
     if installed and not find_spec(library):
         raise refusal(model, f"and {library} is not installed", f"Or install {library}.")
+
+
+def check_stackable(model: Model, tensor_names: Iterable[str]) -> None:
+    """transformers 4 and Unsloth quantize each expert, which transformers 5 stacks as raw bytes."""
+    if any(".experts." in name and name.endswith((".absmax", ".SCB")) for name in tensor_names):
+        raise refusal(model, "and transformers cannot load experts in that form")
 
 
 def refusal(model: Model, why: str, other_remedy: str = "") -> ModelError:
