@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from remotetune import errors, recipes
 from remotetune.recipes.data.packing import pack
-from remotetune.recipes.engines.torch import grouped_matmul
+from remotetune.recipes.engines.torch import grouped_matmul, loading
 from remotetune.recipes.models import tensors
 from remotetune.recipes.models.lora import WEIGHTS_FILE, Adapter
 from tests import oracles, tiny
@@ -135,3 +135,9 @@ def test_the_building_blocks_adapt_experts_for_a_trainer_of_ones_own(checkpoint,
     rows = tiny.write_rows("eval.jsonl", tiny.ORDERS[20:24])
     scores = recipes.evaluate({}, rows, adapter=saved, engine="torch")
     assert scores["eval_loss"] == pytest.approx(eval_loss(model, saved), abs=1e-4)
+
+
+def test_a_family_with_no_classifier_in_transformers_is_refused_on_torch(tune, monkeypatch):
+    monkeypatch.setattr(loading, "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES", {})
+    with pytest.raises(errors.ModelError, match=r"(?s)no classifier for gemma4.*engine='jax'"):
+        tune("gemma4", task="classify", engine="torch")

@@ -42,3 +42,10 @@ def test_every_family_on_dp_and_fsdp(checkpoint, engine, name):
         (settings(**EVERY_WEIGHT), {"fsdp": 2}),
     ]
     compare(cases, **HARDWARE[engine])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["ministral3", "mistral3"])
+def test_ministral_takes_tp_and_pp_on_torch(checkpoint, name):
+    settings = runs.settings(checkpoint(name), engine="torch", train={"steps": 3}, **SAMPLES)
+    compare([(settings, {"tp": 2}), (settings, {"pp": 2})], **HARDWARE["torch"])

@@ -52,7 +52,7 @@ def _has_kernel(rows: Tensor, *widths: int) -> bool:
 @functools.cache
 def _works(dtype: torch.dtype, device: torch.device) -> bool:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        return device.type == "cpu"
+        return bool(device.type == "cpu")
 
     def errors() -> list[float]:
         draw, sizes = torch.Generator().manual_seed(0), [3, 0, 18]

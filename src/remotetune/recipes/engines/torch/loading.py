@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.labels import head_settings
@@ -35,6 +36,7 @@ def load_model(
         arguments["attn_implementation"] = "eager"  # sdpa silently ignores the cap.
     loader = _causal_loader(model)
     if labels:
+        _check_has_classifier(model)
         loader = transformers.AutoModelForSequenceClassification
         arguments |= head_settings(labels) | {"ignore_mismatched_sizes": True}
     if stored_quantization.is_dequantized(model.config):
@@ -86,6 +88,17 @@ def without_weights(model: Model) -> Any:
     with torch.device("meta"):
         trusts = model.settings.trust_remote_code
         return loader.from_config(model.load_config(), trust_remote_code=trusts)
+
+
+def _check_has_classifier(model: Model) -> None:
+    if not (
+        model.type in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES or "auto_map" in model.config
+    ):
+        raise ModelError(
+            f"transformers has no classifier for {model.type}, which {model.settings.name} is.\n"
+            "  Teach it to write the label with task='sft'"
+            + (", or pass engine='jax'." if model.family.jax else ", or use another model.")
+        )
 
 
 def _causal_loader(model: Model) -> Any:

@@ -104,6 +104,8 @@ class Family:
     # Whether its files hold a linear module, or an expert's matrix, as [inputs, outputs].
     is_transposed: bool = False
     has_transposed_experts: bool = False
+    # For the plan: how many norms of the model's width a layer has, besides those of experts.
+    layer_norms: int = 2
     # What it adds to its norms' weights.
     norm_offset: int = 0
     # On torch. Its layers have Llama's projections, and pass on nothing but the hidden state.

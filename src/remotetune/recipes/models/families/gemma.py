@@ -23,11 +23,13 @@ _ON_JAX = JaxSupport(
 # transformers does not cap the logits of the Gemma 3 that also reads images.
 _TEXT_ON_JAX = replace(_ON_JAX, options=(*_ON_JAX.options, "final_logit_softcapping"))
 _gemma = partial(Family, linears=llama_linears, norm_offset=1)
-_gemma3 = partial(_gemma, defaults=_DEFAULTS, supports_tp_pp=True, fused_prefix="Gemma3")
+_gemma3 = partial(
+    _gemma, layer_norms=4, defaults=_DEFAULTS, supports_tp_pp=True, fused_prefix="Gemma3"
+)
 
 FAMILIES = [
     _gemma("gemma"),
-    _gemma("gemma2", supports_tp_pp=True, fused_prefix="Gemma2"),
+    _gemma("gemma2", layer_norms=4, supports_tp_pp=True, fused_prefix="Gemma2"),
     _gemma3("gemma3", layers_path="model.language_model.layers", jax=_ON_JAX),
     _gemma3("gemma3_text", jax=_TEXT_ON_JAX),
     *(Family(f"gemma3n{part}", defaults=_DEFAULTS) for part in ("", "_audio", "_text", "_vision")),

@@ -84,7 +84,12 @@ _ON_JAX = JaxSupport(
     scales_scores=False,
 )
 _text = partial(
-    Family, linears=_linears, outer_linears=_outer_linears, outer_tables=_outer_tables, jax=_ON_JAX
+    Family,
+    layer_norms=4,
+    linears=_linears,
+    outer_linears=_outer_linears,
+    outer_tables=_outer_tables,
+    jax=_ON_JAX,
 )
 _multimodal = partial(
     Family, layers_path="model.language_model.layers", tower_parameters=_tower_parameters
