@@ -15,8 +15,8 @@ from remotetune.recipes.models.model_info import Model
 
 def load(engine, folder, adapter=None, *, quantize="none", dtype="float32", **settings):
     config = TuningConfig(model={"name": folder, "dtype": dtype, "quantize": quantize}, **settings)
-    loaded = adapter and Adapter.load(str(adapter))
-    return engines.load(engine, EngineSetup(Model.open(config.model), lambda _: loaded, config))
+    make = adapter if callable(adapter) else lambda _: adapter and Adapter.load(str(adapter))
+    return engines.load(engine, EngineSetup(Model.open(config.model), make, config))
 
 
 def examples(folder, rows):

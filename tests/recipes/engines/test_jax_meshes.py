@@ -1,0 +1,109 @@
+"""Recurrent layers, experts and shared keys on JAX's meshes, and lowered for a TPU."""
+
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests import programs, tiny
+from tests.recipes.engines import harness
+
+PROGRAM = """
+import os, sys
+os.environ["XLA_FLAGS"] += " --xla_force_host_platform_device_count=4"
+from tests.recipes.engines.test_jax_meshes import compare
+compare(*sys.argv[1:])
+"""
+
+
+def adapter_for(targets):
+    """With a B that is not zero, so that A has a gradient."""
+    from remotetune.recipes.config.sections import LoraConfig
+    from remotetune.recipes.models.lora import Adapter
+
+    adapter, rng = Adapter.new(LoraConfig(rank=4), targets, 0), np.random.default_rng(0)
+    tensors = adapter.tensors().items()
+    return adapter.with_values({k: np.float32(rng.normal(0, 0.05, x.shape)) for k, x in tensors})
+
+
+def compare(folder, quantize, rank, meshes):
+    from remotetune.recipes.data.packing import pack
+    from remotetune.recipes.engines import base
+    from remotetune.recipes.tasks.base import weighted_nll
+
+    examples = harness.examples(folder, tiny.ORDERS[:8])
+    loss = base.Loss(weighted_nll, np.full((8, 1), 1 / 300, np.float32))
+
+    def run(mesh):
+        settings = {"quantize": quantize, "mesh": mesh, "lora": {"rank": int(rank)}}
+        engine = harness.load("jax", folder, adapter_for if int(rank) else None, **settings)
+        ranks = engine.mesh.dp * engine.mesh.fsdp
+        shares = (pack(examples, "tree", 2048, share=slice(x, None, ranks)) for x in range(ranks))
+        engine.forward_backward([[batch for [batch] in shares]], loss)()
+        answers = engine.generate([[5, 6, 7], [8] * 9, [9]], base.Sampling(3, [10**6]))
+        held = engine.device_weight_bytes() / engine.weight_bytes()
+        return harness.gradients(engine), answers, held
+
+    expected, answers, _ = run({"dp": 1, "fsdp": 1, "tp": 1})
+    for mesh in json.loads(meshes):
+        found, others, held = run(mesh)
+        for name, gradient in expected.items():
+            np.testing.assert_allclose(found[name], gradient, atol=1e-5, rtol=0, err_msg=name)
+        assert others == answers
+        assert held < 0.1 + 1 / (mesh["fsdp"] * mesh["tp"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "quantize", "rank"),
+    [
+        ("qwen3_5_moe_text", "nf4", 4),
+        pytest.param("qwen3_5_moe_text", "none", 0, marks=pytest.mark.thorough),
+        pytest.param("gemma4_text", "nf4", 4, marks=pytest.mark.thorough),
+        pytest.param("gemma4_text-experts", "int8", 4, marks=pytest.mark.thorough),
+        pytest.param("gpt_oss", "none", 0, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_mesh_gives_the_gradients_and_answers_of_one_device(
+    checkpoint, name, quantize, rank, monkeypatch, request
+):
+    monkeypatch.setenv("XLA_FLAGS", programs.QUICK_XLA)
+    monkeypatch.chdir(request.config.rootpath)
+    meshes = [
+        {"dp": 1, "fsdp": 2, "tp": 2},
+        {"dp": 2, "fsdp": 2, "tp": 1},
+        {"dp": 1, "fsdp": 4, "tp": 1},
+    ]
+    meshes = meshes if request.config.option.thorough else meshes[:1]
+    programs.python("-c", PROGRAM, checkpoint(name), quantize, str(rank), json.dumps(meshes))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_5_moe_text",
+        *(pytest.param(x, marks=pytest.mark.thorough) for x in ("gemma4_text", "gpt_oss")),
+    ],
+)
+def test_the_step_lowers_for_a_tpu_with_its_own_grouped_product(checkpoint, name):
+    import functools
+
+    import jax
+
+    from remotetune.recipes.data.packing import pack
+    from remotetune.recipes.engines.jax import attention_kernels
+    from remotetune.recipes.engines.jax.microbatches import feed
+    from remotetune.recipes.tasks.base import weighted_nll
+
+    engine = harness.load("jax", checkpoint(name), adapter_for, quantize="nf4", dtype="bfloat16")
+    splash = functools.partial(attention_kernels._splash, interpret=False)
+    engine._kernel = attention_kernels.Kernel(splash, 128, engine._mesh)
+    [batch] = pack(harness.examples(checkpoint(name), tiny.ORDERS[:8]), "tree", 2048)
+    step = jax.jit(functools.partial(engine._add_gradient, weighted_nll))
+    with mock.patch.object(jax, "default_backend", lambda: "tpu"):
+        inputs = engine._frozen, feed([batch], 512, engine._mesh), np.ones((8, 1)), np.arange(2)
+        traced = step.trace(engine._gradient, engine._weights, *inputs)
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "tpu_custom_call" in text
+    assert ("ragged_dot" in text) == (name != "gemma4_text")
