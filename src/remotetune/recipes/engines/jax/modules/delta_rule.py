@@ -91,7 +91,7 @@ def attend(
     schedule = _schedule(ends, padded(ancestry.roots, "edge") * (state is None), size)
     if state is None:
         state = jnp.zeros((rows, *keys.shape[2:], values.shape[-1]))
-    faded = in_blocks(_faded(padded(fading), ends))
+    faded = checkpoint_name(in_blocks(_faded(padded(fading), ends)), KEPT)
     queries, keys, values, rates = (
         in_blocks(padded(x)) for x in (queries, keys, values, rates[..., None])
     )

@@ -1,5 +1,7 @@
 """Qwen3.5's recurrent layer, which takes the place of attention in Tunix's decoder layer."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -74,12 +76,15 @@ class LinearAttention(nnx.Module):
         """Over each node and its nearest ancestors. Every row continues the tail."""
         reach, taps = tail.shape[1], self.conv1d.weight[...][:, 0].T
         inputs = jnp.concatenate([tail, x], axis=1)
-        in_tail = jnp.broadcast_to(jnp.arange(reach) - 1, tail.shape[:2])
+        in_tail = jnp.broadcast_to(jnp.arange(-1, reach - 1).clip(0), tail.shape[:2])
         before = jnp.concatenate([in_tail, parents + reach], axis=1)
         take = jax.vmap(lambda row, places: row.at[places].get(mode="promise_in_bounds"))
-        mixed, places, lasts = x * taps[-1], parents + reach, [x[:, -1]]
-        for tap in taps[-2::-1]:
-            mixed += take(inputs, places) * tap
-            lasts.insert(0, take(inputs, places[:, -1]))
-            places = take(before, places)
-        return jnp.stack(lasts, axis=1)[:, 1:], mixed
+
+        # A loop, since a CPU is slow at gathers that are fused with what follows.
+        def add_tap(carried: Any, tap: jax.Array) -> tuple[Any, jax.Array]:
+            mixed, last = carried
+            return (take(mixed, before) + inputs * tap, take(before, last)), take(inputs, last)
+
+        start = inputs * taps[0], jnp.full(len(x), inputs.shape[1] - 1)
+        (mixed, _), lasts = jax.lax.scan(add_tap, start, taps[1:])
+        return lasts[::-1].swapaxes(0, 1), mixed[:, reach:]
