@@ -2,6 +2,7 @@
 
 import bitsandbytes
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -120,17 +121,19 @@ def test_prompts_of_unequal_lengths_get_the_answers_of_transformers(checkpoint, 
 
 
 @pytest.mark.parametrize(
-    "name", matrix(["gemma4_text-experts"], ["gemma4", "qwen3_5_moe", "gpt_oss"])
+    "name", matrix(["gemma4_text-experts", "qwen3_5_text"], ["gemma4", "qwen3_5_moe", "gpt_oss"])
 )
 def test_nf4_rounds_all_but_the_routers_as_bitsandbytes_does(checkpoint, name):
-    engine = harness.load("jax", checkpoint(name), quantize="nf4")
+    """The adapter's rank is Qwen3.5's number of heads, so some A has the shape of its kernel."""
+    peft_adapter(checkpoint(name))
+    engine = harness.load("jax", checkpoint(name), "peft", quantize="nf4")
     reference, linears = oracles.load(checkpoint(name)), engine.lora_targets.linears
     for key, parameter in reference.named_parameters():
         if key.removesuffix(".weight") in linears.keys() - routers(linears):
             weight = parameter.data.mT if key in linears and name == "gpt_oss" else parameter.data
             packed = bitsandbytes.functional.quantize_4bit(weight.contiguous(), quant_type="nf4")
             weight.copy_(bitsandbytes.functional.dequantize_4bit(*packed))
-    expected = oracles.logits(reference, IDS)
+    expected = oracles.logits(peft.PeftModel.from_pretrained(reference, "peft"), IDS)
     np.testing.assert_allclose(harness.jax_logits(engine, IDS), expected, atol=1e-4, rtol=0)
 
 
@@ -147,9 +150,8 @@ def test_nf4_rounds_all_but_the_routers_as_bitsandbytes_does(checkpoint, name):
 def test_other_settings_stay_close(checkpoint, name, settings, similarity):
     peft_adapter(folder := checkpoint(name))
     examples = harness.examples(folder, ROWS)
-    (loss, gradient), (other_loss, other) = (
-        step(harness.load("jax", folder, "peft", **own), examples, "tree", 2048)
-        for own in ({}, settings)
-    )
+    engines = [harness.load("jax", folder, "peft", **own) for own in ({}, settings)]
+    (loss, gradient), (other_loss, other) = (step(x, examples, "tree", 2048) for x in engines)
+    assert [key for key, values in harness.gradients(engines[1]).items() if not values.any()] == []
     assert other_loss == pytest.approx(loss, rel=2e-2)
     assert torch.cosine_similarity(torch.tensor(gradient), torch.tensor(other), 0) > similarity

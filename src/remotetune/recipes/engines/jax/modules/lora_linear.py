@@ -19,12 +19,21 @@ class LoraLinear(nnx.Linear):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.adapter_scale is None:
-            return super().__call__(x)
+            return self._product(x)
         params = self.kernel_lora_a, self.kernel_lora_b
         a, b = (param[...] for param in params)
         for param in params:
             param.set_value(jax.lax.stop_gradient(param[...]))
-        return _depending_on(super().__call__(x), x, a, b * self.adapter_scale)
+        return _depending_on(self._product(x), x, a, b * self.adapter_scale)
+
+    def _product(self, x: jax.Array) -> jax.Array:
+        if isinstance(self.kernel, nnx.Param):
+            return super().__call__(x)
+        # Flax would pass a copy of a quantized kernel. Qwix then looks for it by its shape, and
+        # silently leaves the adapter out if A or B has that shape too.
+        self.kernel = self.kernel[...]
+        result = self.dot_general(x, self.kernel, (((x.ndim - 1,), (0,)), ((), ())))
+        return result if self.bias is None else result + self.bias[...]
 
 
 @jax.custom_vjp
