@@ -96,7 +96,8 @@ class _Mxfp4:
         exponents = self.scales.read().view(np.uint8).astype(np.uint16)[..., None]
         pairs = _mxfp4_pairs().take(exponents << 8 | self.blocks.read())
         # NumPy transposes its own types several times as fast.
-        return pairs.view(np.uint16).reshape(len(pairs), -1).T.copy().view("bfloat16")
+        bits: Tensor = pairs.view(np.uint16).reshape(len(pairs), -1).T.copy()
+        return bits.view("bfloat16")
 
     def at(self, index: int) -> "_Mxfp4":
         return _Mxfp4(self.blocks.at(index), self.scales.at(index))
@@ -142,7 +143,7 @@ def _mxfp4_pairs() -> Tensor:
     """For each exponent and byte, its two values in bfloat16, which holds them exactly."""
     pairs = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], 1)  # The low half comes first.
     with np.errstate(over="ignore"):
-        values = np.multiply.outer(2.0 ** np.arange(-127, 129), pairs).astype("bfloat16")
+        values: Tensor = np.multiply.outer(2.0 ** np.arange(-127, 129), pairs).astype("bfloat16")
     return values.view(np.uint32).ravel()
 
 
