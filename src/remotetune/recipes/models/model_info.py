@@ -119,9 +119,12 @@ class Model:
     @property
     def is_multimodal(self) -> bool:
         """Whether the checkpoint is of the class that holds a language model beside encoders."""
-        from transformers.models.auto import modeling_auto
+        # Without torch, `from transformers.models.auto import modeling_auto` gives a placeholder.
+        from transformers.models.auto.modeling_auto import (
+            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        )
 
-        known = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        known = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         is_named = known.get(self.type) in (self.config.get("architectures") or ())
         return is_named or "language_model" in self.family.layers_path
 
