@@ -59,7 +59,7 @@ class Architecture:
         # transformers fills in the defaults, but may not know a newer way to give a size.
         given = {key: value for key, value in model.text_settings.items() if value is not None}
         sizes = TextConfig(config.to_dict() | given)
-        options = {key: getattr(config, key, None) for key in support.options}
+        options: dict[str, Any] = {key: getattr(config, key, None) for key in support.options}
         usual = "sliding_attention" if options.get("sliding_window") else "full_attention"
         kinds = options.get("layer_types") or [usual] * sizes.layers
         shapes = list(_layer_shapes(model.family, support, sizes, kinds))

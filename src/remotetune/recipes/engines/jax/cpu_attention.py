@@ -4,7 +4,7 @@ Its gradient is written out, since JAX cannot differentiate a loop of unknown le
 multiplies so that no tile of scores is transposed, which XLA does slowly on a CPU.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ TILE = 64
 _MASKED = -1e30
 
 # For each head, the score of one more key, whose value is zero.
-Sinks = jax.Array | None
+Sinks: TypeAlias = jax.Array | None
 
 
 def attend(

@@ -22,13 +22,13 @@ def scan(
     outputs: list[Any] = []
     members = zip(stacks, steps, inputs, strict=True)
     for _, period in itertools.groupby(members, lambda member: member[0].start):
-        carried, found = _scan_period(*zip(*period, strict=True), carried)
+        carried, found = _scan_period(carried, *zip(*period, strict=True))
         outputs += found
     return carried, outputs
 
 
 def _scan_period(
-    stacks: Sequence[Stack], steps: Sequence[Step], inputs: Sequence[Any], carried: Any
+    carried: Any, stacks: Sequence[Stack], steps: Sequence[Step], inputs: Sequence[Any]
 ) -> tuple[Any, list[Any]]:
     repeats = stacks[0].repeats
     are_runs = [len(stack.numbers) > repeats for stack in stacks]

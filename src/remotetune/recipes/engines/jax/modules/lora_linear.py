@@ -13,6 +13,7 @@ class LoraLinear(nnx.Linear):
     the other way round, so that only what is as narrow as the rank is transposed.
     """
 
+    kernel: Any
     # Its own `lora.Rules`.
     rules: Any
     adapter_scale: float | None = None
