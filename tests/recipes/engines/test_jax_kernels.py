@@ -37,15 +37,22 @@ def token_by_token(parents, first, *parts):
 @jax.jit
 def both_ways(parents, mask, first, parts, grads):
     ancestry = delta_rule.ancestry_of(mask)
-    ours = jax.vjp(lambda state, x: delta_rule.attend(*x, ancestry, state), first, parts)
-    plain = jax.vjp(lambda state, x: jax.vmap(token_by_token)(parents, state, *x), first, parts)
-    return [jax.tree.leaves((results, pull_back(grads))) for results, pull_back in (ours, plain)]
+    wanted = slice(1 if first is None else 2)
+
+    def results(function):
+        found, pull_back = jax.vjp(lambda *inputs: function(*inputs)[wanted], first, parts)
+        return jax.tree.leaves((found, pull_back(grads[wanted])))
+
+    return (
+        results(lambda state, x: delta_rule.attend(*x, ancestry, state)),
+        results(lambda state, x: jax.vmap(token_by_token)(parents, state, *x)),
+    )
 
 
-@pytest.mark.parametrize("continues", [False, True])
+@pytest.mark.parametrize(("length", "continues"), [(300, False), (600, False), (300, True)])
 @pytest.mark.parametrize("branching", [0, 0.01, 0.05, 0.5])
-def test_the_delta_rule_follows_each_row_of_a_tree(branching, continues):
-    rng, size = np.random.default_rng(0), (2, 400, 2)
+def test_the_delta_rule_follows_each_row_of_a_tree(branching, length, continues):
+    rng, size = np.random.default_rng(0), (2, length, 2)
     forests = [random_forest(rng, size[1], branching) for _ in range(size[0])]
     queries, keys, values, grad_read = rng.normal(0, 0.4, (4, *size, 4))
     first, grad_state = rng.normal(size=(2, 2, 2, 4, 4))
@@ -65,8 +72,8 @@ def test_the_delta_rule_follows_each_row_of_a_tree(branching, continues):
 def test_rows_that_share_nothing_take_time_in_proportion_to_their_length(rows):
     row = np.repeat(np.arange(len(rows)), rows)
     ancestry = delta_rule.ancestry_of((np.tri(len(row), dtype=bool) & (row == row[:, None]))[None])
-    schedule = jax.jit(delta_rule._schedule, static_argnums=2)
-    assert not schedule(ancestry.ends, ancestry.roots, delta_rule.BLOCK).counts.any()
+    schedule = jax.jit(delta_rule._schedule, static_argnums=(2, 3))
+    assert not schedule(ancestry.ends, ancestry.roots, delta_rule.BLOCK, True).counts.any()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "tpu"])

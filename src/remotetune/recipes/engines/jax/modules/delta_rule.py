@@ -18,6 +18,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 BLOCK = 64
+# In a tree no larger, to read every ancestor costs less than to keep states.
+_SMALL = 512
 # The results that a recomputed layer keeps.
 KEPT = "delta rule"
 
@@ -71,7 +73,7 @@ def attend(
     ancestry: Ancestry,
     state: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each node's reading, and the last node's state. Every row continues `state`, if given.
+    """Each node's reading. Given a `state` for every row to continue, also the last node's.
 
     The first three are [rows, length, heads, width]. `rates` scale the updates, and `fading` is
     the logarithm of what a node leaves of the state. Both are [rows, length, heads].
@@ -88,9 +90,10 @@ def attend(
 
     # Spare nodes continue the last one, and change nothing.
     ends = padded(jnp.where(ancestry.ends == length, length + spare, ancestry.ends))
-    schedule = _schedule(ends, padded(ancestry.roots, "edge") * (state is None), size)
-    if state is None:
-        state = jnp.zeros((rows, *keys.shape[2:], values.shape[-1]))
+    has_states = state is not None or length > _SMALL
+    schedule = _schedule(ends, padded(ancestry.roots, "edge") * (state is None), size, has_states)
+    if state is None:  # XLA drops all the work on an empty one.
+        state = jnp.zeros((rows, keys.shape[2], keys.shape[3] * has_states, values.shape[3]))
     faded = checkpoint_name(in_blocks(_faded(padded(fading), ends)), KEPT)
     queries, keys, values, rates = (
         in_blocks(padded(x)) for x in (queries, keys, values, rates[..., None])
@@ -140,7 +143,7 @@ def _faded(fading: jax.Array, ends: jax.Array) -> jax.Array:
     return jax.vmap(lambda x, at: x.at[at].add(-x, mode="drop").cumsum(0))(terms, ends)
 
 
-def _schedule(ends: jax.Array, roots: jax.Array, size: int) -> _Schedule:
+def _schedule(ends: jax.Array, roots: jax.Array, size: int, has_states: bool) -> _Schedule:
     rows, length = ends.shape
     numbers = jnp.arange(length // size)
     ends = ends.reshape(rows, -1, size)
@@ -149,7 +152,7 @@ def _schedule(ends: jax.Array, roots: jax.Array, size: int) -> _Schedule:
     lasts = numbers * size + size - 1
     suits = (jnp.arange(length)[:, None] < ends[:, None, :, -1]) | (roots[..., None] > lasts)
     is_earlier = numbers < numbers[:, None]
-    suits = suits.reshape(rows, -1, size, len(numbers)).all((0, 2)) & is_earlier
+    suits = suits.reshape(rows, -1, size, len(numbers)).all((0, 2)) & is_earlier & has_states
     bases = jnp.where(suits, numbers + 1, 0).max(1)
     reaches = ends.max((0, 2)) > numbers[:, None] * size
     is_read = is_earlier & reaches & (numbers >= bases[:, None])
@@ -174,21 +177,24 @@ def _weights(own: jax.Array, theirs: jax.Array, seen: jax.Array) -> jax.Array:
 def _from_state(seen: jax.Array, own: Any, state: jax.Array, theirs: jax.Array) -> Any:
     probes, faded = own
     weights = _weights(faded, theirs, seen)
-    return jnp.tile(weights, (2, 1)) * (probes @ state), weights[..., -1:, :] * state
+    read = jnp.tile(weights, (2, 1)) * (probes[..., : state.shape[-2]] @ state)
+    return read, weights[..., -1:, :] * state
 
 
-def _from_nodes(seen: jax.Array, own: Any, keys: jax.Array, updates: jax.Array, theirs: Any) -> Any:
+def _from_nodes(
+    width: int, seen: jax.Array, own: Any, keys: jax.Array, updates: jax.Array, theirs: Any
+) -> Any:
     probes, faded = own
     weights = _weights(faded, theirs, seen)
     read = (jnp.tile(weights, (2, 1)) * (probes @ keys.mT)) @ updates
-    return read, (keys.mT * weights[..., -1:, :]) @ updates
+    return read, (keys[..., :width].mT * weights[..., -1:, :]) @ updates
 
 
 def _finish(seen: jax.Array, block: _Block, read: jax.Array, state: jax.Array) -> Any:
     by_keys, by_queries = jnp.split(read, 2, axis=-2)
     updates = block.solver @ (block.values - by_keys)
     weights = _weights(block.faded[..., -1:, :], block.faded, seen[..., -1:, :])
-    return by_queries, updates, state + (block.keys.mT * weights) @ updates
+    return by_queries, updates, state + (block.keys[..., : state.shape[-2]].mT * weights) @ updates
 
 
 def _probes(block: _Block) -> Any:
@@ -217,7 +223,8 @@ def _forward(blocks: _Block, first: jax.Array, schedule: _Schedule) -> Any:
         def visit(turn: jax.Array, sums: Any) -> Any:
             other = schedule.others[number, turn]
             theirs = blocks.keys[other], updates[other], blocks.faded[other]
-            return _sum(sums, _from_nodes(_seen(schedule, number, other), own, *theirs))
+            seen = _seen(schedule, number, other)
+            return _sum(sums, _from_nodes(states.shape[-2], seen, own, *theirs))
 
         base, seen, faded = _base(schedule, number, blocks.faded)
         sums = _from_state(seen, own, states[base], faded)
@@ -228,6 +235,8 @@ def _forward(blocks: _Block, first: jax.Array, schedule: _Schedule) -> Any:
     count = len(blocks.keys)
     start = jnp.broadcast_to(first, (count + 1, *first.shape)), jnp.zeros_like(blocks.values)
     (states, updates), reads = jax.lax.scan(run_block, start, (jnp.arange(count), blocks))
+    if not states.size and jax.default_backend() == "cpu":  # Memory is not short there.
+        states, updates, reads = (checkpoint_name(x, KEPT) for x in (states, updates, reads))
     results = jnp.split(reads, 2, axis=-2)[1], updates, states[-1]
     return results, (blocks, schedule, states, updates, reads)
 
@@ -248,7 +257,9 @@ def _backward(kept: Any, grads: Any) -> Any:
         def visit(turn: jax.Array, sums: Any) -> Any:
             other = schedule.others[number, turn]
             theirs = blocks.keys[other], updates[other], blocks.faded[other]
-            function = functools.partial(_from_nodes, _seen(schedule, number, other))
+            function = functools.partial(
+                _from_nodes, states.shape[-2], _seen(schedule, number, other)
+            )
             grad_own, *grad_theirs = jax.vjp(function, own, *theirs)[1]((grad_read, grad_state))
             added = (_add(x, other, grad) for x, grad in zip(sums[1], grad_theirs, strict=True))
             return _sum(sums[0], grad_own), tuple(added)
