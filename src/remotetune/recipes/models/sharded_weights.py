@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from remotetune.recipes.models.tensors import Tensor, Tensors
 SHARD_BYTES = 2**30
 HEAD = "lm_head.weight"
 
+# At once, as the hub's own client does.
+_DOWNLOADS = 8
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _BY_TOKEN = re.compile(
@@ -51,7 +54,8 @@ class Shards:
         if not (single or repository.file(_INDEX, needed=False)):
             single = repository.file(_SINGLE)
         index = {} if single else repository.json(_INDEX).get("weight_map", {})
-        paths = [repository.file(name) for name in sorted(set(index.values()))] or [single]
+        with ThreadPoolExecutor(_DOWNLOADS) as pool:
+            paths = list(pool.map(repository.file, sorted(set(index.values())))) or [single]
         if None in paths:
             raise _no_safetensors(self._name)
         block = stored_quantization.settings(repository.json("config.json")).get(
@@ -120,9 +124,13 @@ def is_by_token(key: str) -> bool:
     return bool(_BY_TOKEN.search(key)) and "vision" not in key
 
 
-def check_safetensors(repository: Repository) -> None:
+def has_safetensors(repository: Repository) -> bool:
     """Fetches no weights."""
-    if repository.lacks(_SINGLE) and repository.lacks(_INDEX):
+    return not (repository.lacks(_SINGLE) and repository.lacks(_INDEX))
+
+
+def check_safetensors(repository: Repository) -> None:
+    if not has_safetensors(repository):
         raise _no_safetensors(repository.name)
 
 

@@ -212,4 +212,6 @@ class MemoryEstimate:
         if self.device.kind != "cpu":
             return 0
         sharers = self.device.hardware.devices_per_host if self._is_jax else 1
-        return _RUNTIME[self.run.engine] / sharers
+        # An adapter is held as it began, and once more while it is saved.
+        copies = 2 * 4 * self._trained * bool(self.meshes.config.lora.rank)
+        return _RUNTIME[self.run.engine] / sharers + copies

@@ -75,7 +75,13 @@ class TorchEngine:
         # A model that is to be split may not fit on one device.
         first_on = torch.device("cpu") if self.mesh.splits_weights else self._device
         self.network = network = loading.load_model(
-            model, first_on, stored, setup.labels, config.seed, for_fsdp=self.mesh.fsdp > 1
+            model,
+            first_on,
+            stored,
+            setup.labels,
+            config.seed,
+            for_fsdp=self.mesh.fsdp > 1,
+            is_frozen=not setup.trains_every_weight,
         )
         # A model's own defaults, such as a repetition penalty, would set the engines apart.
         network.generation_config = GenerationConfig()

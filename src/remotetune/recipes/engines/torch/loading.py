@@ -10,13 +10,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.labels import head_settings
-from remotetune.recipes.engines.torch import dequantized, expert_weights
+from remotetune.recipes.engines.torch import expert_weights, shard_loader
 from remotetune.recipes.engines.torch.tp_fsdp import local
 from remotetune.recipes.messages.library_logs import without_loading_bars
 from remotetune.recipes.models import stored_quantization
 from remotetune.recipes.models.lora_targets import ROUTER, new_head_tensor
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.quantization import HEAD_MODULES
+from remotetune.recipes.models.sharded_weights import has_safetensors
 
 
 def load_model(
@@ -27,6 +28,7 @@ def load_model(
     seed: int = 0,
     *,
     for_fsdp: bool = False,
+    is_frozen: bool = False,
 ) -> Any:
     """With `labels` it is a classifier, and `seed` draws what the files lack of its head."""
     logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_cast_warning)
@@ -39,8 +41,9 @@ def load_model(
         _check_has_classifier(model)
         loader = transformers.AutoModelForSequenceClassification
         arguments |= head_settings(labels) | {"ignore_mismatched_sizes": True}
-    if stored_quantization.is_dequantized(model.config):
-        loader = dequantized.Loader(loader, model)
+    stacks_experts = is_frozen and device.type == "cpu" and _has_plain_experts(model)
+    if stacks_experts or stored_quantization.is_dequantized(model.config):
+        loader = shard_loader.Loader(loader, model, stacks_experts)
     for_experts = model.settings.quantize if model.quantizes_experts else "none"
     with without_loading_bars(), expert_weights.quantizing(for_experts):
         network, report = model.load_with(loader, "weights", **arguments)
@@ -88,6 +91,12 @@ def without_weights(model: Model) -> Any:
     with torch.device("meta"):
         trusts = model.settings.trust_remote_code
         return loader.from_config(model.load_config(), trust_remote_code=trusts)
+
+
+def _has_plain_experts(model: Model) -> bool:
+    """In files that `Shards` is known to read."""
+    is_known = model.family.linears and not stored_quantization.stays_quantized(model.config)
+    return bool(model.text_config.experts and is_known and has_safetensors(model.repository))
 
 
 def _check_has_classifier(model: Model) -> None:

@@ -1,12 +1,14 @@
-"""Loads a checkpoint that is published in FP8 or MXFP4 as if it were a plain one.
+"""Hands transformers a model's tensors as `Shards` reads them: dequantized, and experts stacked.
 
-transformers can dequantize these too, but cannot then quantize with bitsandbytes.
+transformers can dequantize FP8 and MXFP4 too, but cannot then quantize with bitsandbytes. It stacks
+experts from thousands of small copies, whose gaps stay in a CPU's memory.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.sharded_weights import Shards
@@ -18,6 +20,8 @@ class Loader:
 
     auto_class: Any
     model: Model
+    # transformers saves a model in the layout that it was given.
+    stacks_experts: bool
 
     def from_pretrained(self, name: str, **arguments: Any) -> Any:
         config, shards = self.model.load_config(), Shards(self.model.repository)
@@ -26,16 +30,14 @@ class Loader:
         with torch.device("meta"):
             trusts = self.model.settings.trust_remote_code
             kind = type(self.auto_class.from_config(config, trust_remote_code=trusts))
-        config.update(
-            {
-                key: arguments.pop(key)
-                for key in list(arguments)
-                if hasattr(config, key) and key != "dtype"
-            }
-        )
-        weights = {key: _Unread(shards, key) for key in shards.stored}
+        settings = [key for key in arguments if hasattr(config, key) and key != "dtype"]
+        config.update({key: arguments.pop(key) for key in settings})
+        keys = shards.shapes.keys() - shards.places if self.stacks_experts else shards.stored
+        weights = {key: _Unread(shards, key) for key in keys}
         network, report = kind.from_pretrained(None, config=config, state_dict=weights, **arguments)
         network.name_or_path = network.config.name_or_path = name
+        if generation := self.model.repository.json("generation_config.json"):
+            network.generation_config = GenerationConfig.from_dict(generation)
         return network, report
 
 
