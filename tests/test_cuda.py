@@ -8,7 +8,7 @@ import torch
 
 from remotetune import accelerators, errors, remote, run_tuning
 from remotetune.execution.host.system.hardware import find_chips
-from remotetune.recipes.engines.torch import flex_attention
+from remotetune.recipes.engines.torch import flex_attention, grouped_matmul
 from tests import programs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -43,6 +43,11 @@ def test_a_run_takes_the_named_gpu_and_bfloat16(checkpoint):
 
 def test_flex_attention_compiles_and_agrees_with_plain_attention():
     assert flex_attention._kernel((9, 3, 64), 0.125, torch.float16, torch.device("cuda", 0))
+
+
+def test_the_experts_grouped_product_agrees_with_plain_ones():
+    works = grouped_matmul._works(torch.bfloat16, torch.device("cuda", 0))
+    assert works == (torch.cuda.get_device_capability() >= (8, 0))
 
 
 def test_a_job_fails_if_its_framework_cannot_start_the_gpu():
