@@ -39,6 +39,25 @@ def test_a_head_that_the_config_wrongly_calls_tied_stays_apart(checkpoint):
     np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
 
 
+def test_gemma_4s_heads_are_read_as_newer_transformers_saves_them(checkpoint):
+    path = Path(edited(checkpoint("gemma4_unified_text")), "config.json")
+    config = json.loads(path.read_text())
+    keys = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+    config["per_layer_config"] = {"1": {new: config.pop(old) for new, old in keys.items()}}
+    path.write_text(json.dumps(config))
+    expected = oracles.logits(oracles.load(checkpoint("gemma4_unified_text")), IDS)
+    ours = harness.jax_logits(harness.load("jax", "./edited"), IDS)
+    np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
+
+
+def test_gpt_oss_clamps_its_experts_gates(checkpoint):
+    model = oracles.load(checkpoint("gpt_oss"))
+    model.model.layers[0].mlp.experts.gate_up_proj_bias.data *= 50
+    model.save_pretrained(folder := edited(checkpoint("gpt_oss")))
+    ours = harness.jax_logits(harness.load("jax", folder), IDS)
+    np.testing.assert_allclose(ours, oracles.logits(model, IDS), atol=1e-4, rtol=0)
+
+
 def test_logits_agree_with_transformers_on_the_real_model():
     ids = [oracles.prompt_ids(oracles.tokenizer_of(DEFAULT_MODEL), "Name three rivers of Europe.")]
     ours = harness.jax_logits(harness.load("jax", DEFAULT_MODEL), ids)

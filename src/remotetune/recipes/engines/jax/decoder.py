@@ -14,7 +14,7 @@ from remotetune.recipes.engines.jax import cpu_attention, layer_scan, lora, shar
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.attention_kernels import Kernel
 from remotetune.recipes.engines.jax.layers import layer_form
-from remotetune.recipes.engines.jax.modules import delta_rule, experts
+from remotetune.recipes.engines.jax.modules import delta_rule, experts, lora_linear
 from remotetune.recipes.engines.jax.modules.builder import Builder
 from remotetune.recipes.engines.jax.modules.context import Context
 from remotetune.recipes.engines.jax.modules.layer_inputs import LayerInputs
@@ -22,12 +22,9 @@ from remotetune.recipes.engines.jax.rope import Rope
 from remotetune.recipes.engines.jax.stacks import Stack
 from remotetune.recipes.engines.jax.state_dict_map import Slot, is_narrow
 
-# Keeping only the projections' outputs also keeps dequantized weights out of memory.
-_KEPT = jax.checkpoint_policies.save_from_both_policies(
-    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    jax.checkpoint_policies.save_only_these_names(
-        cpu_attention.KEPT, delta_rule.KEPT, experts.KEPT
-    ),
+# Keeping little more than the linear modules' outputs also keeps dequantized weights out of memory.
+_KEPT = jax.checkpoint_policies.save_only_these_names(
+    lora_linear.KEPT, cpu_attention.KEPT, delta_rule.KEPT, experts.KEPT
 )
 
 

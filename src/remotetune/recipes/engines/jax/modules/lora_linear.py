@@ -4,6 +4,10 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+# The results that a recomputed layer keeps.
+KEPT = "linear"
 
 
 class LoraLinear(nnx.Linear):
@@ -20,12 +24,13 @@ class LoraLinear(nnx.Linear):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.adapter_scale is None:
-            return self._product(x)
+            return checkpoint_name(self._product(x), KEPT)
         params = self.kernel_lora_a, self.kernel_lora_b
         a, b = (param[...] for param in params)
         for param in params:
             param.set_value(jax.lax.stop_gradient(param[...]))
-        return _depending_on(self._product(x), x, a, b * self.adapter_scale)
+        result = checkpoint_name(self._product(x), KEPT)
+        return _depending_on(result, x, a, b * self.adapter_scale)
 
     def _product(self, x: jax.Array) -> jax.Array:
         if isinstance(self.kernel, nnx.Param):
