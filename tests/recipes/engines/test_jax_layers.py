@@ -32,10 +32,21 @@ def matrix(quick, thorough):
     return [*quick, *(pytest.param(name, marks=pytest.mark.thorough) for name in thorough)]
 
 
-UNUSUAL = matrix(
-    ["qwen3_5_moe", "gemma4"],
-    ["qwen3_5_text", "gemma4_text-experts", "gemma4_unified", "qwen3_moe-sparse", "gpt_oss"],
-)
+USUAL = ["qwen3_5_moe", "gemma4"]
+DEEP = ["qwen3_5_moe_text-deep", "gemma4_text-deep"]
+OTHERS = ["qwen3_5_text", "gemma4_text-experts", "gemma4_unified", "qwen3_moe-sparse", "gpt_oss"]
+
+
+@pytest.fixture(autouse=True)
+def _deep_models(monkeypatch):
+    """As in real models, a period repeats, and has several layers of one shape."""
+    for name, usual, periods, more in [
+        ("gemma4_text", "sliding_attention", 4, {"num_kv_shared_layers": 6}),
+        ("qwen3_5_moe_text", "linear_attention", 2, {}),
+    ]:
+        kinds = [usual, usual, "full_attention"] * periods
+        sizes = {"layer_types": kinds, "num_hidden_layers": len(kinds), **more}
+        monkeypatch.setitem(tiny.CONFIGS, f"{name}-deep", tiny.CONFIGS[name] | sizes)
 
 
 def peft_adapter(folder):
@@ -62,7 +73,7 @@ def assert_close(found, expected, atol):
         )
 
 
-@pytest.mark.parametrize("name", UNUSUAL)
+@pytest.mark.parametrize("name", matrix(USUAL, OTHERS))
 def test_a_tree_gives_the_loss_and_gradients_of_peft_row_by_row(checkpoint, name):
     reference = peft_adapter(folder := checkpoint(name))
     expected_loss = backward(reference, folder)
@@ -109,7 +120,7 @@ def test_full_tuning_has_the_gradients_and_adafactor_state_of_transformers(check
     assert_close(engine.optimizer_state(), state, 0)
 
 
-@pytest.mark.parametrize("name", UNUSUAL)
+@pytest.mark.parametrize("name", matrix(DEEP, USUAL + OTHERS))
 def test_prompts_of_unequal_lengths_get_the_answers_of_transformers(checkpoint, name):
     reference = peft_adapter(folder := checkpoint(name))
     prompts = [IDS[0] + IDS[1], IDS[0][:2], IDS[1][:19]]
