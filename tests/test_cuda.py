@@ -47,7 +47,7 @@ def test_flex_attention_compiles_and_agrees_with_plain_attention():
 
 def test_the_experts_grouped_product_agrees_with_plain_ones():
     works = grouped_matmul._works(torch.bfloat16, torch.device("cuda", 0))
-    assert works == (torch.cuda.get_device_capability() >= (8, 0))
+    assert works == (torch.cuda.get_device_capability()[0] in (9, 10))
 
 
 def test_a_job_fails_if_its_framework_cannot_start_the_gpu():

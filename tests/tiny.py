@@ -215,6 +215,41 @@ CONFIGS = {
     "mistral": {**_SIZE, "intermediate_size": 128, "sliding_window": 8},
     "mixtral": {**_SIZE, "intermediate_size": 128, "num_local_experts": 4},
     "olmoe": {**_SIZE, "intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 2},
+    # Its embeddings have eight more rows than its head.
+    "mllama": {
+        "text_config": {
+            **_SIZE,
+            "num_hidden_layers": 3,
+            "cross_attention_layers": [1],
+            "pad_token_id": 3,
+        },
+        "vision_config": {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_global_layers": 1,
+            "attention_heads": 2,
+            "image_size": 16,
+            "patch_size": 8,
+            "vision_output_dim": 32,
+            "intermediate_layers_indices": [0],
+        },
+        "image_token_index": _IMAGE,
+    },
+    # Its router is a linear module that also returns the choices.
+    "llama4_text": {**_SIZE, "head_dim": 16, "intermediate_size_mlp": 96, "num_local_experts": 2},
+    # Some of its linear modules are in a list.
+    "gemma3n_text": {
+        **_SIZE,
+        **_SLIDING,
+        "head_dim": 16,
+        "pad_token_id": 3,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+        "num_kv_shared_layers": 0,
+        "laurel_rank": 8,
+        "activation_sparsity_pattern": [0.0, 0.0],
+    },
     "cohere": {**_SIZE, "logit_scale": 0.5},
     "granite": {**_SIZE, "logits_scaling": 3.0},
     "gpt2": {**_SIZE, "n_positions": 128},

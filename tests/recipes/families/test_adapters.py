@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from remotetune import errors, recipes
 from remotetune.recipes.data.packing import pack
-from remotetune.recipes.engines.torch import grouped_matmul, loading
+from remotetune.recipes.engines.torch import expert_weights, grouped_matmul, loading
 from remotetune.recipes.models import tensors
 from remotetune.recipes.models.lora import WEIGHTS_FILE, Adapter
 from tests import oracles, tiny
@@ -47,6 +47,14 @@ def test_experts_of_a_family_with_no_record_are_tuned_too(tune, checkpoint):
     result = tune("olmoe", engine="torch", lora={"dropout": 0.1}, train=TRAIN)
     assert len(Adapter.load(str(result.adapter)).experts) == 4
     found = eval_loss(oracles.load(checkpoint("olmoe"), result.adapter), result.adapter)
+    assert found == pytest.approx(result.metrics["eval_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["mllama", "llama4_text", "gemma3n_text"])
+def test_unusual_families_with_no_record_train_by_default(tune, checkpoint, name):
+    result = tune(name, engine="torch", train=TRAIN)
+    assert result.metrics["eval_loss"] != result.metrics["eval_loss_before"]
+    found = eval_loss(oracles.load(checkpoint(name), result.adapter), result.adapter)
     assert found == pytest.approx(result.metrics["eval_loss"], abs=1e-4)
 
 
@@ -141,3 +149,37 @@ def test_a_family_with_no_classifier_in_transformers_is_refused_on_torch(tune, m
     monkeypatch.setattr(loading, "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES", {})
     with pytest.raises(errors.ModelError, match=r"(?s)no classifier for gemma4.*engine='jax'"):
         tune("gemma4", task="classify", engine="torch")
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    [
+        # PEFT gives the experts' gate and input twice the rank.
+        ("qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("llama", {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"1.mlp.up_proj": 20}}),
+        ("llama", {"rank_pattern": {"q_proj": 9}, "use_rslora": True}),
+    ],
+)
+def test_an_adapter_with_several_ranks_gives_the_loss_of_peft(checkpoint, name, lora):
+    reference = oracles.train_adapter(checkpoint(name), "peft", tiny.ORDERS[:1], **lora)
+    rows = tiny.write_rows("eval.jsonl", tiny.ORDERS[20:24])
+    scores = recipes.evaluate({"dtype": "float32"}, rows, adapter="peft", engine="torch")
+    assert scores["eval_loss"] == pytest.approx(eval_loss(reference, checkpoint(name)), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5"])
+def test_pefts_all_linear_is_sent_to_a_merge_that_gives_its_loss(checkpoint, name):
+    reference = oracles.train_adapter(checkpoint(name), "peft", tiny.ORDERS[:1])
+    with pytest.raises(errors.ModelError, match="`remotetune merge` takes"):
+        recipes.sample({}, ["Hi"], adapter="peft", engine="torch")
+    merged = recipes.merge({}, "peft", "merged")
+    expected = eval_loss(reference, checkpoint(name))
+    assert eval_loss(oracles.load(merged), merged) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_stack_too_large_for_one_call_is_dequantized_in_parts(checkpoint, monkeypatch):
+    loaded = harness.load("torch", checkpoint("qwen3_moe"), quantize="nf4")
+    stack = expert_weights.Stack.of(loaded.network.model.layers[0].mlp.experts, "down_proj")
+    whole = stack.matrices(torch.float32)
+    monkeypatch.setattr(expert_weights, "_MOST_AT_ONCE", 4 * 64 * 64)
+    assert torch.equal(stack.matrices(torch.float32), whole)

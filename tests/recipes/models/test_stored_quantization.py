@@ -1,6 +1,7 @@
 """A checkpoint that is published quantized passes the plan, or is refused with a remedy."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -96,6 +97,10 @@ def test_what_may_work_is_let_through(check, stored, settings):
     ],
 )
 def test_the_disk_estimate_is_near_the_size_of_the_files(checkpoint, name, quantize, tmp_path):
-    planned = disk_bytes(checked(quantize(checkpoint(name), "base")))
+    run = checked(quantize(checkpoint(name), "base"))
+    shapes = run.adapted(run.config).values()
+    # Three checkpoints at once, each with float32 weights and Adam's two moments.
+    checkpoints = 3 * 12 * 16 * sum(math.prod(x[:-2]) * (x[-2] + x[-1]) for x in shapes)
 
-    assert planned == pytest.approx((tmp_path / "base/model.safetensors").stat().st_size, rel=0.05)
+    files = (tmp_path / "base/model.safetensors").stat().st_size
+    assert disk_bytes(run) - checkpoints == pytest.approx(files, rel=0.05)

@@ -1,5 +1,6 @@
 """A LoRA adapter as NumPy arrays under Hugging Face's module names, stored in PEFT's format."""
 
+import functools
 import hashlib
 import json
 import math
@@ -16,6 +17,7 @@ from remotetune.recipes.config.sections import LoraConfig
 from remotetune.recipes.files.hub import Repository
 from remotetune.recipes.models import peft_experts, tensors
 from remotetune.recipes.models.lora_targets import (
+    ROUTER,
     LoraTargets,
     Shapes,
     experts,
@@ -23,6 +25,7 @@ from remotetune.recipes.models.lora_targets import (
     targeted,
 )
 from remotetune.recipes.models.notes import PEFT_CONFIG, Notes
+from remotetune.recipes.models.peft_experts import Pairs
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
 T = TypeVar("T")
@@ -39,14 +42,12 @@ _DECODER = re.compile(
     r"(^|(?<=^base_model\.model\.))(model\.language_model|language_model\.model|model)\."
     r"(?=layers\.|embed_tokens|norm\.|per_layer_)"
 )
+_TOWERS = re.compile(r"vis(ion|ual)|audio|multi_modal")
 _ROWS = ".token_adapter.trainable_tokens_delta"
 # For a rank or an alpha that the configuration leaves out.
 _PEFTS_DEFAULT = 8
 # PEFT options that change what the two matrices mean.
-_VARIANTS = (
-    *("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "use_qalora"),
-    "alora_invocation_tokens",
-)
+_VARIANTS = ("use_dora", "layer_replication", "use_qalora", "alora_invocation_tokens")
 # Initializations that change the model's own weights, as PEFT does again when it loads the adapter.
 _REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq")
 
@@ -117,19 +118,11 @@ class Adapter:
         unexpected = [key for key in rest if not classifies or "lora_" in key]
         if unexpected or not weights:
             raise _not_plain(name, next(iter(unexpected), "no weights"))
-        rank = config.get("r", _PEFTS_DEFAULT)
-        weights = peft_experts.unpacked(weights, config.get("target_parameters") or (), rank)
-        if others := sorted({a.shape[-2] for a, _ in weights.values()} - {rank}):
-            raise ModelError(
-                f"{CONFIG_FILE} of {name} gives the rank {rank}, and its weights have the rank "
-                f"{others[0]}.\n  Use the two files as they were saved together."
-            )
-        # rsLoRA divides alpha by the root of the rank, where LoRA divides it by the rank.
-        factor = math.sqrt(rank) if config.get("use_rslora") else 1
+        rank, alpha, weights = _at_one_rank(name, config, weights)
         notes = Notes.read(repository)
         return cls(
             rank,
-            config.get("lora_alpha", _PEFTS_DEFAULT) * factor,
+            alpha,
             weights,
             head=rest,
             labels=notes.labels or tuple(_numbered_labels(rest)),
@@ -254,12 +247,51 @@ def _check_plain(name: str, config: Mapping[str, Any]) -> None:
         raise _not_plain(name, ", ".join(variants) or str(config.get("peft_type")))
 
 
+def _at_one_rank(name: str, config: Mapping[str, Any], stored: Pairs) -> tuple[int, float, Pairs]:
+    """The rank, alpha and weights. PEFT may give a module others, as it does an expert's gate.
+
+    A lower rank is filled up with zeros, which get no gradient.
+    """
+
+    def setting(key: str, patterns: str, module: str) -> Any:
+        given = (config.get(patterns) or {}).items()
+        found = (value for pattern, value in given if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        return next(found, config.get(key, _PEFTS_DEFAULT))
+
+    rank_of = functools.partial(setting, "r", "rank_pattern")
+    weights = peft_experts.unpacked(stored, config.get("target_parameters") or (), rank_of)
+    rank = max(map(rank_of, weights))
+    alphas = {}
+    for module, (a, _) in weights.items():
+        if (own := rank_of(module)) != a.shape[-2]:
+            raise ModelError(
+                f"{CONFIG_FILE} of {name} gives the rank {own}, and its weights have the rank "
+                f"{a.shape[-2]}.\n  Use the two files as they were saved together."
+            )
+        # rsLoRA divides alpha by the root of the rank, where LoRA divides it by the rank.
+        factor = math.sqrt(own) if config.get("use_rslora") else 1
+        alphas[module] = setting("lora_alpha", "alpha_pattern", module) * factor * (rank / own)
+    alpha = max(alphas.values())
+    for module, (a, b) in weights.items():
+        if (a.shape[-2], alphas[module]) != (rank, alpha):
+            whole, spare = [(0, 0)] * (a.ndim - 2), (0, rank - a.shape[-2])
+            b = b * (alphas[module] / (alpha or 1))
+            weights[module] = np.pad(a, [*whole, spare, (0, 0)]), np.pad(b, [*whole, (0, 0), spare])
+    return rank, alpha, weights
+
+
 def _check_fits(name: str, ours: tuple[int, ...], theirs: tuple[int, ...] | None) -> None:
     if ours != theirs:
         has = f"has the shape {theirs}" if theirs else "cannot take an adapter"
+        advice = "Use the model that the adapter was trained on."
+        if not theirs and (ROUTER.search(name) or _TOWERS.search(name)):
+            advice += (
+                " If this is it, `remotetune merge` takes adapters of routers and encoders too, "
+                "and its result can be the model."
+            )
         raise ModelError(
             f"The adapter does not fit this model: it has {name} with the shape {ours}, which in "
-            f"the model {has}.\n  Use the model that the adapter was trained on."
+            f"the model {has}.\n  {advice}"
         )
 
 

@@ -38,7 +38,8 @@ class LoraTargets:
         beside_images = any("language_model" in name for name in self.linears)
         # Where there are experts, PEFT takes `gate_proj` for them too, and doubles their rank.
         is_safe = matched == set(modules) and not beside_images and not experts(self.linears)
-        return sorted(short if is_safe else modules)
+        # Of a module in a list, the short name is a number, as a whole layer's is.
+        return sorted(short if is_safe and not any(map(str.isdigit, short)) else modules)
 
     @property
     def head_modules(self) -> list[str]:

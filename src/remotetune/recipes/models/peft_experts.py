@@ -4,7 +4,7 @@ PEFT wraps the module of the experts once for each parameter, so a name says how
 lies and not which parameter it has. It joins all the experts' matrices into one A and one B.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from remotetune.recipes.models.tensors import Tensor
 
@@ -29,14 +29,16 @@ def packed(weights: Mapping[str, tuple[Tensor, Tensor]]) -> Pairs:
     return stored
 
 
-def unpacked(stored: Pairs, targets: Collection[str], rank: int) -> Pairs:
+def unpacked(stored: Pairs, targets: Collection[str], rank_of: Callable[[str], int]) -> Pairs:
     """What is no expert's stays as it is, for the model to take or refuse."""
     weights = {}
     for name, (a, b) in stored.items():
         module = name.replace(_INNER, "")
         known = (f"{module}.{projection}" for projection in PROJECTIONS)
         wrappers = [x for x in known if any(f".{x}".endswith(f".{end}") for end in targets)]
-        if (depth := name.count(_INNER)) < len(wrappers) and len(a) % rank == 0:
+        # A target may be as short as `down_proj`, so only the size shows a stack.
+        depth, is_stack = name.count(_INNER), len(a) != rank_of(module)
+        if is_stack and depth < len(wrappers) and len(a) % (rank := rank_of(wrappers[depth])) == 0:
             name = wrappers[depth]
             a, b = a.reshape(-1, rank, a.shape[1]), b.reshape(len(b), rank, -1).transpose(2, 0, 1)
         weights[name] = (a, b)

@@ -21,7 +21,7 @@ def untrained_tokens(
 ) -> list[int]:
     """Those of `used` that lie on another of `added`, on the mean or on zero, in either table."""
     new = set(targets.new_tokens)
-    if not (asked := sorted(set(used) - new)):
+    if not (asked := [x for x in sorted(set(used) - new) if x < targets.embeddings]):
         return []
     others = [x for x in sorted(set(added) - new - set(asked)) if x < targets.embeddings]
     unusual = [*asked, *_subsample(others)]

@@ -9,7 +9,7 @@ from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.distributed.mesh import OPTIMIZER_BYTES, Meshes, MeshSizes, splits_heads
 from remotetune.recipes.engines.base import head_chunk
 from remotetune.recipes.models.dimensions import Dimensions
-from remotetune.recipes.models.lora_targets import Shapes, targeted
+from remotetune.recipes.models.lora_targets import Shapes
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.planning.workload import Shape
 from remotetune.recipes.tasks import task_class
@@ -68,13 +68,7 @@ class MemoryEstimate:
 
     @cached_property
     def _adapted(self) -> Shapes:
-        lora, linears = self.meshes.config.lora, self._sizes.linears
-        if parent := self.run.parent:
-            return parent.shapes
-        if not lora.rank:
-            return {}
-        names = linears if self._sizes.source == "guessed" else targeted(linears, lora.targets)
-        return {name: linears[name] for name in names}
+        return self.run.adapted(self.meshes.config)
 
     @property
     def _trained(self) -> float:

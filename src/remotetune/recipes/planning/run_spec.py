@@ -19,7 +19,7 @@ from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.models import fingerprints
 from remotetune.recipes.models.dimensions import Dimensions
 from remotetune.recipes.models.lora import Adapter
-from remotetune.recipes.models.lora_targets import LoraTargets, targeted
+from remotetune.recipes.models.lora_targets import LoraTargets, Shapes, targeted
 from remotetune.recipes.models.merge import check_mergeable
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.sharded_weights import check_safetensors
@@ -109,6 +109,14 @@ class RunSpec:
     @property
     def dimensions(self) -> Dimensions:
         return dimensions_of(self.model)
+
+    def adapted(self, config: TuningConfig) -> Shapes:
+        """The modules that get an adapter under these settings."""
+        if self.parent or not config.lora.rank:
+            return self.parent.shapes if self.parent else {}
+        linears, is_guess = self.dimensions.linears, self.dimensions.source == "guessed"
+        names = linears if is_guess else targeted(linears, config.lora.targets)
+        return {name: linears[name] for name in names}
 
     @property
     def held_out_rows(self) -> list[int]:

@@ -16,6 +16,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from remotetune.recipes.models.peft_experts import PROJECTIONS
 
 _BLOCK = 64
+# bitsandbytes counts the values for its GPU kernel in 32 bits.
+_MOST_AT_ONCE = 2**31 - 1
 
 
 def holds_experts(module: Any) -> bool:
@@ -53,11 +55,10 @@ class Stack:
         values, scales = self.values[chosen], self.scales[chosen]
         if values.dtype == torch.int8:
             return values.to(dtype).mul_(scales).mT
-        from bitsandbytes import functional
-
-        shape, scales = torch.Size([scales.numel(), _BLOCK]), scales.flatten()
-        state = functional.QuantState(scales, shape, None, _BLOCK, "nf4", dtype)
-        blocks = functional.dequantize_4bit(values.view(torch.uint8).view(-1, 1), state)
+        count = _MOST_AT_ONCE // (self.shape[1] * self.shape[2])
+        pairs = zip(values.split(count), scales.split(count), strict=True)
+        parts = [_from_nf4(*pair, dtype) for pair in pairs]
+        blocks = torch.cat(parts) if len(parts) > 1 else parts[0]
         return blocks.view(len(values), self.shape[2], self.shape[1]).mT
 
 
@@ -92,6 +93,14 @@ def _nf4(matrices: Tensor) -> tuple[Tensor, Tensor]:
     parts = [functional.quantize_4bit(matrix.contiguous(), **how) for matrix in matrices]
     values = torch.stack([packed.flatten() for packed, _ in parts])
     return values, torch.stack([state.absmax for _, state in parts])
+
+
+def _from_nf4(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes import functional
+
+    shape = torch.Size([scales.numel(), _BLOCK])
+    state = functional.QuantState(scales.flatten(), shape, None, _BLOCK, "nf4", dtype)
+    return functional.dequantize_4bit(values.view(torch.uint8).view(-1, 1), state)
 
 
 def _int8(matrices: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,10 +36,12 @@ def _forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     dtype = compute_dtype(hidden_states)
-    first, second = (_Projection.of(module, name, dtype) for name in ("gate_up_proj", "down_proj"))
+    names = "gate_up_proj", "down_proj"
+    first, second = (_Projection.of(module, name) for name in names)
+    adapters = (x for name in names for x in getattr(module, f"{name}_lora", [None, None]))
     numbers, order = top_k_index.flatten().sort(stable=True)
     routes = _Routes(Groups(numbers, first.stack.shape[0]), order, order.argsort())
-    inputs = hidden_states.to(dtype), top_k_weights.to(dtype), first.a, first.b, second.a, second.b
+    inputs = hidden_states.to(dtype), top_k_weights.to(dtype), *adapters
     with torch.autocast(hidden_states.device.type, enabled=False):
         mixed = _Experts.apply(routes, first, second, module._apply_gate, *inputs)
     return mixed.to(hidden_states.dtype)
@@ -65,37 +67,34 @@ class _Routes:
 class _Projection:
     stack: Stack
     bias: Tensor | None
-    a: Tensor | None
-    b: Tensor | None
     scale: float
 
     @staticmethod
-    def of(module: Any, name: str, dtype: torch.dtype) -> "_Projection":
-        a, b = [x.to(dtype) for x in getattr(module, f"{name}_lora", ())] or [None, None]
+    def of(module: Any, name: str) -> "_Projection":
         bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        return _Projection(Stack.of(module, name), bias, a, b, getattr(module, "lora_scale", 0))
+        return _Projection(Stack.of(module, name), bias, getattr(module, "lora_scale", 0))
 
-    def forward(self, groups: Groups, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, groups: Groups, rows: Tensor, a: Any, b: Any) -> tuple[Tensor, Any]:
         """Without the bias. The second result is the rows as narrow as the rank."""
         if self.stack.scales is not None and len(rows) < self.stack.shape[0]:
             # In sampling, most experts are not worth dequantizing.
             result = (rows[:, None] @ self.stack.matrices(rows.dtype, groups.numbers))[:, 0]
         else:
             result = groups.times(rows, self.stack.matrices(rows.dtype))
-        if self.a is None or self.b is None:
+        if a is None:
             return result, None
-        narrow = groups.times(rows, self.a.mT).mul_(self.scale)
-        return result.add_(groups.times(narrow, self.b.mT)), narrow
+        narrow = groups.times(rows, a.to(rows.dtype).mT).mul_(self.scale)
+        return result.add_(groups.times(narrow, b.to(rows.dtype).mT)), narrow
 
     def backward(
-        self, groups: Groups, grad_output: Tensor, rows: Tensor, narrow: Tensor | None
+        self, groups: Groups, grad_output: Tensor, rows: Tensor, narrow: Any, a: Any, b: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The gradients of the rows, A and B."""
         grad_rows = groups.times(grad_output, self.stack.matrices(rows.dtype).mT)
-        if self.a is None or self.b is None or narrow is None:
+        if a is None:
             return grad_rows, None, None
-        grad_narrow = groups.times(grad_output, self.b).mul_(self.scale)
-        grad_rows += groups.times(grad_narrow, self.a)
+        grad_narrow = groups.times(grad_output, b.to(rows.dtype)).mul_(self.scale)
+        grad_rows += groups.times(grad_narrow, a.to(rows.dtype))
         return grad_rows, groups.outer(grad_narrow, rows), groups.outer(grad_output, narrow)
 
 
@@ -114,29 +113,31 @@ class _Experts(torch.autograd.Function):
         *adapters: Tensor | None,
     ) -> Tensor:
         groups, weights = routes.groups, weights.flatten()[routes.order, None]
-        opened, first_narrow = first.forward(groups, routes.spread(x))
+        opened, first_narrow = first.forward(groups, routes.spread(x), *adapters[:2])
         if first.bias is not None:
             opened += first.bias[groups.numbers]
         # Weighted before the last product, the weights' gradient needs no expert's result.
-        rows, second_narrow = second.forward(groups, gate(opened) * weights)
+        rows, second_narrow = second.forward(groups, gate(opened) * weights, *adapters[2:])
         if second.bias is not None:
             rows += second.bias[groups.numbers] * weights
-        ctx.save_for_backward(x, weights, opened, first_narrow, second_narrow)
+        ctx.save_for_backward(
+            x, weights, opened, first_narrow, *adapters[:2], second_narrow, *adapters[2:]
+        )
         ctx.parts = routes, first, second, gate
         return routes.summed(rows, len(x))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, opened, first_narrow, second_narrow = ctx.saved_tensors
+        x, weights, opened, *narrow = ctx.saved_tensors
         routes, first, second, gate = ctx.parts
         groups, grad_rows = routes.groups, routes.spread(grad_output)
         opened, weights = (kept.detach().requires_grad_() for kept in (opened, weights))
         with torch.enable_grad():
             gated = gate(opened) * weights
-        grad_gated, *of_second = second.backward(groups, grad_rows, gated.detach(), second_narrow)
+        grad_gated, *of_second = second.backward(groups, grad_rows, gated.detach(), *narrow[3:])
         grad_opened, grad_weights = torch.autograd.grad(gated, (opened, weights), grad_gated)
         if second.bias is not None:
             grad_weights += (grad_rows * second.bias[groups.numbers]).sum(1, keepdim=True)
-        grad_rows, *of_first = first.backward(groups, grad_opened, routes.spread(x), first_narrow)
+        grad_rows, *of_first = first.backward(groups, grad_opened, routes.spread(x), *narrow[:3])
         grad_weights = grad_weights[routes.inverse].view(len(x), -1)
         return *[None] * 4, routes.summed(grad_rows, len(x)), grad_weights, *of_first, *of_second

@@ -51,8 +51,11 @@ def _has_kernel(rows: Tensor, *widths: int) -> bool:
 
 @functools.cache
 def _works(dtype: torch.dtype, device: torch.device) -> bool:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type != "cuda":
         return bool(device.type == "cpu")
+    # Otherwise torch loops over every group itself, and waits for the GPU in each product.
+    if dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10):
+        return False
 
     def errors() -> list[float]:
         draw, sizes = torch.Generator().manual_seed(0), [3, 0, 18]

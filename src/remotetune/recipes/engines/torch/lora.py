@@ -33,7 +33,9 @@ def lora_targets(network: Any, labels: tuple[str, ...], new_tokens: Sequence[int
 
     inner = {k: v for k, v in linears(network).items() if f"{k}.weight" not in head}
     initial = {name: as_numpy(parameter) for name, parameter in head.items()}
-    return LoraTargets(inner, labels, initial, len(embeddings.weight), new_tokens, rows)
+    # Llama 3.2 Vision reads a few tokens that it cannot write.
+    size = min(len(network.get_submodule(name).weight) for name in tables)
+    return LoraTargets(inner, labels, initial, size, new_tokens, rows)
 
 
 def attach(network: Any, adapter: Adapter, dropout: float) -> Parameters:
@@ -119,6 +121,8 @@ def linears(network: Any) -> Shapes:
     inside = set(network.get_decoder().modules()) - {network.get_output_embeddings()}
     # A Mamba mixer's fused kernel reads this weight past its adapter, so PEFT refuses it.
     inside -= {getattr(m, "out_proj", None) for m in inside if type(m).__name__.endswith("Mixer")}
+    # Some routers are linear modules that return more than their product.
+    inside -= {module for module in inside if type(module).__name__.endswith("Router")}
     shapes: dict[str, tuple[int, ...]] = {}
     for name, module in network.named_modules():
         if module in inside and isinstance(module, torch.nn.Linear):
