@@ -166,3 +166,14 @@ def test_other_settings_stay_close(checkpoint, name, settings, similarity):
     assert [key for key, values in harness.gradients(engines[1]).items() if not values.any()] == []
     assert other_loss == pytest.approx(loss, rel=2e-2)
     assert torch.cosine_similarity(torch.tensor(gradient), torch.tensor(other), 0) > similarity
+
+
+def test_the_gradient_of_an_experts_bias_counts_every_row_in_bfloat16():
+    """Added up in bfloat16, ones stop at 256."""
+    import jax
+
+    from remotetune.recipes.engines.jax.modules import experts
+
+    bias, chosen = jax.numpy.zeros((2, 1), "bfloat16"), np.arange(4096) % 2
+    gradient = jax.grad(lambda x: experts._by_row(x, chosen).sum())(bias)
+    assert gradient.tolist() == [[2048], [2048]]

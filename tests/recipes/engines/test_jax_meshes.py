@@ -12,8 +12,8 @@ from tests.recipes.engines import harness
 PROGRAM = """
 import os, sys
 os.environ["XLA_FLAGS"] += " --xla_force_host_platform_device_count=4"
-from tests.recipes.engines.test_jax_meshes import compare
-compare(*sys.argv[1:])
+from tests.recipes.engines import test_jax_meshes
+getattr(test_jax_meshes, sys.argv[1])(*sys.argv[2:])
 """
 
 
@@ -76,7 +76,41 @@ def test_a_mesh_gives_the_gradients_and_answers_of_one_device(
         {"dp": 1, "fsdp": 4, "tp": 1},
     ]
     meshes = meshes if request.config.option.thorough else meshes[:1]
-    programs.python("-c", PROGRAM, checkpoint(name), quantize, str(rank), json.dumps(meshes))
+    arguments = checkpoint(name), quantize, str(rank), json.dumps(meshes)
+    programs.python("-c", PROGRAM, "compare", *arguments)
+
+
+def check_temporaries(folder):
+    import jax
+    from flax import nnx
+
+    from remotetune.recipes.data.packing import pack
+    from remotetune.recipes.engines.jax.microbatches import feed
+    from remotetune.recipes.tasks.base import weighted_nll
+
+    engine = harness.load("jax", folder, adapter_for, mesh={"dp": 1, "fsdp": 2, "tp": 1})
+    [batch] = pack(harness.examples(folder, [{"prompt": "a", "completion": "b"}]), "tree", 2048)
+    fed = feed([batch] * 2, engine._chunk, engine._mesh), np.ones((8, 1), np.float32), np.arange(2)
+    state = engine._gradient, engine._weights, engine._frozen
+    step = engine._accumulate.lower(weighted_nll, *state, *fed).compile()
+    assert step.memory_analysis().temp_size_in_bytes < engine.device_weight_bytes()
+
+    graph, weights = nnx.split(engine.decoder)
+    token, cache = np.ones((1, 1), np.int32), engine.decoder.init_cache(1, 16, None)
+    decode = jax.jit(lambda x: nnx.merge(graph, x)(token, token, cache, np.ones((1, 1, 16), bool)))
+    one_layer = engine.device_weight_bytes() / engine.decoder.config.layers
+    assert decode.lower(weights).compile().memory_analysis().temp_size_in_bytes < one_layer
+
+
+@pytest.mark.long
+def test_a_step_copies_no_stack_of_experts_and_a_sampled_token_no_layer(
+    monkeypatch, request, tmp_path
+):
+    many = {"num_hidden_layers": 8, "num_experts": 64, "moe_intermediate_size": 64}
+    monkeypatch.setitem(tiny.CONFIGS, "qwen3_moe-many", tiny.CONFIGS["qwen3_moe"] | many)
+    monkeypatch.setenv("XLA_FLAGS", programs.QUICK_XLA)
+    monkeypatch.chdir(request.config.rootpath)
+    programs.python("-c", PROGRAM, "check_temporaries", tiny.save("qwen3_moe-many", tmp_path / "m"))
 
 
 @pytest.mark.parametrize(

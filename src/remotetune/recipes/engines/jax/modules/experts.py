@@ -65,7 +65,7 @@ class Projection(nnx.Module):
         if layer is None:
             assert not isinstance(kernel, qwix.QArray)
             return grouped_matmul.Matrices(kernel, a, b), None, bias
-        return grouped_matmul.Matrices(None, a, b), grouped_matmul.Frozen(kernel, layer), bias
+        return grouped_matmul.Matrices(None, a, b), grouped_matmul.Frozen(kernel, (layer,)), bias
 
 
 class Experts(nnx.Module):
@@ -94,27 +94,30 @@ class Experts(nnx.Module):
 
     def _on_mesh(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, arrays: Any) -> Any:
         """XLA would sort all ranks' tokens together. Quantized experts travel as they are."""
-        mesh = self.mesh
-        tp = None if self.count % mesh.shape["tp"] else "tp"
-        count = self.count // mesh.shape["tp"] if tp else self.count
+        mesh, count = self.mesh, self.count
+        # Along these axes the experts stay where they are. A sampler's token goes to them.
+        axes: tuple[str, ...] = ()
+        for axis in ("tp", "fsdp") if x.shape[1] == 1 else ("tp",):
+            if count % mesh.shape[axis] == 0:
+                axes, count = (*axes, axis), count // mesh.shape[axis]
 
         def of_device(x: jax.Array, chosen: jax.Array, weights: jax.Array, arrays: Any) -> Any:
-            def as_stack(kernel: Any) -> grouped_matmul.Frozen | None:
-                stack = jax.tree.map(lambda x: x[None], kernel)
-                return None if kernel is None else grouped_matmul.Frozen(stack, 0)
-
-            arrays = [(matrices, as_stack(kernel), bias) for matrices, kernel, bias in arrays]
-            if not tp:
+            if count == self.count:
                 return self._mix(count, x, chosen, weights, arrays)
             # Those of other devices come after this one's own.
-            chosen = (chosen - jax.lax.axis_index(tp) * count) % self.count
-            return jax.lax.psum(self._mix(count, x, chosen, weights, arrays), tp)
+            chosen = (chosen - jax.lax.axis_index(axes) * count) % self.count
+            return jax.lax.psum(self._mix(count, x, chosen, weights, arrays), axes)
 
-        rows = PartitionSpec(sharding.DP_AXES if sharding.splits_rows(mesh, len(x)) else None)
-        specs = rows, rows, rows, PartitionSpec(tp)
-        of_layer = [(matrices, frozen and frozen.at(), bias) for matrices, frozen, bias in arrays]
+        own = PartitionSpec(axes or None)
+        stack = grouped_matmul.Frozen(PartitionSpec(None, *own), PartitionSpec())
+        if "fsdp" not in axes and mesh.shape["fsdp"] > 1:
+            arrays = [(some, frozen and frozen.cut_out(), bias) for some, frozen, bias in arrays]
+            stack = grouped_matmul.Frozen(own, ())
+        is_split = "fsdp" not in axes and sharding.splits_rows(mesh, len(x))
+        rows = PartitionSpec(sharding.DP_AXES if is_split else None)
+        specs = rows, rows, rows, [(own, frozen and stack, own) for _, frozen, _ in arrays]
         run = jax.shard_map(of_device, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
-        return run(x, chosen, weights, of_layer)
+        return run(x, chosen, weights, arrays)
 
     def _mix(
         self, count: int, x: jax.Array, chosen: jax.Array, weights: jax.Array, arrays: Any
@@ -123,17 +126,23 @@ class Experts(nnx.Module):
         (*gate_up, inner_bias), (*down, outer_bias) = arrays
         order = jnp.argsort(chosen.ravel())
         places = jnp.argsort(order).reshape(-1, chosen.shape[-1])
-        experts, sizes = chosen.ravel()[order], jnp.bincount(chosen.ravel(), length=count + 1)[:-1]
+        experts = chosen.ravel()[order]
+        sizes = jnp.bincount(experts, length=self.count).at[count:].set(0)
         shares = weights.ravel()[order, None].astype(x.dtype)
         rows = _spread(x.reshape(-1, x.shape[-1]), order // chosen.shape[-1], places)
         inner = checkpoint_name(grouped_matmul.multiply(rows, sizes, *gate_up), KEPT)
         if inner_bias is not None:
-            inner += inner_bias.at[experts].get(mode="fill", fill_value=0)
+            inner += _by_row(inner_bias, experts)
         # Weighed here, the results need not be kept for the gradient of their weights.
         results = grouped_matmul.multiply(self.activation(inner) * shares, sizes, *down)
         if outer_bias is not None:
-            results += shares * outer_bias.at[experts].get(mode="fill", fill_value=0)
+            results += shares * _by_row(outer_bias, experts)
         return _collect(results, order // chosen.shape[-1], places).reshape(x.shape)
+
+
+def _by_row(bias: jax.Array, experts: jax.Array) -> jax.Array:
+    """Through float32, since its gradient adds up thousands of rows one by one."""
+    return bias.astype(jnp.float32).at[experts].get(mode="fill", fill_value=0).astype(bias.dtype)
 
 
 # Each of these two is the other's gradient, for which JAX would scatter.

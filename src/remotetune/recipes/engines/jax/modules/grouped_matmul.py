@@ -17,10 +17,15 @@ class Frozen(NamedTuple):
     """The experts of a whole stack, which may be quantized. To cut a layer out would copy it."""
 
     kernels: Any
+    # The index of the layer, which is empty once that is cut out.
     layer: Any
 
     def at(self, *index: jax.Array) -> Any:
-        return jax.tree.map(lambda x: x[self.layer, *index], self.kernels)
+        return jax.tree.map(lambda x: x[*self.layer, *index], self.kernels)
+
+    def cut_out(self) -> "Frozen":
+        """Without the barrier, XLA copies the whole stack into the layout of an all-gather."""
+        return Frozen(jax.lax.optimization_barrier(self.at()), ())
 
 
 class Matrices(NamedTuple):
@@ -34,13 +39,18 @@ class Matrices(NamedTuple):
 def multiply(
     rows: jax.Array, sizes: jax.Array, matrices: Matrices, frozen: Frozen | None
 ) -> jax.Array:
-    """`sizes` counts each expert's rows. Those after the last expert's give zeros."""
+    """`sizes` counts each expert's rows, and ends with a 0 for each on another device.
+
+    The rows after those that it counts give zeros.
+    """
     # A sampler has few rows, and the loop does not touch the experts that have none.
     if jax.default_backend() != "tpu" or len(rows) < len(sizes):
         return _in_tiles(rows, sizes, matrices, frozen)
     is_used = (jnp.arange(len(rows)) < sizes.sum())[:, None]
-    dot = functools.partial(jax.lax.ragged_dot, group_sizes=sizes)
-    result = _product(dot, jnp.where(is_used, rows, 0), matrices, frozen and frozen.at())
+    kernel = frozen and frozen.at()
+    own = len(jax.tree.leaves((kernel, matrices))[0])
+    dot = functools.partial(jax.lax.ragged_dot, group_sizes=sizes[:own])
+    result = _product(dot, jnp.where(is_used, rows, 0), matrices, kernel)
     return jnp.where(is_used, result, 0)
 
 
