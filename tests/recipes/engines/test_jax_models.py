@@ -115,6 +115,7 @@ def test_small_gemma_shapes_are_read_from_an_old_style_config(width, mlp, layers
     [
         ({"model_type": "granite"}, "granite"),
         ({"hidden_act": "relu"}, "relu"),
+        ({"is_causal": False}, "not causal"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
             "dynamic",
@@ -125,6 +126,10 @@ def test_small_gemma_shapes_are_read_from_an_old_style_config(width, mlp, layers
 def test_what_it_cannot_run_is_refused_with_a_pointer_to_torch(checkpoint, changes, named):
     with pytest.raises(errors.ModelError, match=rf"(?s){named}.*engine='torch'"):
         recipes.sample(edited(checkpoint("llama"), **changes), ["a"], engine="jax")
+
+
+def test_torch_does_not_pack_rows_whose_attention_is_not_causal(checkpoint):
+    assert not harness.load("torch", edited(checkpoint("llama"), is_causal=False)).can_pack(512, 99)
 
 
 @pytest.mark.parametrize("width", [32, "wide"])

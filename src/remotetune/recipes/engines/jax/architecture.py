@@ -155,6 +155,8 @@ def check_supported(model: Model) -> JaxSupport:
     for feature in ("attn_logit_softcapping", "use_bidirectional_attention"):
         if given.get(feature) and given[feature] != "vision":  # That leaves text as it is.
             raise _refusal(model, feature)
+    if given.get("is_causal") is False:
+        raise _refusal(model, "attention that is not causal")
     ropes = given.get("rope_parameters") or given.get("rope_scaling") or {}
     for one in [value for value in ropes.values() if isinstance(value, dict)] or [ropes]:
         _check_rope(model, support, one)
