@@ -8,6 +8,7 @@ from remotetune.recipes.distributed import mesh
 from remotetune.recipes.distributed.hardware import Hardware
 from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.models.model_info import Model
+from tests.recipes.families import published
 from tests.tiny import LLAMA_8B
 
 GIB = 2**30
@@ -66,6 +67,12 @@ def test_any_number_of_devices_is_used_whole(engine):
 def test_the_planned_bytes_are_the_models(engine):
     planned = meshes(engine, LLAMA_8B, 1, 1).held_bytes(mesh.MeshSizes(), "bfloat16")
     assert planned == 2 * 8_030_261_248
+
+
+def test_heads_are_split_only_if_those_of_every_layer_divide():
+    """Its sliding layers have 8 heads of keys, and its global ones 2."""
+    model = meshes("jax", published.CONFIGS["gemma-4-26B-A4B"], 1, 8).model
+    assert [mesh.splits_heads(model, tp) for tp in (2, 4, 8)] == [True, False, False]
 
 
 def test_int8_that_does_not_fit_goes_into_stages():

@@ -186,8 +186,10 @@ class Meshes:
 
 def splits_heads(model: Model, tp: int) -> bool:
     """Otherwise attention is whole on each of the `tp` devices, which split only the MLP."""
+    config, support = model.text_config, model.family.jax
+    layers = (support.layer_config(config, n) if support else config for n in range(config.layers))
     keys = ("num_attention_heads", "num_key_value_heads")
-    return all((model.size(key) or tp) % tp == 0 for key in keys)
+    return all((layer.size(key) or tp) % tp == 0 for layer in layers for key in keys)
 
 
 def _brief(sizes: MeshSizes) -> str:

@@ -16,6 +16,7 @@ from remotetune.recipes.tasks import task_class
 
 # Measured on Linux. A CPU's memory also holds the libraries, and JAX's compiler.
 _RUNTIME = {"torch": 600 * 2**20, "jax": 1150 * 2**20}
+_TO_COMPILE_RECURRENCE = 650 * 2**20
 # Also measured. malloc seldom finds a use for the gaps between the tensors that torch keeps.
 _GAPS_ON_CPU = 0.75
 # Counted: the float32 tensors of the delta rule, in units of its result in the mean layer.
@@ -94,7 +95,15 @@ class MemoryEstimate:
             copies += 2 * layer / self.mesh.tp + table
         if not config.lora.rank and self._bytes < 4:
             copies += sum(self.meshes.held_parameters(self.mesh))
-        return copies * self._bytes
+        return copies * self._bytes + self._widened
+
+    @property
+    def _widened(self) -> float:
+        """On a CPU, XLA copies all layers' nf4 to whole bytes and their bfloat16 to float32."""
+        if not self._is_jax or self.device.kind != "cpu":
+            return 0
+        each = {"nf4": 1, "none": 4 * (self._bytes < 4)}.get(self.meshes.config.model.quantize, 0)
+        return each * self.meshes.held_parameters(self.mesh)[0]
 
     @property
     def _heads(self) -> float:
@@ -114,7 +123,7 @@ class MemoryEstimate:
         sizes, (rows, length, _) = self._sizes, self._microbatch
         layer = self._torch_norms + self._torch_attention + self._torch_mlp
         kept = sizes.layers * layer
-        gaps = _GAPS_ON_CPU * kept * (self.device.kind == "cpu")
+        gaps = _GAPS_ON_CPU * (kept + self._passing) * (self.device.kind == "cpu")
         if self.meshes.config.train.gradient_checkpointing:
             kept = sizes.layers * sizes.width * self._bytes + layer
         mask = length * (2 + self._bytes)
@@ -208,4 +217,5 @@ class MemoryEstimate:
         sharers = self.device.hardware.devices_per_host if self._is_jax else 1
         # An adapter is held as it began, and once more while it is saved.
         copies = 2 * 4 * self._trained * bool(self.meshes.config.lora.rank)
-        return _RUNTIME[self.run.engine] / sharers + copies
+        is_hybrid = self._is_jax and bool(self._sizes.inputs_of("linear_attn.out_proj"))
+        return (_RUNTIME[self.run.engine] + _TO_COMPILE_RECURRENCE * is_hybrid) / sharers + copies
