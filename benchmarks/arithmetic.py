@@ -51,7 +51,7 @@ def best_rate(engine: str) -> tuple[str, float]:
     if torch.cuda.is_available():
         x = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
         return torch.cuda.get_device_name(), _rate(lambda: (x @ x)[0, 0].item(), len(x))
-    from remotetune.recipes.engines.torch.matmul import times
+    from remotetune.recipes.engines.torch.modules.matmul import times
 
     x = torch.randn(2048, 2048)
     return "cpu", max(_rate(lambda: x @ x, len(x)), _rate(lambda: times(x, x), len(x)))

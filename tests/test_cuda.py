@@ -8,7 +8,7 @@ import torch
 
 from remotetune import accelerators, errors, remote, run_tuning
 from remotetune.execution.host.system.hardware import find_chips
-from remotetune.recipes.engines.torch import flex_attention, grouped_matmul
+from remotetune.recipes.engines.torch.modules import flex_attention, grouped_matmul
 from tests import programs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

@@ -11,8 +11,8 @@ from remotetune import TuningConfig, remote
 from remotetune.recipes.data import block_mask
 from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example, Tokens
-from remotetune.recipes.engines.torch import attention
-from remotetune.recipes.engines.torch import flex_attention as flex
+from remotetune.recipes.engines.torch.modules import attention
+from remotetune.recipes.engines.torch.modules import flex_attention as flex
 from remotetune.recipes.models.model_info import Model
 from tests import oracles, tiny
 from tests.recipes.engines import harness

@@ -8,7 +8,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from remotetune.recipes.data.packing import pack
-from remotetune.recipes.engines.torch import fused, matmul
+from remotetune.recipes.engines.torch.modules import fused, matmul
 from tests import oracles, tiny
 from tests.recipes.engines import harness
 from tests.recipes.engines.test_gradients import flat, step

@@ -12,7 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from remotetune import errors, recipes
 from remotetune.recipes.data.packing import pack
-from remotetune.recipes.engines.torch import expert_weights, grouped_matmul, loading
+from remotetune.recipes.engines.torch import loading
+from remotetune.recipes.engines.torch.modules import expert_weights, grouped_matmul
 from remotetune.recipes.models import tensors
 from remotetune.recipes.models.lora import WEIGHTS_FILE, Adapter
 from tests import oracles, tiny

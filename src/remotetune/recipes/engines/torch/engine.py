@@ -17,19 +17,17 @@ from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs
 from remotetune.recipes.engines.dimensions import dimensions_of
-from remotetune.recipes.engines.torch import (
-    attention,
-    devices,
-    experts,
-    fused,
-    linear_attention,
-    loading,
-    lora,
-    token_rows,
-)
+from remotetune.recipes.engines.torch import devices, loading, lora
 from remotetune.recipes.engines.torch.classifier import ClassHead
 from remotetune.recipes.engines.torch.device_mesh import RankMesh
 from remotetune.recipes.engines.torch.logprobs import TokenHead
+from remotetune.recipes.engines.torch.modules import (
+    attention,
+    experts,
+    fused,
+    linear_attention,
+    token_rows,
+)
 from remotetune.recipes.engines.torch.parallel_model import ParallelModel
 from remotetune.recipes.engines.torch.probe import head_matches, packing_matches
 from remotetune.recipes.engines.torch.process_group import broadcast_logits

@@ -10,7 +10,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.labels import head_settings
-from remotetune.recipes.engines.torch import expert_weights, shard_loader
+from remotetune.recipes.engines.torch import shard_loader
+from remotetune.recipes.engines.torch.modules import expert_weights
 from remotetune.recipes.engines.torch.tp_fsdp import local
 from remotetune.recipes.messages.library_logs import without_loading_bars
 from remotetune.recipes.models import stored_quantization

@@ -6,9 +6,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from remotetune.recipes.data.packing import Microbatch
-from remotetune.recipes.engines.torch import attention, linear_attention
 from remotetune.recipes.engines.torch.devices import send
-from remotetune.recipes.engines.torch.token_rows import input_table
+from remotetune.recipes.engines.torch.modules import attention, linear_attention
+from remotetune.recipes.engines.torch.modules.token_rows import input_table
 
 
 class TokenHead:

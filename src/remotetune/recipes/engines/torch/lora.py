@@ -10,9 +10,9 @@ from peft.utils.constants import DUMMY_TARGET_MODULES
 from transformers.pytorch_utils import Conv1D
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.engines.torch import expert_weights, experts
 from remotetune.recipes.engines.torch.devices import as_numpy
 from remotetune.recipes.engines.torch.loading import head_parameters
+from remotetune.recipes.engines.torch.modules import expert_weights, experts
 from remotetune.recipes.models.lora import Adapter, head_key, matrix_key, rows_key
 from remotetune.recipes.models.lora_targets import LoraTargets, Shapes
 from remotetune.recipes.models.peft_experts import PROJECTIONS

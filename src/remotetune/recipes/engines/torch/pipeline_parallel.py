@@ -13,7 +13,7 @@ from torch import distributed
 
 from remotetune.recipes.data.packing import Microbatch
 from remotetune.recipes.engines.torch.device_mesh import RankMesh
-from remotetune.recipes.engines.torch.token_rows import input_table
+from remotetune.recipes.engines.torch.modules.token_rows import input_table
 
 
 class _HandOver(BaseException):

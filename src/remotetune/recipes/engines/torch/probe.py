@@ -13,9 +13,9 @@ import torch
 
 from remotetune.recipes.data.packing import pack
 from remotetune.recipes.data.tokens import Example
-from remotetune.recipes.engines.torch.expert_weights import holds_experts
 from remotetune.recipes.engines.torch.logprobs import TokenHead
-from remotetune.recipes.engines.torch.token_rows import input_table
+from remotetune.recipes.engines.torch.modules.expert_weights import holds_experts
+from remotetune.recipes.engines.torch.modules.token_rows import input_table
 from remotetune.recipes.messages.oom import is_out_of_memory
 
 _PREFIX = 3

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from remotetune.recipes.engines.torch.matmul import compute_dtype, times
+from remotetune.recipes.engines.torch.modules.matmul import compute_dtype, times
 from remotetune.recipes.models.families import known_families
 
 # Below this, what a norm gives in 16 bits may have lost too much to find its input from.

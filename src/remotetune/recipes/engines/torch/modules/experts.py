@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from remotetune.recipes.engines.torch.expert_weights import Stack, holds_experts
-from remotetune.recipes.engines.torch.grouped_matmul import Groups
-from remotetune.recipes.engines.torch.matmul import compute_dtype
+from remotetune.recipes.engines.torch.modules.expert_weights import Stack, holds_experts
+from remotetune.recipes.engines.torch.modules.grouped_matmul import Groups
+from remotetune.recipes.engines.torch.modules.matmul import compute_dtype
 
 
 def add_adapter(module: Any, name: str, scale: float) -> list[Tensor]:

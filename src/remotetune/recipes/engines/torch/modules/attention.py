@@ -16,8 +16,8 @@ from transformers.masking_utils import sdpa_mask
 
 from remotetune.recipes.data import block_mask
 from remotetune.recipes.data.packing import Microbatch
-from remotetune.recipes.engines.torch import flex_attention
 from remotetune.recipes.engines.torch.devices import send
+from remotetune.recipes.engines.torch.modules import flex_attention
 
 # Takes queries, keys and values as [1, heads, length, width], and the scale. Its result has the
 # length before the heads, and is None if it cannot take these.
