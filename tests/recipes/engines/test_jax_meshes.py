@@ -32,7 +32,8 @@ def compare(folder, quantize, rank, meshes):
     from remotetune.recipes.engines import base
     from remotetune.recipes.tasks.base import weighted_nll
 
-    examples = harness.examples(folder, tiny.ORDERS[:8])
+    # In the first eight, gpt-oss's router has a tie within 7e-7, which rounding decides.
+    examples = harness.examples(folder, tiny.ORDERS[8:16])
     loss = base.Loss(weighted_nll, np.full((8, 1), 1 / 300, np.float32))
 
     def run(mesh):

@@ -65,7 +65,9 @@ def test_a_tree_gives_the_loss_and_gradients_of_each_row_alone(checkpoint, engin
     assert loaded.can_pack(512, 200)
     tree = step(loaded, examples, "tree")
     assert_matches(tree, step(loaded, examples, "none"))
-    # Linear attention normalizes results near zero, which magnifies each library's own rounding.
+    # In float32, PEFT's own rounding takes most of the tolerance. Only eager experts take float64.
+    reference.double().set_experts_implementation("eager")
+    # Linear attention stays in float32, and magnifies rounding by normalizing results near zero.
     assert_matches(tree, by_peft(reference, folder), rtol=1e-4 * name.startswith("qwen3_5"))
 
 
