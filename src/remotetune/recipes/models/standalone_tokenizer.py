@@ -40,7 +40,7 @@ def _own_vocabulary(model: Model) -> Repository:
 
 class _StandaloneModel(Model):
     @cached_property
-    def _text_config(self) -> Any:
+    def _loaded_config(self) -> Any:
         return SimpleNamespace(
             vocab_size=self.size("vocab_size") or len(self.tokenizer),
             max_position_embeddings=self.size("max_position_embeddings", "n_positions"),
