@@ -55,5 +55,9 @@ def test_bitsandbytes_trains_as_it_is(tune, checkpoint, quantize):
     folder = quantized.bitsandbytes(checkpoint("qwen3_5"), "published")
     result = tune(engine="torch", model={"name": folder, "quantize": quantize}, train=TRAIN)
     assert result.metrics["eval_loss_before"] - result.metrics["eval_loss"] > 0.05
-    expected = eval_loss(oracles.load(folder), result)
+    model = oracles.load(folder)
+    # Where a CPU has it, this path of bitsandbytes fails on a module with few outputs.
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
+    expected = eval_loss(model, result)
     assert result.metrics["eval_loss"] == pytest.approx(expected, abs=1e-4)
