@@ -142,7 +142,7 @@ def test_rows_that_only_the_host_has_are_checked_there(checkpoint):
     [
         ({"lora": {"targets": "q_prj"}}, {}, errors.ConfigError, "Did you mean 'q_proj'"),
         ({"engine": "jax"}, {"hidden_act": "relu"}, errors.ModelError, "activation 'relu'"),
-        ({"engine": "jax"}, {"rope_scaling": {"type": "yarn"}}, errors.ModelError, "rope"),
+        ({"engine": "jax"}, {"rope_scaling": {"type": "dynamic"}}, errors.ModelError, "rope"),
         ({"output": "large/config.json/run"}, {}, errors.OutputError, "not a writable folder"),
         ({"push_to_hub": "me/tuned"}, {}, errors.ConfigError, "HF_TOKEN"),
     ],

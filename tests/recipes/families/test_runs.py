@@ -11,6 +11,8 @@ from tests import oracles, tiny
 from tests.recipes.curves import assert_same_curve
 from tests.recipes.families import matrix
 
+pytestmark = pytest.mark.long
+
 TRAIN = {"steps": 10, "batch_size": 4, "learning_rate": 2e-3}
 SHORT = {"steps": 3, "batch_size": 2, "learning_rate": 3e-3, "save_every": 2}
 PROMPTS = ["Two red mugs for Oslo, please.", "Hi"]
