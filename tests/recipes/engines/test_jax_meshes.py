@@ -93,7 +93,7 @@ def check_temporaries(folder):
     [batch] = pack(harness.examples(folder, [{"prompt": "a", "completion": "b"}]), "tree", 2048)
     fed = feed([batch] * 2, engine._chunk, engine._mesh), np.ones((8, 1), np.float32), np.arange(2)
     state = engine._gradient, engine._weights, engine._frozen
-    step = engine._accumulate.lower(weighted_nll, *state, *fed).compile()
+    step = engine._accumulate.lower(weighted_nll, False, *state, *fed).compile()
     assert step.memory_analysis().temp_size_in_bytes < engine.device_weight_bytes()
 
     graph, weights = nnx.split(engine.decoder)
@@ -135,7 +135,7 @@ def test_the_step_lowers_for_a_tpu_with_its_own_grouped_product(checkpoint, name
     splash = functools.partial(attention_kernels._splash, interpret=False)
     engine._kernel = attention_kernels.Kernel(splash, 128, engine._mesh)
     [batch] = pack(harness.examples(checkpoint(name), tiny.ORDERS[:8]), "tree", 2048)
-    step = jax.jit(functools.partial(engine._add_gradient, weighted_nll))
+    step = jax.jit(functools.partial(engine._add_gradient, weighted_nll, False))
     with mock.patch.object(jax, "default_backend", lambda: "tpu"):
         inputs = engine._frozen, feed([batch], 512, engine._mesh), np.ones((8, 1)), np.arange(2)
         traced = step.trace(engine._gradient, engine._weights, *inputs)

@@ -120,6 +120,9 @@ class Engine(Protocol):
     def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[list[int]]:
         """The tokens after each prompt. What follows an end token means nothing."""
 
+    def set_checkpointing(self, is_on: bool) -> None:
+        """Whether later backward passes compute each layer again. At first, as the settings say."""
+
     def seed_dropout(self, seed: int) -> None: ...
 
     def forward_backward(

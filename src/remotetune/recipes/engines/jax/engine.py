@@ -65,6 +65,7 @@ class JaxEngine:
 
         self._optimizer = Optimizer(self._slots, config.train)
         self._opt_state = self._optimizer.init(self._weights)
+        self.set_checkpointing(bool(config.train.gradient_checkpointing))
         self.seed_dropout(config.seed)
         self.discard_gradient()
         options = {"xla_gpu_deterministic_ops": True} if config.train.deterministic else None
@@ -75,8 +76,8 @@ class JaxEngine:
         self._classify = jit(self._class_logprobs, out_shardings=by_rank)
         self._accumulate = jit(
             self._add_gradient,
-            static_argnums=0,
-            donate_argnums=1,
+            static_argnums=(0, 1),
+            donate_argnums=2,
             out_shardings=(placed[0], by_rank),
         )
         self._update = jit(
@@ -96,6 +97,9 @@ class JaxEngine:
         with jax.default_matmul_precision(self._precision):
             return self._sampler.generate(self._tree.unflatten(self._weights), prompts, sampling)
 
+    def set_checkpointing(self, is_on: bool) -> None:
+        self._is_checkpointing = is_on
+
     def seed_dropout(self, seed: int) -> None:
         self._seed, self._passes = seed, 0
 
@@ -109,6 +113,7 @@ class JaxEngine:
             with jax.default_matmul_precision(self._precision):
                 self._gradient, logps = self._accumulate(
                     loss.formula,
+                    self._is_checkpointing,
                     self._gradient,
                     self._weights,
                     self._frozen,
@@ -211,6 +216,7 @@ class JaxEngine:
     def _add_gradient(
         self,
         formula: Callable[[Any, Any, Any], Any],
+        checkpointing: bool,
         total: Arrays,
         trained: Arrays,
         frozen: nnx.State,
@@ -219,7 +225,6 @@ class JaxEngine:
         draw: jax.Array,
     ) -> tuple[Arrays, jax.Array]:
         setup, config = self._setup, self._setup.config
-        checkpointing = config.train.gradient_checkpointing
         has_dropout = self.initial and config.lora.dropout
         key = jax.random.fold_in(jax.random.key(draw[0]), draw[1]) if has_dropout else None
         trains_head = setup.trains_every_weight or setup.labels or self.decoder.rules.tokens

@@ -17,7 +17,7 @@ from remotetune.recipes.distributed import mesh
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs
 from remotetune.recipes.engines.dimensions import dimensions_of
-from remotetune.recipes.engines.torch import devices, loading, lora
+from remotetune.recipes.engines.torch import checkpointing, devices, loading, lora
 from remotetune.recipes.engines.torch.classifier import ClassHead
 from remotetune.recipes.engines.torch.device_mesh import RankMesh
 from remotetune.recipes.engines.torch.logprobs import TokenHead
@@ -90,8 +90,8 @@ class TorchEngine:
         pairs = self.initial.weights.values() if self.initial else ()
         self._is_blank = bool(self.initial) and not any(b.any() for _, b in pairs)
         trained = self._mark_trained()
-        if config.train.gradient_checkpointing:
-            _enable_checkpointing(network)
+        self._checkpointed = checkpointing.prepare(network)
+        self.set_checkpointing(bool(config.train.gradient_checkpointing))
         attention.install(network)
         linear_attention.install(network)
         experts.install(network)
@@ -109,12 +109,8 @@ class TorchEngine:
         )
         added = self._parallel.trained.parameters.values() if self.initial else ()
         self._device_weight_bytes = self._rank_mesh.largest(loading.weight_bytes(network, added))
-        # The model's own dropout stays off. Only these modules ever enter training mode.
-        self._trained = [
-            module
-            for name, module in network.named_modules()
-            if ".lora_dropout" in name or getattr(module, "gradient_checkpointing", False)
-        ]
+        # The model's own dropout stays off.
+        self._dropouts = [x for name, x in network.named_modules() if ".lora_dropout" in name]
         network.eval()
         self._head = ClassHead(network) if setup.labels else self._token_head()
 
@@ -130,6 +126,14 @@ class TorchEngine:
     def classify(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         assert isinstance(self._head, ClassHead)
         return self._forward(self._head.classes, groups)
+
+    def set_checkpointing(self, is_on: bool) -> None:
+        if is_on and not self._checkpointed:
+            raise ConfigError(
+                f"transformers has no gradient checkpointing for {self._setup.model.type}.\n"
+                "  Set train.gradient_checkpointing=False."
+            )
+        self._is_checkpointing = is_on
 
     def seed_dropout(self, seed: int) -> None:
         # The processes that split a product share its input, and have to drop the same of it.
@@ -280,8 +284,10 @@ class TorchEngine:
     @contextlib.contextmanager
     def _mode(self, *, training: bool) -> Iterator[None]:
         # Not undone on the way out: a checkpointed layer runs again in the backward pass.
-        for module in self._trained:
+        for module in self._dropouts:
             module.training = training
+        for module in self._checkpointed:
+            module.training = training and self._is_checkpointing
         autocast = contextlib.nullcontext()
         if self.dtype != "float32":
             autocast = torch.autocast(self._device.type, getattr(torch, self.dtype))
@@ -299,10 +305,3 @@ class TorchEngine:
         finally:
             if is_ours:
                 torch.use_deterministic_algorithms(False)
-
-
-def _enable_checkpointing(network: Any) -> None:
-    try:
-        network.gradient_checkpointing_enable({"use_reentrant": False})
-    except ValueError as error:
-        raise ConfigError(f"{error}\n  Leave train.gradient_checkpointing off.") from None
