@@ -28,7 +28,7 @@ def adapter_for(targets):
 
 
 def compare(folder, quantize, rank, meshes):
-    from remotetune.recipes.data.packing import pack
+    from remotetune.recipes.data.packing import Packer
     from remotetune.recipes.engines import base
     from remotetune.recipes.tasks.base import weighted_nll
 
@@ -39,9 +39,8 @@ def compare(folder, quantize, rank, meshes):
     def run(mesh):
         settings = {"quantize": quantize, "mesh": mesh, "lora": {"rank": int(rank)}}
         engine = harness.load("jax", folder, adapter_for if int(rank) else None, **settings)
-        ranks = engine.mesh.dp * engine.mesh.fsdp
-        shares = (pack(examples, "tree", 2048, share=slice(x, None, ranks)) for x in range(ranks))
-        engine.forward_backward([[batch for [batch] in shares]], loss)()
+        groups = Packer(examples, "tree", paired=False).groups(2048, engine.mesh.dp_size)
+        engine.forward_backward(list(groups), loss)()
         answers = engine.generate([[5, 6, 7], [8] * 9, [9]], base.Sampling(3, [10**6]))
         held = engine.device_weight_bytes() / engine.weight_bytes()
         return harness.gradients(engine), answers, held

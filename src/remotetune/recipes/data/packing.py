@@ -8,11 +8,14 @@ token is computed once. The tree is laid out depth first, so the tokens that may
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from remotetune.recipes.config.sections import Packing
+from remotetune.recipes.data.dealing import Rows, deal, deal_padded
 from remotetune.recipes.data.tokens import Example, Tokens, shared_length
 
 Indices = npt.NDArray[np.int32]
@@ -46,34 +49,96 @@ class _Sequence:
         return self.tokens.ids[:-1]
 
 
+class Shape(NamedTuple):
+    """Of a microbatch."""
+
+    rows: int
+    length: int
+    labels: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length
+
+
 # Sequences that stay in one microbatch.
-_Group = list[_Sequence]
+_Unit = list[_Sequence]
 # Each sequence, with how many tokens it shares with the one before.
 _Linked = list[tuple[_Sequence, int]]
 
 
-def pack(
-    examples: Sequence[Example],
-    packing: Packing,
-    micro_batch_tokens: int,
-    *,
-    paired: bool = False,
-    share: slice = slice(None),
-) -> Iterator[Microbatch]:
-    """Microbatches for the examples in `share`. A row past `micro_batch_tokens` gets its own.
+class Packer:
+    """With `paired`, an example's sequences stay in one microbatch, for a loss that needs all."""
 
-    With `paired`, an example's sequences stay in one microbatch, since its loss needs them all.
-    """
-    numbers = itertools.count()
-    groups = [[_Sequence(next(numbers), seq) for seq in one.sequences] for one in examples][share]
-    if not paired:
-        groups = [[seq] for group in groups for seq in group]
-    if packing == "none":
-        return _padded(sorted(groups, key=lambda group: -_width(group)), micro_batch_tokens)
-    if packing == "tree":
-        # Dictionary order is the trie's depth-first order.
-        groups.sort(key=lambda group: group[0].inputs.astype(">u4").tobytes())
-    return _packed(groups, micro_batch_tokens, merge=packing == "tree")
+    def __init__(self, examples: Sequence[Example], packing: Packing, *, paired: bool) -> None:
+        numbers = itertools.count()
+        units = [[_Sequence(next(numbers), seq) for seq in one.sequences] for one in examples]
+        if not paired:
+            units = [[seq] for unit in units for seq in unit]
+        if packing == "none":
+            units.sort(key=lambda unit: -_width(unit))
+        if packing == "tree":
+            # Dictionary order is the trie's depth-first order.
+            units.sort(key=lambda unit: unit[0].inputs.astype(">u4").tobytes())
+        self._units, self._packing = units, packing
+        self._known: dict[tuple[int, int], int] = {}
+
+    def groups(self, limit: int, ranks: int) -> Iterator[list[Microbatch | None]]:
+        """A microbatch for each dp rank, or None. A row past `limit` tokens gets its own."""
+        for group in self._dealt(limit, ranks):
+            is_padded = self._packing == "none"
+            batches = (_padded(held) if is_padded else _tree(self._linked(held)) for held in group)
+            yield [*batches, *[None] * (ranks - len(group))]
+
+    def shapes(self, limit: int, ranks: int) -> list[list[Shape]]:
+        """Those of the microbatches in `groups`, which are not built."""
+        return [[self._shape(held) for held in group] for group in self._dealt(limit, ranks)]
+
+    @property
+    def largest_row(self) -> int:
+        """The tokens below which no limit takes the largest microbatch."""
+        return max((self._shape(unit).tokens for unit in self._units), default=0)
+
+    def _dealt(self, limit: int, ranks: int) -> list[list[list[_Sequence]]]:
+        units = self._units
+        if self._packing == "none":
+            groups = deal_padded(list(map(_width, units)), list(map(len, units)), limit, ranks)
+        else:
+            groups = deal(self._rows, limit, ranks)
+        return [[[seq for n in hand for seq in units[n]] for hand in group] for group in groups]
+
+    @cached_property
+    def _rows(self) -> Rows:
+        """A pair counts as sharing no more than its answers do, so no microbatch is underrated."""
+        links = iter(self._linked([seq for unit in self._units for seq in unit]))
+        by_unit = [list(itertools.islice(links, len(unit))) for unit in self._units]
+        sizes = [_size(linked) + linked[0][1] for linked in by_unit]
+        return Rows(sizes, [min(shared for _, shared in linked) for linked in by_unit])
+
+    def _linked(self, held: list[_Sequence]) -> _Linked:
+        pairs = zip([None, *held], held, strict=False)
+        return [(seq, self._shared(before, seq)) for before, seq in pairs]
+
+    def _shared(self, before: _Sequence | None, seq: _Sequence) -> int:
+        if not before or self._packing != "tree":
+            return 0
+        if (key := (before.number, seq.number)) not in self._known:
+            self._known[key] = shared_length(before.inputs, seq.inputs)
+        return self._known[key]
+
+    def _shape(self, held: list[_Sequence]) -> Shape:
+        labels = sum(int(np.count_nonzero(seq.tokens.learned)) for seq in held)
+        if self._packing == "none":
+            return Shape(len(held), _width(held), labels)
+        return Shape(1, _size(self._linked(held)), labels)
+
+
+def pack(
+    examples: Sequence[Example], packing: Packing, micro_batch_tokens: int, *, paired: bool = False
+) -> Iterator[Microbatch]:
+    """The microbatches of a single dp rank."""
+    groups = Packer(examples, packing, paired=paired).groups(micro_batch_tokens, 1)
+    return (batch for [batch] in groups if batch)
 
 
 def rounded(length: int, least: int = 64) -> int:
@@ -87,31 +152,12 @@ def padded_length(length: int, *, on_cpu: bool) -> int:
     return -(-length // 64) * 64 if on_cpu and length <= 512 else rounded(length)
 
 
-def _packed(groups: list[_Group], micro_batch_tokens: int, *, merge: bool) -> Iterator[Microbatch]:
-    def following(last: _Sequence | None, group: _Group) -> tuple[_Linked, int]:
-        """The group after `last`, and how many tokens it adds."""
-        linked = [
-            (seq, shared_length(before.inputs, seq.inputs) if merge and before else 0)
-            for before, seq in zip([last, *group], group, strict=False)
-        ]
-        return linked, sum(len(seq.inputs) - shared for seq, shared in linked)
-
-    held: _Linked = []
-    size = 0
-    for group in groups:
-        linked, added = following(held[-1][0] if held else None, group)
-        if held and size + added > micro_batch_tokens:
-            yield _tree(held, size)
-            held, size = [], 0
-            linked, added = following(None, group)
-        held += linked
-        size += added
-    if held:
-        yield _tree(held, size)
+def _size(held: _Linked) -> int:
+    return sum(len(seq.inputs) - shared for seq, shared in held)
 
 
-def _tree(held: _Linked, size: int) -> Microbatch:
-    tokens, positions, subtree_end = np.zeros((3, 1, size), np.int32)
+def _tree(held: _Linked) -> Microbatch:
+    tokens, positions, subtree_end = np.zeros((3, 1, _size(held)), np.int32)
     paths = []
     path, used = np.zeros(0, np.int32), 0
     for seq, shared in held:
@@ -125,28 +171,20 @@ def _tree(held: _Linked, size: int) -> Microbatch:
     return Microbatch(tokens, positions, subtree_end, *_labels([seq for seq, _ in held], paths))
 
 
-def _width(group: _Group) -> int:
-    return max(len(seq.inputs) for seq in group)
+def _width(held: list[_Sequence]) -> int:
+    return max(len(seq.inputs) for seq in held)
 
 
-def _padded(groups: list[_Group], micro_batch_tokens: int) -> Iterator[Microbatch]:
-    start = 0
-    while start < len(groups):
-        width = _width(groups[start])
-        room = micro_batch_tokens // width
-        lines = itertools.accumulate(map(len, groups[start : start + room]))
-        taken = groups[start : start + max(1, sum(count <= room for count in lines))]
-        start += len(taken)
-        held = [seq for group in taken for seq in group]
-        lengths = np.array([len(seq.inputs) for seq in held], np.int32)
-        tokens = np.zeros((len(held), width), np.int32)
-        for line, seq in enumerate(held):
-            tokens[line, : lengths[line]] = seq.inputs
-        positions = np.tile(np.arange(width, dtype=np.int32), (len(held), 1))
-        # Padding attends to itself alone.
-        subtree_end = np.maximum(lengths[:, None], positions + 1)
-        paths = [line * width + positions[line, :length] for line, length in enumerate(lengths)]
-        yield Microbatch(tokens, positions, subtree_end, *_labels(held, paths), lengths)
+def _padded(held: list[_Sequence]) -> Microbatch:
+    width, lengths = _width(held), np.array([len(seq.inputs) for seq in held], np.int32)
+    tokens = np.zeros((len(held), width), np.int32)
+    for line, seq in enumerate(held):
+        tokens[line, : lengths[line]] = seq.inputs
+    positions = np.tile(np.arange(width, dtype=np.int32), (len(held), 1))
+    # Padding attends to itself alone.
+    subtree_end = np.maximum(lengths[:, None], positions + 1)
+    paths = [line * width + positions[line, :length] for line, length in enumerate(lengths)]
+    return Microbatch(tokens, positions, subtree_end, *_labels(held, paths), lengths)
 
 
 def _labels(sequences: list[_Sequence], paths: list[Indices]) -> tuple[Indices, Indices, Indices]:

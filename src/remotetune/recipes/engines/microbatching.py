@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from remotetune.recipes.config.sections import Packing
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.packing import pack
+from remotetune.recipes.data.packing import Packer
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed.preemption import Stop
 from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup, Vector
@@ -93,13 +93,8 @@ class Microbatcher:
         return self.process_group.all_reduce(totals) if examples else totals
 
     def _groups(self, engine: Engine, examples: Sequence[Example]) -> Iterator[MicrobatchGroup]:
-        dp_size = engine.mesh.dp_size
-        shares = (slice(dp_rank, None, dp_size) for dp_rank in range(dp_size))
-        by_rank = [
-            pack(examples, self.packing, self.micro_batch_tokens, paired=self.paired, share=share)
-            for share in shares
-        ]
-        return itertools.zip_longest(*by_rank)
+        packer = Packer(examples, self.packing, paired=self.paired)
+        return packer.groups(self.micro_batch_tokens, engine.mesh.dp_size)
 
     def _in_chunks(
         self, engine: Engine, every: Iterable[MicrobatchGroup]

@@ -10,13 +10,14 @@ from remotetune import accelerators
 from remotetune.display.text import counted, size
 from remotetune.errors import ConfigError, DoesNotFitError
 from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.data.packing import Shape
 from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.distributed.mesh import Meshes, MeshSizes
 from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.engines.microbatching import microbatch_limit
 from remotetune.recipes.planning.memory_estimate import MemoryEstimate
 from remotetune.recipes.planning.run_spec import RunSpec
-from remotetune.recipes.planning.workload import Packed, Shape, Workload
+from remotetune.recipes.planning.workload import Packed, Workload
 from remotetune.recipes.tasks.base import Task
 
 _MAX_CHANGES = 3

@@ -4,14 +4,13 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from remotetune.recipes.data.packing import padded_length, rounded
+from remotetune.recipes.data.packing import Shape, padded_length, rounded
 from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.distributed.mesh import OPTIMIZER_BYTES, Meshes, MeshSizes, splits_heads
 from remotetune.recipes.engines.base import head_chunk
 from remotetune.recipes.models.dimensions import Dimensions
 from remotetune.recipes.models.lora_targets import Shapes
 from remotetune.recipes.planning.run_spec import RunSpec
-from remotetune.recipes.planning.workload import Shape
 from remotetune.recipes.tasks import task_class
 
 # Measured on Linux. A CPU's memory also holds the libraries, and JAX's compiler.

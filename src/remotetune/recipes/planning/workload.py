@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,18 +11,12 @@ from remotetune.recipes.config.sections import Packing
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data import sampling
 from remotetune.recipes.data.dataset import Numbers
-from remotetune.recipes.data.packing import pack
+from remotetune.recipes.data.packing import Packer, Shape
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.tasks.base import Task
 
 # The rows that are really packed. The others are taken to pack as these do.
 _SAMPLED = 2000
-
-
-class Shape(NamedTuple):
-    rows: int
-    length: int
-    labels: int
 
 
 @dataclass(frozen=True)
@@ -69,14 +62,8 @@ class Workload:
 
         def shapes(whole: list[Example]) -> list[Shape]:
             examples = [one.head(max_length) for one in whole] if max_length else whole
-            shares = (slice(rank, None, dp_size) for rank in range(min(dp_size, len(examples))))
-            return [
-                Shape(len(batch.tokens), batch.tokens.shape[1], len(batch.nodes))
-                for share in shares
-                for batch in pack(
-                    examples, self.packing, micro_batch_tokens, paired=self.task.paired, share=share
-                )
-            ]
+            packer = Packer(examples, self.packing, paired=self.task.paired)
+            return [one for group in packer.shapes(micro_batch_tokens, dp_size) for one in group]
 
         sampled = [shape for step in self._sample for shape in shapes(step)]
         training = self.task.training
