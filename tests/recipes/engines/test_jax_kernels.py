@@ -1,10 +1,11 @@
-"""The delta rule and the experts' products, against the plainest way to compute each."""
+"""The delta rule, sinks and the experts' products, against the plainest way to compute each."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from remotetune.recipes.engines.jax import attention_kernels, gpu_attention
 from remotetune.recipes.engines.jax.modules import delta_rule, grouped_matmul
 from remotetune.recipes.engines.jax.stacks import LayerShape, stacks_of
 
@@ -117,3 +118,28 @@ def test_the_number_of_compiled_layers_does_not_grow_with_depth(kinds, count):
     assert len(stacks) == count
     placed = sorted((number, stack.shape.shares) for stack in stacks for number in stack.numbers)
     assert placed == list(enumerate(kinds))
+
+
+def test_sinks_as_a_key_before_the_row_give_plain_attention(monkeypatch):
+    """XLA's attention stands in for cuDNN's, with the arguments that cuDNN would get."""
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *x, implementation=None, **rest: real(*x, **rest)
+    )
+    rng = np.random.default_rng(0)
+    mask = random_forest(rng, 40, 0.2)[1]
+    *parts, grads = (jnp.array(rng.normal(size=(40, heads, 8))) for heads in (4, 2, 2, 4))
+
+    def plain(parts, sinks):
+        return attention_kernels.plain(*(x[None] for x in (*parts, mask)), sinks, 1.0)[0]
+
+    def results(attend):
+        mixed, pull_back = jax.vjp(attend, parts, jnp.arange(4.0))
+        return jax.tree.leaves((mixed, pull_back(grads)))
+
+    with jax.default_matmul_precision("highest"):
+        pairs = jax.jit(
+            lambda: (results(lambda x, own: gpu_attention.attend(*x, mask, own)), results(plain))
+        )()
+    for found, expected in zip(*pairs, strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5, rtol=0)

@@ -131,8 +131,7 @@ def test_the_step_lowers_for_a_tpu_with_its_own_grouped_product(checkpoint, name
     from remotetune.recipes.tasks.base import weighted_nll
 
     engine = harness.load("jax", checkpoint(name), adapter_for, quantize="nf4", dtype="bfloat16")
-    splash = functools.partial(attention_kernels._splash, interpret=False)
-    engine._kernel = attention_kernels.Kernel(splash, 128, engine._mesh)
+    engine._kernel = attention_kernels.splash_kernel(engine.decoder.config, engine._mesh)
     [batch] = pack(harness.examples(checkpoint(name), tiny.ORDERS[:8]), "tree", 2048)
     step = jax.jit(functools.partial(engine._add_gradient, weighted_nll, False))
     with mock.patch.object(jax, "default_backend", lambda: "tpu"):

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,17 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import Mesh, PartitionSpec
 
 from remotetune.recipes.engines import kernel_check
-from remotetune.recipes.engines.jax import cpu_attention, sharding
+from remotetune.recipes.engines.jax import cpu_attention, gpu_attention, sharding
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.cpu_attention import Sinks
+
+# Booleans of [rows, queries, keys], or what a kernel's `prepare` has made of each row's.
+Mask: TypeAlias = Any
+CompilerOptions: TypeAlias = dict[str, Any] | None
+
+_LANES = 128
+# Each step of splash's grid has a fixed cost, which small blocks do not make up for.
+_SPLASH_BLOCK = 512
 
 
 @dataclass(frozen=True)
@@ -22,22 +31,27 @@ class Kernel:
     attend: Callable[..., jax.Array]
     block: int
     mesh: Mesh
+    # From one row's mask to the form that `attend` reads. A step does this once, for all layers.
+    prepare: Callable[[jax.Array], Mask] = lambda mask: mask
+    # The widths of heads for which it failed its trial.
+    refused: frozenset[int] = frozenset()
 
-    def takes(self, rows: int, length: int) -> bool:
+    def takes(self, rows: int, length: int, head_dim: int) -> bool:
         """A packed microbatch has one row, and a short one has next to no block to skip."""
         is_packed = rows == math.prod(self.mesh.shape[axis] for axis in sharding.DP_AXES)
-        return is_packed and length > 2 * self.block and length % self.block == 0
+        has_blocks = length > 2 * self.block and length % self.block == 0
+        return is_packed and has_blocks and head_dim not in self.refused
 
     def __call__(
         self,
         queries: jax.Array,
         keys: jax.Array,
         values: jax.Array,
-        mask: jax.Array,
+        mask: Mask,
         sinks: Sinks = None,
     ) -> jax.Array:
-        def of_rank(sinks: Sinks, *parts: jax.Array) -> jax.Array:
-            return self.attend(*(part[0] for part in parts), sinks)[None]
+        def of_rank(sinks: Sinks, *parts: Any) -> jax.Array:
+            return self.attend(*jax.tree.map(lambda x: x[0], parts), sinks)[None]
 
         if self.mesh.size == 1:
             return of_rank(sinks, queries, keys, values, mask)
@@ -70,53 +84,104 @@ def plain(
     return jax.nn.dot_product_attention(queries, keys, values, bias, mask[:, None], scale=scale)
 
 
-def choose(arch: Architecture, mesh: Mesh) -> Kernel | None:
+def choose(arch: Architecture, mesh: Mesh, options: CompilerOptions = None) -> Kernel | None:
+    """`options` are those that the step is compiled with."""
     platform = jax.default_backend()
     if platform == "cpu" and mesh.size == 1:
         return Kernel(cpu_attention.attend, cpu_attention.TILE, mesh)
-    # The kernel multiplies in the chip's own precision, which float32 does not ask for.
-    return for_tpu(arch, mesh) if platform == "tpu" and arch.dtype == "bfloat16" else None
+    # These kernels multiply in the chip's own precision, which float32 does not ask for.
+    if platform == "gpu" and arch.dtype != "float32":
+        return for_gpu(arch, mesh, options)
+    return for_tpu(arch, mesh, options) if platform == "tpu" and arch.dtype == "bfloat16" else None
 
 
-def for_tpu(arch: Architecture, mesh: Mesh, *, interpret: bool = False) -> Kernel | None:
-    """Pallas's splash attention. Not every chip takes every head, so it is tried before use."""
-    kernel = Kernel(functools.partial(_splash, interpret=interpret), 128, mesh)
-    heads = {(x.shape.kv_heads, x.shape.head_dim) for x in arch.stacks if x.shape.has_keys}
-    errors = (error for sizes in sorted(heads) for error in _compare(kernel, arch, *sizes))
-    return kernel if kernel_check.passes("Splash attention", lambda: errors) else None
+def for_gpu(arch: Architecture, mesh: Mesh, options: CompilerOptions = None) -> Kernel | None:
+    """cuDNN has flash attention from compute capability 8. Other makers' chips give a name."""
+    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+    if not major.isdigit() or int(major) < 8:
+        return None
+    kernel = Kernel(gpu_attention.attend, gpu_attention.BLOCK, mesh)
+    return _tried("cuDNN's flash attention", kernel, arch, 6 * kernel.block, options)
+
+
+def for_tpu(
+    arch: Architecture, mesh: Mesh, options: CompilerOptions = None, *, interpret: bool = False
+) -> Kernel | None:
+    kernel = splash_kernel(arch, mesh, interpret=interpret)
+    return _tried("Splash attention", kernel, arch, 2 * _SPLASH_BLOCK, options)
+
+
+def splash_kernel(arch: Architecture, mesh: Mesh, *, interpret: bool = False) -> Kernel:
+    """Pallas's splash attention, untried. The blocks of all its operands share the chip's VMEM."""
+    is_wide = any(stack.shape.head_dim > 256 for stack in arch.stacks)
+    largest = _SPLASH_BLOCK // 2 if is_wide else _SPLASH_BLOCK
+    prepare = functools.partial(_splash_blocks, largest=largest, interpret=interpret)
+    return Kernel(functools.partial(_splash, interpret=interpret), _LANES, mesh, prepare)
+
+
+def _splash_blocks(mask: jax.Array, largest: int, interpret: bool) -> Mask:
+    """Splash keeps the mask, cut into blocks, in a tree of arrays that is called to attend."""
+    size = max(x for x in range(_LANES, largest + 1, _LANES) if len(mask) % x == 0)
+    sizes = (f"block_{side}{part}" for side in ("q", "kv") for part in ("", "_dq", "_dkv"))
+    # Given an array for a mask, it finds the empty and the full blocks on the device.
+    blocks = splash.make_splash_mha_single_device(
+        mask[None],
+        block_sizes=splash.BlockSizes(**dict.fromkeys(sizes, size)),
+        residual_checkpoint_name=cpu_attention.KEPT,
+        interpret=interpret,
+    )
+    # It traces this flag with the mask, and then branches on it, only to name its operations.
+    blocks.fwd_mask_info = blocks.fwd_mask_info._replace(is_dynamic_mask=None)
+    return blocks
 
 
 def _splash(
     queries: jax.Array,
     keys: jax.Array,
     values: jax.Array,
-    mask: jax.Array,
+    mask: Mask,
     sinks: Sinks = None,
     *,
     interpret: bool,
 ) -> jax.Array:
-    # Given an array for a mask, it finds the empty and the full blocks on the device.
-    kernel = splash.make_splash_mha_single_device(
-        mask[None], residual_checkpoint_name=cpu_attention.KEPT, interpret=interpret
-    )
-    # It traces this flag with the mask, and then branches on it, only to name its operations.
-    kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
-    return kernel(*(x.swapaxes(0, 1) for x in (queries, keys, values)), sinks=sinks).swapaxes(0, 1)
+    blocks = mask if callable(mask) else _splash_blocks(mask, _SPLASH_BLOCK, interpret)
+    return blocks(*(x.swapaxes(0, 1) for x in (queries, keys, values)), sinks=sinks).swapaxes(0, 1)
 
 
-def _compare(kernel: Kernel, arch: Architecture, kv_heads: int, head_dim: int) -> list[float]:
-    """Three rows end to end, against plain attention."""
+def _tried(
+    name: str, kernel: Kernel, arch: Architecture, length: int, options: CompilerOptions
+) -> Kernel | None:
+    """Not every chip takes every head, and Gemma 4 has heads of two widths."""
+    shapes = {(x.shape.kv_heads, x.shape.head_dim) for x in arch.stacks if x.shape.has_keys}
+    trial = kernel, arch, length, options
+    failed = {
+        x
+        for x in sorted(shapes)
+        if not kernel_check.passes(name, functools.partial(_compare, *trial, *x))
+    }
+    return None if failed == shapes else replace(kernel, refused=frozenset(x for _, x in failed))
+
+
+def _compare(
+    kernel: Kernel,
+    arch: Architecture,
+    length: int,
+    options: CompilerOptions,
+    kv_heads: int,
+    head_dim: int,
+) -> list[float]:
+    """Three rows that share a prefix, against plain attention."""
 
     def whole(
         queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, sinks: Sinks
     ) -> jax.Array:
         return plain(queries[None], keys[None], values[None], mask[None], sinks, 1.0)[0]
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=options)
     def errors() -> jax.Array:
-        index = jnp.arange(3 * kernel.block)
-        row = index // (kernel.block + 9)
-        mask = (index <= index[:, None]) & (row == row[:, None])
+        index = jnp.arange(length)
+        row = index // (length // 3 + 9)
+        mask = (index <= index[:, None]) & ((row == row[:, None]) | (index < 20))
         *inputs, grad_output = (
             jax.random.normal(jax.random.key(seed), (len(index), count, head_dim), arch.dtype)
             * head_dim**-0.25
@@ -124,11 +189,11 @@ def _compare(kernel: Kernel, arch: Architecture, kv_heads: int, head_dim: int) -
         )
         sinks = jnp.linspace(0, 4, arch.heads) if arch.support.has_sinks else None
 
-        def results(attend: Callable[..., jax.Array]) -> list[jax.Array]:
+        def results(attend: Callable[..., jax.Array], mask: Mask) -> list[jax.Array]:
             mixed, pull_back = jax.vjp(lambda x, own: attend(*x, mask, own), inputs, sinks)
             return [x.astype(jnp.float32) for x in jax.tree.leaves((mixed, pull_back(grad_output)))]
 
-        pairs = zip(results(whole), results(kernel.attend), strict=True)
+        pairs = zip(results(whole, mask), results(kernel.attend, kernel.prepare(mask)), strict=True)
         return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(a) for a, b in pairs])
 
     return list(errors().tolist())

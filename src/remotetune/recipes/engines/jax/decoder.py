@@ -3,6 +3,7 @@
 One layer object holds the weights of a stack of layers along a leading axis, and is scanned over.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from remotetune.recipes.engines.jax import cpu_attention, layer_scan, lora, sharding
+from remotetune.recipes.engines.jax import cpu_attention, gpu_attention, layer_scan, lora, sharding
 from remotetune.recipes.engines.jax.architecture import Architecture
-from remotetune.recipes.engines.jax.attention_kernels import Kernel
+from remotetune.recipes.engines.jax.attention_kernels import Kernel, Mask
 from remotetune.recipes.engines.jax.layers import layer_form
 from remotetune.recipes.engines.jax.modules import delta_rule, experts, lora_linear
 from remotetune.recipes.engines.jax.modules.builder import Builder
@@ -23,8 +24,11 @@ from remotetune.recipes.engines.jax.stacks import Stack
 from remotetune.recipes.engines.jax.state_dict_map import Slot, is_narrow
 
 # Keeping little more than the linear modules' outputs also keeps dequantized weights out of memory.
-_KEPT = jax.checkpoint_policies.save_only_these_names(
-    lora_linear.KEPT, cpu_attention.KEPT, delta_rule.KEPT, experts.KEPT
+_KEPT = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.save_only_these_names(
+        lora_linear.KEPT, cpu_attention.KEPT, delta_rule.KEPT, experts.KEPT
+    ),
+    gpu_attention.is_kept,
 )
 
 
@@ -88,7 +92,14 @@ class Decoder(nnx.Module):
             used = cache.used
             seen = jax.lax.dynamic_update_slice_in_dim(cache.positions, positions, used, 1)
             among_new = jax.lax.dynamic_slice_in_dim(mask, used, length, 2)
-        distance = positions[:, :, None] - seen[:, None, :]
+        windows, distance = sorted(set(arch.windows)), positions[:, :, None] - seen[:, None, :]
+
+        @functools.cache
+        def masks_for(reader: Kernel | None) -> Mask:
+            """One for each distinct window, of which a layer only has to pick its own."""
+            masks = jnp.stack([mask & (distance < window) for window in windows])
+            return jax.vmap(jax.vmap(reader.prepare))(masks) if reader else masks
+
         is_hybrid = any(stack.shape.is_recurrent for stack in arch.stacks)
         ancestry = delta_rule.ancestry_of(among_new) if is_hybrid else None
         x = self._embed(tokens)
@@ -101,6 +112,8 @@ class Decoder(nnx.Module):
             # Within a layer, XLA would take each sine again for every head.
             rotations, kinds = _rotations([arch.ropes[x] for x in numbers], positions)
             scanned, layer_at = self._unstacked(layers, is_frozen)
+            reader = kernel if kernel and kernel.takes(rows, length, shape.head_dim) else None
+            masks = masks_for(reader)
 
             def run_layer(carried: Any, parts: Any) -> tuple[Any, Any]:
                 (x, lent), (state, index, kind, window, memory, (key, own)) = carried, parts
@@ -110,9 +123,9 @@ class Decoder(nnx.Module):
                 borrowed = None if shape.has_keys else lent.get(shape.shares)
                 remembered, x = layer(
                     sharding.by_row(self.mesh, x) if cache is None else x,
-                    Context(sin, cos, positions, used, kernel, ancestry, borrowed, own),
+                    Context(sin, cos, positions, used, reader, ancestry, borrowed, own),
                     memory,
-                    mask & (distance < window),
+                    jax.tree.map(lambda x: x[window], masks),
                 )
                 if shape.shares and shape.has_keys:
                     lent = lent | {shape.shares: remembered}
@@ -121,9 +134,9 @@ class Decoder(nnx.Module):
             step = jax.checkpoint(
                 run_layer, policy=None if checkpointing else _KEPT, prevent_cse=False
             )
-            windows = np.array(arch.windows, np.int32)[numbers]
+            places = np.searchsorted(windows, arch.windows)[numbers]
             by_number = jax.tree.map(lambda x: x[numbers], (keys, layer_inputs))
-            return step, (scanned, np.arange(len(numbers)), kinds, windows, caches, by_number)
+            return step, (scanned, np.arange(len(numbers)), kinds, places, caches, by_number)
 
         caches = [None] * len(arch.stacks) if cache is None else cache.stacks
         steps, inputs = zip(*map(plan, arch.stacks, self.layers, caches), strict=True)

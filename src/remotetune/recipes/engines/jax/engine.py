@@ -60,7 +60,8 @@ class JaxEngine:
         if self.initial:
             self.decoder = weights.with_adapter(self.decoder, self.initial, config.lora.dropout)
         self._split(nnx.Param if setup.trains_every_weight else nnx.LoRAParam)
-        self._kernel = attention_kernels.choose(arch, self._mesh)
+        options = {"xla_gpu_deterministic_ops": True} if config.train.deterministic else None
+        self._kernel = attention_kernels.choose(arch, self._mesh, options)
         self._sampler = TokenSampler(self.decoder)
 
         self._optimizer = Optimizer(self._slots, config.train)
@@ -68,7 +69,6 @@ class JaxEngine:
         self.set_checkpointing(bool(config.train.gradient_checkpointing))
         self.seed_dropout(config.seed)
         self.discard_gradient()
-        options = {"xla_gpu_deterministic_ops": True} if config.train.deterministic else None
         jit = functools.partial(jax.jit, compiler_options=options)
         placed = jax.tree.map(lambda array: array.sharding, (self._weights, self._opt_state))
         by_rank = sharding.by_dp_rank(self._mesh)

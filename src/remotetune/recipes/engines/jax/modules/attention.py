@@ -33,7 +33,7 @@ class Attention(nnx.Module):
         x: jax.Array,
         context: Context,
         cache: KeysAndValues | None,
-        mask: jax.Array,
+        mask: attention_kernels.Mask,
         segment_ids: None = None,
     ) -> tuple[KeysAndValues, jax.Array]:
         """The arguments are in the order in which Tunix's layers pass them."""
@@ -48,7 +48,7 @@ class Attention(nnx.Module):
             queries *= factors[..., None, None].astype(x.dtype)
         keys, values = context.borrowed or self._keys_and_values(x, context, cache)
         sinks = None if self.sinks is None else self.sinks[...]
-        if kernel and kernel.takes(*x.shape[:2]):
+        if kernel:
             mixed = kernel(queries * arch.attention_scale, keys, values, mask, sinks)
         else:
             mixed = attention_kernels.plain(

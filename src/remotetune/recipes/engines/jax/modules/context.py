@@ -15,6 +15,7 @@ class Context(NamedTuple):
     positions: jax.Array
     # How many tokens the cache holds.
     used: jax.Array | None
+    # If one takes this layer, whose mask it has then prepared.
     kernel: Kernel | None
     # In a model with recurrent layers.
     ancestry: Ancestry | None
