@@ -25,6 +25,7 @@ from remotetune.recipes.engines.torch.modules import (
     attention,
     experts,
     fused,
+    last_layer,
     linear_attention,
     token_rows,
 )
@@ -98,6 +99,9 @@ class TorchEngine:
         token_rows.install(network)
         if self.mesh.tp == 1:  # That splits products through hooks on their modules.
             fused.install(network)
+            # Dropout would draw other masks for fewer tokens.
+            if model.family.fused_prefix and not (config.lora.dropout or setup.labels):
+                last_layer.install(network)
         self._trainable = sum(network.get_parameter(path).numel() for path in trained.values())
         self._parallel = ParallelModel(
             network,
@@ -113,6 +117,7 @@ class TorchEngine:
         self._dropouts = [x for name, x in network.named_modules() if ".lora_dropout" in name]
         network.eval()
         self._head = ClassHead(network) if setup.labels else self._token_head()
+        self._head.may_pad &= self.mesh.pp == 1
 
     def can_pack(self, micro_batch_tokens: int, longest_row: int) -> bool:
         if isinstance(self._head, ClassHead) and not self._head.is_decoder:

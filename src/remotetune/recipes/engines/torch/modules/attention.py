@@ -1,7 +1,8 @@
 """Attention over a tree that skips what the tree masks.
 
 A model is given the whole mask, with the faster way attached to it. One that makes another mask
-of it loses the attachment, and is slower but right.
+of it loses the attachment, and is slower but right. On a GPU, a known family gets a mask that takes
+no memory, and the whole one is made only if the kernel cannot run.
 """
 
 import functools
@@ -17,7 +18,8 @@ from transformers.masking_utils import sdpa_mask
 from remotetune.recipes.data import block_mask
 from remotetune.recipes.data.packing import Microbatch
 from remotetune.recipes.engines.torch.devices import send
-from remotetune.recipes.engines.torch.modules import flex_attention
+from remotetune.recipes.engines.torch.modules import flex_attention, kernels
+from remotetune.recipes.models.families import known_families
 
 # Takes queries, keys and values as [1, heads, length, width], and the scale. Its result has the
 # length before the heads, and is None if it cannot take these.
@@ -34,7 +36,42 @@ def install(network: Any) -> None:
         config._attn_implementation = _NAME
 
 
+def passes_mask_on(network: Any) -> bool:
+    """Whether a mask is known to reach `_attention` as it is."""
+    config = network.config.get_text_config()
+    family = known_families().get(config.model_type)
+    is_own_code = not type(network).__module__.startswith("transformers.models.")
+    return bool(
+        family and family.fused_prefix and not is_own_code and config._attn_implementation == _NAME
+    )
+
+
 def tree_mask(
+    batch: Microbatch,
+    window: int | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    is_passed_on: bool = False,
+) -> Tensor:
+    whole = functools.partial(_whole_mask, batch, window, dtype, device)
+    empty = torch.empty(1, 1, 1, 1, dtype=dtype, device=device)
+    is_gpu, length = kernels.on_gpu(empty), batch.tokens.shape[1]
+    if is_gpu and is_passed_on:
+        mask = empty.fill_(torch.nan).expand(1, 1, length, length)
+        mask.whole = functools.cache(whole)
+    else:
+        mask = whole()
+    attend: Attend | None = None
+    if is_gpu:
+        attend = flex_attention.over(batch, window, device)
+    elif device.type == "cpu":
+        attend = functools.partial(_InBlocks.apply, _blocks(batch, window, mask))
+    mask.attend = attend
+    return mask
+
+
+def _whole_mask(
     batch: Microbatch, window: int | None, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """It is additive, since eager attention would add a boolean one and be silently wrong."""
@@ -45,14 +82,7 @@ def tree_mask(
         positions = send(batch.positions[0], device)
         allowed &= positions[:, None] - window < positions
     mask = torch.zeros(1, 1, *allowed.shape, dtype=dtype, device=device)
-    mask.masked_fill_(~allowed, torch.finfo(dtype).min)
-    attend: Attend | None = None
-    if device.type == "cpu":
-        attend = functools.partial(_InBlocks.apply, _blocks(batch, window, mask))
-    elif device.type == "cuda":
-        attend = flex_attention.over(batch, window, device)
-    mask.attend = attend
-    return mask
+    return mask.masked_fill_(~allowed, torch.finfo(dtype).min)
 
 
 def _attention(
@@ -65,6 +95,7 @@ def _attention(
         mixed = attend(queries.to(values.dtype), keys.to(values.dtype), values, scale)
         if mixed is not None:
             return mixed, None
+    mask = mask.whole() if hasattr(mask, "whole") else mask
     whole: tuple[Tensor, None] = sdpa_attention_forward(
         module, queries, keys, values, mask, **options
     )

@@ -1,5 +1,6 @@
 """torch's flex attention, with a block mask made from a tree."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ _Heads = tuple[int, int, int]
 
 def over(batch: Microbatch, window: int | None, device: torch.device) -> Callable[..., Any] | None:
     """Attention for this microbatch. It returns None for heads that the kernel cannot take."""
-    if batch.tokens.shape[1] < _SHORTEST:
+    if not is_of_use(batch, device):
         return None
     mask = block_mask(batch, window, device)
 
@@ -38,11 +39,25 @@ def over(batch: Microbatch, window: int | None, device: torch.device) -> Callabl
     return attend_if_able
 
 
+def in_whole_blocks(batch: Microbatch) -> Microbatch:
+    """With padding that sees itself alone. That costs less than padding in each layer."""
+    spare = (0, 0), (0, -batch.tokens.shape[1] % BLOCK)
+    tokens, positions, ends = (
+        np.pad(x, spare) for x in (batch.tokens, batch.positions, batch.subtree_end)
+    )
+    ends = np.maximum(ends, np.arange(1, ends.size + 1, dtype=ends.dtype))
+    return dataclasses.replace(batch, tokens=tokens, positions=positions, subtree_end=ends)
+
+
+def is_of_use(batch: Microbatch, device: torch.device) -> bool:
+    """Before Ampere, Triton leaves the tensor cores idle, and torch's plain attention is faster."""
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return batch.lengths is None and batch.tokens.shape[1] >= _SHORTEST and not is_old
+
+
 def block_mask(batch: Microbatch, window: int | None, device: torch.device) -> BlockMask:
-    """For the microbatch padded to whole blocks, where padding sees itself alone."""
-    spare = -batch.tokens.shape[1] % BLOCK
-    places = np.pad(batch.positions[0], (0, spare))
-    ends = np.maximum(np.pad(batch.subtree_end[0], (0, spare)), np.arange(1, len(places) + 1))
+    batch = in_whole_blocks(batch)
+    places, ends = batch.positions[0], batch.subtree_end[0]
     # A window becomes the first position that each query sees, so both kinds share a kernel.
     firsts = places - (window or len(places)) + 1
     some, every = blocks(places, ends, firsts, BLOCK)
@@ -61,10 +76,13 @@ def block_mask(batch: Microbatch, window: int | None, device: torch.device) -> B
 def attend(kernel: Any, mask: BlockMask, parts: Sequence[Tensor], scale: float) -> Tensor:
     """`parts` are the queries, keys and values."""
     length = parts[0].shape[2]
-    padded = (functional.pad(x, (0, 0, 0, -length % BLOCK)).contiguous() for x in parts)
+    if spare := -length % BLOCK:
+        parts = [functional.pad(x, (0, 0, 0, spare)) for x in parts]
+    # As the projections give them. The result then lies as the next one takes it.
+    parts = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in parts]
     with torch.autocast(parts[0].device.type, enabled=False):
-        mixed = kernel(*padded, block_mask=mask, scale=scale, enable_gqa=True)
-    return mixed[:, :, :length].transpose(1, 2).contiguous()
+        mixed = kernel(*parts, block_mask=mask, scale=scale, enable_gqa=True)
+    return (mixed[:, :, :length] if spare else mixed).transpose(1, 2).contiguous()
 
 
 @functools.cache

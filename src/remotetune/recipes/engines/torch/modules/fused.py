@@ -1,66 +1,54 @@
 """Gives a model's frozen modules a forward and backward pass that keep less and copy less.
 
 The modules and their parameters stay where transformers and PEFT put them. Those that are not
-known here, or are quantized, trained or split, run as they came.
+known here, or are in int8, trained or split, run as they came.
 """
 
 import contextlib
 import functools
+import types
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import peft
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from remotetune.recipes.engines.torch.modules.matmul import compute_dtype, times
+from remotetune.recipes.engines.torch.modules import mlp, norm, projections, rotation
+from remotetune.recipes.engines.torch.modules.matmul import compute_dtype
+from remotetune.recipes.engines.torch.modules.projections import Projections
 from remotetune.recipes.models.families import known_families
 
-# Below this, what a norm gives in 16 bits may have lost too much to find its input from.
-_LEAST_WEIGHT = 1e-3
-
-
-class _Activation(NamedTuple):
-    value: Callable[[Tensor], Tensor]
-    # From the gradient of the value, and the input.
-    gradient: Callable[[Tensor, Tensor], Tensor]
-
-
-_ACTIVATIONS = {
-    "SiLUActivation": _Activation(functional.silu, torch.ops.aten.silu_backward),
-    "GELUTanh": _Activation(
-        functools.partial(functional.gelu, approximate="tanh"),
-        functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),
-    ),
-}
+_ROTATE = "apply_rotary_pos_emb"
+_QKV = ("q_proj", "k_proj", "v_proj")
 
 
 def install(network: torch.nn.Module) -> None:
     families = [family for family in known_families().values() if family.fused_prefix]
     norm_offsets = {f"{family.fused_prefix}RMSNorm": family.norm_offset for family in families}
     mlps = {f"{family.fused_prefix}{end}" for family in families for end in ("MLP", "TextMLP")}
+    attentions = {f"{family.fused_prefix}Attention" for family in families}
     for module in network.modules():
         kind = type(module)
         # A model's own code may give another class the same name.
         name = kind.__name__ if kind.__module__.startswith("transformers.models.") else ""
-        if _is_frozen_linear(module):
+        if projections.is_frozen(module):
             _replace(module, _linear)
-        elif name in norm_offsets and hasattr(module, "weight") and _is_frozen(module):
-            offset = norm_offsets[name]
-            is_reversible = bool((module.weight.float() + offset).abs().min() >= _LEAST_WEIGHT)
-            _replace(module, _norm, offset, is_reversible)
-        elif name in mlps and hasattr(module, "act_fn"):
-            activation = _ACTIVATIONS.get(type(module.act_fn).__name__)
-            if activation and _is_frozen_linear(module.down_proj):
-                _replace(module, _mlp, activation)
+        elif name in norm_offsets and hasattr(module, "weight"):
+            if not module.weight.requires_grad:
+                offset = norm_offsets[name]
+                _replace(module, norm.forward, offset, norm.is_reversible(module, offset))
+        elif name in mlps and _are_frozen(module, ("gate_proj", "up_proj", "down_proj")):
+            if (activation := type(getattr(module, "act_fn", None)).__name__) in mlp.ACTIVATIONS:
+                _replace(module, mlp.forward, activation)
+        elif name in attentions and _are_frozen(module, _QKV):
+            _replace(module, _attention, _with_our_rotation(kind))
 
 
 @contextlib.contextmanager
 def without_adapters(network: torch.nn.Module) -> Iterator[None]:
     """For adapters that add nothing yet. Those that are not fused are still computed."""
-    layers = [module for module in network.modules() if type(module) is peft.tuners.lora.Linear]
+    layers = list(filter(projections.has_adapter, network.modules()))
     for layer in layers:
         layer.is_left_out = True
     try:
@@ -70,127 +58,67 @@ def without_adapters(network: torch.nn.Module) -> Iterator[None]:
             del layer.is_left_out
 
 
-def _replace(module: Any, forward: Callable[..., Tensor], *settings: Any) -> None:
+def _replace(module: Any, forward: Callable[..., Any], *settings: Any) -> None:
     """A cycle would keep the weights on the device after the run, until Python collects it."""
     own = weakref.ref(module)
-    module.forward = lambda x: forward(own(), *settings, x)
+    module.forward = lambda *inputs, **named: forward(own(), *settings, *inputs, **named)
 
 
-def _is_frozen(module: torch.nn.Module) -> bool:
-    return not any(parameter.requires_grad for parameter in module.parameters())
+def _are_frozen(module: Any, names: Sequence[str]) -> bool:
+    return all(projections.is_frozen(getattr(module, name, None)) for name in names)
 
 
-def _is_frozen_linear(module: Any) -> bool:
-    """With or without an adapter."""
-    base = module.base_layer if type(module) is peft.tuners.lora.Linear else module
-    return type(base) is torch.nn.Linear and _is_frozen(base)
+def _linear(module: Any, x: Tensor) -> Tensor:
+    return _project([module], x)[0]
 
 
-def _drops_out(module: Any) -> bool:
-    dropout = module.lora_dropout["default"] if hasattr(module, "base_layer") else None
-    return isinstance(dropout, torch.nn.Dropout) and dropout.training
+def _project(modules: Sequence[Any], x: Tensor) -> Any:
+    group = Projections(modules)
+    return _Projection.apply(x.to(compute_dtype(x)), group, *group.trained)
 
 
-def _linear(
-    module: Any, x: Tensor, gate: Tensor | None = None, activation: _Activation | None = None
-) -> Tensor:
-    if _drops_out(module):
-        return type(module).forward(module, x if activation is None else activation.value(gate) * x)
-    base, dtype = getattr(module, "base_layer", module), compute_dtype(x)
-    a = b = None
-    if base is not module and not hasattr(module, "is_left_out"):
-        a, b = (side["default"].weight.to(dtype) for side in (module.lora_A, module.lora_B))
-    scale = 0 if base is module else module.scaling["default"]
-    weight = base.weight.to(dtype)
-    return _Projection.apply(x.to(dtype), gate, a, b, weight, base.bias, scale, activation)
+@functools.cache
+def _with_our_rotation(kind: Any) -> Any:
+    """The class's own `forward`, as a copy, so that the user's other models stay as they are."""
+    theirs = kind.forward
+    if _ROTATE not in theirs.__code__.co_names:
+        return theirs
+    names = theirs.__globals__ | {_ROTATE: rotation.replacing(theirs.__globals__[_ROTATE])}
+    ours = types.FunctionType(theirs.__code__, names, None, theirs.__defaults__, theirs.__closure__)
+    ours.__kwdefaults__ = theirs.__kwdefaults__
+    return ours
 
 
-def _mlp(module: Any, activation: _Activation, x: Tensor) -> Tensor:
-    gate = module.gate_proj(x)
-    return _linear(module.down_proj, module.up_proj(x), gate, activation)
+def _attention(module: Any, forward: Any, hidden_states: Tensor, *inputs: Any, **named: Any) -> Any:
+    return forward(_Projected(module, hidden_states), hidden_states, *inputs, **named)
 
 
-def _norm(module: Any, offset: int, is_reversible: bool, x: Tensor) -> Tensor:
-    epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
-    if x.is_cuda and not offset and x.dtype == module.weight.dtype:  # One kernel, only there.
-        with torch.autocast("cuda", enabled=False):
-            return functional.rms_norm(x, x.shape[-1:], module.weight, epsilon)
-    return _Norm.apply(x, module.weight.float() + offset, epsilon, is_reversible)
+class _Projected:
+    """Stands for an attention module whose queries, keys and values have been made in one pass."""
+
+    def __init__(self, module: Any, x: Tensor) -> None:
+        self._module = module
+        own = [getattr(module, name) for name in _QKV]
+        for name, one, result in zip(_QKV, own, _project(own, x), strict=True):
+            setattr(self, name, lambda y, one=one, result=result: result if y is x else one(y))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
 class _Projection(torch.autograd.Function):
-    """A frozen matrix with any adapter. With a gate, it takes `activation(gate) * x`.
-
-    That product and the activation are half of what a plain MLP keeps. Here they are made again.
-    """
-
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        gate: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        scale: float,
-        activation: _Activation | None,
-    ) -> Tensor:
-        rows = (activation.value(gate).mul_(x) if activation else x).reshape(-1, x.shape[-1])
-        result, narrow = times(rows, weight.T), None
-        if bias is not None:
-            result += bias
-        if a is not None and b is not None:
-            narrow = rows @ a.T
-            result.addmm_(narrow, b.T, alpha=scale)
-        kept = x if activation or a is not None else None
-        ctx.save_for_backward(kept, gate, a, b, weight, narrow)
-        ctx.scale, ctx.activation = scale, activation
+    def forward(ctx: Any, x: Tensor, group: Projections, *_: Tensor) -> tuple[Tensor, ...]:
+        rows = x.reshape(-1, x.shape[-1])
+        ctx.save_for_backward(rows if group.trained else None)
+        ctx.group, ctx.shape = group, x.shape
         # A view would make torch refuse a model that changes its output in place.
-        return result.view(*x.shape[:-1], len(weight)).detach()
+        return tuple(y.view(*x.shape[:-1], y.shape[1]).detach() for y in group.forward(rows))
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, a, b, weight, narrow = ctx.saved_tensors
-        activation, shape = ctx.activation, (*grad_output.shape[:-1], weight.shape[1])
-        grad_output = grad_output.reshape(-1, grad_output.shape[-1])
-        opened = activation.value(gate) if activation else None
-        grad_x = times(grad_output, weight) if any(ctx.needs_input_grad[:2]) else None
-        grad_gate = grad_a = grad_b = None
-        if a is not None:
-            grad_narrow = (grad_output @ b).mul_(ctx.scale)
-            grad_a = ((opened * x if activation else x).reshape(-1, shape[-1]).T @ grad_narrow).T
-            grad_b = (grad_output.T @ narrow).mul_(ctx.scale)
-            if grad_x is not None:
-                grad_x.addmm_(grad_narrow, a)
-        if grad_x is not None:
-            grad_x = grad_x.view(shape)
-            if opened is not None:
-                opened.mul_(grad_x)
-                grad_x, grad_gate = opened, activation.gradient(grad_x.mul_(x), gate)
-        return grad_x, grad_gate, grad_a, grad_b, None, None, None, None
-
-
-class _Norm(torch.autograd.Function):
-    """An RMS norm with a frozen float32 weight.
-
-    The adapters after it keep its output anyway, so where it can, it keeps that and not its input.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, is_reversible: bool) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        factor = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        result = (x * factor).mul_(weight).to(x.dtype)
-        ctx.save_for_backward(result if is_reversible else x, weight, factor)
-        ctx.is_reversible = is_reversible
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        kept, weight, factor = ctx.saved_tensors
-        unit = kept / weight if ctx.is_reversible else kept * factor
-        weighted = grad_output * weight
-        along = (weighted * unit).mean(-1, keepdim=True)
-        grad_x = weighted.addcmul_(unit, along, value=-1).mul_(factor).to(kept.dtype)
-        return grad_x, None, None, None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        [rows], group = ctx.saved_tensors, ctx.group
+        grads = [grad.reshape(-1, grad.shape[-1]) for grad in grad_outputs]
+        grad_x = group.input_gradient(grads, is_wanted=ctx.needs_input_grad[0])
+        rest = projections.accumulate(group.trained, group.trained_gradients(rows, grads))
+        return None if grad_x is None else grad_x.view(ctx.shape), None, *rest
