@@ -12,7 +12,8 @@ from pathlib import Path
 import workloads
 from tables import print_table, spread
 from trainers import ours
-from trainers.work import Work, gaps, isolated
+from trainers.isolation import isolated
+from trainers.work import Work, gaps
 
 from remotetune.recipes.config.sections import DEFAULT_MODEL
 

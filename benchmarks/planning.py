@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 import random_models
-from trainers.work import isolated
+from trainers.isolation import isolated
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SFT, DPO = "--data instructions.json", "--task dpo --data preferences.json"

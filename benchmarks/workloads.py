@@ -5,7 +5,8 @@ import random
 from pathlib import Path
 
 import random_models
-from trainers.work import Work, isolated
+from trainers.isolation import isolated
+from trainers.work import Work
 
 from remotetune.recipes.config.sections import DataConfig, LoraConfig, ModelConfig
 from remotetune.recipes.data.loading import load_dataset
@@ -17,6 +18,7 @@ from remotetune.recipes.models.model_info import Model
 # The task, and the file in the folder of data.
 WORKLOADS = {
     "instructions": ("sft", "instructions.json"),
+    "instructions-nf4": ("sft", "instructions.json"),
     "preferences": ("dpo", "preferences.json"),
     "maths": ("sft", "gsm8k-train.jsonl"),
     "unshared": ("sft", None),
@@ -36,8 +38,8 @@ def prepare(name: str, folder: Path, scratch: Path, model: str, steps: int, size
         model, adapter = str(scratch / name), scratch / f"{name}-adapter"
         isolated("torch", random_models.save, name, scratch / name)
     if not adapter.exists():
-        isolated("jax", _new_adapter, model, adapter)
-    return Work(task, model, data, adapter, steps, size)
+        isolated("jax", new_adapter, model, adapter)
+    return Work(task, model, data, adapter, steps, size, "nf4" if "nf4" in name else "none")
 
 
 def _first(path: Path, task: str, count: int) -> list[dict[str, object]]:
@@ -69,7 +71,7 @@ def _unshared(count: int) -> list[dict[str, object]]:
     ]
 
 
-def _new_adapter(model: str, folder: Path) -> None:
+def new_adapter(model: str, folder: Path) -> None:
     """From the model's sizes, so that it needs neither engine."""
     base = Model.open(ModelConfig(name=model))
     targets = LoraTargets(dimensions_of(base).linears, (), {}, base.embeddings, (), lambda _: {})

@@ -1,4 +1,4 @@
-"""The peers on torch: TRL's trainers, and a bare loop over transformers and PEFT."""
+"""The peers on torch: TRL's trainers, alone or under Unsloth, and a bare loop over PEFT."""
 
 import json
 import tempfile
@@ -18,6 +18,7 @@ def bare_loop(work: Work) -> Measurement:
     collate = transformers.DataCollatorForSeq2Seq(tokenizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0, fused=True)
+    scaler = torch.amp.GradScaler(enabled=_dtype() == torch.float16)
 
     def sums(batch: Any) -> torch.Tensor:
         logits = model(batch.input_ids, batch.attention_mask, use_cache=False).logits
@@ -38,24 +39,31 @@ def bare_loop(work: Work) -> Measurement:
     clock = []
     for examples in work.batches():
         batch = collate([_row(run) for one in examples for run in one.sequences]).to(model.device)
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=torch.cuda.is_available()):
+        with torch.autocast(model.device.type, _dtype(), enabled=torch.cuda.is_available()):
             loss = loss_of(batch)
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         last_loss = loss.item()
         clock.append(time.monotonic())
     return Measurement(gaps(clock), last_loss, _peak_bytes())
 
 
-def trl_trainer(work: Work, options: dict[str, Any]) -> Measurement:
+def unsloth_trainer(work: Work) -> Measurement:
+    """As its guides set it up, but with no gradient checkpointing, like the others."""
+    return trl_trainer(work, {}, _load_with_unsloth)
+
+
+def trl_trainer(work: Work, options: dict[str, Any], load: Any = None) -> Measurement:
     import datasets
     import torch
     import transformers
     import trl
 
-    model, tokenizer = _load(work)
+    model, tokenizer = (load or _load)(work)
     clock = []
 
     class Clock(transformers.TrainerCallback):
@@ -66,7 +74,8 @@ def trl_trainer(work: Work, options: dict[str, Any]) -> Measurement:
         trainer_class, config_class = trl.SFTTrainer, trl.SFTConfig
         rows = [_row(one.sequences[0]) for examples in work.batches() for one in examples]
         # It would add a loss for the balance of a router that is frozen.
-        options = options | {"router_aux_loss_coef": 0.0}
+        if hasattr(config_class, "router_aux_loss_coef"):
+            options = options | {"router_aux_loss_coef": 0.0}
     else:
         trainer_class, config_class = trl.DPOTrainer, trl.DPOConfig
         rows = [json.loads(line) for line in work.data.read_text().splitlines()]
@@ -80,7 +89,13 @@ def trl_trainer(work: Work, options: dict[str, Any]) -> Measurement:
             lr_scheduler_type="constant",
             train_sampling_strategy="sequential",
             gradient_checkpointing=False,
-            bf16=torch.cuda.is_available(),
+            bf16=_dtype() == torch.bfloat16,
+            fp16=_dtype() == torch.float16,
+            # Unsloth has other defaults for these.
+            gradient_accumulation_steps=1,
+            warmup_steps=0,
+            weight_decay=0.0,
+            optim="adamw_torch_fused",
             max_length=None,
             logging_steps=1,
             save_strategy="no",
@@ -100,18 +115,49 @@ def trl_trainer(work: Work, options: dict[str, Any]) -> Measurement:
     return Measurement(gaps(clock[: work.steps]), last_loss, _peak_bytes())
 
 
+def _dtype() -> Any:
+    import torch
+
+    if not torch.cuda.is_available():
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+
+
 def _load(work: Work) -> tuple[Any, Any]:
+    """PEFT's guide to nf4 widens the other weights to float32, which would slow the peers."""
     import peft
     import torch
     import transformers
 
-    device, dtype = (
-        ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    )
+    how = {"dtype": _dtype(), "device_map": "cuda" if torch.cuda.is_available() else "cpu"}
+    if work.quantize == "nf4":
+        how["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=_dtype()
+        )
     # Its default for experts, grouped_mm, is the fastest: eager takes ten times as long on a CPU.
-    base = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype).to(device)
+    base = transformers.AutoModelForCausalLM.from_pretrained(work.model, **how)
     model = peft.PeftModel.from_pretrained(base, work.adapter, is_trainable=True).train()
     return model, transformers.AutoTokenizer.from_pretrained(work.model)
+
+
+def _load_with_unsloth(work: Work) -> tuple[Any, Any]:
+    import peft
+    from unsloth import FastLanguageModel
+
+    base, tokenizer = FastLanguageModel.from_pretrained(
+        work.model,
+        max_seq_length=4096,
+        dtype=_dtype(),
+        load_in_4bit=work.quantize == "nf4",
+        use_gradient_checkpointing=False,
+        use_exact_model_name=True,
+    )
+    config = peft.LoraConfig.from_pretrained(work.adapter)
+    model = FastLanguageModel.get_peft_model(
+        base, r=config.r, lora_alpha=config.lora_alpha, use_gradient_checkpointing=False
+    )
+    peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(work.adapter)))
+    return model, tokenizer
 
 
 def _row(run: Tokens) -> dict[str, list[int]]:

@@ -10,23 +10,27 @@ from remotetune.recipes.tasks.dpo import Dpo
 from trainers.work import BETA, LEARNING_RATE, Measurement, Work, gaps
 
 
+def settings(work: Work, engine: str, steps: int, **train: Any) -> dict[str, Any]:
+    return {
+        "model": {"name": work.model, "adapter": work.adapter, "quantize": work.quantize},
+        "data": {"path": work.data, "eval": 0, "shuffle": False},
+        "train": {
+            "steps": steps,
+            "batch_size": work.batch_size,
+            "learning_rate": LEARNING_RATE,
+            "schedule": "constant",
+            "warmup": 0,
+            **train,
+        },
+        "dpo": {"beta": BETA},
+        "engine": engine,
+        "samples": [],
+    }
+
+
 def tune(work: Work, engine: str, steps: int) -> TuningResult:
     with tempfile.TemporaryDirectory() as output:
-        return getattr(recipes, work.task)(
-            model={"name": work.model, "adapter": work.adapter},
-            data={"path": work.data, "eval": 0, "shuffle": False},
-            train={
-                "steps": steps,
-                "batch_size": work.batch_size,
-                "learning_rate": LEARNING_RATE,
-                "schedule": "constant",
-                "warmup": 0,
-            },
-            dpo={"beta": BETA},
-            engine=engine,
-            samples=[],
-            output=output,
-        )
+        return getattr(recipes, work.task)(**settings(work, engine, steps), output=output)
 
 
 def measure(work: Work, engine: str) -> Measurement:

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from unittest import mock
 
 import numpy as np
 import peft
@@ -8,7 +9,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from remotetune.recipes.data.packing import pack
-from remotetune.recipes.engines.torch.modules import fused, matmul
+from remotetune.recipes.engines.torch.modules import fused, matmul, mlp, projections
 from tests import oracles, tiny
 from tests.recipes.engines import harness
 from tests.recipes.engines.test_gradients import flat, step
@@ -31,6 +32,53 @@ def test_any_targets_get_the_gradients_of_peft(checkpoint, targets, onednn, monk
     loaded = harness.load("torch", folder, "peft")
     _, gradient = step(loaded, harness.examples(folder, rows), "tree", 2048)
     np.testing.assert_allclose(gradient, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_dropout_and_nf4_get_the_gradients_of_peft_with_its_masks(
+    checkpoint, quantize, checkpointing
+):
+    folder, rows = checkpoint("llama-biased"), tiny.ORDERS[:1]
+    oracles.train_adapter(folder, "peft", rows)
+    settings = {"lora": {"dropout": 0.3}, "train": {"gradient_checkpointing": checkpointing}}
+
+    def gradient():
+        loaded = harness.load("torch", folder, "peft", quantize=quantize, device="cpu", **settings)
+        loaded.seed_dropout(3)
+        return step(loaded, harness.examples(folder, rows), "tree", 2048)[1]
+
+    with mock.patch.object(mlp, "forward", wraps=mlp.forward) as used:
+        found = gradient()
+    with mock.patch.object(fused, "install"):
+        np.testing.assert_allclose(found, gradient(), atol=1e-5, rtol=0)
+    assert used.called
+
+
+def test_the_last_mlp_takes_only_the_tokens_that_predict_a_label(checkpoint):
+    folder = checkpoint("llama")
+    [batch] = pack(harness.examples(folder, tiny.ORDERS[:3]), "tree", 2048)
+    with mock.patch.object(mlp, "forward", wraps=mlp.forward) as used:
+        loaded = harness.load("torch", folder, device="cpu")
+        loaded.forward([[batch]])
+    first, last = (call.args[-1].shape[-2] for call in used.call_args_list[-2:])
+    assert (first, last) == (batch.tokens.size, len(set(batch.nodes))) and last < first
+
+
+def test_checkpointing_does_not_repeat_a_layers_last_product(checkpoint):
+    folder, rows = checkpoint("llama"), tiny.ORDERS[:1]
+    oracles.train_adapter(folder, "peft", rows)
+    loaded = harness.load("torch", folder, "peft", train={"gradient_checkpointing": True})
+    product = projections._Matrix.add_product
+    with mock.patch.object(projections._Matrix, "add_product", autospec=True) as used:
+        used.side_effect = product
+        step(loaded, harness.examples(folder, rows), "tree", 2048)
+    layer = loaded.network.model.layers[0].mlp
+    weights = [call.args[0].weight for call in used.call_args_list]
+    counts = [
+        sum(x is y.base_layer.weight for x in weights) for y in (layer.up_proj, layer.down_proj)
+    ]
+    assert counts == [2, 1]
 
 
 @pytest.mark.parametrize("name", [name for name in FUSED if not has_experts(name)])

@@ -29,7 +29,7 @@ def install(network: torch.nn.Module) -> None:
     mlps = {f"{family.fused_prefix}{end}" for family in families for end in ("MLP", "TextMLP")}
     attentions = {f"{family.fused_prefix}Attention" for family in families}
     for module in network.modules():
-        kind = type(module)
+        kind: Any = type(module)
         # A model's own code may give another class the same name.
         name = kind.__name__ if kind.__module__.startswith("transformers.models.") else ""
         if projections.is_frozen(module):

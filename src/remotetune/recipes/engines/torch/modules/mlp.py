@@ -12,7 +12,7 @@ from remotetune.recipes.engines.torch.modules.matmul import compute_dtype
 from remotetune.recipes.engines.torch.modules.projections import Projections, accumulate
 
 # By transformers' class: the function, and its gradient from that of its value and its input.
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, tuple[Any, Any]] = {
     "SiLUActivation": (functional.silu, torch.ops.aten.silu_backward),
     "GELUTanh": (
         functools.partial(functional.gelu, approximate="tanh"),

@@ -139,7 +139,7 @@ class Projections:
             pairs = zip(self._apart(grad_narrow, 1), self._draws, strict=True)
             of_a = [across(part, rows * self._mask(rows, draw)) for part, draw in pairs]
         else:
-            of_a = self._apart(across(grad_narrow, rows), 0)
+            of_a = list(self._apart(across(grad_narrow, rows), 0))
         of_b = (across(grads[n], x) for n, x in zip(self._adapted, self._narrows, strict=True))
         return [*of_a, *of_b]
 
