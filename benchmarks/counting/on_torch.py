@@ -49,7 +49,7 @@ def count(
         fixed = {"model.name": folder, "train.micro_batch_tokens": tokens}
         config = TuningConfig(engine="torch", device="cpu").changed(settings | fixed)
         run = RunSpec.check(config, Inputs(None, None, None))
-        spec = DeviceSpec.of(accelerators.lookup(accelerator), 1, "torch", config)
+        spec = DeviceSpec.of(accelerators.lookup(accelerator), 1, "torch", run.model)
         counter, ranks = Counter(), spec.hardware.devices
         # A dispatch mode holds for one thread, and transformers would load in several.
         in_one_thread = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")

@@ -59,7 +59,14 @@ def test_an_8b_model_fits_an_l4_with_nf4_and_not_for_full_tuning(large):
     assert small.fits and 5 * GIB < small.memory_parts["weights"] < 7 * GIB
 
 
-@pytest.mark.parametrize("flags", ["--lora.rank 0", "", "--accelerator v5litepod-1"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--lora.rank 0",
+        "--train.gradient_checkpointing false --train.micro_batch_tokens 4096",
+        "--accelerator v5litepod-1",
+    ],
+)
 def test_each_remedy_that_is_offered_fits(flags, large, capsys):
     words = ["plan", "--model", "large", "--data", tiny.write_rows("a.jsonl", large["data"])]
     words += ["--accelerator", "l4", *flags.split(), "--json"]
@@ -81,6 +88,7 @@ def test_long_rows_are_kept_whole_and_the_plan_says_what_each_limit_would_lose(l
     sizes = [(100, 10)] * 5 + [(3000, 10)] * 3 + [(500, 9000)] * 2 + [(20_000, 10)]
     rows = [{"prompt": "~" * asked, "completion": "~" * answer} for asked, answer in sizes]
     settings = large | {"data": {"path": rows, "eval": 0}}
+    settings["train"] = {"gradient_checkpointing": False}
     settings["model"]["quantize"] = "nf4"
     whole = plan(**settings)
     assert (whole.train_rows, whole.truncated_rows, whole.dropped_rows, whole.fits) == (
@@ -96,6 +104,7 @@ def test_long_rows_are_kept_whole_and_the_plan_says_what_each_limit_would_lose(l
         assert (cut.truncated_rows, cut.dropped_rows) == losses[limit.max_length]
         assert cut.memory_bytes <= limit.memory_bytes
     words = ["plan", "--model", "large", "--accelerator", "l4", "--data.eval", "0"]
+    words += ["--train.gradient_checkpointing", "false"]
     assert cli.main([*words, "--data", tiny.write_rows("a.jsonl", rows)]) == 2
     assert "--data.max_length 2048 cuts 2 rows short and leaves out 4" in capsys.readouterr().err
 
@@ -105,7 +114,8 @@ def test_a_limit_cuts_a_classifiers_texts_and_leaves_none_out(large):
         json.dumps(tiny.LLAMA_8B | {"max_position_embeddings": 2**17})
     )
     rows = [{"text": "~" * size, "label": size} for size in (10, 1023, 1024, 9000)]
-    limits = plan(**large | {"data": rows}, task="classify").length_limits
+    train = {"gradient_checkpointing": False}
+    limits = plan(**large | {"data": rows}, task="classify", train=train).length_limits
     losses = {one.max_length: (one.truncated_rows, one.dropped_rows) for one in limits}
     assert (losses[8192], losses[1024]) == ((1, 0), (2, 0))
 

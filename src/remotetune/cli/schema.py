@@ -48,4 +48,5 @@ def _flags(section: Mapping[str, Any], prefix: str) -> Iterator[Flag]:
             shown = default[0] if isinstance(default, list) and default else default
             words = "; ".join(filter(None, [schema["description"], "|".join(choices)]))
             words += "" if default in (None, [], {}) else f" [{shown}]"
-            yield Flag(prefix + key, words, choices, isinstance(default, bool))
+            types = {one.get("type") for one in schema.get("anyOf", [schema])}
+            yield Flag(prefix + key, words, choices, types - {"null"} == {"boolean"})

@@ -37,7 +37,7 @@ def take_settings(
             rest.append(word)
             continue
         following = queue[-1] if queue and not queue[-1].startswith("--") else None
-        is_switch = name in fields and fields[name].annotation is bool
+        is_switch = name in fields and fields[name].annotation in (bool, bool | None)
         if is_switch and not equals and str(following).lower() not in _BOOLEANS:
             value = "true"
         elif not equals:

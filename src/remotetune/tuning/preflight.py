@@ -158,12 +158,14 @@ class Preflight:
         if not accelerator and target.is_local:
             accelerator = accelerators.CPU if target.name == "simulate" else _own_accelerator()
         if accelerator and accelerator.kind != "cpu":
-            return DeviceSpec.of(accelerator, hosts, run.engine, config)
+            return DeviceSpec.of(accelerator, hosts, run.engine, run.model)
         # Only the host knows how many devices it has, so a mesh that is named is taken to fit.
         named = math.prod(size or 1 for _, size in config.mesh)
         has_one = accelerator and run.engine == "torch" and config.device in ("auto", "cpu")
         hardware = Hardware(hosts, 1 if has_one else -(-named // hosts))
-        spec = DeviceSpec.of(accelerator or accelerators.lookup("gpu"), hosts, run.engine, config)
+        spec = DeviceSpec.of(
+            accelerator or accelerators.lookup("gpu"), hosts, run.engine, run.model
+        )
         is_here = accelerator and target.is_local
         memory = psutil.virtual_memory().total // hardware.devices if is_here else None
         name = "this machine" if is_here else spec.name if accelerator else "auto"

@@ -28,7 +28,7 @@ FILE_FORMAT_VERSION = 1
 
 # A file may hold these beside its settings: what became of a run, and an editor's schema.
 NOT_SETTINGS = (
-    *("versions", "identity", "held_out_rows", "data_rows"),
+    *("versions", "identity", "hardware", "held_out_rows", "data_rows"),
     *("template_date", "trained_tokens", "quantizes_experts", "$schema"),
 )
 _PREFIX = "REMOTETUNE_"

@@ -164,7 +164,9 @@ class ModelConfig(Section):
         (), "tokens to add to the vocabulary, whose embeddings are trained"
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
-        "auto", "auto is bfloat16 on accelerators that have it, else float32"
+        "auto",
+        "auto is bfloat16 where a chip has it, float16 on a T4 or V100 if the family bears it, "
+        "else float32",
     )
     quantize: Literal["none", "nf4", "int8"] = setting("none", "how to store the frozen weights")
     adapter: Location | None = setting(
@@ -287,7 +289,7 @@ class TrainConfig(Section):
     epochs: float | None = setting(None, "passes over the rows; one by default", gt=0, le=1e6)
     batch_size: Count = setting(8, "rows per optimizer step")
     micro_batch_tokens: Count | None = setting(
-        None, "tokens per forward pass; 512 on a CPU and 2048 elsewhere by default"
+        None, "tokens per forward pass; by default the fastest that fits"
     )
     learning_rate: float | None = setting(
         None, "the peak rate; by default it follows the task and the model's width", ge=0
@@ -305,7 +307,9 @@ class TrainConfig(Section):
         1.0, "the gradient is clipped to this; 0 for no clipping", ge=0
     )
     optimizer: OptimizerName = setting("adamw", "the paged and 8-bit ones need torch")
-    gradient_checkpointing: bool = setting(False, "recompute each layer to save memory")
+    gradient_checkpointing: bool | None = setting(
+        None, "recompute each layer to save memory; by default where the run needs it"
+    )
     eval_every: Interval = setting(
         None, "steps between evaluations, or epoch, besides the first and last"
     )

@@ -100,7 +100,7 @@ class Meshes:
         )
 
     def choose(self, dtype: str, memory: int | None) -> MeshSizes:
-        """The one with the least communication that fits, or else the one that comes nearest."""
+        """With no rows to count a step by: the least split that fits, or else the nearest."""
         possible = self.possible()
         if len(possible) == 1:
             return possible[0]
@@ -113,10 +113,16 @@ class Meshes:
 
         return min(possible, key=cost)
 
+    @functools.cached_property
+    def head_splits(self) -> set[int]:
+        """The sizes of `tp` that split attention too."""
+        counts = _head_counts(self.model)
+        return {tp for tp in _divisors(self.hardware.devices) if not any(n % tp for n in counts)}
+
     def held_parameters(self, sizes: MeshSizes) -> tuple[float, float]:
         """On one device: those of the layers' linear modules, and the others."""
         dims, is_jax = self.dimensions_of(self.model), self.engine == "jax"
-        heads = sizes.tp if splits_heads(self.model, sizes.tp) else 1
+        heads = sizes.tp if sizes.tp in self.head_splits else 1
 
         def share(shape: tuple[int, ...], tp: int) -> float:
             # torch pads what does not divide, and JAX leaves it whole.
@@ -124,8 +130,8 @@ class Meshes:
             return math.prod(shape) / tp / (sizes.fsdp if is_split else 1)
 
         linears = sum(
-            share(matrix, heads if "attn" in name else sizes.tp) / sizes.pp
-            for name, matrix in dims.linears.items()
+            count * share(matrix, heads if "attn" in name else sizes.tp) / sizes.pp
+            for name, matrix, count in dims.kinds
         )
         columns = dims.tables * dims.width + dims.table_parameters // (dims.vocabulary or 1)
         tables = share((dims.vocabulary, columns), sizes.tp if is_jax else 1)
@@ -138,19 +144,22 @@ class Meshes:
         linears, others = self.held_parameters(sizes)
         if not self.config.lora.rank:
             return (linears + others) * (8 + OPTIMIZER_BYTES[self.config.train.optimizer])
+        return linears * self.linear_bytes(dtype) + others * (4 if dtype == "float32" else 2)
+
+    def linear_bytes(self, dtype: str) -> float:
+        """Of the mean frozen weight of the layers' linear modules and experts."""
         plain = 4 if dtype == "float32" else 2
         each = QUANTIZED_BYTES.get(self.config.model.quantize, plain)
         of_expert = each if self.model.quantizes_experts else plain
         if stored_quantization.stays_quantized(stored := self.model.config):
             size = functools.partial(stored_quantization.bytes_per_weight, stored, plain=plain)
             each, of_expert = size(is_expert=False), min(of_expert, size(is_expert=True))
-        share = self.dimensions_of(self.model).share_of_experts
-        return linears * (each + share * (of_expert - each)) + others * plain
+        return each + self.dimensions_of(self.model).share_of_experts * (of_expert - each)
 
     def _workable(self) -> Iterator[MeshSizes]:
         """Those that use every device. tp stays within a host, whose links are the fast ones."""
         devices, per_host = self.hardware.devices, self.hardware.devices_per_host
-        across = [n for n in _divisors(per_host) if splits_heads(self.model, n)]
+        across = [n for n in _divisors(per_host) if n in self.head_splits]
         for fsdp, tp, pp in itertools.product(_divisors(devices), across, _divisors(devices)):
             dp, uneven = divmod(devices, fsdp * tp * pp)
             if not uneven and not self._problem(sizes := MeshSizes(dp, fsdp, tp, pp)):
@@ -186,10 +195,14 @@ class Meshes:
 
 def splits_heads(model: Model, tp: int) -> bool:
     """Otherwise attention is whole on each of the `tp` devices, which split only the MLP."""
+    return not any(count % tp for count in _head_counts(model))
+
+
+def _head_counts(model: Model) -> set[int]:
     config, support = model.text_config, model.family.jax
     layers = (support.layer_config(config, n) if support else config for n in range(config.layers))
     keys = ("num_attention_heads", "num_key_value_heads")
-    return all((layer.size(key) or tp) % tp == 0 for layer in layers for key in keys)
+    return {layer.size(key) for layer in layers for key in keys}
 
 
 def _brief(sizes: MeshSizes) -> str:

@@ -118,13 +118,17 @@ def join(name: EngineName, device: str, rendezvous: Path | None = None) -> Proce
     return process_group.join(device, rendezvous)
 
 
-def device_spec(name: EngineName, config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec:
+def device_spec(
+    name: EngineName, model: Model, config: TuningConfig, process_group: ProcessGroup
+) -> DeviceSpec:
     """The devices that the process group has."""
     if name == "jax":
-        from remotetune.recipes.engines.jax.devices import device_spec as found
-    else:
-        from remotetune.recipes.engines.torch.devices import device_spec as found
-    return found(config, process_group)
+        from remotetune.recipes.engines.jax import devices as on_jax
+
+        return on_jax.device_spec(model, process_group)
+    from remotetune.recipes.engines.torch import devices
+
+    return devices.device_spec(model, config, process_group)
 
 
 def load(name: EngineName, setup: EngineSetup) -> Engine:

@@ -1,9 +1,10 @@
 """Runs examples through an engine in microbatches, which change speed and memory, not the loss."""
 
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -15,7 +16,12 @@ from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed.preemption import Stop
 from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup, Vector
 from remotetune.recipes.engines.base import Engine, Loss, MicrobatchGroup, TokenLogprobs
+from remotetune.recipes.engines.memory_budget import MemoryBudget
+from remotetune.recipes.messages.error_text import first_line
 from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.messages.oom import is_out_of_memory
+
+T = TypeVar("T")
 
 # Agreeing whether to stop makes processes wait for each other, and empties a pipeline.
 _GROUPS_BETWEEN_CHECKS = 4
@@ -28,15 +34,23 @@ class Step:
     rows: list[int]
     examples: list[Example]
     groups: list[MicrobatchGroup]
+    # The limit that they were packed to.
+    micro_batch_tokens: int
+
+
+class _OutOfMemoryError(RuntimeError):
+    """Raised in every process at the same point, whichever of them has run out."""
 
 
 @dataclass(frozen=True)
 class Microbatcher:
     packing: Packing
-    micro_batch_tokens: int
+    budget: MemoryBudget
     process_group: ProcessGroup
     paired: bool
     stop: Stop
+    # Of a failed pass. Processes that compute a pass together would be left waiting within it.
+    can_tell_others: bool
 
     @classmethod
     def choose(
@@ -48,12 +62,14 @@ class Microbatcher:
         *,
         paired: bool = False,
     ) -> Self:
-        limit, packing = microbatch_limit(config, on_cpu=engine.device.is_cpu), config.data.packing
-        longest, fullest = int(np.max(sequence_lengths)), min(limit, int(np.sum(sequence_lengths)))
-        if packing != "none" and not process_group.broadcast(engine.can_pack(fullest, longest)):
+        budget, packing = MemoryBudget.of(config, engine), config.data.packing
+        are_apart = config.engine == "torch" and not engine.mesh.splits_weights
+        can_tell = process_group.size > 1 and are_apart
+        made = cls(packing, budget, process_group, paired, Stop(process_group), can_tell)
+        if packing != "none" and not made._can_pack(engine, np.asarray(sequence_lengths)):
             notice("This kind of model cannot take packed rows, so they are padded instead.")
-            packing = "none"
-        return cls(packing, limit, process_group, paired, Stop(process_group))
+            return replace(made, packing="none")
+        return made
 
     def forward(self, engine: Engine, examples: Sequence[Example]) -> Vector:
         """Each sequence's log-probability."""
@@ -65,20 +81,61 @@ class Microbatcher:
         return self._summed(engine.classify, engine, examples, (len(examples), classes))
 
     def step(self, engine: Engine, training: Sequence[Example], rows: list[int]) -> Step:
-        examples = [training[row] for row in rows]
-        return Step(rows, examples, list(self._groups(engine, examples)))
+        examples, limit = [training[row] for row in rows], self.budget.micro_batch_tokens
+        return Step(rows, examples, list(self._groups(engine, examples, limit)), limit)
 
     def backward(self, engine: Engine, step: Step, loss: Loss) -> Vector:
         """Add up the loss's gradient, and return each sequence's log-probability."""
+        limit = self.budget.micro_batch_tokens
+        is_current = step.micro_batch_tokens == limit
+        groups = step.groups if is_current else self._groups(engine, step.examples, limit)
         totals = np.zeros(len(loss.loss_inputs), np.float32)
-        earlier: Callable[[], TokenLogprobs] = list
-        for groups in self._in_chunks(engine, step.groups):
-            # The device has its next work before we wait for the last.
-            started = engine.forward_backward(groups, loss)
-            _add(totals, earlier())
-            earlier = started
-        _add(totals, earlier())
-        return self.process_group.all_reduce(totals)
+        return self._added_up(
+            lambda some: engine.forward_backward(some, loss), engine, groups, totals
+        )
+
+    def within_memory(self, engine: Engine, step: Step, work: Callable[[], T]) -> T:
+        """`work` finds the step's whole gradient. Out of memory, it starts again with less."""
+        return self._retrying(
+            engine, work, lambda: self._largest(engine, step.examples), trains=True
+        )
+
+    def _retrying(
+        self,
+        engine: Engine,
+        work: Callable[[], T],
+        largest: Callable[[], tuple[int, int]],
+        *,
+        trains: bool = False,
+    ) -> T:
+        """`largest` gives the tokens of the work's largest microbatch, and of its largest row."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, ValueError) as error:
+                is_alone = self.process_group.size == 1 and is_out_of_memory(error)
+                is_lack = is_alone or isinstance(error, _OutOfMemoryError)
+                if not (less := is_lack and self.budget.lower(engine, *largest(), trains=trains)):
+                    raise
+            # Only now has the traceback let go of the tensors, of which some are in cycles.
+            gc.collect()
+            if trains:
+                engine.discard_gradient()
+            notice(f"A device ran out of memory, so the run tries again and goes on with {less}.")
+
+    def _largest(self, engine: Engine, examples: Sequence[Example]) -> tuple[int, int]:
+        packer = Packer(examples, self.packing, paired=self.paired)
+        groups = packer.shapes(self.budget.micro_batch_tokens, engine.mesh.dp_size)
+        return max((x.tokens for group in groups for x in group), default=0), packer.largest_row
+
+    def _can_pack(self, engine: Engine, lengths: npt.NDArray[np.int64]) -> bool:
+        def sizes() -> tuple[int, int]:
+            return min(self.budget.micro_batch_tokens, int(lengths.sum())), int(lengths.max())
+
+        def probe() -> bool:
+            return bool(self.process_group.broadcast(engine.can_pack(*sizes())))
+
+        return self._retrying(engine, probe, sizes)
 
     def _summed(
         self,
@@ -87,14 +144,47 @@ class Microbatcher:
         examples: Sequence[Example],
         shape: tuple[int, ...],
     ) -> Vector:
-        totals = np.zeros(shape, np.float32)
-        for groups in self._in_chunks(engine, self._groups(engine, examples)):
-            _add(totals, compute(groups))
-        return self.process_group.all_reduce(totals) if examples else totals
+        def start(some: list[MicrobatchGroup]) -> Callable[[], TokenLogprobs]:
+            return compute(some).copy
 
-    def _groups(self, engine: Engine, examples: Sequence[Example]) -> Iterator[MicrobatchGroup]:
-        packer = Packer(examples, self.packing, paired=self.paired)
-        return packer.groups(self.micro_batch_tokens, engine.mesh.dp_size)
+        def work() -> Vector:
+            groups = self._groups(engine, examples, self.budget.micro_batch_tokens)
+            return self._added_up(start, engine, groups, np.zeros(shape, np.float32))
+
+        if not examples:
+            return np.zeros(shape, np.float32)
+        return self._retrying(engine, work, lambda: self._largest(engine, examples))
+
+    def _added_up(
+        self,
+        start: Callable[[list[MicrobatchGroup]], Callable[[], TokenLogprobs]],
+        engine: Engine,
+        groups: Iterable[MicrobatchGroup],
+        totals: Vector,
+    ) -> Vector:
+        """A process that runs out of memory still joins each exchange, and says so in the last."""
+        earlier: Callable[[], TokenLogprobs] = list
+        failure = None
+        for some in self._in_chunks(engine, groups):
+            try:
+                # The device has its next work before we wait for the last.
+                started = list if failure else start(some)
+            except (RuntimeError, ValueError) as error:
+                if not (self.can_tell_others and is_out_of_memory(error)):
+                    raise
+                failure, started = first_line(error), list
+            _add(totals, earlier())
+            earlier = started
+        _add(totals, earlier())
+        summed = self.process_group.all_reduce(np.append(totals, np.float32(bool(failure))))
+        if summed[-1]:
+            raise _OutOfMemoryError(f"A process is out of memory. {failure or ''}")
+        return summed[:-1].reshape(totals.shape)
+
+    def _groups(
+        self, engine: Engine, examples: Sequence[Example], limit: int
+    ) -> Iterator[MicrobatchGroup]:
+        return Packer(examples, self.packing, paired=self.paired).groups(limit, engine.mesh.dp_size)
 
     def _in_chunks(
         self, engine: Engine, every: Iterable[MicrobatchGroup]
@@ -109,10 +199,6 @@ class Microbatcher:
             if number:
                 self.stop.check()
             yield some
-
-
-def microbatch_limit(config: TuningConfig, *, on_cpu: bool) -> int:
-    return config.train.micro_batch_tokens or (512 if on_cpu else 2048)
 
 
 def _add(totals: Vector, results: TokenLogprobs) -> None:

@@ -1,8 +1,11 @@
 """The sizes of a model's parts, and the names of its linear modules, without its weights."""
 
+import collections
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, Self
 
 from remotetune.recipes.models.families.base import llama_linears, mixtral_linears
@@ -76,7 +79,13 @@ class Dimensions:
         in_linears = sum(map(math.prod, self.linears.values()))
         return in_tables + in_linears + self.tower_parameters + self.other_parameters
 
-    @property
+    @cached_property
+    def kinds(self) -> list[tuple[str, tuple[int, ...], int]]:
+        """`linears` without their layers' numbers: each name and shape, and how many have those."""
+        alike = ((re.sub(r"\.\d+\.", ".", name), shape) for name, shape in self.linears.items())
+        return [(*kind, count) for kind, count in collections.Counter(alike).items()]
+
+    @cached_property
     def share_of_experts(self) -> float:
         """Of the parameters in `linears`."""
         stacked = sum(math.prod(shape) for shape in self.linears.values() if len(shape) == 3)
@@ -84,8 +93,8 @@ class Dimensions:
 
     def inputs_of(self, *ends: str) -> float:
         """The width that a token has going into these modules, as the mean over the layers."""
-        shapes = (shape for name, shape in self.linears.items() if name.endswith(ends))
-        return sum(self.uses(shape) * shape[-2] for shape in shapes) / self.layers
+        found = ((shape, count) for name, shape, count in self.kinds if name.endswith(ends))
+        return sum(count * self.uses(shape) * shape[-2] for shape, count in found) / self.layers
 
     def uses(self, shape: tuple[int, ...]) -> int:
         """How many of a module's matrices a token goes through."""

@@ -10,12 +10,8 @@ from remotetune import accelerators
 from remotetune.display.text import counted, size
 from remotetune.errors import ConfigError, DoesNotFitError
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.packing import Shape
 from remotetune.recipes.distributed.hardware import DeviceSpec
-from remotetune.recipes.distributed.mesh import Meshes, MeshSizes
-from remotetune.recipes.engines.dimensions import dimensions_of
-from remotetune.recipes.engines.microbatching import microbatch_limit
-from remotetune.recipes.planning.memory_estimate import MemoryEstimate
+from remotetune.recipes.planning.layout import Layout, Layouts
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.planning.workload import Packed, Workload
 from remotetune.recipes.tasks.base import Task
@@ -23,6 +19,8 @@ from remotetune.recipes.tasks.base import Task
 _MAX_CHANGES = 3
 _FEWEST_TOKENS = 256
 _LENGTHS_THAT_FIT = 3
+_AMPLE_ROWS_PER_DEVICE = 8
+_SAVING_WORTH_TELLING = 0.2
 _GPUS_OFFERED = ("l4", "a100", "l40s", "a100-80gb", "h100", "h200", "b200")
 
 # Settings by their dotted names.
@@ -61,22 +59,20 @@ class Fit:
         return cls(run, run.config, device, Workload(task, run.config, packing) if task else None)
 
     @cached_property
-    def mesh(self) -> MeshSizes:
-        return self._meshes.choose(self.device.dtype, self.device.memory)
+    def layout(self) -> Layout:
+        return self._layouts.choose()
 
     @cached_property
     def packed(self) -> Packed | None:
         if not self.workload:
             return None
-        tokens, max_length = self._micro_batch_tokens, self.config.data.max_length
-        return self.workload.packed(tokens, self.mesh.dp_size, max_length)
+        mesh, tokens, _ = self.layout
+        return self.workload.packed(tokens, mesh.dp_size, self.config.data.max_length)
 
     @cached_property
     def parts(self) -> dict[str, int]:
         """The peak on one device."""
-        full = Shape(1, self._micro_batch_tokens, self._micro_batch_tokens)
-        largest = self.packed.largest if self.packed else full
-        return MemoryEstimate(self.run, self._meshes, self.device, self.mesh, largest).parts()
+        return self._layouts.parts(self.layout)
 
     @property
     def total(self) -> int:
@@ -126,19 +122,30 @@ class Fit:
             length, before = length // 2, other.total
         return found
 
+    def larger_batch(self) -> tuple[int, float] | None:
+        """One that would keep several devices busier, and the share of an epoch's time it saves."""
+        devices = self.layout.mesh.devices
+        if not self.workload or devices == 1:
+            return None
+        size = min(_AMPLE_ROWS_PER_DEVICE * devices, self.workload.schedule.rows)
+        if size <= self.config.train.batch_size:
+            return None
+        config = self.config.changed({"train.batch_size": size})
+        other = replace(self, config=config, workload=replace(self.workload, config=config))
+        now, then = (fit._layouts.seconds_per_token(fit.layout) for fit in (self, other))
+        saving = 1 - then / now
+        return (
+            (size, saving) if saving >= _SAVING_WORTH_TELLING and other.fits is not False else None
+        )
+
     def check(self) -> None:
         if self.fits is False and not self.config.force:
             name, memory = self.device.name, self.device.memory or 0
             raise refusal(name, self.parts, memory, self.remedies(), self.length_limits())
 
     @cached_property
-    def _meshes(self) -> Meshes:
-        engine, model = self.run.engine, self.run.model
-        return Meshes(engine, model, self.config, self.device.hardware, dimensions_of)
-
-    @property
-    def _micro_batch_tokens(self) -> int:
-        return microbatch_limit(self.config, on_cpu=self.device.kind == "cpu")
+    def _layouts(self) -> Layouts:
+        return Layouts(self.run, self.config, self.device, self.workload)
 
     def _has_room(self) -> bool:
         try:
@@ -151,10 +158,11 @@ class Fit:
         adapter = {} if config.lora.rank else {"lora.rank": TuningConfig().lora.rank}
         if config.model.quantize != "nf4":
             yield adapter | {"model.quantize": "nf4"}
-        if not config.train.gradient_checkpointing:
+        # What the settings leave open has been tried already.
+        if config.train.gradient_checkpointing is False:
             yield {"train.gradient_checkpointing": True}
-        if self._micro_batch_tokens > _FEWEST_TOKENS:
-            yield {"train.micro_batch_tokens": max(_FEWEST_TOKENS, self._micro_batch_tokens // 4)}
+        if (tokens := config.train.micro_batch_tokens or 0) > _FEWEST_TOKENS:
+            yield {"train.micro_batch_tokens": max(_FEWEST_TOKENS, tokens // 4)}
         if not config.lora.rank and config.train.optimizer == "adamw":
             yield {"train.optimizer": "adafactor"}
 
@@ -171,7 +179,7 @@ class Fit:
             offered = sorted(recent, key=lambda x: (x.chips * (x.memory_bytes or 0), x.chips))
         for one in offered:
             hosts = one.hosts if one.kind == "tpu" else self.device.hardware.hosts
-            yield replace(self, device=DeviceSpec.of(one, hosts, self.run.engine, self.config))
+            yield replace(self, device=DeviceSpec.of(one, hosts, self.run.engine, self.run.model))
 
 
 def refusal(

@@ -1,17 +1,16 @@
-"""The peak memory of a run on one device, by part. benchmarks/planning.py checks it."""
+"""The peak memory of a run on one device, by part.
+
+benchmarks/planning.py checks it on a CPU, and benchmarks/full_size.py against counts for GPUs.
+"""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from remotetune.recipes.data.packing import Shape, padded_length, rounded
-from remotetune.recipes.distributed.hardware import DeviceSpec
-from remotetune.recipes.distributed.mesh import OPTIMIZER_BYTES, Meshes, MeshSizes, splits_heads
+from remotetune.recipes.data.packing import Shape
+from remotetune.recipes.distributed.mesh import OPTIMIZER_BYTES
 from remotetune.recipes.engines.base import head_chunk
-from remotetune.recipes.models.dimensions import Dimensions
-from remotetune.recipes.models.lora_targets import Shapes
-from remotetune.recipes.planning.run_spec import RunSpec
-from remotetune.recipes.tasks import task_class
+from remotetune.recipes.planning.device_share import DeviceShare
 
 # Measured on Linux. A CPU's memory also holds the libraries, and JAX's compiler.
 _RUNTIME = {"torch": 600 * 2**20, "jax": 1150 * 2**20}
@@ -20,201 +19,208 @@ _TO_COMPILE_RECURRENCE = 650 * 2**20
 _GAPS_ON_CPU = 0.75
 # Counted: the float32 tensors of the delta rule, in units of its result in the mean layer.
 _RECURRENCE = 32
+# For a pair of tokens: the tree's mask and a window's, and the forms that a kernel reads them in.
+_JAX_MASK_BYTES = 10
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    run: RunSpec
-    meshes: Meshes
-    device: DeviceSpec
-    mesh: MeshSizes
-    # The microbatch that takes the most.
-    largest: Shape
+    share: DeviceShare
 
-    def parts(self) -> dict[str, int]:
-        config, trained = self.meshes.config, self._trained
-        weights = 4 * trained
-        if config.lora.rank:
-            weights += self.meshes.held_bytes(self.mesh, self.device.dtype)
+    def parts(self, largest: Shape, *, checkpointing: bool) -> dict[str, int]:
+        """`largest` is the microbatch that takes the most."""
+        share, shape = self.share, self.share.padded(largest)
+        activations = self._jax_activations if share.is_jax else self._torch_activations
+        held, logits = activations(shape, checkpointing), self._logits(shape)
+        # By the time that the tables' gradients are summed, the passes have let go of the rest.
+        beyond = max(
+            0, self._summing - self._working_weights - held - logits - self._whole_gradients
+        )
         parts = {
-            "weights": weights + self._working_weights,
-            # JAX makes a microbatch's gradient whole before it adds that to the step's.
-            "gradients": 4 * trained * (2 if self._is_jax else 1),
-            "optimizer": OPTIMIZER_BYTES[config.train.optimizer] * trained,
-            "activations": self._jax_activations if self._is_jax else self._torch_activations,
-            "logits": self._logits,
+            "weights": self._weights + self._working_weights,
+            "gradients": 4 * share.trained + self._whole_gradients + beyond,
+            "optimizer": OPTIMIZER_BYTES[share.config.train.optimizer] * share.trained,
+            "activations": held,
+            "logits": logits,
             "runtime": self._runtime,
         }
         return {name: int(count) for name, count in parts.items()}
 
-    @property
-    def _is_jax(self) -> bool:
-        return self.run.engine == "jax"
-
-    @property
-    def _sizes(self) -> Dimensions:
-        return self.run.dimensions
-
-    @property
-    def _bytes(self) -> int:
-        """Of a number that the model computes."""
-        return 4 if self.device.dtype == "float32" else 2
+    @cached_property
+    def _weights(self) -> float:
+        share, (linears, others) = self.share, self.share.parameters
+        frozen = linears * share.stored_bytes + others * share.number_bytes
+        return 4 * share.trained + frozen * bool(share.config.lora.rank)
 
     @cached_property
-    def _microbatch(self) -> Shape:
-        rows, length, labels = self.largest
-        padded = padded_length(length, on_cpu=self.device.kind == "cpu")
-        return Shape(rounded(rows, 1), padded, labels) if self._is_jax else self.largest
+    def _layer(self) -> float:
+        """The mean layer's parameters, as a device computes with them."""
+        sizes = self.share.sizes
+        return sum(n * math.prod(x) for _, x, n in sizes.kinds) / sizes.layers / self.share.mesh.tp
+
+    @property
+    def _table(self) -> int:
+        return self.share.sizes.vocabulary * self.share.sizes.width
+
+    @property
+    def _tables(self) -> int:
+        return self.share.sizes.tables * self._table + self.share.sizes.table_parameters
 
     @cached_property
-    def _adapted(self) -> Shapes:
-        return self.run.adapted(self.meshes.config)
-
-    @property
-    def _trained(self) -> float:
-        """The parameters on one device."""
-        if not (rank := self.meshes.config.lora.rank):
-            return sum(self.meshes.held_parameters(self.mesh))
-        rank = self.run.parent.rank if self.run.parent else rank
-        # JAX splits the experts' adapters as it does the experts. All others are whole.
-        split = self.mesh.fsdp * self.mesh.tp if self._is_jax else 1
-        sides = (sum(x[-2:]) * (x[0] / split if x[2:] else 1) for x in self._adapted.values())
-        matrices = rank * sum(sides) / self.mesh.pp
-        return matrices + len(self.run.labels) * self._sizes.width
-
-    @property
     def _working_weights(self) -> float:
         """Those that are gathered, dequantized or narrowed, to compute with."""
-        config, sizes = self.meshes.config, self._sizes
-        layer = sum(map(math.prod, sizes.linears.values())) / sizes.layers
-        table = sizes.vocabulary * sizes.width
-        table += sizes.table_parameters
-        copies = layer * (config.model.quantize != "none")
-        if self.mesh.fsdp > 1:  # The next layer arrives while this one computes.
-            copies += 2 * layer / self.mesh.tp + table
-        if not config.lora.rank and self._bytes < 4:
-            copies += sum(self.meshes.held_parameters(self.mesh))
-        return copies * self._bytes + self._widened
+        share, sizes, each = self.share, self.share.sizes, self.share.number_bytes
+        is_split, found = share.mesh.fsdp > 1, self._widened
+        if share.config.model.quantize != "none" or share.is_quantized:
+            matrix = max(math.prod(shape) for _, shape, _ in sizes.kinds)
+            found += each * (self._layer if share.is_jax or share.is_cpu else matrix)
+        if is_split and share.is_jax:  # The next layer arrives while this one computes.
+            found += 2 * self._layer * share.stored_bytes
+            found += each * (self._table + sizes.table_parameters) / share.mesh.tp
+        elif is_split:  # torch copies it out of what arrives, and gathers all else at the start.
+            found += 3 * self._layer * share.stored_bytes
+            found += each * (self._tables + sizes.tower_parameters)
+        is_gathered_narrow = is_split and not share.is_jax and not share.config.lora.rank
+        return found + each * share.trained * (each < 4 and not is_gathered_narrow)
+
+    @cached_property
+    def _whole_gradients(self) -> float:
+        """Those of a microbatch, before they are added to the step's."""
+        share = self.share
+        if share.is_jax:
+            return 4 * share.trained
+        if share.config.lora.rank:
+            return 0
+        # A chunk's for the head and its copy, or a layer's on their way to the other ranks.
+        each = share.number_bytes + 4
+        return each * (self._table + self._layer * (share.mesh.fsdp > 1))
+
+    @property
+    def _summing(self) -> float:
+        """torch's FSDP has the tables' whole gradients, and copies them to send in float32."""
+        share = self.share
+        is_so = not share.is_jax and share.mesh.fsdp > 1 and not share.config.lora.rank
+        return is_so * self._tables * (share.number_bytes + 4 + 4 / share.mesh.fsdp)
 
     @property
     def _widened(self) -> float:
         """On a CPU, XLA copies all layers' nf4 to whole bytes and their bfloat16 to float32."""
-        if not self._is_jax or self.device.kind != "cpu":
+        share = self.share
+        if not (share.is_jax and share.is_cpu):
             return 0
-        each = {"nf4": 1, "none": 4 * (self._bytes < 4)}.get(self.meshes.config.model.quantize, 0)
-        return each * self.meshes.held_parameters(self.mesh)[0]
+        each = {"nf4": 1, "none": 4 * (share.number_bytes < 4)}.get(share.config.model.quantize, 0)
+        return each * share.parameters[0]
 
-    @property
-    def _heads(self) -> float:
-        """On one device."""
-        tp = self.mesh.tp
-        return self._sizes.heads / (tp if splits_heads(self.run.model, tp) else 1)
-
-    @property
-    def _attention_width(self) -> float:
-        """Of the queries on one device, in the mean layer."""
-        sizes = self._sizes
-        whole = sizes.inputs_of("self_attn.o_proj") or sizes.heads * sizes.head_dim
-        return whole * self._heads / sizes.heads
-
-    @property
-    def _torch_activations(self) -> float:
-        sizes, (rows, length, _) = self._sizes, self._microbatch
-        layer = self._torch_norms + self._torch_attention + self._torch_mlp
+    def _torch_activations(self, shape: Shape, checkpointing: bool) -> float:
+        share, sizes = self.share, self.share.sizes
+        layer = self._torch_norms + self._torch_attention(shape) + self._torch_mlp
         kept = sizes.layers * layer
-        gaps = _GAPS_ON_CPU * (kept + self._passing) * (self.device.kind == "cpu")
-        if self.meshes.config.train.gradient_checkpointing:
-            kept = sizes.layers * sizes.width * self._bytes + layer
-        mask = length * (2 + self._bytes)
-        return rows * length * (kept + gaps + layer + self._passing + mask)
+        gaps = _GAPS_ON_CPU * (kept + self._passing) * share.is_cpu
+        if checkpointing:
+            # Trained embeddings give float32, and the layers add to that.
+            between = share.number_bytes if share.config.lora.rank else 4
+            kept = sizes.layers * sizes.width * between + layer
+        is_unbuilt = not share.is_cpu and share.skips_masked(shape) and share.family.fused_prefix
+        mask = 0 if is_unbuilt else shape.length * (2 + share.number_bytes)
+        return shape.tokens * (kept + gaps + layer + self._passing + mask)
 
     # The next three are what the mean layer keeps of a token on torch.
 
-    @property
+    @cached_property
     def _torch_norms(self) -> float:
         """A norm keeps its output. As they come, they keep their input too, in float32."""
-        of_input = 4 if not self._is_fused else 0 if self.device.kind == "cpu" else self._bytes
-        sizes, family = self._sizes, self.run.model.family
+        share, sizes, family = self.share, self.share.sizes, self.share.family
+        of_input = 0 if self._is_fused else 4
         # Gemma 4 keeps more for its experts, and for each layer's own input.
         count = family.layer_norms + 4 * bool(sizes.inputs_of("router.proj"))
         count += 2 * bool(sizes.inputs_of("per_layer_projection"))
-        by_head = self._attention_width * (1 + sizes.kv_heads / sizes.heads)
+        by_head = share.attention_width * (1 + sizes.kv_heads / sizes.heads)
         by_head *= bool(family.jax and family.jax.has_qk_norm)
-        return (count * sizes.width + by_head) * (self._bytes + of_input)
+        return (count * sizes.width + by_head) * (share.number_bytes + of_input)
 
-    @property
-    def _torch_attention(self) -> float:
-        sizes, model, (rows, length, _) = self._sizes, self.run.model, self._microbatch
-        recurrent = sizes.inputs_of("linear_attn.out_proj")
-        # Queries, keys, values and the result. Only a CPU is sure to repeat none of them.
-        is_lean = self.device.kind == "cpu" and rows == 1
+    def _torch_attention(self, shape: Shape) -> float:
+        share, sizes, each = self.share, self.share.sizes, self.share.number_bytes
+        # Queries, keys, values and the result. Plain attention repeats them for a group's heads.
+        is_lean = shape.rows == 1 if share.is_cpu else share.skips_masked(shape)
         copies = 2 + 2 * sizes.kv_heads / sizes.heads if is_lean else 5
-        kept = self._bytes * (copies * self._attention_width + 4 * recurrent)
+        kept = each * (copies * share.attention_width + 4 * self._recurrent)
         # No fused kernel has a cap or sinks, so the scores are kept.
-        if model.text_settings.get("attn_logit_softcapping"):
-            kept += self._heads * length * (4 + 3 * self._bytes)
-        elif model.family.jax and model.family.jax.has_sinks:
-            kept += self._heads * length * self._bytes * (1 + 3 / sizes.layers)
+        if share.caps_scores:
+            kept += share.heads * shape.length * (4 + 3 * each)
+        elif share.has_sinks:
+            kept += share.heads * shape.length * each * (1 + 3 / sizes.layers)
         return kept
 
-    @property
+    @cached_property
     def _torch_mlp(self) -> float:
-        sizes, config = self._sizes, self.meshes.config
+        share, sizes, config = self.share, self.share.sizes, self.share.config
         experts = sizes.inputs_of("experts.down_proj")
-        dense = (sizes.inputs_of("down_proj") or self.run.model.text_config.mlp_width) - experts
-        is_plain = config.model.quantize == "none" and not config.lora.dropout
-        kept = (2 if self._is_fused and is_plain else 4) * dense / self.mesh.tp
+        dense = (sizes.inputs_of("down_proj") or share.run.model.text_config.mlp_width) - experts
+        kept = (
+            (2 if self._is_fused and config.model.quantize != "int8" else 4) * dense / share.mesh.tp
+        )
         if config.lora.rank:
-            return self._bytes * (kept + 2 * experts)
-        return self._bytes * (kept + 4 * experts + 2 * sizes.inputs_of("experts.gate_up_proj"))
+            return share.number_bytes * (kept + 2 * experts)
+        inputs = sizes.inputs_of("experts.gate_up_proj")
+        return share.number_bytes * (kept + 4 * experts + 2 * inputs)
 
     @property
     def _is_fused(self) -> bool:
-        family, rank = self.run.model.family, self.meshes.config.lora.rank
-        return bool(family.fused_prefix and rank and self.mesh.tp == 1)
+        share = self.share
+        return bool(share.family.fused_prefix and share.config.lora.rank and share.mesh.tp == 1)
 
-    @property
+    @cached_property
+    def _recurrent(self) -> float:
+        return self.share.sizes.inputs_of("linear_attn.out_proj")
+
+    @cached_property
     def _passing(self) -> float:
         """What a token takes only while its recurrence or its experts are differentiated."""
-        sizes = self._sizes
-        experts = sizes.inputs_of("experts.gate_up_proj", "experts.down_proj")
-        return max(
-            4 * _RECURRENCE * sizes.inputs_of("linear_attn.out_proj"), 4 * self._bytes * experts
-        )
+        experts = self.share.sizes.inputs_of("experts.gate_up_proj", "experts.down_proj")
+        return max(4 * _RECURRENCE * self._recurrent, 4 * self.share.number_bytes * experts)
 
-    @property
-    def _jax_activations(self) -> float:
-        sizes, (rows, length, _) = self._sizes, self._microbatch
-        dense = (x for x in (*sizes.linears.values(), *self._adapted.values()) if len(x) == 2)
+    def _jax_activations(self, shape: Shape, checkpointing: bool) -> float:
+        share, sizes, outputs = self.share, self.share.sizes, self._jax_outputs
+        kept = float(share.number_bytes * sizes.layers * sizes.width)
+        attended = share.number_bytes * sizes.layers * share.attention_width
+        kept += (outputs + attended) * (not checkpointing)
+        # The layer that is being differentiated, with every score of an attention that is whole.
+        scores = 3 * 4 * share.heads * shape.length * (not share.skips_masked(shape))
+        masks = _JAX_MASK_BYTES * shape.length * (not share.is_cpu)
+        return shape.tokens * (kept + 4 * outputs / sizes.layers + scores + masks + self._passing)
+
+    @cached_property
+    def _jax_outputs(self) -> float:
+        """What all the layers keep of a token's products."""
+        share, sizes = self.share, self.share.sizes
+        dense = sum(n * x[1] for _, x, n in sizes.kinds if len(x) == 2) / share.mesh.tp
         # Of experts, the gate's input for each that is chosen, and the sum of their results.
         experts = sizes.inputs_of("experts.down_proj")
-        outputs = sum(x[1] for x in dense) / self.mesh.tp
-        outputs = self._bytes * (
-            outputs + sizes.layers * (2 * experts + bool(experts) * sizes.width)
-        )
-        kept = float(self._bytes * sizes.layers * sizes.width)
-        attended = self._bytes * sizes.layers * self._attention_width
-        kept += (outputs + attended) * (not self.meshes.config.train.gradient_checkpointing)
-        # The layer that is being differentiated, with every score of an attention that is whole.
-        in_tiles = self.device.kind == "cpu" and self.mesh.devices == 1 and rows == 1
-        layer = 4 * outputs / sizes.layers + 3 * 4 * self._heads * length * (not in_tiles)
-        return rows * length * (kept + layer + self._passing)
+        routed = sizes.layers * (2 * experts + bool(experts) * sizes.width)
+        return share.number_bytes * (dense + routed)
 
-    @property
-    def _logits(self) -> float:
+    def _logits(self, shape: Shape) -> float:
         """A chunk of them, their softmax and their gradient, in float32."""
-        if task_class(self.meshes.config.task).is_classifier:
-            return 0
-        chunk = head_chunk(on_cpu=self.device.kind == "cpu")
-        rows = chunk if self._is_jax else min(chunk, self._microbatch.labels)
-        return 3 * 4 * rows * self._sizes.vocabulary / (self.mesh.tp if self._is_jax else 1)
+        share, chunk = self.share, head_chunk(on_cpu=self.share.is_cpu)
+        if share.is_jax or share.is_cpu or not share.config.lora.rank:
+            return (
+                3 * 4 * (chunk if share.is_jax else min(chunk, shape.labels)) * share.head_columns
+            )
+        # A GPU's kernel makes the gradient from the logits as they are. A cap keeps two more.
+        copies = 4 if share.run.model.text_settings.get("final_logit_softcapping") else 2
+        # Each token may have its state and its gradient, in chunks and joined.
+        vectors = 4 * shape.tokens * share.sizes.width * bool(share.head_columns)
+        return share.number_bytes * (
+            copies * min(chunk, shape.labels) * share.head_columns + vectors
+        )
 
-    @property
+    @cached_property
     def _runtime(self) -> float:
-        if self.device.kind != "cpu":
+        share = self.share
+        if not share.is_cpu:
             return 0
-        sharers = self.device.hardware.devices_per_host if self._is_jax else 1
+        sharers = share.device.hardware.devices_per_host if share.is_jax else 1
         # An adapter is held as it began, and once more while it is saved.
-        copies = 2 * 4 * self._trained * bool(self.meshes.config.lora.rank)
-        is_hybrid = self._is_jax and bool(self._sizes.inputs_of("linear_attn.out_proj"))
-        return (_RUNTIME[self.run.engine] + _TO_COMPILE_RECURRENCE * is_hybrid) / sharers + copies
+        copies = 2 * 4 * share.trained * bool(share.config.lora.rank)
+        compiling = _TO_COMPILE_RECURRENCE * (share.is_jax and bool(self._recurrent))
+        return (_RUNTIME[share.run.engine] + compiling) / sharers + copies

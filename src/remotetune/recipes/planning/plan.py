@@ -32,6 +32,8 @@ class Plan:
     accelerator: str
     dtype: str
     mesh: dict[str, int]
+    micro_batch_tokens: int | None = None
+    gradient_checkpointing: bool = False
     fits: bool | None
     # The peak on one device, its parts, and what a run may use of that device.
     memory_bytes: int
@@ -54,6 +56,9 @@ class Plan:
     padded_tokens: int | None = None
     # The share of the padded tokens that packing spares.
     packing_saving: float | None = None
+    # If the batch is too small for the devices: a larger one, and the share of time that it saves.
+    larger_batch_size: int | None = None
+    larger_batch_saving: float | None = None
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -96,9 +101,12 @@ def table_rows(plan: Plan, *, with_parts: bool = True) -> list[tuple[str, str]]:
         ]
     room = f" of {size(plan.device_memory_bytes)}" if plan.device_memory_bytes else ""
     parts = plan.memory_parts if with_parts else {}
+    found.append(("Mesh", f"{MeshSizes(**plan.mesh)} on {plan.accelerator}"))
+    if plan.micro_batch_tokens:
+        how = f"with{'out' * (not plan.gradient_checkpointing)} gradient checkpointing"
+        found.append(("Passes", f"up to {plan.micro_batch_tokens:,} tokens, {how}"))
     return [
         *found,
-        ("Mesh", f"{MeshSizes(**plan.mesh)} on {plan.accelerator}"),
         ("Memory", f"about {size(plan.memory_bytes)}{room} on each device"),
         *(("", f"{size(count):>11}  {part}") for part, count in parts.items() if count),
         ("Fits", {True: "yes", False: "no", None: "not known here"}[plan.fits]),
@@ -120,19 +128,30 @@ def make_plan(run: RunSpec, device: DeviceSpec) -> Plan:
             notice(
                 "The device's memory is not known here. The host checks before it loads weights."
             )
+        batch_size, saving = (fit.fits is not False and fit.larger_batch()) or (None, None)
+        if batch_size:
+            notice(
+                f"A step of {counted(run.config.train.batch_size, 'row')} is little for "
+                f"{fit.layout.mesh.devices} devices. By count, an epoch would take {saving:.0%} "
+                f"less time with --train.batch_size {batch_size}, in fewer steps."
+            )
     return Plan(
         model=run.config.model.name,
         task=run.config.task,
         engine=run.engine,
         accelerator=device.name,
         dtype=device.dtype,
-        mesh=fit.mesh._asdict(),
+        mesh=fit.layout.mesh._asdict(),
+        micro_batch_tokens=fit.layout.micro_batch_tokens,
+        gradient_checkpointing=fit.layout.checkpointing,
         fits=fit.fits,
         memory_bytes=fit.total,
         memory_parts=fit.parts,
         device_memory_bytes=device.memory,
         remedies=fit.remedies() if fit.fits is False else [],
         length_limits=fit.length_limits() if fit.fits is False else [],
+        larger_batch_size=batch_size,
+        larger_batch_saving=saving,
         notes=[*run.notes, *notes],
         **_counts(run, fit),
     )

@@ -1,7 +1,8 @@
 """What a run's steps hold, from its tokenized rows."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +18,12 @@ from remotetune.recipes.tasks.base import Task
 
 # The rows that are really packed. The others are taken to pack as these do.
 _SAMPLED = 2000
+# Those whose steps are timed, in at least so many steps.
+_TIMED, _TIMED_STEPS = 256, 4
+_EPOCHS_SEARCHED = 10
+
+# The microbatches of a step, by group.
+Groups = list[list[Shape]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,11 @@ class Workload:
     task: Task
     config: TuningConfig
     packing: Packing
+    _packers: dict[int | None, list[Packer]] = field(default_factory=dict, init=False)
+    _packed: dict[tuple[int, int, int | None], Packed] = field(default_factory=dict, init=False)
+    _first: dict[tuple[int, int, int | None], list[Groups]] = field(
+        default_factory=dict, init=False
+    )
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -59,17 +71,57 @@ class Workload:
 
     def packed(self, micro_batch_tokens: int, dp_size: int, max_length: int | None) -> Packed:
         """`max_length` may be lower than the one that the rows were tokenized with."""
+        if (key := (micro_batch_tokens, dp_size, max_length)) not in self._packed:
+            steps = [
+                [one for group in packer.shapes(micro_batch_tokens, dp_size) for one in group]
+                for packer in self._packers_for(max_length)
+            ]
+            tokens = sum(one.tokens for step in steps[: len(self._sample)] for one in step)
+            self._packed[key] = Packed(self._scaled(tokens), _largest(itertools.chain(*steps)))
+        return self._packed[key]
 
-        def shapes(whole: list[Example]) -> list[Shape]:
-            examples = [one.head(max_length) for one in whole] if max_length else whole
-            packer = Packer(examples, self.packing, paired=self.task.paired)
-            return [one for group in packer.shapes(micro_batch_tokens, dp_size) for one in group]
+    def first_steps(
+        self, micro_batch_tokens: int, dp_size: int, max_length: int | None
+    ) -> tuple[list[Groups], int]:
+        """Enough of them to compare times by, and their rows' own tokens."""
+        sample = self._sample[: max(_TIMED_STEPS, _TIMED // self.config.train.batch_size)]
+        if (key := (micro_batch_tokens, dp_size, max_length)) not in self._first:
+            packers = self._packers_for(max_length)[: len(sample)]
+            self._first[key] = [packer.shapes(micro_batch_tokens, dp_size) for packer in packers]
+        return self._first[key], sum(example.tokens for step in sample for example in step)
 
-        sampled = [shape for step in self._sample for shape in shapes(step)]
-        training = self.task.training
-        longest = training[int((training.lengths * (self.visits > 0)).argmax())]
-        largest = max([*sampled, *shapes([longest])], key=lambda one: one.rows * one.length)
-        return Packed(self._scaled(sum(one.rows * one.length for one in sampled)), largest)
+    def largest_at_first(
+        self, micro_batch_tokens: int, dp_size: int, max_length: int | None
+    ) -> Shape:
+        """Of those steps' microbatches, and the longest row's."""
+        steps, _ = self.first_steps(micro_batch_tokens, dp_size, max_length)
+        longest = self._packers_for(max_length)[-1].shapes(micro_batch_tokens, dp_size)
+        return _largest(one for step in (*steps, longest) for group in step for one in group)
+
+    def _packers_for(self, max_length: int | None) -> list[Packer]:
+        """Of the sampled steps, and then of what may take more memory than they do."""
+        if max_length not in self._packers:
+            training = self.task.training
+            longest = training[int((training.lengths * (self.visits > 0)).argmax())]
+            steps = [*self._sample, [training[row] for row in self._heaviest_step()], [longest]]
+            if max_length:
+                steps = [[one.head(max_length) for one in step] for step in steps]
+            paired = self.task.paired
+            self._packers[max_length] = [Packer(x, self.packing, paired=paired) for x in steps]
+        return self._packers[max_length]
+
+    def _heaviest_step(self) -> list[int]:
+        config, schedule, lengths = self.config, self.schedule, self.task.training.lengths
+        size, found = config.train.batch_size, []
+        for epoch in range(min(_EPOCHS_SEARCHED, -(-schedule.steps // schedule.steps_per_epoch))):
+            order = sampling.order(
+                schedule.rows, epoch, shuffle=config.data.shuffle, seed=config.seed
+            )
+            order = order[: (schedule.steps - epoch * schedule.steps_per_epoch) * size]
+            totals = np.add.reduceat(lengths[order], np.arange(0, len(order), size))
+            start = int(totals.argmax()) * size
+            found.append((int(totals.max()), order[start : start + size].tolist()))
+        return list(max(found)[1])
 
     @cached_property
     def _sample(self) -> list[list[Example]]:
@@ -81,3 +133,9 @@ class Workload:
     def _scaled(self, count: int) -> int:
         sampled = sum(example.tokens for step in self._sample for example in step)
         return round(count * self.tokens / sampled)
+
+
+def _largest(shapes: Iterable[Shape]) -> Shape:
+    """With the most labels that any has."""
+    every = list(shapes)
+    return max(every, key=lambda one: one.tokens)._replace(labels=max(x.labels for x in every))

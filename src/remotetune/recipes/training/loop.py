@@ -141,9 +141,13 @@ class Loop:
     def _gradient(self, step: int, batch: Step, scale: float) -> tuple[Metrics, float]:
         # Drawn from the step, so that a resumed run needs no stored random state.
         entropy = np.random.SeedSequence([self.config.seed, step])
-        self.engine.seed_dropout(int(entropy.generate_state(1)[0]) >> 1)
-        metrics = self.task.accumulate(self.engine, self.microbatcher, batch, scale)
-        return metrics, self.engine.gradient_norm() / scale
+
+        def find() -> tuple[Metrics, float]:
+            self.engine.seed_dropout(int(entropy.generate_state(1)[0]) >> 1)
+            metrics = self.task.accumulate(self.engine, self.microbatcher, batch, scale)
+            return metrics, self.engine.gradient_norm() / scale
+
+        return self.microbatcher.within_memory(self.engine, batch, find)
 
 
 def _diverged(when: str) -> TrainingError:

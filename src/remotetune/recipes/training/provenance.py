@@ -7,9 +7,11 @@ from typing import Any
 
 from remotetune import urls
 from remotetune.recipes.config.tuning_config import TASK_SECTIONS
+from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.models.notes import FORMER_MAX_LENGTH, Notes
 from remotetune.recipes.output.directory import FORMAT_VERSION
 from remotetune.recipes.output.run_identity import is_legacy
+from remotetune.recipes.planning.layout import hardware_record
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.loop import Loop
@@ -21,7 +23,7 @@ _PACKAGES = {
 }
 
 
-def stored_config(run: RunSpec, loop: Loop) -> dict[str, Any]:
+def stored_config(run: RunSpec, loop: Loop, device: DeviceSpec) -> dict[str, Any]:
     """The settings, with what the run made of those that were left open."""
     # This file is for sharing, and an environment variable or an index's URL may be private.
     settings = run.config.model_dump(mode="json", exclude={"env", "requirements"})
@@ -34,7 +36,8 @@ def stored_config(run: RunSpec, loop: Loop) -> dict[str, Any]:
     settings["train"] |= {
         "steps": loop.schedule.steps,
         "epochs": None,
-        "micro_batch_tokens": microbatcher.micro_batch_tokens,
+        "micro_batch_tokens": microbatcher.budget.micro_batch_tokens,
+        "gradient_checkpointing": microbatcher.budget.is_checkpointing,
     }
     locations = [(settings, "output"), (settings["model"], "adapter"), (settings["data"], "eval")]
     locations += [(source, "path") for source in (settings["data"], *settings["data"]["mix"])]
@@ -50,6 +53,7 @@ def stored_config(run: RunSpec, loop: Loop) -> dict[str, Any]:
         **settings,
         "versions": versions,
         "identity": run.identity,
+        "hardware": hardware_record(device) | {"mesh": engine.mesh._asdict()},
         "held_out_rows": run.held_out_rows,
         "data_rows": len(run.train_rows.whole),
         "template_date": run.model.template_date,

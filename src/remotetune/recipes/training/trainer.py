@@ -17,6 +17,7 @@ from remotetune.recipes.distributed import mesh
 from remotetune.recipes.distributed.preemption import Stopped, exit_as_terminated
 from remotetune.recipes.distributed.process_group import ProcessGroup
 from remotetune.recipes.engines.base import Engine, EngineSetup
+from remotetune.recipes.engines.memory_budget import usual_tokens
 from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quiet
 from remotetune.recipes.messages.notices import notice
@@ -32,6 +33,7 @@ from remotetune.recipes.output.push import push_result
 from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.output.run_identity import is_legacy
 from remotetune.recipes.planning.fit import Fit
+from remotetune.recipes.planning.layout import Layout
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training import artifacts, multiprocess, provenance
@@ -120,19 +122,20 @@ def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Pr
         notice(note)
     progress.phase("tokenizing")
     task = tasks.create(config, run.model, run.train_rows, run.eval_rows, run.labels)
-    Fit.of(run, task, engines.device_spec(run.engine, config, group)).check()
+    device = engines.device_spec(run.engine, run.model, config, group)
+    fit = Fit.of(run, task, device)
+    fit.check()
+    layout: Layout = group.broadcast(fit.layout)
     progress.phase("loading")
     notes = provenance.notes(run, task)
     if not config.lora.rank:  # Fetched now, so that a hub that fails later costs no training.
         export.companions(run.model)
-    engine = _load_engine(run, task, group)
+    engine = _load_engine(run, task, layout.mesh, group)
     if config.merge and engine.initial:
         merge.check_fits(run.model, engine.initial)
-    microbatcher = Microbatcher.choose(
-        engine, config, task.sequence_lengths, group, paired=task.paired
-    )
+    microbatcher = _microbatcher(run, task, engine, layout, group)
     loop = Loop(engine, task, microbatcher, config, progress)
-    settings = provenance.stored_config(run, loop)
+    settings = provenance.stored_config(run, loop, device)
     if saved:
         if task.state() and run.begun and is_legacy(run.begun["identity"]):
             # Its reference logprobs are of tokens that the template may now give otherwise.
@@ -215,8 +218,25 @@ def _answers(loop: Loop) -> list[str]:
     return loop.task.answers(loop.engine, loop.microbatcher)
 
 
-def _load_engine(run: RunSpec, task: Task, group: ProcessGroup) -> Engine:
-    config, make_adapter = run.config, functools.partial(run.make_adapter, task.training)
+def _microbatcher(
+    run: RunSpec, task: Task, engine: Engine, layout: Layout, group: ProcessGroup
+) -> Microbatcher:
+    train, tokens = run.config.train, layout.micro_batch_tokens
+    config = run.config.changed({"train.micro_batch_tokens": tokens})
+    config = config.model_copy(update={"engine": run.engine})
+    made = Microbatcher.choose(engine, config, task.sequence_lengths, group, paired=task.paired)
+    is_usual = tokens in (train.micro_batch_tokens, usual_tokens(on_cpu=engine.device.is_cpu))
+    chosen = [f"microbatches of up to {tokens:,} tokens"] * (not is_usual)
+    if layout.checkpointing and made.budget.start_checkpointing(engine):
+        chosen.append("gradient checkpointing")
+    if chosen:
+        notice(f"For this device, the run uses {' and '.join(chosen)}.")
+    return made
+
+
+def _load_engine(run: RunSpec, task: Task, sizes: mesh.MeshSizes, group: ProcessGroup) -> Engine:
+    config = run.config.changed({f"mesh.{axis}": n for axis, n in sizes._asdict().items()})
+    make_adapter = functools.partial(run.make_adapter, task.training)
     setup = EngineSetup(run.model, make_adapter, config, run.labels, group)
     engine = engines.load(run.engine, setup)
     stored = config.model.quantize if config.model.quantize != "none" else engine.dtype

@@ -43,7 +43,7 @@ def load_model(model: Model, mesh: Any) -> Decoder:
     # The same devices, with every axis that the weights are laid over.
     absent = [axis for axis in meshes.AXES if axis not in mesh.axis_names]
     mesh = Mesh(mesh.devices[(..., *[None] * len(absent))], (*mesh.axis_names, *absent))
-    arch = Architecture.of(model, devices.choose_dtype(model.settings.dtype))
+    arch = Architecture.of(model, devices.choose_dtype(model))
     return weights.load_decoder(model, arch, mesh)
 
 

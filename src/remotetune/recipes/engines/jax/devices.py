@@ -7,20 +7,19 @@ import jax
 import psutil
 
 from remotetune.accelerators import Kind
-from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.distributed.hardware import DeviceSpec, Hardware
+from remotetune.recipes.distributed.chip_speeds import family_named
+from remotetune.recipes.distributed.hardware import DeviceSpec, Hardware, dtype_for
 from remotetune.recipes.distributed.process_group import ProcessGroup
 from remotetune.recipes.engines import base
+from remotetune.recipes.models.model_info import Model
 
 
-def choose_dtype(asked: str) -> str:
-    if asked != "auto":
-        return asked
+def choose_dtype(model: Model) -> str:
     device = jax.local_devices()[0]
-    # NVIDIA's chips have bfloat16 from compute capability 8.
+    # NVIDIA's chips have tensor cores from compute capability 7, and bfloat16 from 8.
     capability = str(getattr(device, "compute_capability", "8")).partition(".")[0]
-    old_gpu = capability.isdigit() and int(capability) < 8
-    return "float32" if device.platform == "cpu" or old_gpu else "bfloat16"
+    major = 0 if device.platform == "cpu" else int(capability) if capability.isdigit() else 8
+    return dtype_for(model, bfloat16=major >= 8, float16=major >= 7)
 
 
 def memory() -> list[base.DeviceMemory]:
@@ -44,14 +43,15 @@ def memory() -> list[base.DeviceMemory]:
     return usage
 
 
-def device_spec(config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec:
+def device_spec(model: Model, process_group: ProcessGroup) -> DeviceSpec:
     local, limit = jax.local_devices(), memory()[0].limit_bytes
     kind: Kind = local[0].platform if local[0].platform in ("cpu", "tpu") else "gpu"
     return DeviceSpec(
         "this machine" if kind == "cpu" else local[0].device_kind,
         kind,
         Hardware(process_group.size, len(local)),
-        choose_dtype(config.model.dtype),
+        choose_dtype(model),
         # Devices that simulate chips on a CPU share the host's memory.
         process_group.broadcast(limit and limit // (len(local) if kind == "cpu" else 1)),
+        family_named(local[0].device_kind),
     )

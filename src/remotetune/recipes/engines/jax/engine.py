@@ -37,13 +37,13 @@ class JaxEngine:
         self._setup = setup
         config, model, local = setup.config, setup.model, jax.local_devices()
         self.device = base.Device(local[0].device_kind, local[0].platform == "cpu", len(local))
-        self.dtype = devices.choose_dtype(model.settings.dtype)
+        self.dtype = devices.choose_dtype(model)
         # Accelerators multiply float32 in fewer bits unless they are told not to.
         self._precision = "highest" if self.dtype == "float32" else None
         self._chunk = base.head_chunk(on_cpu=self.device.is_cpu)
 
         arch = Architecture.of(model, self.dtype, len(setup.labels))
-        device_spec = devices.device_spec(config, setup.process_group)
+        device_spec = devices.device_spec(model, setup.process_group)
         meshes = mesh.Meshes("jax", model, config, device_spec.hardware, dimensions_of)
         self.mesh = meshes.choose(self.dtype, device_spec.memory)
         every = jax.devices() if setup.process_group.size > 1 else local

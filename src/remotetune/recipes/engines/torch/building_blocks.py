@@ -31,7 +31,7 @@ def build_mesh(settings: MeshConfig) -> Any:
 
 def load_model(model: Model, mesh: None) -> Any:
     device = devices.find("auto")
-    dtype = devices.choose_dtype(model.settings.dtype, device)
+    dtype = devices.choose_dtype(model, device)
     network = loading.load_model(model, device, getattr(torch, dtype))
     # With no adapter, a trainer trains every weight.
     return network if getattr(network, "is_quantized", False) else network.requires_grad_()

@@ -16,10 +16,12 @@ from remotetune.accelerators import Kind
 from remotetune.env_vars import SIMULATED_DEVICES, local_rank_and_size
 from remotetune.errors import ConfigError
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.distributed.hardware import USABLE, DeviceSpec, Hardware
+from remotetune.recipes.distributed.chip_speeds import family_named
+from remotetune.recipes.distributed.hardware import USABLE, DeviceSpec, Hardware, dtype_for
 from remotetune.recipes.distributed.process_group import ProcessGroup
 from remotetune.recipes.engines import base
 from remotetune.recipes.messages.error_text import first_line
+from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.tensors import Tensor
 
 
@@ -61,7 +63,7 @@ def describe(device: torch.device) -> base.Device:
     return base.Device(name, device.type == "cpu", count(device.type))
 
 
-def device_spec(config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec:
+def device_spec(model: Model, config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec:
     device = find(config.device)
     # A launcher may start other numbers of processes on other hosts.
     on_host = math.gcd(process_group.broadcast(local_rank_and_size()[1]), process_group.size)
@@ -73,16 +75,18 @@ def device_spec(config: TuningConfig, process_group: ProcessGroup) -> DeviceSpec
         "this machine" if kind == "cpu" else describe(device).name,
         kind,
         Hardware(process_group.size // on_host, on_host),
-        choose_dtype(config.model.dtype, device),
+        choose_dtype(model, device),
         process_group.broadcast(room),
+        process_group.broadcast(family_named(describe(device).name)),
     )
 
 
-def choose_dtype(asked: str, device: torch.device) -> str:
-    if asked != "auto":
-        return asked
-    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if has_bfloat16 else "float32"
+def choose_dtype(model: Model, device: torch.device) -> str:
+    is_cuda = device.type == "cuda"
+    bfloat16 = is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    # NVIDIA's chips have tensor cores from compute capability 7.
+    float16 = is_cuda and torch.cuda.get_device_capability(device) >= (7, 0)
+    return dtype_for(model, bfloat16=bfloat16, float16=float16)
 
 
 def memory(device: torch.device) -> base.DeviceMemory:

@@ -56,10 +56,10 @@ class TorchEngine:
         self.device = devices.describe(self._device)
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        self.dtype = devices.choose_dtype(model.settings.dtype, self._device)
+        self.dtype = devices.choose_dtype(model, self._device)
         self._tolerance = _TOLERANCES.get(model.settings.quantize, _TOLERANCES[self.dtype])
 
-        device_spec = devices.device_spec(config, setup.process_group)
+        device_spec = devices.device_spec(model, config, setup.process_group)
         meshes = mesh.Meshes("torch", model, config, device_spec.hardware, dimensions_of)
         self.mesh = meshes.choose(self.dtype, device_spec.memory)
         if self.mesh.devices < setup.process_group.size:

@@ -108,6 +108,8 @@ class Family:
     layer_norms: int = 2
     # What it adds to its norms' weights.
     norm_offset: int = 0
+    # Whether its activations stay within float16's range, which `auto` then takes on a T4.
+    bears_float16: bool = False
     # On torch. Its layers have Llama's projections, and pass on nothing but the hidden state.
     supports_tp_pp: bool = False
     # If its norms and gated MLP are Llama's or Gemma's, which torch fuses: what comes before

@@ -20,7 +20,7 @@ def _distilbert(config: TextConfig, layer: int) -> Shapes:
     return attention | {"ffn.lin1": (width, mlp), "ffn.lin2": (mlp, width)}
 
 
-_encoder = partial(Family, is_encoder=True, has_position_embeddings=True)
+_encoder = partial(Family, is_encoder=True, has_position_embeddings=True, bears_float16=True)
 _OTHERS = ("albert", "deberta", "deberta-v2", "electra", "modernbert", "mpnet")
 
 FAMILIES = [

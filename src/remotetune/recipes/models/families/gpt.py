@@ -18,6 +18,7 @@ FAMILIES = [
         layers_path="transformer.h",
         has_position_embeddings=True,
         is_transposed=True,
+        bears_float16=True,
     ),
     Family("openai-gpt", is_transposed=True),
     Family(

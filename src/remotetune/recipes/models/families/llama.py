@@ -8,9 +8,9 @@ _untied = partial(Family, linears=llama_linears, is_tied=False)
 _ON_JAX = JaxSupport("Llama", ("attention_bias", "mlp_bias"))
 
 FAMILIES = [
-    _untied("llama", supports_tp_pp=True, fused_prefix="Llama", jax=_ON_JAX),
+    _untied("llama", supports_tp_pp=True, bears_float16=True, fused_prefix="Llama", jax=_ON_JAX),
     _untied("granite", supports_tp_pp=True),
     _untied("olmo2"),
-    Family("cohere", linears=llama_linears, supports_tp_pp=True),
-    Family("smollm3", linears=llama_linears),
+    Family("cohere", linears=llama_linears, bears_float16=True, supports_tp_pp=True),
+    Family("smollm3", linears=llama_linears, bears_float16=True),
 ]

@@ -23,7 +23,8 @@ def _tower_parameters(config: Mapping[str, Any]) -> int:
 _MISTRAL = JaxSupport("Mistral", ("sliding_window", "layer_types"))
 _MINISTRAL3 = JaxSupport("Ministral 3", ("sliding_window",), has_growing_queries=True)
 _MIXTRAL = JaxSupport("Mixtral", ("sliding_window",))
-_dense = partial(Family, linears=llama_linears, is_tied=False, supports_tp_pp=True)
+_family = partial(Family, is_tied=False, bears_float16=True)
+_dense = partial(_family, linears=llama_linears, supports_tp_pp=True)
 
 FAMILIES = [
     _dense("mistral", fused_prefix="Mistral", jax=_MISTRAL),
@@ -34,5 +35,5 @@ FAMILIES = [
         layers_path="model.language_model.layers",
         tower_parameters=_tower_parameters,
     ),
-    Family("mixtral", linears=mixtral_linears, is_tied=False, fused_prefix="Mixtral", jax=_MIXTRAL),
+    _family("mixtral", linears=mixtral_linears, fused_prefix="Mixtral", jax=_MIXTRAL),
 ]

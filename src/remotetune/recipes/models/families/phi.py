@@ -16,4 +16,4 @@ def _linears(config: TextConfig, layer: int) -> Shapes:
     }
 
 
-FAMILIES = [Family("phi3", linears=_linears, is_tied=False)]
+FAMILIES = [Family("phi3", linears=_linears, is_tied=False, bears_float16=True)]

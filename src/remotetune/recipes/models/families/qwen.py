@@ -65,7 +65,9 @@ _QWEN3_5_DEFAULTS = {
     "linear_num_value_heads": 32,
 }
 
-_qwen = partial(Family, linears=llama_linears, is_tied=False, supports_tp_pp=True)
+_qwen = partial(
+    Family, linears=llama_linears, is_tied=False, bears_float16=True, supports_tp_pp=True
+)
 _hybrid = partial(
     Family, defaults=_QWEN3_5_DEFAULTS, linears=_qwen3_5, is_tied=False, norm_offset=1, jax=_QWEN3_5
 )
