@@ -68,8 +68,10 @@ def print_operators(title: str, launches: Sequence[Launch], roofline: Roofline) 
 
 
 def torch_rows(name: str, given: argparse.Namespace) -> list[list[str]]:
+    import transformers
     from counting import on_torch, trainers
 
+    transformers.logging.disable_progress_bar()
     case, rows = CASES[name], []
     settings = _DEFAULTS | case.settings | {"mesh.fsdp": case.gpus} | dict(given.set)
     accelerator, roofline = f"{case.gpu}x{case.gpus}", ROOFLINES[case.gpu]

@@ -12,7 +12,6 @@ from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed.process_group import ProcessGroup
 from remotetune.recipes.engines.base import EngineSetup, Loss
 from remotetune.recipes.engines.torch.engine import TorchEngine
-from remotetune.recipes.messages.library_logs import without_loading_bars
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.planning.run_spec import RunSpec
@@ -63,9 +62,7 @@ class PeftLike:
                 bnb_4bit_compute_dtype=dtype,
                 bnb_4bit_quant_storage=dtype if ranks > 1 else torch.uint8,
             )
-        with without_loading_bars():
-            loader = transformers.AutoModelForCausalLM
-            network = loader.from_pretrained(config.model.name, **arguments)
+        network = transformers.AutoModelForCausalLM.from_pretrained(config.model.name, **arguments)
         layers = network.get_decoder().layers
         if config.train.gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})

@@ -108,6 +108,7 @@ class TorchEngine:
             trained,
             self._rank_mesh,
             config.train,
+            getattr(torch, self.dtype),
             splits_heads=mesh.splits_heads(model, self.mesh.tp),
             shards_trained=setup.trains_every_weight,
         )

@@ -22,6 +22,7 @@ class ParallelModel:
         trained: Mapping[str, str],
         rank_mesh: RankMesh,
         settings: TrainConfig,
+        dtype: torch.dtype,
         *,
         splits_heads: bool,
         shards_trained: bool,
@@ -43,7 +44,7 @@ class ParallelModel:
                 tp_fsdp.split_products(unit, rank_mesh, attention=splits_heads)
             tp_fsdp.move(unit, rank_mesh.device)
             if sizes.fsdp > 1:
-                tp_fsdp.shard_weights(unit, rank_mesh, trained_too=shards_trained)
+                tp_fsdp.shard_weights(unit, rank_mesh, dtype, trained_too=shards_trained)
         present = dict(network.named_parameters())
         parameters = {name: present[path] for name, path in trained.items() if path in present}
         in_layers = set(self._pipeline.layers.parameters()) if self._pipeline else set()

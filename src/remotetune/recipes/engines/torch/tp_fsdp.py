@@ -46,16 +46,30 @@ def split_products(layer: Any, rank_mesh: RankMesh, *, attention: bool) -> None:
             split(getattr(block, last), parallel.RowwiseParallel, "lora_A")
 
 
-def shard_weights(unit: torch.nn.Module, rank_mesh: RankMesh, *, trained_too: bool) -> None:
-    """Those of `unit` that are not sharded yet."""
-    from torch.distributed.fsdp import FSDPModule, fully_shard
+def shard_weights(
+    unit: torch.nn.Module, rank_mesh: RankMesh, dtype: torch.dtype, *, trained_too: bool
+) -> None:
+    """Those of `unit` that are not sharded yet. `dtype` is the type that the model computes in."""
+    from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+    # Frozen weights are stored as they are used, and a cast would ruin nf4's bytes and scales.
+    policy = MixedPrecisionPolicy()
+    whole = {p for p in unit.parameters() if p.requires_grad and not trained_too}
+    if trained_too and dtype != torch.float32:
+        # Autocast's own copies would outlive resharding. As on one device, the norms and the
+        # hidden state between layers stay in float32.
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        whole = {p for p in unit.parameters() if p.ndim < 2}
+        for module in unit.modules() if isinstance(unit, Root) else ():
+            if isinstance(module, torch.nn.Embedding):
+                module.register_forward_hook(_widen)
     fully_shard(
         unit,
         mesh=rank_mesh.mesh["fsdp"],
         # The head is needed again as soon as the backward pass begins.
         reshard_after_forward=not isinstance(unit, Root),
-        ignored_params={p for p in unit.parameters() if p.requires_grad and not trained_too},
+        mp_policy=policy,
+        ignored_params=whole,
     )
     assert isinstance(unit, FSDPModule)
     # Each dp rank's loss is already its share of the whole batch's.
@@ -74,6 +88,13 @@ def move(unit: torch.nn.Module, device: torch.device) -> None:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This process's part, in the same memory."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _widen(table: Any, inputs: Any, embedded: torch.Tensor) -> torch.Tensor:
+    """Gemma rounds its scale to the table's type, which would shift every value alike."""
+    if isinstance(scale := getattr(table, "embed_scale", None), torch.Tensor):
+        return embedded.float() * (scale / scale.to(embedded.dtype))
+    return embedded.float()
 
 
 def _wait(module: Any, inputs: Any, output: Any) -> None:
