@@ -69,3 +69,16 @@ def test_a_trainers_products_are_those_of_its_shape(trainer):
     attention = LAYERS * 7 * WIDTH * (TOKENS + 1) / 2
     by_hand = 2 * TOKENS * (2 * matrices + 3 * adapters - spared + attention)
     assert sum(launch.flops for launch in counts.first) == pytest.approx(by_hand, rel=0.01)
+
+
+def test_fsdp_gathers_trained_matrices_in_16_bits_and_reduces_in_32():
+    from counting import on_torch, trainers
+
+    if torch.distributed.is_initialized():  # The building blocks leave a group of one.
+        torch.distributed.destroy_process_group()
+    settings = {"model.dtype": "bfloat16", "lora.rank": 0, "mesh.fsdp": 8}
+    counts = on_torch.count(trainers.Ours, SHAPE, settings, "h100x8", TOKENS, TOKENS)
+    layers, tables = LAYERS * (4 * WIDTH**2 + 3 * WIDTH * MLP), 2 * VOCABULARY * WIDTH
+    # Layers are gathered for each pass, and the tables for both at once.
+    by_hand = (2 * 2 + 4) * layers + (2 + 4) * tables
+    assert counts.received_bytes == pytest.approx(by_hand * 7 / 8, rel=0.01)

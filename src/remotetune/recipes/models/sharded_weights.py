@@ -87,15 +87,20 @@ class Shards:
         return self._keys.get(_plain_name(name)) or self._keys.get(name.partition(".")[2])
 
     def read(self, key: str) -> Tensor:
+        return self.stored[key].read() if key in self.stored else self.rows(key, slice(None))
+
+    def rows(self, key: str, rows: slice) -> Tensor:
+        """A part along the first axis, which may be mapped from its file."""
+        count, *rest = self.shapes[key]
+        chosen = range(count)[rows]
         if key in self.stored:
-            return self.stored[key].read()
-        stack = None
+            return self.stored[key].rows(chosen)
+        stack = np.empty((0, *rest), np.float32)
         for part, place in self.places.items():
-            if place.stack == key:
+            if place.stack == key and place.expert in chosen:
                 matrix = self.read(part)
-                stack = np.empty(self.shapes[key], matrix.dtype) if stack is None else stack
-                stack[place.expert, place.outputs] = matrix
-        assert stack is not None
+                stack = stack if len(stack) else np.empty((len(chosen), *rest), matrix.dtype)
+                stack[place.expert - chosen.start, place.outputs] = matrix
         return stack
 
     def has_own_head(self) -> bool:

@@ -39,6 +39,13 @@ class _Plain:
         values = np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset)
         return values.reshape(self.shape)
 
+    def rows(self, chosen: range) -> Tensor:
+        """Mapped from the file, which a write to them leaves as it is."""
+        part = replace(self.at(chosen.start), shape=(len(chosen), *self.shape[1:]))
+        if not math.prod(part.shape) or part.offset % np.dtype(self.dtype).itemsize:
+            return part.read()
+        return np.memmap(self.path, self.dtype, "c", part.offset, part.shape)
+
     def at(self, index: int) -> "_Plain":
         """One of a stack, which is read without the others."""
         size = math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
@@ -59,7 +66,7 @@ class _Fp8:
 
     def read(self) -> Tensor:
         if len(self.shape) == 3:
-            return _stack(self, "float32")
+            return self.rows(range(self.shape[0]))
         # Looking each byte up is quicker than ml_dtypes' cast.
         table = np.arange(256, dtype=np.uint8).view(self.values.dtype).astype(np.float32)
         values: Tensor = table[self.values.read().view(np.uint8)]
@@ -72,6 +79,9 @@ class _Fp8:
             scales = scales.take(np.arange(size) // block, axis) if count > 1 else scales
         values *= scales
         return values
+
+    def rows(self, chosen: range) -> Tensor:
+        return _rows(self, chosen, "float32")
 
     def at(self, index: int) -> "_Fp8":
         scales = self.scales.at(index) if self.scales.shape else self.scales
@@ -92,12 +102,15 @@ class _Mxfp4:
 
     def read(self) -> Tensor:
         if len(self.shape) == 3:
-            return _stack(self, "bfloat16")
+            return self.rows(range(self.shape[0]))
         exponents = self.scales.read().view(np.uint8).astype(np.uint16)[..., None]
         pairs = _mxfp4_pairs().take(exponents << 8 | self.blocks.read())
         # NumPy transposes its own types several times as fast.
         bits: Tensor = pairs.view(np.uint16).reshape(len(pairs), -1).T.copy()
         return bits.view("bfloat16")
+
+    def rows(self, chosen: range) -> Tensor:
+        return _rows(self, chosen, "bfloat16")
 
     def at(self, index: int) -> "_Mxfp4":
         return _Mxfp4(self.blocks.at(index), self.scales.at(index))
@@ -154,11 +167,14 @@ def _scales(stored: _Plain) -> Tensor:
     return stored.read().astype(np.float32)
 
 
-def _stack(stored: StoredTensor, dtype: str) -> Tensor:
-    whole = np.empty(stored.shape, dtype)
-    for index in range(len(whole)):
-        whole[index] = stored.at(index).read()
-    return whole
+def _rows(stored: StoredTensor, chosen: range, dtype: str) -> Tensor:
+    """A matrix is dequantized whole, and a stack a matrix at a time."""
+    if len(stored.shape) != 3:
+        return stored.read()[chosen.start : chosen.stop]
+    stack = np.empty((len(chosen), *stored.shape[1:]), dtype)
+    for place, index in enumerate(chosen):
+        stack[place] = stored.at(index).read()
+    return stack
 
 
 def _unreadable(path: Path, why: str) -> ModelError:

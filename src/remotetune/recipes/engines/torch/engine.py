@@ -81,6 +81,7 @@ class TorchEngine:
             config.seed,
             for_fsdp=self.mesh.fsdp > 1,
             is_frozen=not setup.trains_every_weight,
+            defers=self.mesh.splits_weights,
         )
         # A model's own defaults, such as a repetition penalty, would set the engines apart.
         network.generation_config = GenerationConfig()

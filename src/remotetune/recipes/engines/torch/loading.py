@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 
 from remotetune.errors import ModelError
 from remotetune.recipes.data.labels import head_settings
-from remotetune.recipes.engines.torch import shard_loader
+from remotetune.recipes.engines.torch import deferred_weights, shard_loader
 from remotetune.recipes.engines.torch.modules import expert_weights
 from remotetune.recipes.engines.torch.tp_fsdp import local
 from remotetune.recipes.messages.library_logs import without_loading_bars
@@ -30,8 +30,12 @@ def load_model(
     *,
     for_fsdp: bool = False,
     is_frozen: bool = False,
+    defers: bool = False,
 ) -> Any:
-    """With `labels` it is a classifier, and `seed` draws what the files lack of its head."""
+    """With `labels` it is a classifier, and `seed` draws what the files lack of its head.
+
+    With `defers`, the layers' matrices may have no values until `deferred_weights.load`.
+    """
     logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_cast_warning)
     arguments = _quantization_arguments(model, dtype, bool(labels), for_fsdp)
     arguments |= {"dtype": dtype, "device_map": {"": device}, "output_loading_info": True}
@@ -42,12 +46,18 @@ def load_model(
         _check_has_classifier(model)
         loader = transformers.AutoModelForSequenceClassification
         arguments |= head_settings(labels) | {"ignore_mismatched_sizes": True}
-    stacks_experts = is_frozen and device.type == "cpu" and _has_plain_experts(model)
-    if stacks_experts or stored_quantization.is_dequantized(model.config):
-        loader = shard_loader.Loader(loader, model, stacks_experts)
+    has_experts = bool(model.text_config.experts)
+    stacks_experts = is_frozen and device.type == "cpu" and has_experts and _is_readable(model)
+    # transformers transposes a Conv1D to quantize it, and needs an int8 weight's values at once.
+    defers = defers and not model.family.is_transposed and model.settings.quantize != "int8"
+    defers = defers and _is_readable(model)
     for_experts = model.settings.quantize if model.quantizes_experts else "none"
+    if stacks_experts or defers or stored_quantization.is_dequantized(model.config):
+        loader = shard_loader.Loader(loader, model, stacks_experts, defers)
     with without_loading_bars(), expert_weights.quantizing(for_experts):
         network, report = model.load_with(loader, "weights", **arguments)
+    for path, read in report.get("deferred", {}).items():
+        deferred_weights.defer(network, path, read, for_experts)
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     head = head_parameters(network) if labels else {}
     if missing := sorted(absent - head.keys()):
@@ -94,10 +104,10 @@ def without_weights(model: Model) -> Any:
         return loader.from_config(model.load_config(), trust_remote_code=trusts)
 
 
-def _has_plain_experts(model: Model) -> bool:
-    """In files that `Shards` is known to read."""
+def _is_readable(model: Model) -> bool:
+    """Whether it is in files that `Shards` is known to read."""
     is_known = model.family.linears and not stored_quantization.stays_quantized(model.config)
-    return bool(model.text_config.experts and is_known and has_safetensors(model.repository))
+    return bool(is_known and has_safetensors(model.repository))
 
 
 def _check_has_classifier(model: Model) -> None:

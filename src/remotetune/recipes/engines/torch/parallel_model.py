@@ -7,7 +7,7 @@ import torch
 
 from remotetune.recipes.config.sections import TrainConfig
 from remotetune.recipes.data.packing import Microbatch
-from remotetune.recipes.engines.torch import tp_fsdp
+from remotetune.recipes.engines.torch import deferred_weights, tp_fsdp
 from remotetune.recipes.engines.torch.device_mesh import RankMesh
 from remotetune.recipes.engines.torch.pipeline_parallel import Pipeline
 from remotetune.recipes.engines.torch.trainable_params import TrainableParams
@@ -36,10 +36,14 @@ class ParallelModel:
         self._rank_mesh = rank_mesh
         self._root = tp_fsdp.Root(network)
         self._pipeline = Pipeline(network, rank_mesh) if sizes.pp > 1 else None
-        if sizes.fsdp > 1:
-            network.apply(tp_fsdp.expose_scales)
+        share = deferred_weights.Share()
+        if sizes.tp == 1:  # Otherwise FSDP cuts tp's part, so each matrix is read whole.
+            share = deferred_weights.Share(rank_mesh.coordinate("fsdp"), sizes.fsdp)
         # A layer at a time, so that the device never has more than one that is whole.
         for unit in (*tp_fsdp.layers(network), self._root) if sizes.splits_weights else ():
+            deferred_weights.load(unit, rank_mesh.device, share)
+            if sizes.fsdp > 1:
+                unit.apply(tp_fsdp.expose_scales)
             if sizes.tp > 1 and unit in network.get_decoder().layers:
                 tp_fsdp.split_products(unit, rank_mesh, attention=splits_heads)
             tp_fsdp.move(unit, rank_mesh.device)

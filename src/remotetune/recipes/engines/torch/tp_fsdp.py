@@ -62,7 +62,7 @@ def shard_weights(
         whole = {p for p in unit.parameters() if p.ndim < 2}
         for module in unit.modules() if isinstance(unit, Root) else ():
             if isinstance(module, torch.nn.Embedding):
-                module.register_forward_hook(_widen)
+                module.register_forward_hook(widen_embeddings)
     fully_shard(
         unit,
         mesh=rank_mesh.mesh["fsdp"],
@@ -90,7 +90,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _widen(table: Any, inputs: Any, embedded: torch.Tensor) -> torch.Tensor:
+def widen_embeddings(table: Any, inputs: Any, embedded: torch.Tensor) -> torch.Tensor:
     """Gemma rounds its scale to the table's type, which would shift every value alike."""
     if isinstance(scale := getattr(table, "embed_scale", None), torch.Tensor):
         return embedded.float() * (scale / scale.to(embedded.dtype))
@@ -115,7 +115,7 @@ def layers(network: Any) -> list[torch.nn.Module]:
 
 def expose_scales(module: Any) -> None:
     """bitsandbytes keeps a ninth of an nf4 matrix, its scales, where FSDP would not find them."""
-    if (state := getattr(module, "quant_state", None)) is None:
+    if (state := getattr(module, "quant_state", None)) is None or hasattr(module, "scales"):
         return
     module.scales = torch.nn.Parameter(state.absmax, requires_grad=False)
     state.absmax = state.absmax.new_empty(0)

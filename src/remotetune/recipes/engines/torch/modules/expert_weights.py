@@ -68,13 +68,12 @@ def quantizing(kind: str) -> Iterator[None]:
     scales: dict[tuple[Any, str], Tensor] = {}
 
     def quantize(module: Any, name: str, loaded: Tensor) -> Tensor | None:
-        if kind == "none" or name not in PROJECTIONS or not holds_experts(module):
+        if kind == "none" or not is_quantizable(module, name, loaded):
             return None
-        if loaded.is_meta or (module, name) in scales or loaded[0].numel() % _BLOCK:
+        if loaded.is_meta or (module, name) in scales:
             return None
-        matrices = loaded.detach().mT if module.is_transposed else loaded.detach()
-        values, scales[module, name] = (_nf4 if kind == "nf4" else _int8)(matrices)
-        vars(module).setdefault("quantized_shapes", {})[name] = matrices.mT.shape
+        values, scales[module, name] = quantized(module, loaded, kind)
+        note_shape(module, name, loaded)
         packed = Parameter(values, requires_grad=False)
         vars(packed).update(vars(loaded))  # transformers has marked it as loaded.
         return packed
@@ -83,6 +82,27 @@ def quantizing(kind: str) -> Iterator[None]:
         yield
     for (module, name), values in scales.items():
         module.register_parameter(f"{name}_scales", Parameter(values, requires_grad=False))
+
+
+def is_quantizable(module: Any, name: str, stack: Tensor) -> bool:
+    return name in PROJECTIONS and holds_experts(module) and not stack[0].numel() % _BLOCK
+
+
+def quantized(module: Any, stack: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """The values and the scales, each with the experts as its first axis."""
+    matrices = stack.detach().mT if module.is_transposed else stack.detach()
+    return (_nf4 if kind == "nf4" else _int8)(matrices)
+
+
+def note_shape(module: Any, name: str, stack: Tensor) -> None:
+    """For `shape_of`, before the stack gives way to its quantized values."""
+    shape = (stack if module.is_transposed else stack.mT).shape
+    vars(module).setdefault("quantized_shapes", {})[name] = shape
+
+
+def nf4_shapes(stack: torch.Size) -> list[tuple[int, int]]:
+    """Of the values and the scales. Eight values fill a float32."""
+    return [(stack[0], stack[1:].numel() // count) for count in (8, _BLOCK)]
 
 
 def _nf4(matrices: Tensor) -> tuple[Tensor, Tensor]:
