@@ -96,8 +96,11 @@ class Counter(TorchDispatchMode):
         self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: list[Tensor]
     ) -> Any:
         is_known = all(map(self._has_values, inputs))
-        if torch.Tag.data_dependent_output in operator.tags:  # Such as `item`.
-            return operator(*args, **kwargs) if is_known else inputs[0].new_zeros(()).item()
+        if torch.Tag.data_dependent_output in operator.tags:
+            if is_known:
+                return operator(*args, **kwargs)
+            # The engine's probes then find no difference, as they would with real values.
+            return name_of(operator) in ("equal", "allclose") or inputs[0].new_zeros(()).item()
         mutated = operators.mutated(operator, args, kwargs)
         if is_known and (mutated or torch.Tag.dynamic_output_shape in operator.tags):
             result = operator(*args, **kwargs)
@@ -134,8 +137,9 @@ class Counter(TorchDispatchMode):
         self.received_bytes += operators.received_bytes(operator, args)
         self.launches.append(Launch(name_of(operator), 1, 0))
         # The fake process group would copy this rank's part to every place.
-        small = tree_map_only(Tensor, lambda x: x if self._has_values(x) else x.new_empty(0), args)
-        _, work = operator(*small, **kwargs)
+        is_known = all(map(self._has_values, tensors_in(args)))
+        given = args if is_known else tree_map_only(Tensor, lambda x: x.new_empty(0), args)
+        _, work = operator(*given, **kwargs)
         return args[0], work
 
     def _has_values(self, x: Tensor) -> bool:

@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,36 +13,35 @@ from torch.nn import functional
 from counting.counter import Counter
 from counting.operators import bytes_of
 from counting.roofline import Launch
-from remotetune.recipes.data.packing import Microbatch
 from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.engines.base import Device
-from remotetune.recipes.engines.torch import devices, modules
-from remotetune.recipes.engines.torch.modules import attention, flex_attention
+from remotetune.recipes.engines.torch import devices
+from remotetune.recipes.engines.torch.modules import flex_attention, kernels, matmul
 
 
 @contextlib.contextmanager
 def taken(counter: Counter, spec: DeviceSpec) -> Iterator[None]:
     """Autocast stays the CPU's, which narrows the same products and widens fewer sums."""
+
+    def launch(kernel: kernels.Kernel, *args: Any) -> Any:
+        if len(args[0]) < kernels._FEWEST_ROWS:
+            return kernel.function(*args)
+        dense = (x.contiguous() if isinstance(x, Tensor) else x for x in args)
+        return counter.fuse(kernel.function.__name__, kernel.launches, kernel.function, *dense)
+
     device = Device(spec.name, False, spec.hardware.devices_per_host)
     replacements: list[tuple[Any, str, Any]] = [
         (functional, "dropout", _dropout),
         (functional, "scaled_dot_product_attention", functools.partial(_sdpa, counter)),
-        (flex_attention, "over", functools.partial(_over, counter)),
+        (kernels, "on_gpu", lambda _: True),
+        (kernels.Kernel, "__call__", launch),
+        (flex_attention, "_kernel", lambda *_: functools.partial(_flex, counter)),
+        (matmul, "_prefers_onednn", lambda: False),
         (devices, "describe", lambda _: device),
         (devices, "device_spec", lambda *_: spec),
     ]
-    if importlib.util.find_spec(f"{modules.__name__}.kernels"):
-        from remotetune.recipes.engines.torch.modules import kernels
-
-        def launch(kernel: Any, *args: Any) -> Any:
-            return counter.fuse(kernel.function.__name__, kernel.launches, kernel.function, *args)
-
-        replacements += [(kernels, "on_gpu", lambda _: True), (kernels.Kernel, "__call__", launch)]
-    else:
-        replacements += [
-            (attention, "_blocks", lambda batch, window, _: _over(counter, batch, window)),
-            (attention._InBlocks, "apply", lambda attend, *inputs: attend(*inputs)),
-        ]
+    if spec.name.startswith("t4"):  # The engine asks CUDA for the GPU's generation.
+        replacements.append((flex_attention, "is_of_use", lambda *_: False))
     with contextlib.ExitStack() as patches:
         for replacement in replacements:
             patches.enter_context(mock.patch.object(*replacement))
@@ -56,12 +53,12 @@ def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = F
     return torch.native_dropout(x, p, True)[0] if training and p else x
 
 
-def _over(
-    counter: Counter, batch: Microbatch, window: int | None, *_: Any
-) -> Callable[..., Tensor]:
-    seen = batch.positions[0].astype(np.int64) + 1
-    pairs = int(np.minimum(seen, window or seen).sum())
-    return lambda q, k, v, scale: _Flash.apply(counter, pairs, q, k, v)
+def _flex(
+    counter: Counter, q: Tensor, k: Tensor, v: Tensor, *, block_mask: Any, **_: Any
+) -> Tensor:
+    """It computes each block that is not wholly masked."""
+    blocks = block_mask.kv_num_blocks.numpy().sum() + block_mask.full_kv_num_blocks.numpy().sum()
+    return _Flash.apply(counter, int(blocks) * flex_attention.BLOCK**2, q, k, v).transpose(1, 2)
 
 
 def _sdpa(

@@ -79,7 +79,7 @@ def launch_of(
     # cuBLAS adds a vector itself, and a matrix only where the result already holds that.
     is_copied = any(x.ndim > 1 and x.data_ptr() != written[0].data_ptr() for x in added)
     flops = 2 * written[0].numel() * first.shape[-1]
-    moved = read + wrote * (1 + 2 * is_copied)
+    moved = read + wrote * (1 + 2 * is_copied) - bytes_of(added) * (kwargs.get("beta") == 0)
     return Launch(name, 1 + is_copied, moved, flops, first.dtype == torch.float32)
 
 

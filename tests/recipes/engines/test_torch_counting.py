@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-WIDTH, MLP, LAYERS, VOCABULARY, RANK, TOKENS = 128, 256, 2, 512, 8, 300
+WIDTH, MLP, LAYERS, VOCABULARY, RANK, TOKENS = 128, 256, 2, 512, 8, 384
 SHAPE = {
     "model_type": "llama",
     "hidden_size": WIDTH,
@@ -55,8 +55,9 @@ def test_a_fused_kernel_is_one_launch_without_temporaries():
     assert counter.memory.peak == 2 * x.nbytes
 
 
-@pytest.mark.parametrize("trainer", ["Ours", "PeftLike"])
-def test_a_trainers_products_are_those_of_its_shape(trainer):
+# Flex attention computes six whole blocks, and flash attention the triangle.
+@pytest.mark.parametrize(("trainer", "pairs"), [("Ours", 6 * 128**2), ("PeftLike", 384 * 385 / 2)])
+def test_a_trainers_products_are_those_of_its_shape(trainer, pairs):
     from counting import on_torch, trainers
 
     settings = {"model.quantize": "nf4", "model.dtype": "bfloat16", "lora.rank": RANK}
@@ -66,7 +67,7 @@ def test_a_trainers_products_are_those_of_its_shape(trainer):
     adapters = LAYERS * RANK * (11 * WIDTH + 3 * MLP)
     # The first layer's queries, keys and values pass no gradient on.
     spared = 3 * WIDTH * (WIDTH + RANK)
-    attention = LAYERS * 7 * WIDTH * (TOKENS + 1) / 2
+    attention = LAYERS * 7 * WIDTH * pairs / TOKENS
     by_hand = 2 * TOKENS * (2 * matrices + 3 * adapters - spared + attention)
     assert sum(launch.flops for launch in counts.first) == pytest.approx(by_hand, rel=0.01)
 
