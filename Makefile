@@ -4,15 +4,15 @@ BIN := $(VENV)/bin
 # With COMPILE= each module is compiled when it is first imported, which few of them are.
 COMPILE ?= --compile-bytecode
 # uv does not read pip's settings, so pass on a folder of local wheels if there is one.
-UV_INSTALL := $(BIN)/uv pip install --quiet $(COMPILE) \
-	--constraint constraints.txt $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
+UV := $(BIN)/uv pip install --quiet $(COMPILE) $(foreach link,$(PIP_FIND_LINKS),--find-links $(link))
+UV_INSTALL := $(UV) --constraint constraints.txt
 INSTALL := $(UV_INSTALL) --python $(BIN)/python
 NEWEST := $(VENV)/newest
 
 # The tests start thousands of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test test-newest test-long test-thorough test-clusters test-gke
+.PHONY: bench bench-gpu bench-peers demo test test-newest test-long test-thorough test-clusters test-gke
 .PHONY: lint install install-newest chromium servers
 
 demo: $(VENV)/torch.installed
@@ -27,7 +27,7 @@ test-newest: install-newest
 		--ignore tests/recipes/tracking -k 'not bucket'
 
 # The examples, the notebook, the report in Chromium, and the runs that take several processes.
-test-long: install chromium
+test-long: install chromium $(VENV)/triton
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 # Every mesh, twenty kills on each engine, and what else is too slow for CI.
@@ -46,10 +46,8 @@ test-gke: install
 # make bench DATA=FOLDER [ROUNDS=N]; docs/performance.md says what the folder holds.
 ROUNDS ?= 3
 CHIPS := from remotetune.execution.host.system.hardware import *; print(*{c.kind for c in find_chips()})
-bench: install
+bench: bench-peers
 	@test -d "$(DATA)" || { echo "Name the folder of data: make bench DATA=FOLDER"; exit 2; }
-	@case "$$($(BIN)/python -c '$(CHIPS)')" in \
-		gpu) $(INSTALL) liger-kernel "jax[cuda13]";; tpu) $(INSTALL) "jax[tpu]";; esac
 	$(BIN)/python benchmarks/training.py "$(DATA)" --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/step.py "$(DATA)"
 	$(BIN)/python benchmarks/growth.py "$(DATA)"
@@ -57,6 +55,14 @@ bench: install
 	$(BIN)/python benchmarks/calls.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/transfers.py
+
+# It downloads nothing, and races the peers that are there. `make bench-peers` installs the rest.
+bench-gpu: install
+	$(BIN)/python benchmarks/gpu.py
+
+bench-peers: install $(VENV)/unsloth
+	@case "$$($(BIN)/python -c '$(CHIPS)')" in \
+		gpu) $(INSTALL) liger-kernel "jax[cuda13]";; tpu) $(INSTALL) "jax[tpu]";; esac
 
 lint: install
 	$(BIN)/ruff check .
@@ -71,6 +77,14 @@ install-newest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(NEWEST)
 	$(UV_INSTALL) --python $(NEWEST) --upgrade --editable ".[torch]" --group pytest
 	cp tests/rare_collections.pth $(NEWEST)/lib/*/site-packages
+
+# Unsloth forbids the TRL that the torch engine needs.
+$(VENV)/unsloth: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(UV) --python $@ --editable . unsloth==2026.10.9 || { rm -r $@; exit 1; }
+
+$(VENV)/triton: | $(BIN)/uv
+	$(INSTALL) --no-deps --target $@ triton==3.7.1 || { rm -r $@; exit 1; }
 
 chromium:
 	@command -v chromium >/dev/null || tests/debian.sh chromium

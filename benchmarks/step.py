@@ -19,8 +19,9 @@ from remotetune.recipes.config.sections import DEFAULT_MODEL
 
 # An operation counts for the innermost of these that it lies in.
 PARTS = {
-    "mkldnn::_linear_pointwise": "Frozen matrices and the head, in oneDNN",
-    "_Projection": "Adapters, gates and the other products",
+    "mkldnn::_linear_pointwise": "Products in oneDNN: frozen matrices, adapters and the head",
+    **dict.fromkeys(("_Projection", "_Mlp"), "Gates, and sums around the products"),
+    "_Rotation": "Rotation",
     "_InBlocks": "Attention",
     "_Norm": "Norms",
     "aten::log_softmax": "The head's softmax",
@@ -32,7 +33,7 @@ def shares(events: list[dict[str, Any]]) -> dict[str, float]:
     """Milliseconds by part."""
     timed = [event for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
     spent: dict[str, float] = collections.defaultdict(float)
-    rest = "Rotation, residual sums, Python and the rest"
+    rest = "Residual sums, Python and the rest"
     spent[rest] = max(x["ts"] + x["dur"] for x in timed) - min(x["ts"] for x in timed)
     within = [(float("inf"), rest)]
     for event in sorted(timed, key=lambda event: event["ts"]):

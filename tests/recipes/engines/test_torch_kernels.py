@@ -1,6 +1,10 @@
 """The torch engine's path on a GPU. Without one, torch traces each kernel and runs the trace."""
 
 import functools
+import json
+import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +12,7 @@ import torch
 
 from remotetune.recipes.engines.torch import logprobs
 from remotetune.recipes.engines.torch.modules import flex_attention, kernels, mlp, norm, rotation
-from tests import oracles, tiny
+from tests import oracles, programs, tiny
 from tests.recipes.engines import harness
 from tests.recipes.engines.test_attention import peft_gradient
 from tests.recipes.engines.test_gradients import step
@@ -65,6 +69,26 @@ def test_a_kernel_that_is_wrong_gives_way(compiled, monkeypatch, capsys):
     found = mlp._GATE(gate, up, "SiLUActivation")
     torch.testing.assert_close(found, torch.nn.functional.silu(gate) * up)
     assert "The fused kernel for gate cannot run here" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_each_kernel_runs_in_tritons_interpreter_and_compiles_for_turing_to_hopper(tmp_path):
+    """`make test-long` puts Triton in a folder of its own, as other libraries would import it."""
+    paths = os.pathsep.join([f"{sys.prefix}/triton", *sys.path])
+
+    def run(command, **more):
+        variables = os.environ | {"PYTHONPATH": paths, "TRITON_HOME": str(tmp_path), **more}
+        script = Path(__file__).with_name("triton_kernels.py")
+        return json.loads(programs.python(script, command, tmp_path, env=variables))
+
+    found = run("interpret", TRITON_INTERPRET="1")
+    assert found.keys() == {kernel.function.__name__ for kernel in KERNELS}
+    for name, (launches, claimed, error) in found.items():
+        assert launches == claimed and error < torch.finfo(torch.float16).eps, name
+    binaries = run("build")
+    assert len(binaries) == 5 * sum(kernel.launches for kernel in KERNELS) and all(
+        binaries.values()
+    )
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
