@@ -113,6 +113,19 @@ def test_heads_that_cudnn_refuses_get_plain_attention(capsys):
     assert "flash attention cannot run here" in capsys.readouterr().err
 
 
+def test_nf4_has_qwixs_values_and_holds_nothing_beside_them():
+    import qwix
+
+    from remotetune.recipes.engines.jax.modules import nf4
+
+    rng = np.random.default_rng(0)
+    codes = rng.integers(16, size=(4096, 1024)).astype(jnp.uint4)
+    matrix = qwix.QArray(codes, rng.random((64, 1024), np.float32), qtype="nf4")
+    dequantize = jax.jit(nf4.dequantize)
+    np.testing.assert_array_equal(dequantize(matrix), jax.jit(qwix.dequantize)(matrix))
+    assert dequantize.lower(matrix).compile().memory_analysis().temp_size_in_bytes <= codes.size
+
+
 def test_the_engine_trains_nf4_through_flash_attention(checkpoint, monkeypatch):
     from remotetune.recipes.data.packing import pack
     from remotetune.recipes.engines import base

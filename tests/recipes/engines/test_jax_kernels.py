@@ -1,12 +1,13 @@
-"""The delta rule, sinks and the experts' products, against the plainest way to compute each."""
+"""The delta rule, sinks, nf4 and experts' products, against the plainest way to compute each."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import qwix
 
-from remotetune.recipes.engines.jax import attention_kernels, gpu_attention
-from remotetune.recipes.engines.jax.modules import delta_rule, grouped_matmul
+from remotetune.recipes.engines.jax import attention_kernels, gpu_attention, layer_scan
+from remotetune.recipes.engines.jax.modules import delta_rule, grouped_matmul, nf4
 from remotetune.recipes.engines.jax.stacks import LayerShape, stacks_of
 
 
@@ -143,3 +144,30 @@ def test_sinks_as_a_key_before_the_row_give_plain_attention(monkeypatch):
         )()
     for found, expected in zip(*pairs, strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "block"), [("float32", (128, 6), 64), ("bfloat16", (3, 96, 6), 32)]
+)
+@pytest.mark.parametrize("backend", ["cpu", "tpu"])
+def test_nf4_has_qwixs_values(backend, dtype, shape, block, monkeypatch):
+    rng = np.random.default_rng(0)
+    scales = rng.uniform(0.01, 2, (*shape[:-2], shape[-2] // block, shape[-1])).astype(dtype)
+    matrix = qwix.QArray(rng.integers(16, size=shape).astype(jnp.uint4), scales, qtype="nf4")
+    expected = jax.jit(qwix.dequantize)(matrix)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    found = jax.jit(lambda x: nf4.dequantize(x))(matrix)  # JAX would reuse the other's trace.
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint4", "bfloat16"])
+def test_a_loop_holds_no_wider_copy_of_a_stack(dtype):
+    def total(stack):
+        def add(x, index):
+            return x @ layer_scan.part_at(stack, index).astype(x.dtype), None
+
+        return jax.lax.scan(add, jnp.ones((2, 128)), np.arange(len(stack)))[0]
+
+    stack = jax.ShapeDtypeStruct((64, 128, 128), jnp.dtype(dtype))
+    compiled = jax.jit(total).lower(stack).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < stack.size / 2

@@ -118,6 +118,8 @@ class Decoder(nnx.Module):
             def run_layer(carried: Any, parts: Any) -> tuple[Any, Any]:
                 (x, lent), (state, index, kind, window, memory, (key, own)) = carried, parts
                 layer = layer_at(state, index)
+                if cache is None:  # A sampler's few tokens are cheaper to move than the weights.
+                    self._gather_quantized(layer, stack)
                 lora.prepare(layer, key)
                 sin, cos = (angles[kind] for angles in rotations)
                 borrowed = None if shape.has_keys else lent.get(shape.shares)
@@ -193,7 +195,7 @@ class Decoder(nnx.Module):
         )
 
         def layer_at(state: nnx.State, index: jax.Array) -> nnx.Module:
-            own = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), others)
+            own = layer_scan.part_at(others, index)
             layer = nnx.merge(graph, state, of_experts, own, copy=True)
             for _, module in nnx.iter_modules(layer):
                 if isinstance(module, experts.Experts):
@@ -201,6 +203,15 @@ class Decoder(nnx.Module):
             return layer
 
         return scanned, layer_at
+
+    def _gather_quantized(self, layer: nnx.Module, stack: Stack) -> None:
+        """Experts gather their own."""
+        number = self.config.stacks.index(stack)
+        for path, module in nnx.iter_modules(layer):
+            if isinstance(module, lora_linear.LoraLinear) and module.rules.quantize != "none":
+                where = self.mesh, self.config, ("layers", number, *path, "kernel")
+                gather = functools.partial(sharding.gathered, *where)
+                module.kernel = jax.tree.map(gather, module.kernel)
 
     def _layer_inputs(self, tokens: jax.Array, x: jax.Array, key: jax.Array | None) -> Any:
         if self.layer_inputs is None:

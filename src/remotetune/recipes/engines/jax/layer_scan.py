@@ -13,6 +13,7 @@ from remotetune.recipes.engines.jax.stacks import Stack
 
 # Takes what is carried and one layer's inputs, and gives what is carried and its outputs.
 Step = Callable[[Any, Any], tuple[Any, Any]]
+_WIDENED = ("uint4", "bfloat16", "float16")
 
 
 def scan(
@@ -25,6 +26,18 @@ def scan(
         carried, found = _scan_period(carried, *zip(*period, strict=True))
         outputs += found
     return carried, outputs
+
+
+def part_at(stacked: Any, *index: jax.Array) -> Any:
+    """Of each array of a tree, within a loop.
+
+    On a CPU, XLA widens 4-bit and 16-bit numbers to cut them. Unless they seem to depend on the
+    index, it does so before the loop, and holds a copy of the whole stack.
+    """
+    is_narrow = any(x.dtype.name in _WIDENED for x in jax.tree.leaves(stacked))
+    if is_narrow and jax.default_backend() == "cpu":
+        stacked, index = jax.lax.optimization_barrier((stacked, index))
+    return jax.tree.map(lambda x: x[index], stacked)
 
 
 def _scan_period(

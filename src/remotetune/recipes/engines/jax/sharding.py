@@ -57,6 +57,21 @@ def weight_spec(
     return PartitionSpec(*(axes or None for axes in spec))
 
 
+def gathered(mesh: Mesh, model: Architecture, path: Sequence[Any], x: jax.Array) -> jax.Array:
+    """The values or scales of one quantized matrix, whole along `fsdp`.
+
+    Left to itself, XLA dequantizes each device's part and then gathers up to four times the bytes.
+    """
+    if mesh.shape["fsdp"] == 1:
+        return x
+    stored = weight_spec(mesh.shape, model, path, x.shape)
+    whole = PartitionSpec(*("tp" if axes in ("tp", ("tp", "fsdp")) else None for axes in stored))
+    # Without the first, XLA might gather the stack that it is cut from.
+    for spec in (stored, whole):
+        x = jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+    return x
+
+
 def by_dp_rank(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(DP_AXES))
 

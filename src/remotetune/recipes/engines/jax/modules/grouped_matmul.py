@@ -12,6 +12,9 @@ import jax
 import jax.numpy as jnp
 import qwix
 
+from remotetune.recipes.engines.jax import layer_scan
+from remotetune.recipes.engines.jax.modules import nf4
+
 
 class Frozen(NamedTuple):
     """The experts of a whole stack, which may be quantized. To cut a layer out would copy it."""
@@ -21,7 +24,7 @@ class Frozen(NamedTuple):
     layer: Any
 
     def at(self, *index: jax.Array) -> Any:
-        return jax.tree.map(lambda x: x[*self.layer, *index], self.kernels)
+        return layer_scan.part_at(self.kernels, *self.layer, *index)
 
     def cut_out(self) -> "Frozen":
         """Without the barrier, XLA copies the whole stack into the layout of an all-gather."""
@@ -56,7 +59,9 @@ def multiply(
 
 def _product(dot: Any, rows: jax.Array, matrices: Matrices, frozen: Any) -> jax.Array:
     kernel = matrices.kernel if frozen is None else frozen
-    result = dot(rows, qwix.dequantize(kernel) if isinstance(kernel, qwix.QArray) else kernel)
+    if isinstance(kernel, qwix.QArray):
+        kernel = nf4.dequantize(kernel) if nf4.is_nf4(kernel) else qwix.dequantize(kernel)
+    result = dot(rows, kernel)
     return result if matrices.a is None else result + dot(dot(rows, matrices.a), matrices.b)
 
 

@@ -6,6 +6,8 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from remotetune.recipes.engines.jax.modules import nf4
+
 # The results that a recomputed layer keeps.
 KEPT = "linear"
 
@@ -38,6 +40,8 @@ class LoraLinear(nnx.Linear):
         # Flax would pass a copy of a quantized kernel. Qwix then looks for it by its shape, and
         # silently leaves the adapter out if A or B has that shape too.
         self.kernel = self.kernel[...]
+        if nf4.is_nf4(self.kernel.array):
+            self.kernel = self.kernel.replace(array=nf4.dequantize(self.kernel.array))
         result = self.dot_general(x, self.kernel, (((x.ndim - 1,), (0,)), ((), ())))
         return result if self.bias is None else result + self.bias[...]
 
