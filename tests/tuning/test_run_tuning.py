@@ -94,7 +94,8 @@ def test_a_submitted_qlora_run_on_a_simulated_tpu_uses_jax_and_is_collected_late
     assert (result.metrics["engine"], result.output.parent) == ("jax", Path("outputs").absolute())
     assert result.metrics["eval_loss"] < result.metrics["eval_loss_before"]
     assert (result.adapter / "adapter_model.safetensors").is_file()
-    assert any("The mesh is dp=2, fsdp=1, tp=2" in line for line in job.logs())
+    # So small a model would lose more to the messages of `tp` than idle chips cost it.
+    assert any("The mesh is dp=4, fsdp=1, tp=1" in line for line in job.logs())
 
 
 @pytest.mark.long

@@ -136,7 +136,11 @@ class MemoryEstimate:
         count += 2 * bool(sizes.inputs_of("per_layer_projection"))
         by_head = share.attention_width * (1 + sizes.kv_heads / sizes.heads)
         by_head *= bool(family.jax and family.jax.has_qk_norm)
-        return (count * sizes.width + by_head) * (share.number_bytes + of_input)
+        if share.config.lora.rank:
+            return (count * sizes.width + by_head) * (share.number_bytes + of_input)
+        # A trained weight needs what it scales, and autocast narrows the output for each product.
+        narrowed = 3 * sizes.width * share.number_bytes * (share.number_bytes < 4)
+        return (count * sizes.width + by_head) * (share.number_bytes + of_input + 4) + narrowed
 
     def _torch_attention(self, shape: Shape) -> float:
         share, sizes, each = self.share, self.share.sizes, self.share.number_bytes
