@@ -10,6 +10,7 @@ import collections
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from counting.roofline import ROOFLINES, Launch, Roofline
@@ -52,6 +53,7 @@ CASES = {
     "gemma-4b-nf4": Case("gemma-4b", _NF4),
     "qwen-8b-nf4": Case("qwen-8b", _NF4),
 }
+_NAMES = (*CASES, "useful-work")
 
 
 def kernels(launches: Sequence[Launch]) -> str:
@@ -107,17 +109,25 @@ def setting(text: str) -> tuple[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(_NAMES))
     parser.add_argument("--ours", action="store_true", help="leave out the baseline")
     parser.add_argument("--operators", action="store_true", help="list the kernels by operator")
     parser.add_argument("--tokens", type=int, default=2048, help="in a microbatch's one row")
     parser.add_argument("--learned", type=int, help="how many of them; by default all")
     parser.add_argument("--set", type=setting, nargs="+", default=[], metavar="KEY=VALUE")
+    parser.add_argument(
+        "--data", type=Path, help="a folder with instructions.json, for useful-work"
+    )
     given = parser.parse_args()
-    if unknown := set(given.cases) - CASES.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(CASES)}")
-    rows = [row for name in given.cases or CASES for row in torch_rows(name, given)]
-    print_table(f"torch, counted for a microbatch of {given.tokens:,} tokens", _HEADER, rows)
+    chosen = given.cases or _NAMES
+    if unknown := set(chosen).difference(_NAMES):
+        parser.error(f"{min(unknown)} is not one of {', '.join(_NAMES)}")
+    if rows := [row for name in chosen if name in CASES for row in torch_rows(name, given)]:
+        print_table(f"torch, counted for a microbatch of {given.tokens:,} tokens", _HEADER, rows)
+    if "useful-work" in chosen:
+        from counting import useful_work
+
+        print_table("Useful work of the dp ranks", useful_work.HEADER, useful_work.rows(given.data))
 
 
 if __name__ == "__main__":

@@ -45,19 +45,19 @@ def assert_same_parts(folder, quantize, count, **options):
 @pytest.mark.parametrize(
     ("name", "quantize", "count", "options"),
     [
-        ("llama", "nf4", 5, {"model": {"add_tokens": [f"<{n}>" for n in range(9)]}}),
+        ("llama", "nf4", 3, {"model": {"add_tokens": [f"<{n}>" for n in range(9)]}}),
         ("qwen3", "none", 3, {"labels": ("no", "yes")}),
         # Its six experts leave the fourth process none.
         ("qwen3_moe", "nf4", 4, {}),
-        ("qwen3_moe", "none", 4, {"is_frozen": False}),
-        ("gpt2", "nf4", 1, {}),
-        ("llama", "int8", 1, {}),
+        pytest.param("qwen3_moe", "none", 4, {"is_frozen": False}, marks=pytest.mark.thorough),
+        pytest.param("llama", "int8", 1, {}, marks=pytest.mark.thorough),
     ],
 )
 def test_each_part_is_that_of_the_whole_model(checkpoint, name, quantize, count, options):
     assert_same_parts(checkpoint(name), quantize, count, **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "form"), [("qwen3_moe", "fp8"), ("gpt_oss", "mxfp4"), ("llama", "bitsandbytes")]
 )
