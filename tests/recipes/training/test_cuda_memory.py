@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from remotetune import errors, recipes
+from remotetune.recipes.engines.torch.modules import kernels
 from tests import tiny
 from tests.recipes.curves import assert_same_curve
 
@@ -24,8 +25,9 @@ SHAPE = {
 
 
 @pytest.fixture
-def run():
-    """Its activations outweigh all else. In float32, flex attention is not compiled."""
+def run(monkeypatch):
+    """Its activations outweigh all else. It compiles nothing: flex attention needs 16 bits."""
+    monkeypatch.setattr(kernels, "_FEWEST_ROWS", 10**9)
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE)).save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")

@@ -197,7 +197,14 @@ class MemoryEstimate:
     def _jax_outputs(self) -> float:
         """What all the layers keep of a token's products."""
         share, sizes = self.share, self.share.sizes
-        dense = sum(n * x[1] for _, x, n in sizes.kinds if len(x) == 2) / share.mesh.tp
+
+        def own(name: str) -> float:
+            """`tp` sums the last product of a block, so each device has that whole."""
+            if name.endswith(("o_proj", "out_proj", "down_proj")):
+                return 1
+            return share.heads / sizes.heads if "attn" in name else 1 / share.mesh.tp
+
+        dense = sum(n * x[1] * own(name) for name, x, n in sizes.kinds if len(x) == 2)
         # Of experts, the gate's input for each that is chosen, and the sum of their results.
         experts = sizes.inputs_of("experts.down_proj")
         routed = sizes.layers * (2 * experts + bool(experts) * sizes.width)
