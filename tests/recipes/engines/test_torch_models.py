@@ -1,10 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 
 from remotetune import recipes
 from tests import oracles, tiny
 from tests.recipes.engines import harness
+from tests.recipes.engines.test_gradients import step
 
 PACKED = [
     "gemma2",
@@ -53,3 +55,16 @@ def test_any_causal_model_trains_and_peft_reproduces_its_loss(checkpoint, name, 
 def test_rounding_neither_hides_a_leak_nor_passes_for_one(checkpoint, name):
     loaded = harness.load("torch", checkpoint(name), dtype="bfloat16")
     assert loaded.can_pack(512, 100) == (name in PACKED)
+
+
+def test_checkpointing_leaves_a_layers_own_dropout_off(checkpoint, monkeypatch):
+    sizes = {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = {"model_type": "opt", "vocab_size": tiny.VOCABULARY, "dropout": 0.5, **sizes}
+    monkeypatch.setitem(tiny.CONFIGS, "opt-dropout", config)
+    folder = checkpoint("opt-dropout")
+    rows = harness.examples(folder, tiny.ORDERS[:2])
+    plain, checkpointed = (
+        step(harness.load("torch", folder, lora={"rank": 0}, train=train), rows, "none", 2048)[1]
+        for train in ({}, {"gradient_checkpointing": True})
+    )
+    np.testing.assert_allclose(checkpointed, plain, atol=1e-6, rtol=0)

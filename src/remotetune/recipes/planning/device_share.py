@@ -14,6 +14,7 @@ from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.tasks import task_class
 
 _FLEX_BLOCK = 128
+_FROM_HOPPER = ("h100", "h200", "b200")
 
 
 @dataclass(frozen=True)
@@ -118,5 +119,8 @@ class DeviceShare:
             return not self.is_jax or self.mesh.devices == 1
         if self.device.kind == "tpu":
             return self.device.dtype == "bfloat16"
+        widest = 256 if self.device.family in _FROM_HOPPER else 128  # Of a head, for cuDNN.
+        if self.is_jax and self.sizes.head_dim > widest:
+            return False
         # A GPU's kernels need a chip that has bfloat16.
         return self.number_bytes == 2 and self.device.has_bfloat16

@@ -70,7 +70,7 @@ class MemoryEstimate:
     def _working_weights(self) -> float:
         """Those that are gathered, dequantized or narrowed, to compute with."""
         share, sizes, each = self.share, self.share.sizes, self.share.number_bytes
-        is_split, found = share.mesh.fsdp > 1, self._widened
+        is_split, found = share.mesh.fsdp > 1, 0.0
         if share.config.model.quantize != "none" or share.is_quantized:
             matrix = max(math.prod(shape) for _, shape, _ in sizes.kinds)
             found += each * (self._layer if share.is_jax or share.is_cpu else matrix)
@@ -101,15 +101,6 @@ class MemoryEstimate:
         share = self.share
         is_so = not share.is_jax and share.mesh.fsdp > 1 and not share.config.lora.rank
         return is_so * self._tables * (share.number_bytes + 4 + 4 / share.mesh.fsdp)
-
-    @property
-    def _widened(self) -> float:
-        """On a CPU, XLA copies all layers' nf4 to whole bytes and their bfloat16 to float32."""
-        share = self.share
-        if not (share.is_jax and share.is_cpu):
-            return 0
-        each = {"nf4": 1, "none": 4 * (share.number_bytes < 4)}.get(share.config.model.quantize, 0)
-        return each * share.parameters[0]
 
     def _torch_activations(self, shape: Shape, checkpointing: bool) -> float:
         share, sizes = self.share, self.share.sizes
@@ -200,6 +191,8 @@ class MemoryEstimate:
 
         def own(name: str) -> float:
             """`tp` sums the last product of a block, so each device has that whole."""
+            if name.endswith("down_proj") and share.family.layer_norms == 2:
+                return 0  # No gradient needs it, unless a norm follows.
             if name.endswith(("o_proj", "out_proj", "down_proj")):
                 return 1
             return share.heads / sizes.heads if "attn" in name else 1 / share.mesh.tp
