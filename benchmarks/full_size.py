@@ -53,7 +53,7 @@ CASES = {
     "gemma-4b-nf4": Case("gemma-4b", _NF4),
     "qwen-8b-nf4": Case("qwen-8b", _NF4),
 }
-_NAMES = (*CASES, "useful-work")
+_NAMES = (*CASES, "jax", "useful-work")
 
 
 def kernels(launches: Sequence[Launch]) -> str:
@@ -124,6 +124,10 @@ def main() -> None:
         parser.error(f"{min(unknown)} is not one of {', '.join(_NAMES)}")
     if rows := [row for name in chosen if name in CASES for row in torch_rows(name, given)]:
         print_table(f"torch, counted for a microbatch of {given.tokens:,} tokens", _HEADER, rows)
+    if "jax" in chosen:
+        from counting import on_jax
+
+        print_table("JAX, counted for a microbatch on TPUs", on_jax.HEADER, on_jax.rows())
     if "useful-work" in chosen:
         from counting import useful_work
 
