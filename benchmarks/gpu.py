@@ -8,6 +8,7 @@ if a run of ours fails, or a kernel fails its check.
 
 import argparse
 import dataclasses
+import os
 import statistics
 import sys
 import tempfile
@@ -95,6 +96,8 @@ def main() -> None:
     parser.add_argument("--trainer", nargs="*", help="the peers to race; by default all")
     parser.add_argument("--rehearse", action="store_true", help="a tiny model, on any device")
     given = parser.parse_args()
+    # TRL refuses a process that sees several.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     shape = SHAPES[given.shape] | (_REHEARSAL if given.rehearse else {})
     if not given.rehearse and isolated("torch", inputs.device) == "cpu":
         raise SystemExit("torch finds no GPU here. To try the script on a CPU, pass --rehearse.")

@@ -25,6 +25,11 @@ def torch_peers(*, on_cpu: bool, padding_free: bool = True) -> dict[str, Contend
         variants["TRL, padding-free"] = {"padding_free": True}
     if not on_cpu and find_spec("liger_kernel"):
         variants["TRL with Liger"] = {"use_liger_kernel": True}
+        if padding_free:
+            variants["TRL with Liger, padding-free"] = {
+                "use_liger_kernel": True,
+                "padding_free": True,
+            }
     peers: dict[str, Contender] = {
         key: ("torch", partial(on_torch.trl_trainer, options=x)) for key, x in variants.items()
     }

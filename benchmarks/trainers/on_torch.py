@@ -15,6 +15,7 @@ def bare_loop(work: Work) -> Measurement:
     import transformers
 
     model, tokenizer = _load(work)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a graph for each new length.
     collate = transformers.DataCollatorForSeq2Seq(tokenizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0, fused=True)

@@ -111,6 +111,9 @@ class MemoryEstimate:
             # Trained embeddings give float32, and the layers add to that.
             between = share.number_bytes if share.config.lora.rank else 4
             kept = sizes.layers * sizes.width * between + layer
+        # What passes between an adapter's two matrices stays, also with checkpointing.
+        dense = sum(count for x, count in share.adapted.items() if len(x) == 2)
+        kept += dense * share.config.lora.rank * share.number_bytes
         is_unbuilt = not share.is_cpu and share.skips_masked(shape) and share.family.fused_prefix
         mask = 0 if is_unbuilt else shape.length * (2 + share.number_bytes)
         return shape.tokens * (kept + gaps + layer + self._passing + mask)

@@ -5,6 +5,7 @@ of it loses the attachment, and is slower but right. On a GPU, a known family ge
 no memory, and the whole one is made only if the kernel cannot run.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -26,6 +28,8 @@ from remotetune.recipes.models.families import known_families
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor | None]
 
 _NAME = "remotetune_tree"
+# From Hopper on torch prefers cuDNN, which builds a graph for each new length.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def install(network: Any) -> None:
@@ -96,9 +100,10 @@ def _attention(
         if mixed is not None:
             return mixed, None
     mask = mask.whole() if hasattr(mask, "whole") else mask
-    whole: tuple[Tensor, None] = sdpa_attention_forward(
-        module, queries, keys, values, mask, **options
-    )
+    with sdpa_kernel(_WITHOUT_CUDNN) if queries.is_cuda else contextlib.nullcontext():
+        whole: tuple[Tensor, None] = sdpa_attention_forward(
+            module, queries, keys, values, mask, **options
+        )
     return whole
 
 

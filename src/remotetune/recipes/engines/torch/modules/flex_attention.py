@@ -16,7 +16,6 @@ from remotetune.recipes.data.packing import Microbatch, pack
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.engines import kernel_check
 from remotetune.recipes.engines.torch.devices import send
-from remotetune.recipes.engines.torch.modules.kernels import copy_of
 
 BLOCK = 128
 # A shorter microbatch has next to no block to skip.
@@ -81,19 +80,17 @@ def attend(kernel: Any, mask: BlockMask, parts: Sequence[Tensor], scale: float) 
         parts = [functional.pad(x, (0, 0, 0, spare)) for x in parts]
     # As the projections give them. The result then lies as the next one takes it.
     parts = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in parts]
-    with torch.autocast(parts[0].device.type, enabled=False):
+    # A run takes up to seven compilations. After its limit of eight, torch would keep every score.
+    often = torch._dynamo.config.patch(recompile_limit=64)
+    with often, torch.autocast(parts[0].device.type, enabled=False):
         mixed = kernel(*parts, block_mask=mask, scale=scale, enable_gqa=True)
     return (mixed[:, :, :length] if spare else mixed).transpose(1, 2).contiguous()
-
-
-def _flex(*parts: Tensor, **options: Any) -> Any:
-    return flex_attention(*parts, **options)
 
 
 @functools.cache
 def _kernel(heads: _Heads, scale: float, dtype: torch.dtype, device: torch.device) -> Any:
     """It needs Triton, a C compiler and heads that suit the GPU, so it is tried before use."""
-    kernel = torch.compile(copy_of(_flex))
+    kernel = torch.compile(flex_attention)
     # After a second length, torch compiles for every length.
     errors = (x for rows in (3, 4) for x in _compare(kernel, rows, heads, scale, dtype, device))
     # The first use may lie within a checkpointed layer, which must not see these tensors.

@@ -19,11 +19,6 @@ def on_gpu(tensor: Tensor) -> bool:
     return bool(tensor.is_cuda)
 
 
-def copy_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch compiles a function's code at most eight times, so each use of it takes a copy."""
-    return types.FunctionType(function.__code__.replace(), function.__globals__)
-
-
 class Kernel:
     """For a function that changes none of its arguments, and needs no gradient.
 
@@ -44,6 +39,8 @@ class Kernel:
         return self._compiled[kind](*arguments)
 
     def _checked(self, arguments: Sequence[Any]) -> Callable[..., Any]:
+        # torch compiles a function's code only eight times, so each kind has a copy.
+        copy = types.FunctionType(self.function.__code__.replace(), self.function.__globals__)
         trial = list(_trial(arguments))
         compiled: list[Callable[..., Any]] = []
 
@@ -51,7 +48,7 @@ class Kernel:
             return compiled[0](*map(_with_any_rows, arguments))
 
         def errors() -> Iterator[float]:
-            compiled.append(_compile(copy_of(self.function)))
+            compiled.append(_compile(copy))
             results = run(*trial), self.function(*trial)
             found, wanted = (x if isinstance(x, tuple) else (x,) for x in results)
             for got, plain in zip(found, wanted, strict=True):
