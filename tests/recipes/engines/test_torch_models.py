@@ -59,7 +59,7 @@ def test_rounding_neither_hides_a_leak_nor_passes_for_one(checkpoint, name):
 
 def test_checkpointing_leaves_a_layers_own_dropout_off(checkpoint, monkeypatch):
     sizes = {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = {"model_type": "opt", "vocab_size": tiny.VOCABULARY, "dropout": 0.5, **sizes}
+    config = {"vocab_size": tiny.VOCABULARY, "dropout": 0.5, **sizes}
     monkeypatch.setitem(tiny.CONFIGS, "opt-dropout", config)
     folder = checkpoint("opt-dropout")
     rows = harness.examples(folder, tiny.ORDERS[:2])
