@@ -30,7 +30,6 @@ from remotetune.recipes.config.sections import DEFAULT_MODEL
 
 # The steps of these differ most from each other. The long rows of the others get three.
 STEPS = dict.fromkeys(["instructions", "instructions-nf4", *random_models.CONFIGS], 9)
-STEPS["preferences"] = 5
 HEADER = (
     *("Work", "Trainer", "Seconds per step", "Each round", "Speed, of the fastest peer's"),
     *("Peak MiB", "Of that peer's", "Last loss", "Of the matmul rate"),
