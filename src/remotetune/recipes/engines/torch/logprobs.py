@@ -145,9 +145,11 @@ def _softmax(
     logps = every.sub_(every.amax(1, keepdim=True)).gather(1, targets)
     total = every.exp_().sum(1, keepdim=True)
     logps -= total.log()
-    return logps[
-        :, 0
-    ], lambda: every.div_(total).scatter_(1, targets, logps.expm1()).to(logits.dtype)
+
+    def gradient() -> torch.Tensor:
+        return every.div_(total).scatter_(1, targets, logps.expm1()).to(logits.dtype)
+
+    return logps[:, 0], gradient
 
 
 def _log_total(logits: torch.Tensor) -> torch.Tensor:
