@@ -24,7 +24,7 @@ test: lint
 # The torch engine with the newest Hugging Face libraries. The tests left out need other extras.
 test-newest: install-newest
 	$(NEWEST)/bin/pytest --numprocesses 2 --dist worksteal --without-jax tests/recipes \
-		--ignore tests/recipes/tracking -k 'not bucket'
+		--ignore tests/recipes/tracking -k 'not bucket and not triton'
 
 # The examples, the notebook, the report in Chromium, and the runs that take several processes.
 test-long: install chromium $(VENV)/triton

@@ -6,6 +6,7 @@ known here, or are in int8, trained or split, run as they came.
 
 import contextlib
 import functools
+import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,8 @@ from remotetune.recipes.engines.torch.modules.projections import Projections
 from remotetune.recipes.models.families import known_families
 
 _ROTATE = "apply_rotary_pos_emb"
+# Their decorators offer the hub's rotation and rename old arguments, and we need neither.
+_WRAPPERS = ("kernels.", "transformers.")
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
@@ -80,9 +83,11 @@ def _project(modules: Sequence[Any], x: Tensor) -> Any:
 @functools.cache
 def _with_our_rotation(kind: Any) -> Any:
     """The class's own `forward`, as a copy, so that the user's other models stay as they are."""
-    theirs = kind.forward
+    theirs = inspect.unwrap(
+        kind.forward, stop=lambda x: not x.__globals__["__name__"].startswith(_WRAPPERS)
+    )
     if _ROTATE not in theirs.__code__.co_names:
-        return theirs
+        return kind.forward
     names = theirs.__globals__ | {_ROTATE: rotation.replacing(theirs.__globals__[_ROTATE])}
     ours = types.FunctionType(theirs.__code__, names, None, theirs.__defaults__, theirs.__closure__)
     ours.__kwdefaults__ = theirs.__kwdefaults__

@@ -1,6 +1,5 @@
 """Llama's rotation of queries and keys, as one pass."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,14 +19,12 @@ def replacing(theirs: Rotate) -> Rotate:
             return theirs(q, k, cos, sin, **options)
         return _Rotation.apply(q, k, cos, sin)
 
-    if list(inspect.signature(theirs).parameters)[:4] != ["q", "k", "cos", "sin"]:
-        return theirs
     draw = torch.Generator().manual_seed(0)
     inputs = *torch.randn(2, 1, 2, 3, 8, generator=draw), *torch.randn(2, 1, 3, 8, generator=draw)
     try:
         pairs = zip(theirs(*inputs), ours(*inputs), strict=True)
         return ours if all(torch.allclose(x, y, atol=1e-5) for x, y in pairs) else theirs
-    except RuntimeError:  # Its angles have another shape.
+    except (RuntimeError, TypeError):  # It takes other arguments, or angles of another shape.
         return theirs
 
 
