@@ -10,7 +10,7 @@ import uv
 from remotetune import errors
 from remotetune.execution.host.node import package_indexes
 from remotetune.execution.host.node.installer import Installer
-from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE
+from remotetune.execution.host.node.torch_builds import GPUS_ELSEWHERE, TorchBuild
 from remotetune.execution.jobs.protocol import EnvVars, Packages
 from remotetune.execution.transport import interpreter
 from tests import programs
@@ -43,6 +43,52 @@ def test_what_a_killed_build_left_is_built_again_with_bytecode(home, monkeypatch
     assert not (building.folder / "junk").exists()
     assert list(building.folder.glob("lib/*/site-packages/iniconfig/__pycache__/*.pyc"))
     subprocess.run([building.folder / "bin/python", "-c", "import iniconfig"], check=True)
+
+
+def with_broken_first_install(home, ending):
+    """The real uv, except that its first install ends after a package's metadata."""
+    here = Path.cwd()
+    script = f"""\
+        #!/bin/sh
+        [ $2 = pip ] && mkdir {shlex.quote(str(here / "tried"))} || exec {uv.find_uv_bin()} "$@"
+        {uv.find_uv_bin()} pip install --python "$5" iniconfig
+        rm -r "$5"/lib/*/site-packages/iniconfig
+        cd {shlex.quote(str(here))}
+        {ending}
+    """
+    programs.write({"uv": script})
+    (here / "uv").chmod(0o755)
+    made = installer(home, ["iniconfig"], environ=os.environ | {"REMOTETUNE_UV": str(here / "uv")})
+    made._torch = TorchBuild("cpu", "cpu")  # Behind a mirror there would be no second try.
+    return made
+
+
+def assert_the_next_job_has_its_package(home):
+    building = installer(home, ["iniconfig"])
+    assert building.wait(120)
+    subprocess.run([building.folder / "bin/python", "-c", "import iniconfig"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"), [("kill -9 $$", "uv was killed"), ("echo No space; exit 2", "No space")]
+)
+def test_an_install_that_broke_off_is_not_finished_by_a_second_try(home, ending, cause):
+    with pytest.raises(errors.InstallError, match=cause):
+        with_broken_first_install(home, ending).wait(120)
+    assert_the_next_job_has_its_package(home)
+
+
+def test_an_install_that_a_cancelled_job_has_ended_and_reaped_is_not_taken_as_done(home):
+    os.mkfifo("pid")
+    os.mkfifo("reaped")
+    # `cat` holds the output open, so the installer waits for uv only after we have.
+    building = with_broken_first_install(home, "cat reaped & echo $$ > pid; kill $$")
+    building.wait(0)
+    os.waitpid(int(Path("pid").read_text()), 0)
+    Path("reaped").write_text("")
+    with pytest.raises(errors.InstallError, match="uv was killed"):
+        building.wait(120)
+    assert_the_next_job_has_its_package(home)
 
 
 @pytest.fixture

@@ -166,9 +166,12 @@ class Installer:
 
         # PyTorch's own index may be out of reach, and the usual one then serves.
         preferred = [["--torch-backend", self._torch.backend]] if self._torch.backend else []
+        before = _installed(folder)
         for backend in (*preferred, []):
             if not (output := preferring(self._packages, functools.partial(attempt, backend))):
                 return
+            if _installed(folder) != before:  # uv would take half a package for a whole one.
+                break
         if unsent := re.search(rf"{package_indexes.UNSENT}/([\w-]+)", output):
             raise InstallError(
                 f"a package needs {unsent[1]}, which is a member of the uv workspace and was not "
@@ -183,8 +186,7 @@ class Installer:
 
     def _jax_build(self, folder: Path) -> str | None:
         """JAX reaches an accelerator through an extra, also when only another package names it."""
-        found = folder.glob("lib/*/*/*-*.dist-info")
-        installed = dict(path.stem.lower().split("-", 1) for path in found)
+        installed = _installed(folder)
         has_plugin = any(re.match(r"libtpu|jax_(cuda|rocm)", name) for name in installed)
         if "jax" not in installed or has_plugin or self._packages.kind == "cpu":
             return None
@@ -194,7 +196,7 @@ class Installer:
 
     def _uv(self, *arguments: object, cwd: Path | None = None) -> str:
         """uv's output if it failed, and otherwise nothing."""
-        done = subprocess.run(
+        with subprocess.Popen(
             [self._environ["REMOTETUNE_UV"], "--quiet", *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -202,9 +204,24 @@ class Installer:
             cwd=cwd or os.sep,
             env=self._environ,
             pass_fds=self._inherited_files,
-        )
-        output = self._masker.mask(done.stdout.decode(errors="replace")).rstrip()[-6000:]
-        return (output or f"exit status {done.returncode}") if done.returncode else ""
+        ) as process:
+            said = process.stdout.read() if process.stdout else b""
+            try:
+                status = os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
+            except ChildProcessError:  # `process_tree.end` has reaped it. Popen would report 0.
+                status = -1
+        if status < 0:
+            raise InstallError(
+                f"uv was killed on {platform.node()} while it installed the job's packages.\n"
+                "  Check that the host has memory free, and submit the job again."
+            )
+        output = self._masker.mask(said.decode(errors="replace")).rstrip()[-6000:]
+        return (output or f"exit status {status}") if status else ""
+
+
+def _installed(folder: Path) -> dict[str, str]:
+    """Each package's version."""
+    return dict(path.stem.lower().split("-", 1) for path in folder.glob("lib/*/*/*-*.dist-info"))
 
 
 def _put_own_packages_behind(folder: Path) -> None:
