@@ -21,10 +21,11 @@ demo: $(VENV)/torch.installed
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not long'
 
-# The torch engine with the newest Hugging Face libraries. The tests left out need other extras.
+# The torch engine with the newest Hugging Face libraries. The tests left out need other extras,
+# or are of tools that run in the first environment.
 test-newest: install-newest
 	$(NEWEST)/bin/pytest --numprocesses 2 --dist worksteal --without-jax tests/recipes \
-		--ignore tests/recipes/tracking -k 'not bucket and not triton'
+		--ignore tests/recipes/tracking -k 'not (bucket or triton or gpu_benchmark)'
 
 # The examples, the notebook, the report in Chromium, and the runs that take several processes.
 test-long: install chromium $(VENV)/triton
