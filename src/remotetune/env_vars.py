@@ -15,6 +15,8 @@ VERBOSE = "REMOTETUNE_VERBOSE"
 # Recipes know nothing else of jobs.
 JOB_OUTPUT = "REMOTETUNE_JOB_OUTPUT"
 JOB_WORK = "REMOTETUNE_JOB_WORK"
+# On rank 0 of a job, the folder that holds the messages for it.
+JOB_INBOX = "REMOTETUNE_JOB_INBOX"
 
 
 def job_work_folders() -> list[Path]:

@@ -17,6 +17,8 @@ import psutil
 import pytest
 
 from remotetune import Data, attach, context, errors, jobs, remote
+from remotetune.execution.client.job import send
+from remotetune.execution.host.system import inbox
 from tests import programs
 
 pytestmark = pytest.mark.usefixtures("target")
@@ -95,6 +97,28 @@ def test_output_can_be_followed_while_the_job_runs(meeting):
     (meeting / "gate").touch()
     assert list(lines) == ["100%", "last, unfinished \ufffd"]
     assert job.status() == "succeeded"
+
+
+def test_messages_arrive_whole_once_and_in_order_also_after_a_retry():
+    @remote(retries=1)
+    def listen():
+        if context().attempt == 0:
+            print(inbox.receive(60))
+            os.kill(os.getpid(), signal.SIGKILL)
+        early = [inbox.receive(60) for _ in range(3)]
+        print("nothing more:", inbox.receive(0))
+        code = f"from {inbox.__name__} import receive; print(ascii(receive(60)), end='')"
+        return early, subprocess.check_output([sys.executable, "-c", code], text=True)
+
+    job, early = listen.submit(), ["", "again", "again"]
+    for text in ["first", *early]:
+        send(job, text)
+    lines = job.logs(follow=True)
+    assert "first" in lines
+    assert "nothing more: None" in lines
+    send(attach(job.id), late := "two\nlines, \0 é \udcff " * 10_000)
+    assert job.result() == (early, ascii(late))
+    assert list(job.download("got").iterdir()) == []
 
 
 def test_cancel_ends_the_job_and_all_that_it_started(meeting):

@@ -15,7 +15,7 @@ from remotetune.execution.host.gke.job_store import StoredJob
 from remotetune.execution.host.gke.output_copy import OutputCopy
 from remotetune.execution.host.gke.publisher import Publisher
 from remotetune.execution.host.node import workdir_cleanup
-from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs import messages, protocol
 from remotetune.execution.jobs.logs import LogReader, Piece
 from remotetune.execution.jobs.protocol import JobState
 from remotetune.execution.storage import digests
@@ -220,6 +220,41 @@ def test_an_upload_is_reused_until_the_buckets_lifecycle_could_take_it(bucket, m
         ("exit", True),
         ("exit", False),
     ]
+
+
+@pytest.mark.parametrize("change", ["none", "edited here", "replaced there", "removed there"])
+def test_downloaded_output_is_copied_within_the_bucket_if_that_holds_the_same(
+    job, home, monkeypatch, change
+):
+    shutil.copytree(FORMAT_1 / "caller", home, dirs_exist_ok=True)
+    [known] = jobs()
+    note = known.download("got") / "note.txt"
+    source = job.key(f"files/{digests.checksum(note)}")
+    {
+        "edited here": lambda: note.write_text("Kept"),
+        "replaced there": lambda: job.bucket.put(source, b"Kept"),
+        "removed there": lambda: job.bucket.remove([source]),
+    }.get(change, str)()
+    sent, upload = [], Bucket.upload
+    monkeypatch.setattr(Bucket, "upload", lambda *words: sent.append(words[1]) or upload(*words))
+    digest = known._target.stage({"note": note})
+    assert sum("/blobs/" in key for key in sent) == (change != "none")
+    job.bucket.remove([source])
+    uploads.fetch(job.bucket, digest, store := BlobStore(Path("host")))
+    assert (store.folder(digest) / "note").read_text() == note.read_text()
+
+
+def test_the_next_pod_has_each_message_once_and_goes_on_where_the_last_had_read(job, folder):
+    job.put(protocol.CALL, b"")
+    one, two = messages.encode("one"), messages.encode("two")
+    assert [job.put_message(line, 0) for line in (one, two, one)] == [1, 2, 1]
+    (publisher := Publisher(job, folder)).restore()
+    messages.Inbox(folder).advance(len(one))
+    publisher.flush()
+    shutil.rmtree(folder)
+    Publisher(job, folder).restore()
+    assert (folder / protocol.INBOX).read_bytes() == one + two
+    assert messages.Inbox(folder).position() == len(one)
 
 
 def test_a_file_that_keeps_changing_is_named_and_never_stored(bucket, monkeypatch):

@@ -58,7 +58,7 @@ def settings(shape, **others):
 
 def test_a_model_that_the_pools_disks_cannot_hold_is_refused(google):
     large = settings(LLAMA_70B)
-    assert any("about 138 GiB on its node" in note for note in plan(**large).notes)
+    assert any("about 141 GiB on its node" in note for note in plan(**large).notes)
     assert google.asked == []
     with pytest.raises(errors.TargetError, match=r"disks of 100 GB.*\n.*update gpus --disk-size"):
         run_tuning(**large)

@@ -13,7 +13,7 @@ from remotetune import errors
 from remotetune.env_vars import user_env_vars
 from remotetune.execution import targets
 from remotetune.execution.client.download import Clash, download
-from remotetune.execution.jobs import protocol, records
+from remotetune.execution.jobs import messages, protocol, records
 from remotetune.execution.jobs.logs import LogReader
 from remotetune.execution.jobs.protocol import JobState, JobStatus
 from remotetune.execution.serialization import exceptions, pickling
@@ -237,6 +237,12 @@ def waiting_for(state: JobState) -> str | None:
 def log_reader(job: Job[Any], label: str = "") -> LogReader:
     path = f"{job._record.location}/{protocol.LOG}"
     return LogReader(lambda: job._target.open(path), job._record.hosts, label)
+
+
+def send(job: Job[Any], text: str) -> None:
+    """Leave a message for the job's `inbox.receive`. A job that has ended never gets it."""
+    line = messages.encode(text)
+    _retrying(job, lambda: job._target.send(job._record.location, line))
 
 
 def cancel_all(running: list[Job[Any]]) -> None:

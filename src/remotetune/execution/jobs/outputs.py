@@ -39,6 +39,10 @@ def marks(files: Mapping[str, Entry]) -> bytes:
     return json.dumps({name: _version(entry) for name, entry in files.items()}).encode()
 
 
+def marked_sizes(stored_marks: bytes) -> set[int]:
+    return {size for size, _ in json.loads(stored_marks).values()}
+
+
 def unmarked(files: Mapping[str, Entry], stored_marks: bytes | None) -> list[str]:
     fetched = json.loads(stored_marks or "{}")
     return [name for name, entry in files.items() if fetched.get(name) != _version(entry)]

@@ -27,6 +27,9 @@ CANCEL = "cancel"
 OUTPUT = "output"
 PROGRESS = "progress.json"
 DOWNLOADED = "downloaded.json"
+# The messages that were sent to the job, and how many bytes of them it has received.
+INBOX = "inbox.jsonl"
+INBOX_POSITION = "inbox-position"
 # There once a caller has had the value.
 FETCHED = "fetched"
 # The supervisor holds a lock on this file for as long as it lives, and writes its errors to it.

@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,8 +74,26 @@ def load_ending(job_id: str) -> JobState | None:
     return None
 
 
+def save_downloaded(job_id: str, urls: Iterable[str]) -> None:
+    """The objects that a job's output came from, so that staging need not search a bucket."""
+    with (
+        contextlib.suppress(OSError, TargetError),
+        atomic.replacing(private_folder("records") / f"{job_id}.downloaded") as file,
+    ):
+        file.write("\n".join(urls).encode())
+
+
+def load_downloaded() -> list[str]:
+    """Those of all jobs, oldest first."""
+    urls = []
+    for path in sorted((home() / "records").glob("*.downloaded")):
+        with contextlib.suppress(OSError, ValueError):
+            urls += path.read_text().splitlines()
+    return urls
+
+
 def remove(job_id: str) -> None:
-    for suffix in ("json", "ended"):
+    for suffix in ("json", "ended", "downloaded"):
         (home() / "records" / f"{job_id}.{suffix}").unlink(missing_ok=True)
 
 

@@ -1,10 +1,12 @@
 """A host's store of projects and `Data`. Each file is kept once, however many sets hold it."""
 
+import contextlib
 import itertools
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +46,13 @@ class BlobStore:
                 if not digests.untouched(self.blobs / part.blob):
                     self._receive(part)
 
+    def copy_in(self, sources: Mapping[str, Sequence[str]]) -> list[str]:
+        """Take each blob from the first of its paths on this host that holds it, and say which."""
+        atomic.private(self.path, self.blobs.name)
+        return [
+            blob for blob, paths in sources.items() if any(self._copy(blob, each) for each in paths)
+        ]
+
     def keep(self, listed: digests.Manifest) -> bool:
         """Record a set, and say whether all its files are here."""
         digest = digests.digest(listed)
@@ -79,11 +88,27 @@ class BlobStore:
             if not part.is_last:
                 return
             file.truncate()
-        if digests.checksum(partial) != part.blob.removesuffix("x"):
-            partial.unlink()  # The file changed after it was hashed. `keep` will say so.
+        self._accept(part.blob, partial)  # If the file changed after it was hashed, `keep` says so.
+
+    def _copy(self, blob: str, source: str) -> bool:
+        # A hard link would share its stamp, and any later write, with the source.
+        copy = self.partial(f"{blob}.{os.urandom(4).hex()}")
+        try:
+            with contextlib.suppress(OSError):  # Then it is sent after all.
+                if not digests.untouched(self.blobs / blob):
+                    shutil.copyfile(source, copy)
+                    self._accept(blob, copy)
+        finally:
+            copy.unlink(missing_ok=True)
+        return digests.untouched(self.blobs / blob)
+
+    def _accept(self, blob: str, path: Path) -> None:
+        """Move a file into the store, or remove it if it holds something else."""
+        if digests.checksum(path) != blob.removesuffix("x"):
+            path.unlink()
             return
-        digests.stamp(partial, 0o500 if part.blob.endswith("x") else 0o400)
-        partial.replace(self.blobs / part.blob)
+        digests.stamp(path, 0o500 if blob.endswith("x") else 0o400)
+        path.replace(self.blobs / blob)
 
     def _assemble(self, folder: Path, listed: digests.Manifest) -> None:
         with tempfile.TemporaryDirectory(dir=self.path, prefix=".incoming-") as scratch:

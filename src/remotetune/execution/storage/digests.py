@@ -86,6 +86,13 @@ def checksum(path: Path, size: float = math.inf) -> str:
         return checksum_of(blocks(file, size))
 
 
+def sample(path: Path) -> str:
+    """The hash of a few blocks from all over a file. It tells most files of one size apart."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        return checksum_of(os.pread(file.fileno(), 4096, size * n // 16) for n in range(16))
+
+
 def checksum_of(parts: Iterable[bytes]) -> str:
     total = hashlib.sha256()
     for part in parts:

@@ -68,6 +68,9 @@ class Target(Protocol):
     def stop(self, location: str) -> None:
         """Ask the job to end, without waiting for it."""
 
+    def send(self, location: str, line: bytes) -> None:
+        """Add a line to the job's inbox. One that is sent again arrives once."""
+
     def open(self, path: str) -> IO[bytes]:
         """Read a file below a job's location."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import IO
 
 from remotetune.accelerators import Accelerator
@@ -19,6 +20,10 @@ from remotetune.execution.transport import transfer
 TRY_SIMULATE = "  To try it on this machine's CPU, pass target='simulate'."
 # A scheduler queues what does not fit, so this only bounds what `map` has to follow.
 QUEUED_AT_ONCE = 16
+# A smaller file is sent in less time than it takes to look for it on the host.
+_REUSE_BYTES = 64 * 2**10
+# Each that proves to differ has cost the host a copy.
+_REUSE_TRIES = 3
 
 
 class HostedTarget:
@@ -36,7 +41,7 @@ class HostedTarget:
 
     def stage(self, files: digests.Files) -> str:
         with self._writing():
-            return transfer.stage(files, self._head)
+            return transfer.stage(files, self._head, reuse=self._reuse)
 
     def create(self, spec: Spec, call: IO[bytes]) -> str:
         with self._writing():
@@ -67,6 +72,10 @@ class HostedTarget:
 
     def stop(self, location: str) -> None:
         self._head.stop(location)
+
+    def send(self, location: str, line: bytes) -> None:
+        with self._writing():
+            self._head.send(location, line)
 
     def open(self, path: str) -> IO[bytes]:
         return transfer.reader(self._head, path)
@@ -99,6 +108,22 @@ class HostedTarget:
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
         return iter(())
+
+    def _reuse(self, missing: Mapping[str, Path]) -> list[str]:
+        """Have the host copy those that are in the output of its jobs."""
+        sizes = {blob: path.stat().st_size for blob, path in missing.items()}
+        large = {size for size in sizes.values() if size >= _REUSE_BYTES}
+        if self.is_local or not large:
+            return []
+        found: dict[int, dict[str, list[str]]] = {}
+        for each in self._head.candidates(large):
+            found.setdefault(each.size, {}).setdefault(each.sample, []).append(each.path)
+        sources = {
+            blob: paths[:_REUSE_TRIES]
+            for blob, size in sizes.items()
+            if size in found and (paths := found[size].get(digests.sample(missing[blob])))
+        }
+        return self._head.copy_in(sources) if sources else []
 
     def _hand_over(self, location: str, env_vars: EnvVars) -> bool:
         return self._head.hand_over(location, env_vars)

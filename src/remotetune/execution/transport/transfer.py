@@ -5,7 +5,7 @@ import io
 import itertools
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -18,16 +18,26 @@ CHUNK_BYTES = 4 * 2**20
 
 # Called between chunks. It may raise, to end the transfer.
 Pause = Callable[[], object]
+# Gets the blobs that a host lacks, and returns those that it has now found among its own files.
+Reuse = Callable[[Mapping[str, Path]], Collection[str]]
 
 
-def stage(files: digests.Files, host: FileService, pause: Pause = lambda: None) -> str:
+def stage(
+    files: digests.Files,
+    host: FileService,
+    pause: Pause = lambda: None,
+    reuse: Reuse = lambda missing: (),
+) -> str:
     """Send those of `files` that the host lacks, and return the digest of the set."""
     for _ in range(3):
         listed = digests.manifest(files)
         if host.holds(digests.digest(listed)):
             return digests.digest(listed)
         sources = {blob: files[name] for name, blob in listed.items()}
-        for parts in _batches(host.wanted(listed), sources):
+        wanted = host.wanted(listed)
+        for blob in reuse({blob: sources[blob] for blob in wanted}):
+            del wanted[blob]
+        for parts in _batches(wanted, sources):
             pause()
             host.receive(parts)
         if host.keep(listed):

@@ -14,18 +14,18 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from remotetune.cores import usable_cores
 from remotetune.errors import JobNotFoundError, TargetError
-from remotetune.execution.host.agent import job_state, linger
+from remotetune.execution.host.agent import job_state, linger, reuse
 from remotetune.execution.host.agent.prune import Cleanup, Force, Pruned
 from remotetune.execution.host.system import slurm_commands, warm_pool
 from remotetune.execution.host.system.hardware import Chip, find_chips
-from remotetune.execution.jobs import outputs, protocol, secret_split
+from remotetune.execution.jobs import messages, outputs, protocol, secret_split
 from remotetune.execution.jobs.failures import Failure
 from remotetune.execution.jobs.protocol import EnvVars, JobState, JobStatus, Packages, Spec
 from remotetune.execution.storage import atomic, locks
@@ -91,6 +91,7 @@ class Agent(FileService):
         folder = atomic.private(self._home / "jobs", spec.job_id)
         (folder / protocol.OUTPUT).mkdir(exist_ok=True)
         (folder / protocol.LOG).touch()
+        (folder / protocol.INBOX).touch()
         spec.save(folder / protocol.SPEC)
         return str(folder)
 
@@ -184,6 +185,9 @@ class Agent(FileService):
             with contextlib.suppress(TargetError):  # It may just have ended.
                 slurm_commands.cancel(Path(location))
 
+    def send(self, location: str, line: bytes) -> None:
+        messages.Inbox(_existing(location)).append(line)
+
     def discard(self, location: str) -> None:
         """Take back a job whose submission broke off."""
         self.stop_listening(location)
@@ -201,6 +205,9 @@ class Agent(FileService):
 
     def mark_downloaded(self, location: str, files: Mapping[str, Entry]) -> None:
         outputs.mark_downloaded(_existing(location), files)
+
+    def candidates(self, sizes: Collection[int]) -> list[reuse.Candidate]:
+        return reuse.candidates(self._home, sizes)
 
     def mark_fetched(self, location: str) -> None:
         Path(location, protocol.FETCHED).touch()

@@ -118,6 +118,22 @@ class Bucket:
                     return None
         return blob
 
+    def copy(self, source: str, key: str, like: Path, blob: str) -> bool:
+        """Copy an object within the bucket, if it holds what `like` does, whose hash is `blob`."""
+        with contextlib.suppress(FileNotFoundError), self._asking(source):
+            if not (found := self._bucket.get_blob(source, retry=self._retry)):
+                return False
+            with like.open("rb") as file:
+                ours, md5 = _hashes(file, like.stat().st_size)
+            if (ours, base64.b64encode(md5).decode()) != (blob, found.md5_hash):
+                return False
+            # A large object may take several requests. Each names the generation that was checked.
+            rewrite, token = self._bucket.blob(key).rewrite, None
+            while token := rewrite(found, token=token, retry=self._retry)[0]:
+                pass
+            return True
+        return False
+
     def find(self, key: str) -> Stored | None:
         with self._asking(key):
             blob = self._bucket.get_blob(key, retry=self._retry)

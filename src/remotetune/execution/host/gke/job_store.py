@@ -1,9 +1,10 @@
 """A job's folder in the bucket, which outlasts its pods.
 
-Most objects are the files of a job's folder on any host. Two differ:
+Most objects are the files of a job's folder on any host. Three differ:
 
 - An object cannot grow, so the log is a chain: `log/N` holds the bytes from offset N on, as far as
   it goes.
+- For the same reason, `inbox/N` holds line N of the inbox.
 - The output's files are `files/HASH`, and `outputs.json` names them. That is written last, so a
   pod that is lost in mid-upload leaves the output as it was a moment before.
 """
@@ -112,6 +113,15 @@ class StoredJob:
         """It can `seek` to where an earlier reader found its end."""
         return io.BufferedReader(_Log(self))
 
+    def put_message(self, line: bytes, number: int) -> int:
+        """Store a line under the first free number from this one on, and return the next."""
+        while line != self.bucket.put_unless(self.key(_message(number)), line, bool):
+            number += 1
+        return number + 1
+
+    def message(self, number: int) -> bytes | None:
+        return self.get(_message(number))
+
     def gone(self) -> JobNotFoundError:
         return JobNotFoundError(
             f"The job's folder, {self.location}, has been removed.\n"
@@ -135,6 +145,10 @@ def described(path: str) -> tuple[str, int]:
 
 def _link(offset: int) -> str:
     return f"log/{offset:012}"
+
+
+def _message(number: int) -> str:
+    return f"inbox/{number:06}"
 
 
 class _Log(transfer.AtOffset):

@@ -1,6 +1,7 @@
-"""Copies what a supervisor writes in its pod to the bucket, as it goes."""
+"""Copies what a supervisor writes in its pod to the bucket as it goes, and fetches messages."""
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -13,10 +14,11 @@ from remotetune.errors import RemoteTuneError
 from remotetune.execution.host.gke.job_store import StoredJob
 from remotetune.execution.host.gke.output_copy import OutputCopy
 from remotetune.execution.host.supervisor.attempt import MIRROR_SECONDS
-from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs import messages, protocol
 from remotetune.execution.jobs.protocol import JobState, JobStatus
 
 _LOG_SECONDS = 0.5
+_INBOX_SECONDS = 1
 _CANCEL_SECONDS = 5
 # A reader fetches each link of the log in turn, so this many are replaced by one, level by level.
 _FAN = 16
@@ -33,6 +35,7 @@ class Publisher:
         self._threads: list[threading.Thread] = []
         self._sent: dict[str, bytes] = {}
         self._log_end = 0
+        self._messages = 0
         # For each level of the log's links, where they start.
         self._levels: list[list[int]] = [[] for _ in range(4)]
 
@@ -43,6 +46,8 @@ class Publisher:
         self._job.progress().save(self._folder / protocol.PROGRESS)
         (self._folder / protocol.OUTPUT).mkdir(exist_ok=True)
         self._output.restore()
+        self._fetch_messages()
+        messages.Inbox(self._folder).advance(int(self._job.get(protocol.INBOX_POSITION) or 0))
         with self._job.open_log() as stored, (self._folder / protocol.LOG).open("wb") as log:
             shutil.copyfileobj(stored, log)
             self._log_end = log.tell()
@@ -50,6 +55,7 @@ class Publisher:
     def start(self, while_running: Callable[[], object]) -> None:
         running = JobState(JobStatus.RUNNING).to_json()
         self._repeat(_LOG_SECONDS, self.flush)
+        self._repeat(_INBOX_SECONDS, self._fetch_messages)
         self._repeat(MIRROR_SECONDS, self._output.update)
         # For a caller that could reach the bucket, and not the cluster.
         self._repeat(_CANCEL_SECONDS, self._pass_on_cancel)
@@ -59,7 +65,8 @@ class Publisher:
         """All but the output. A reader of the log finds the state that goes with it."""
         with self._lock:
             end = (self._folder / protocol.LOG).stat().st_size
-            self._send(protocol.PROGRESS, lambda raw: self._job.put(protocol.PROGRESS, raw))
+            for name in (protocol.PROGRESS, protocol.INBOX_POSITION):
+                self._send(name, functools.partial(self._job.put, name))
             self._send(protocol.STATE, self._publish_unfinished)
             self._send_log(end)
 
@@ -90,6 +97,11 @@ class Publisher:
 
         self._threads.append(threading.Thread(target=loop, daemon=True))
         self._threads[-1].start()
+
+    def _fetch_messages(self) -> None:
+        while line := self._job.message(self._messages):
+            messages.Inbox(self._folder).append(line)
+            self._messages += 1
 
     def _pass_on_cancel(self) -> None:
         """A job whose folder has left the bucket could give no result."""

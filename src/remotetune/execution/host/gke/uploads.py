@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from remotetune.errors import TargetError
 from remotetune.execution.host.gke.bucket import Bucket, Stored, thread_map
@@ -17,18 +17,23 @@ _BLOBS = "remotetune/content/blobs"
 _FRESH_SECONDS = 7 * 24 * 3600
 
 
-def stage(bucket: Bucket, files: digests.Files) -> str:
-    """Send those of `files` that the bucket lacks, and return the digest of the set."""
+def stage(bucket: Bucket, files: digests.Files, outputs: Iterable[str] = ()) -> str:
+    """Send those of `files` that the bucket lacks, and return the digest of the set.
+
+    `outputs` are the keys of jobs' files, which end in their hash. Those are copied instead.
+    """
+    elsewhere = {key.rpartition("/")[2]: key for key in outputs}
 
     def is_fresh(key: str) -> bool:
         stored = bucket.find(key)
         return stored is not None and stored.created > time.time() - _FRESH_SECONDS
 
     def send(blob: str) -> bool:
-        path = sources[blob]
-        return is_fresh(f"{_BLOBS}/{blob}") or blob == bucket.keep(
-            _BLOBS, path, path.stat().st_size, holds=lambda found: found != blob
-        )
+        path, key = sources[blob], f"{_BLOBS}/{blob}"
+        if is_fresh(key) or (blob in elsewhere and bucket.copy(elsewhere[blob], key, path, blob)):
+            return True
+        size = path.stat().st_size
+        return blob == bucket.keep(_BLOBS, path, size, holds=lambda found: found != blob)
 
     for _ in range(3):
         listed = digests.manifest(files)

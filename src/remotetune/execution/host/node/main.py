@@ -21,7 +21,7 @@ from remotetune.execution.host.node.device_locks import DeviceLocks
 from remotetune.execution.host.node.script_outputs import WrittenFiles
 from remotetune.execution.host.node.worker_process import WorkerProcess
 from remotetune.execution.host.system import process_tree, rendezvous, warm_pool
-from remotetune.execution.jobs import outputs, protocol
+from remotetune.execution.jobs import messages, outputs, protocol
 from remotetune.execution.jobs.failures import RankEnd
 from remotetune.execution.jobs.protocol import AttemptFolder, EnvVars, Report, Spec, WorkerRequest
 from remotetune.execution.storage import atomic, digests, locks
@@ -186,6 +186,14 @@ class Node(FileService):
         self._moved = max(self._moved, self._worker.bytes_moved()) if report else 0
         killed = self._worker.memory_killed()
         return output, RankEnd(self._rank, report, status, killed, moved=self._moved)
+
+    def relay(self, lines: list[bytes], position: int) -> int:
+        """Add to this host's copy of the inbox, and return how far the job has read it."""
+        inbox = messages.Inbox(self._folder)
+        inbox.advance(position)
+        for line in lines:
+            inbox.append(line)
+        return inbox.position()
 
     def terminate(self) -> None:
         if self._worker:

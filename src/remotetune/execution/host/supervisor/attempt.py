@@ -13,7 +13,7 @@ from pathlib import Path
 from remotetune.execution.host.node.main import EXIT_SECONDS, GRACE_SECONDS, Node, RankDir
 from remotetune.execution.host.supervisor.allocators.base import AllocatedNode, Wait
 from remotetune.execution.host.supervisor.job_log import JobLog
-from remotetune.execution.jobs import protocol
+from remotetune.execution.jobs import messages, protocol
 from remotetune.execution.jobs.failures import Failure, RankEnd, diagnose
 from remotetune.execution.jobs.logs import notice
 from remotetune.execution.jobs.protocol import AttemptFolder, EnvVars, Spec
@@ -61,6 +61,9 @@ class Attempt:
         self._spec = spec
         self._log = log
         self._disk = FileService(folder.job.parents[1])
+        self._inbox = messages.Inbox(folder.job)
+        # How many bytes of the inbox rank 0's host has, if it has a folder of its own.
+        self._relayed = 0
         self._ranks: list[_Rank] = []
         self._ends = [RankEnd(rank, None, None) for rank in range(spec.hosts)]
         # Whether every worker has stayed for the next job.
@@ -133,6 +136,7 @@ class Attempt:
         with (ours / protocol.CALL).open("rb") as call:
             transfer.put(call, rank.node, f"{theirs}/{protocol.CALL}", pause=pause)
         transfer.mirror(self._disk, f"{ours}/{rank.output}", rank.node, rank.output_path, pause)
+        self._relay(rank)
 
     def _watch(self, interruption: Interruption) -> Failure | None:
         while not (failure := interruption()):
@@ -183,6 +187,20 @@ class Attempt:
     def _poll(self, rank: _Rank) -> None:
         output, self._ends[rank.number] = rank.node.poll(_POLL_SECONDS / self._spec.hosts)
         self._log.write(output)
+        with contextlib.suppress(OSError):  # The next poll tries again.
+            self._relay(rank)
+
+    def _relay(self, rank: _Rank) -> None:
+        """Pass on new messages, and note which were received, for an attempt on another host."""
+        if rank.number or rank.dir.shared:
+            return
+        lines, end = [], self._relayed
+        while line := self._inbox.line_at(end):
+            lines.append(line)
+            end += len(line)
+        if end and (lines or self._inbox.position() < end):
+            self._inbox.advance(rank.node.relay(lines, self._inbox.position()))
+            self._relayed = end
 
     @contextlib.contextmanager
     def _mirroring(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from remotetune.display.status import declare_job_log
-from remotetune.env_vars import JOB_OUTPUT, JOB_WORK
+from remotetune.env_vars import JOB_INBOX, JOB_OUTPUT, JOB_WORK
 from remotetune.errors import TargetError, WorkerLostError
 from remotetune.execution.host.system import context, rendezvous
 from remotetune.execution.host.worker import accelerator_check
@@ -90,6 +90,7 @@ def _serve(
     context.enter(context.Context(spec.job_id, rank, spec.hosts, folder.number, output, stop))
     os.environ[JOB_OUTPUT] = str(output)
     os.environ[JOB_WORK] = "\n".join(map(str, folder.work_folders(rank, output)))
+    os.environ[JOB_INBOX] = request.job if rank == 0 else ""
     declare_job_log()
     signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(stop))
     if spec.gang:

@@ -18,7 +18,7 @@ from remotetune.execution.host.gke import job_store, uploads
 from remotetune.execution.host.gke.bucket import thread_map
 from remotetune.execution.host.gke.job_store import Outputs, Settings, StoredJob
 from remotetune.execution.host.gke.kubernetes_api import RefusedError
-from remotetune.execution.jobs import outputs, protocol
+from remotetune.execution.jobs import outputs, protocol, records
 from remotetune.execution.jobs.protocol import EnvVars, JobState, JobStatus, Spec
 from remotetune.execution.jobs.warning import warn
 from remotetune.execution.storage import digests
@@ -49,6 +49,8 @@ class GkeTarget:
         self.name = self._cluster.url
         self._watchers: dict[str, Watcher] = {}
         self._ask_again_at = 0.0
+        # For each job, how many messages it is known to have.
+        self._messages: dict[str, int] = {}
 
     def place(self, wanted: Accelerator | None, hosts: int | None, spot: bool = False) -> Placement:
         images.base_repository(self._cluster)
@@ -91,7 +93,9 @@ class GkeTarget:
         )
 
     def stage(self, files: digests.Files) -> str:
-        return uploads.stage(self._cluster.bucket, files)
+        top = f"{self._cluster.bucket.url()}/"
+        keys = (url.removeprefix(top) for url in records.load_downloaded() if url.startswith(top))
+        return uploads.stage(self._cluster.bucket, files, keys)
 
     def create(self, spec: Spec, call: IO[bytes]) -> str:
         self._image(spec)  # First, since a build may take minutes, or fail.
@@ -154,6 +158,12 @@ class GkeTarget:
         marking.join(_MARKING_SECONDS)
         self._watcher(location).workload.remove()
 
+    def send(self, location: str, line: bytes) -> None:
+        job = self._job(location)
+        if not self.exists(location):
+            raise job.gone()
+        self._messages[location] = job.put_message(line, self._messages.get(location, 0))
+
     def open(self, path: str) -> IO[bytes]:
         top = self._cluster.bucket.url(f"{job_store.JOBS}/")
         job_id, _, name = path.removeprefix(top).strip("/").partition("/")
@@ -185,8 +195,10 @@ class GkeTarget:
         return self._job(location).entries()
 
     def mark_downloaded(self, location: str, files: Mapping[str, Entry]) -> None:
+        job = self._job(location)
+        records.save_downloaded(job.id, {entry.path.partition("#")[0] for entry in files.values()})
         with contextlib.suppress(TargetError):  # Without the mark, `prune` only keeps more.
-            self._job(location).put(protocol.DOWNLOADED, outputs.marks(files))
+            job.put(protocol.DOWNLOADED, outputs.marks(files))
 
     def mark_fetched(self, location: str) -> None:
         with contextlib.suppress(TargetError):
