@@ -13,7 +13,7 @@ NEWEST := $(VENV)/newest
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench bench-gpu bench-peers demo test test-newest test-long test-thorough test-clusters test-gke
-.PHONY: lint install install-newest chromium servers
+.PHONY: lint install install-newest chromium llama-cpp ollama servers
 
 demo: $(VENV)/torch.installed
 	$(BIN)/remotetune tune
@@ -22,17 +22,19 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not long'
 
 # The torch engine with the newest Hugging Face libraries. The tests left out need other extras,
-# or are of tools that run in the first environment.
+# or are of tools that run in the first environment, or need llama.cpp, or take minutes.
 test-newest: install-newest
 	$(NEWEST)/bin/pytest --numprocesses 2 --dist worksteal --without-jax tests/recipes \
-		--ignore tests/recipes/tracking -k 'not (bucket or triton or gpu_benchmark)'
+		--ignore tests/recipes/tracking --ignore tests/recipes/export/test_llama_server.py \
+		-k 'not (bucket or triton or two_processes or a_kill_between)'
 
-# The examples, the notebook, the report in Chromium, and the runs that take several processes.
-test-long: install chromium $(VENV)/triton
+# The examples, the notebook, the report in Chromium, exports in llama.cpp, and the runs that take
+# several processes.
+test-long: install chromium llama-cpp $(VENV)/triton
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 # Every mesh, twenty kills on each engine, and what else is too slow for CI.
-test-thorough: install
+test-thorough: install llama-cpp ollama
 	$(BIN)/pytest --numprocesses 2 --thorough --timeout 3600 -m thorough
 
 # As root on Debian, with micromamba. Runs sshd, Slurm, Ray and Kubernetes in network namespaces.
@@ -76,7 +78,7 @@ install: $(VENV)/dev.installed
 # A second environment, as Tunix forbids the newest transformers. It is upgraded on every call.
 install-newest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(NEWEST)
-	$(UV_INSTALL) --python $(NEWEST) --upgrade --editable ".[torch]" --group pytest
+	$(UV_INSTALL) --python $(NEWEST) --upgrade --editable ".[torch,gguf]" --group pytest
 	cp tests/rare_collections.pth $(NEWEST)/lib/*/site-packages
 
 # Unsloth forbids the TRL that the torch engine needs.
@@ -89,6 +91,17 @@ $(VENV)/triton: | $(BIN)/uv
 
 chromium:
 	@command -v chromium >/dev/null || tests/debian.sh chromium
+
+# The tests look here first, and then on the PATH.
+llama-cpp:
+	@test -x $(VENV)/llama/bin/llama-server || command -v llama-server >/dev/null || \
+		micromamba create --quiet --yes --prefix "$(abspath $(VENV))/llama" \
+		--override-channels --channel conda-forge 'llama.cpp=*=cpu*'
+
+# In an environment apart from llama.cpp's.
+ollama:
+	@test -x $(VENV)/ollama/bin/ollama || micromamba create --quiet --yes \
+		--prefix "$(abspath $(VENV))/ollama" --override-channels --channel conda-forge 'ollama=*=cpu*'
 
 servers: install
 	tests/clusters/install.sh $(VENV)
@@ -107,7 +120,7 @@ $(VENV)/torch.installed: pyproject.toml constraints.txt | $(BIN)/uv
 # The demo's transformers brings kernels, beside which the older one cannot be imported.
 $(VENV)/dev.installed: pyproject.toml constraints.txt tests/constraints.txt tests/rare_collections.pth | $(BIN)/uv
 	@echo "Installing remotetune with both engines, Kinetic, the trackers and the test tools into $(VENV)"
-	$(INSTALL) --editable ".[jax,torch,gke,gcs,s3,wandb,mlflow,tensorboard]" --group dev \
+	$(INSTALL) --editable ".[jax,torch,gguf,gke,gcs,s3,wandb,mlflow,tensorboard]" --group dev \
 		--constraint tests/constraints.txt
 	$(BIN)/uv pip uninstall --quiet --python $(BIN)/python scikit-learn skops kernels
 	cp tests/rare_collections.pth $(VENV)/lib/*/site-packages

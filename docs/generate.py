@@ -5,7 +5,7 @@ import enum
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType, NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_overloads
@@ -58,6 +58,8 @@ def _kind(annotation: Any) -> str:
         return ", ".join(map(_code, parts))
     if origin in (Union, UnionType):
         return " or ".join(_kind(part) for part in parts if part is not NoneType)
+    if origin is Callable:
+        return "functions"
     if origin is tuple:
         return f"list of {_kind(parts[0])}"
     if origin is dict:
@@ -198,6 +200,8 @@ def _type(annotation: Any) -> str:
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
         return " | ".join(map(_type, parts))
+    if origin is Callable:
+        return "Callable"
     if origin:
         return f"{_type(origin)}[{', '.join(map(repr if origin is Literal else _type, parts))}]"
     return "None" if annotation in (None, NoneType) else str(annotation.__name__)

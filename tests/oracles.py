@@ -70,3 +70,16 @@ def train_adapter(folder, output, rows, **lora):
         optimizer.zero_grad()
     model.save_pretrained(output)
     return model.eval()
+
+
+def answers(folder, prompts, tokens, adapter=None):
+    """Greedy, and each alone. A prompt is a user's text or a conversation."""
+    model, tokenizer = load(folder, adapter), tokenizer_of(folder)
+
+    def answer(prompt):
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+        output = model.generate(torch.tensor([ids]), max_new_tokens=tokens, do_sample=False)
+        return tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
+
+    return list(map(answer, prompts))

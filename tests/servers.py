@@ -1,17 +1,20 @@
-"""Servers on loopback: MLflow's own, moto for AWS, and a stand-in for the hub."""
+"""Servers on loopback: MLflow, llama.cpp, Ollama, moto for AWS, and a stand-in for the hub."""
 
 import base64
 import contextlib
 import hashlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.request import urlopen
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 from tests import programs
 
@@ -23,12 +26,15 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serving(arguments, health, folder, **variables):
+def serving(command, health, folder, address_variable=None, **variables):
+    """The server is told its address by flags, or else in that environment variable."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
+    flags = [] if address_variable else ["--host", "127.0.0.1", "--port", str(port)]
+    variables |= {address_variable: url} if address_variable else {}
     with open(folder / "log", "w") as log:
         server = subprocess.Popen(
-            [sys.executable, "-m", *arguments, "--host", "127.0.0.1", "--port", str(port)],
+            [*command, *flags],
             cwd=folder,
             env=os.environ | variables,
             stdout=log,
@@ -52,11 +58,93 @@ def serving(arguments, health, folder, **variables):
 
 def mlflow(folder):
     arguments = ["mlflow", "server", "--workers", "1", "--backend-store-uri", "sqlite:///mlflow.db"]
-    return serving(arguments, "/health", folder, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    command = [sys.executable, "-m", *arguments]
+    return serving(command, "/health", folder, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
 
 
 def aws(folder):
-    return serving(["moto.server"], "/moto-api/", folder)
+    return serving([sys.executable, "-m", "moto.server"], "/moto-api/", folder)
+
+
+def llama_cpp_folder():
+    """Where `llama-server` and `llama-quantize` are."""
+    path = os.pathsep.join([os.path.join(sys.prefix, "llama", "bin"), os.environ["PATH"]])
+    found = shutil.which("llama-server", path=path)
+    assert found, "llama.cpp is not installed. Run: make llama-cpp"
+    return Path(found).parent
+
+
+@contextlib.contextmanager
+def llama_cpp(model, *flags):
+    """Serves a GGUF file, and logs to the working folder. Its cache is not rounded to float16."""
+    command = [llama_cpp_folder() / "llama-server", "--model", model, "--offline", "--no-warmup"]
+    command += ["--threads", "1", "--parallel", "1", "--ctx-size", "512", "--fit", "off"]
+    command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+    with serving([*command, *flags], "/health", Path.cwd()) as url:
+        yield LlamaServer(url)
+
+
+@contextlib.contextmanager
+def ollama(folder):
+    """Keeps its models in this folder."""
+    program = Path(sys.prefix, "ollama", "bin", "ollama")
+    assert program.exists(), "Ollama is not installed. Run: make ollama"
+    variables = {
+        "HOME": str(folder),
+        "OLLAMA_MODELS": str(folder / "models"),
+        "OLLAMA_NO_CLOUD": "1",
+    }
+    with serving([program, "serve"], "/", folder, "OLLAMA_HOST", **variables) as url:
+        yield Ollama(url, program)
+
+
+class _Client:
+    def __init__(self, url):
+        self.url = url
+
+    def post(self, path, **body):
+        headers = {"Content-Type": "application/json"}
+        try:
+            with urlopen(Request(self.url + path, json.dumps(body).encode(), headers)) as response:
+                return json.load(response)
+        except HTTPError as error:
+            error.add_note(error.read().decode(errors="replace"))
+            raise
+
+
+class Ollama(_Client):
+    def __init__(self, url, program):
+        super().__init__(url)
+        self._program = program
+
+    def create(self, name, modelfile):
+        command = [self._program, "create", name, "--file", modelfile]
+        subprocess.run(command, env=os.environ | {"OLLAMA_HOST": self.url}, check=True)
+
+    def chat(self, name, messages, **more):
+        options = {"num_predict": 4, "num_thread": 1, "num_ctx": 512}
+        body = {"model": name, "messages": messages, "options": options, "stream": False}
+        return self.post("/api/chat", **body, **more)
+
+
+class LlamaServer(_Client):
+    def answer(self, prompt, **options):
+        """What a client gets that sends one user message."""
+        messages = [{"role": "user", "content": prompt}]
+        response = self.post("/v1/chat/completions", messages=messages, **options)
+        return response["choices"][0]["message"]["content"]
+
+    def prompt_tokens(self, messages, **options):
+        text = self.post("/apply-template", messages=messages, **options)["prompt"]
+        return self.post("/tokenize", content=text, add_special=True)["tokens"]
+
+    def logprobs(self, ids):
+        """Of the twenty likeliest tokens after these, by token."""
+        # The server fails if it draws half a character. The logprobs are from before the bias.
+        options = {"n_predict": 1, "n_probs": 20, "logit_bias": [["a", 99]], "cache_prompt": False}
+        response = self.post("/completion", prompt=ids, **options)
+        [first] = response["completion_probabilities"]
+        return {one["id"]: one["logprob"] for one in first["top_logprobs"]}
 
 
 @contextlib.contextmanager

@@ -17,10 +17,10 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_public_names_are_all_there():
-    assert [getattr(remotetune, name) is not None for name in remotetune.__all__] == [True] * 21
+    assert [getattr(remotetune, name) is not None for name in remotetune.__all__] == [True] * 26
     public = "remote run_tuning Job attach jobs context Data recipes compare"
     assert set(public.split()) < set(dir(remotetune))
-    names = "sft dpo classify sample evaluate merge predict push build_mesh load_model"
+    names = "sft dpo classify sample evaluate merge export predict push build_mesh load_model"
     names += " load_tokenizer apply_lora save_adapter memory_usage"
     assert all(inspect.isfunction(getattr(remotetune.recipes, name)) for name in names.split())
 

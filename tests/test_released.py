@@ -68,8 +68,11 @@ def test_a_finished_run_is_recognised_and_other_settings_are_not_taken_for_it(ru
 
 
 def test_an_unfinished_run_ends_as_the_finished_one_did(runs, capsys):
+    Path("unfinished/answers.jsonl").write_text("mine")
     result = recipes.sft("settings.json", output="unfinished")
     assert "Resuming after step 2" in capsys.readouterr().err
+    assert [path.read_text() for path in result.output.glob("answers*")] == ["mine"]
+    assert "scored worse" not in result.report.read_text()
     assert result.metrics["eval_loss"] == pytest.approx(runs["eval_loss"], abs=1e-4)
     ours, theirs = (
         tensors.read(Path(name, "adapter", WEIGHTS_FILE)) for name in ("unfinished", "finished")
@@ -80,6 +83,18 @@ def test_an_unfinished_run_ends_as_the_finished_one_did(runs, capsys):
     scores = recipes.evaluate({}, "eval.jsonl", adapter=result.adapter)
     assert scores["eval_loss"] == pytest.approx(runs["eval_loss"], abs=1e-4)
     assert plan(model={"adapter": result.adapter}, data="train.jsonl").truncated_rows == 0
+
+
+def test_a_checkpoint_serves_as_an_adapter_with_its_runs_settings(runs):
+    saved = "unfinished/checkpoints/step-000002"
+    alone = recipes.evaluate({}, "eval.jsonl", adapter=saved)
+    shutil.copytree(saved, "finished/checkpoints/step-000002")
+    assert recipes.evaluate({}, "eval.jsonl", adapter="finished/checkpoints/step-000002") == alone
+    shutil.copyfile(f"{saved}/weights.safetensors", f"finished/adapter/{WEIGHTS_FILE}")
+    assert recipes.evaluate({}, "eval.jsonl", adapter="finished") == alone
+    assert alone["eval_loss"] != pytest.approx(runs["eval_loss"], abs=1e-4)
+    with pytest.raises(errors.ModelError, match="has no context"):
+        recipes.evaluate({}, "eval.jsonl", adapter=shutil.copytree(saved, "a/b/c"))
 
 
 def test_an_unfinished_run_keeps_the_dtype_that_it_began_in(runs, capsys):

@@ -308,12 +308,12 @@ def tokenizer(template=CHATML):
     )
 
 
-def save(name, folder):
+def save(name, folder, **changes):
     import torch
     import transformers
 
     config = transformers.AutoConfig.for_model(
-        name.partition("-")[0], **copy.deepcopy(CONFIGS[name])
+        name.partition("-")[0], **copy.deepcopy(CONFIGS[name] | changes)
     )
     torch.manual_seed(0)
     is_encoder = name.endswith("bert")

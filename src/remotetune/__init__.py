@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from remotetune.recipes.planning.plan import Plan
     from remotetune.recipes.reporting.comparison import Comparison, compare
     from remotetune.tuning.preflight import plan
+    from remotetune.tuning.remote_recipes import evaluate, export, merge, predict, sample
     from remotetune.tuning.run_tuning import run_tuning
 
 __all__ = [
@@ -40,11 +41,16 @@ __all__ = [
     "compare",
     "context",
     "errors",
+    "evaluate",
+    "export",
     "jobs",
+    "merge",
     "plan",
+    "predict",
     "recipes",
     "remote",
     "run_tuning",
+    "sample",
     "targets",
 ]
 
@@ -67,6 +73,7 @@ _HOMES = {
     "plan": "tuning.preflight",
     "remote": "execution.client.function",
     "run_tuning": "tuning.run_tuning",
+    **dict.fromkeys(("evaluate", "export", "merge", "predict", "sample"), "tuning.remote_recipes"),
 }
 
 

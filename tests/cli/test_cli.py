@@ -9,11 +9,11 @@ from remotetune import attach, context, remote
 from remotetune.cli import main
 from remotetune.cli.settings import take_settings
 from remotetune.recipes.config.loading import from_text, resolve
-from tests import programs
+from tests import programs, servers
 
 
 @pytest.mark.long
-def test_the_built_in_example_teaches_the_real_model_json():
+def test_the_built_in_example_teaches_the_real_model_json_which_its_export_writes_too():
     """A shorter form of `make demo`."""
     flags = (
         "--train.steps 6 --train.batch_size 4 --train.learning_rate 2e-3 --data.eval 0.01 "
@@ -35,6 +35,10 @@ def test_the_built_in_example_teaches_the_real_model_json():
         len(json.loads(Path(result["output"], "config.json").read_text())["model"]["revision"])
         == 40
     )
+    assert main(["export", "--adapter", result["best"], "--output", "q8_0.gguf"]) == 0
+    with servers.llama_cpp(Path("q8_0.gguf")) as server:
+        served = [server.answer(sample["prompt"], max_tokens=40) for sample in result["samples"]]
+    assert served == [sample["after"] for sample in result["samples"]]
 
 
 @pytest.mark.long

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from remotetune import compare, recipes
+from remotetune.recipes.output.evaluation import ScoredRow
 from remotetune.recipes.output.result import Sample
 from remotetune.recipes.reporting import html_report
 from tests import runs
@@ -76,7 +77,12 @@ def test_a_runs_pages_show_its_figures_and_keep_its_texts_as_text(show, checkpoi
     # No tiny model writes a script, so these answers are put in its mouth.
     said = dataclasses.replace(result, samples=[Sample(HOSTILE, HOSTILE, HOSTILE, HOSTILE)])
     config = json.loads((result.output / "config.json").read_text())
-    (tmp_path / "said.html").write_text(html_report.as_page(said, config))
+    said.metrics["confusion"] = {HOSTILE: {"b": 3}}
+    worse = ScoredRow("line 2", *[HOSTILE] * 4, {"chrf": 9}, {"chrf": 5})
+    (tmp_path / "said.html").write_text(html_report.as_page(said, config, [worse]))
+    table = rows(show(tmp_path / "said.html"))
+    assert ["line 2\nchrf 9 to 5", *[HOSTILE] * 4] in table
+    assert table[table.index(["", HOSTILE, "b"]) + 1] == [HOSTILE, "0", "3"]
     (tmp_path / "cell.html").write_text(said._repr_html_())  # A cell has no policy to help it.
     for page in (show(tmp_path / "said.html"), show(tmp_path / "cell.html")):
         assert [HOSTILE] * 4 in rows(page)

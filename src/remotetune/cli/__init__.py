@@ -15,11 +15,13 @@ from collections.abc import Sequence
 import remotetune
 from remotetune.cli import (
     accelerators,
+    chat,
     compare,
     completion,
     data,
     doctor,
     jobs,
+    model_flags,
     models,
     plan,
     prune,
@@ -34,10 +36,13 @@ from remotetune.display.text import as_text
 from remotetune.errors import FULL_DISK, InputError, RemoteTuneError
 
 # The commands that take settings as flags, and which ones. None means all.
-_SECTIONS = {"tune": None, "plan": None, "data": data.SECTIONS, **models.SECTIONS}
+_SECTIONS = {"tune": None, "plan": None, "data": data.SECTIONS, **model_flags.SECTIONS}
 # The commands whose libraries write logs of their own.
 _WITH_VERBOSE = (*_SECTIONS, "push", "sagemaker")
-_MODULES = (tune, plan, data, compare, models, run, jobs, prune, doctor, accelerators, sagemaker)
+_MODULES = (
+    *(tune, plan, data, compare, chat, models),
+    *(run, jobs, prune, doctor, accelerators, sagemaker),
+)
 _BAD_PATHS = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR)
 
 

@@ -8,6 +8,10 @@ from remotetune.cli.placement import names_a_file
 from remotetune.errors import ConfigError
 
 _OWN_FLAGS = ("--json", "--detach", "--verbose")
+_LISTS = (
+    *("samples", "capture_env_vars", "lora.targets", "model.add_tokens"),
+    *("track", "metrics", "callbacks"),
+)
 _BOOLEANS = ("true", "false", "1", "0", "yes", "no")
 
 
@@ -47,7 +51,7 @@ def take_settings(
         pairs.append((name, value))
     words[:] = rest
     # A list may be given by repeating its flag.
-    for name in ("samples", "capture_env_vars", "lora.targets", "model.add_tokens", "track"):
+    for name in _LISTS:
         if len(values := [value for key, value in pairs if key == name]) > 1:
             pairs.append((name, json.dumps(values)))
     needs = [value for key, value in pairs if key == "requirements"]

@@ -10,6 +10,7 @@ import remotetune
 from remotetune.cli import printing, schema
 from remotetune.cli.printing import AddCommand, add_json_flag, print_json, print_table
 from remotetune.cli.settings import add_config_argument
+from remotetune.display.text import as_text
 
 
 def add_commands(add: AddCommand) -> None:
@@ -40,7 +41,7 @@ def _tune(args: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # Whatever a library prints is not the result.
         result = remotetune.run_tuning(args.config, **settings)
     if args.json:
-        paths = {"adapter": result.adapter, "report": result.report}
+        paths = {"adapter": result.adapter, "best": result.best, "report": result.report}
         print_json(dataclasses.asdict(result) | paths)
     else:
         _print_result(result)
@@ -49,17 +50,20 @@ def _tune(args: argparse.Namespace) -> None:
 def _print_result(result: "remotetune.TuningResult") -> None:
     from remotetune.recipes.output.directory import MERGED
     from remotetune.recipes.output.metrics import outcome
+    from remotetune.recipes.output.result import places
+    from remotetune.recipes.output.verdict import verdict
 
     for sample in result.samples:
         print()
         texts = dataclasses.asdict(sample).items()
         print_table([(name.capitalize(), text) for name, text in texts if text is not None])
-    rows: list[tuple[str, object]] = [*outcome(result.metrics)]
-    rows += [(result.adapter.name.capitalize(), result.adapter), ("Report", result.report)]
+    rows: list[tuple[str, object]] = [*outcome(result.metrics), *places(result)]
     if (merged := result.output / MERGED).is_dir():
         rows.append(("Merged", merged))
     print()
     print_table(rows)
+    for line in verdict(result.metrics, result.history):
+        print(f"\n{as_text(line)}")
 
 
 class _Help(argparse.Action):

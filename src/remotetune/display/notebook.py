@@ -78,7 +78,11 @@ def progress(histories: Mapping[str, RunHistory]) -> Markup:
         curves = {"loss": histories[""].losses, "eval loss": histories[""].eval_losses}
     else:
         curves = {label.strip(): history.losses for label, history in histories.items()}
-    return bars + charts.row(charts.chart("Loss", curves))
+    drawn = [charts.chart("Loss", curves)]
+    for name in dict.fromkeys(name for history in histories.values() for name in history.metrics):
+        each = {label.strip() or name: x.metrics.get(name, {}) for label, x in histories.items()}
+        drawn.append(charts.chart(f"Eval {name}", each))
+    return bars + charts.row(*drawn)
 
 
 def _summary(label: str, history: RunHistory) -> str:

@@ -34,6 +34,9 @@ class Status:
     # What the curves have gained since the last status.
     losses: Points = field(default_factory=list)
     eval_losses: Points = field(default_factory=list)
+    # The latest evaluation's other metrics, and what their curves have gained.
+    metrics: dict[str, float] = field(default_factory=dict)
+    metric_points: dict[str, Points] = field(default_factory=dict)
     # What to print where nothing can be redrawn. Most statuses are not worth a line.
     line: str = ""
 
@@ -46,13 +49,16 @@ class Status:
             (lambda seconds: f"{clock(seconds)} left", self.seconds_left),
             ("eval loss {:.4f}".format, self.eval_loss),
         )
-        return [form(value) for form, value in formats if value is not None]
+        others = (f"{name} {value:.4g}" for name, value in self.metrics.items())
+        return [*(form(value) for form, value in formats if value is not None), *others]
 
     def ended(self) -> "Status":
         """What is left to show when no other will follow."""
         if self.phase == FINISHED:
             return self
-        return Status("stopped", self.step, self.steps, self.loss, self.eval_loss)
+        return Status(
+            "stopped", self.step, self.steps, self.loss, self.eval_loss, metrics=self.metrics
+        )
 
 
 @dataclass
@@ -62,14 +68,17 @@ class RunHistory:
     latest: Status = Status("")
     losses: dict[int, float] = field(default_factory=dict)
     eval_losses: dict[int, float] = field(default_factory=dict)
+    metrics: dict[str, dict[int, float]] = field(default_factory=dict)
 
     def add(self, status: Status) -> Self:
         # A run that starts again sends what it keeps of its curves anew.
         if status.step < self.latest.step:
-            self.losses, self.eval_losses = {}, {}
+            self.losses, self.eval_losses, self.metrics = {}, {}, {}
         self.latest = status
         self.losses.update(status.losses)
         self.eval_losses.update(status.eval_losses)
+        for name, points in status.metric_points.items():
+            self.metrics.setdefault(name, {}).update(points)
         return self
 
 

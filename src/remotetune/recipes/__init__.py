@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         save_adapter,
     )
     from remotetune.recipes.api.evaluate import evaluate
+    from remotetune.recipes.api.export import export
     from remotetune.recipes.api.merge import merge
     from remotetune.recipes.api.predict import Prediction, predict
     from remotetune.recipes.api.sample import sample
@@ -29,6 +30,7 @@ __all__ = [
     "classify",
     "dpo",
     "evaluate",
+    "export",
     "load_model",
     "load_tokenizer",
     "memory_usage",
@@ -48,6 +50,7 @@ _HOMES = {
     "classify": "api.tune",
     "dpo": "api.tune",
     "evaluate": "api.evaluate",
+    "export": "api.export",
     "load_model": "api.building_blocks",
     "load_tokenizer": "api.building_blocks",
     "memory_usage": "api.building_blocks",

@@ -22,14 +22,14 @@ from remotetune.execution.jobs.protocol import JobStatus
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output import checkpoint, directory
 from remotetune.recipes.output.directory import CONFIG, SUMMARY, OutputFolder
-from remotetune.recipes.output.result import TuningResult
+from remotetune.recipes.output.result import BEST, TuningResult
 from remotetune.recipes.output.run_identity import differences
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.training import earlier_output
 
 _STOPPED = (JobStatus.FAILED, JobStatus.CANCELLED)
 # What a resumed run writes anew, so that the copies here are out of date.
-_REWRITTEN = (directory.METRICS, checkpoint.FOLDER, directory.PROFILE, directory.TENSORBOARD)
+_REWRITTEN = (directory.METRICS, BEST, checkpoint.FOLDER, directory.PROFILE, directory.TENSORBOARD)
 
 
 @contextlib.contextmanager
@@ -120,6 +120,13 @@ def release(job: Job[TuningResult], folder: OutputFolder) -> None:
             with output_lock(folder):  # Another may have started a job meanwhile.
                 if (pending := pending_job.read(folder.path)).get("id") == job.id:
                     _forget(folder, pending)
+
+
+def tell_of_best(job: Job[TuningResult]) -> None:
+    """Of a job that has failed, whose output may never be delivered."""
+    with contextlib.suppress(TargetError, JobNotFoundError, OSError):
+        if job.status() in _STOPPED and any(x.startswith(f"{BEST}/") for x in job._output_names()):
+            notice(f"Its best adapter so far is kept: `remotetune download {job.id} FOLDER`.")
 
 
 def _is_abandoned(run: RunSpec, folder: OutputFolder) -> bool:

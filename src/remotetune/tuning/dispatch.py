@@ -1,6 +1,7 @@
 """Sends a checked run to its target, unless its output shows it finished or under way."""
 
 import contextlib
+import dataclasses
 import fnmatch
 import functools
 import shutil
@@ -36,8 +37,9 @@ from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.planning.inputs import Inputs
 from remotetune.recipes.planning.plan import check_fits
 from remotetune.recipes.planning.run_spec import RunSpec
+from remotetune.recipes.scoring.functions import UserCode
 from remotetune.recipes.training.trainer import train
-from remotetune.tuning import delivery
+from remotetune.tuning import delivery, shipping
 from remotetune.tuning.preflight import Preflight, host_paths
 
 
@@ -76,6 +78,9 @@ class Dispatch(Preflight):
                 notice(f"The same call goes on from what job {job.id} has saved.")
             else:
                 notice(f"Job {job.id} goes on. `remotetune cancel {job.id}` ends it.")
+            raise
+        except Exception:
+            delivery.tell_of_best(job)
             raise
         finally:
             delivery.release(job, self.folder)
@@ -117,6 +122,7 @@ class Dispatch(Preflight):
         if not self.folder.is_finished(self.run.identity) or self.folder.lacks_merge(self.config):
             return None
         if result := self.folder.check(self.run.identity):
+            self.folder.tell_what_it_lacks(self.config)
             push_result(result, self.config.push_to_hub)
         return result
 
@@ -144,31 +150,30 @@ class Dispatch(Preflight):
         launcher = Launcher(
             tune,
             self.options,
-            project=without_project(),
+            project=shipping.project(run.inputs.code),
             extras=[run.engine, *run.config.track, *filter(None, clients)],
-            # Without it, pyarrow refuses a file that has times in nanoseconds, in any column.
-            packages=["pandas"] if on_host else [],
+            packages=shipping.packages_for(on_host),
             placement=placement,
         )
         model = run.config.model.model_copy(update={"name": run.model.base.name})
-        # Literal `env` values reach the worker by the target's channel, and not in the stored call.
         resolved = {
             "engine": run.engine,
             "output": bucket.url if bucket else str(self.folder.path),
             "model": model,
-            "env": {},
             "mlflow": tracking.mlflow.for_job(run.config, is_here=self.target.is_local),
         }
         adapter = run.inputs.adapter
         arguments: dict[str, Any] = {
-            "config": run.config.model_copy(update=resolved),
+            "config": shipping.as_stored(run.config).model_copy(update=resolved),
             "data": _shipped(run.inputs.data),
             "held_out": _shipped(run.inputs.eval),
             "adapter": Data(adapter) if adapter and local_folder(adapter) else adapter,
-            "model": self._folder(model.name),
-            "tokenizer": self._folder(model.tokenizer),
+            "model": shipping.folder(model.name, self.target),
+            "tokenizer": shipping.folder(model.tokenizer, self.target),
             "chat_template": run.model.chat_template,
             "notes": run.inputs.notes,
+            # The plan has tried the metrics, if it could read the rows.
+            "code": dataclasses.replace(run.inputs.code, is_tried=bool(plan.tokens)),
         }
         if not bucket:  # A job takes what there is from the bucket itself.
             names = self._resume_files()
@@ -193,12 +198,6 @@ class Dispatch(Preflight):
             return [f"{checkpoint.FOLDER}/{latest[0].name}", CONFIG]
         self.folder.set_aside_unfinished()
         return []
-
-    def _folder(self, name: str | None) -> Data | Path | None:
-        """A folder of weights is read in place where it can be. A hub's name needs nothing."""
-        if not (folder := name and local_folder(name)):
-            return None
-        return Path(folder) if self.target.is_local else Data(folder)
 
 
 def _shipped(rows: RowDataset | None) -> Data | None:
@@ -226,12 +225,13 @@ def tune(
     tokenizer: Path | None,
     chat_template: ChatTemplate | None,
     notes: Notes,
+    code: UserCode,
     earlier: Mapping[str, Path] | None = None,
 ) -> TuningResult:
     """The job of `run_tuning`. `earlier` is what it resumes from, by its place in the output."""
     rows, others = (RowDataset(path) if path else None for path in (data, held_out))
     parent = str(adapter) if adapter else None
-    sources = Inputs(rows, others, parent, model, tokenizer, chat_template, notes)
+    sources = Inputs(rows, others, parent, model, tokenizer, chat_template, notes, code)
     folder = OutputFolder.of(config, context().output_dir)
     if earlier and context().rank == 0 and not (folder.path / CONFIG).exists():
         for name, source in earlier.items():

@@ -13,6 +13,7 @@ from typing import Any
 from remotetune.display.text import shortest_ends
 from remotetune.errors import ConfigError
 from remotetune.recipes.config import loading
+from remotetune.recipes.config.functions import name_of
 from remotetune.recipes.config.loading import ConfigSource, Layer, as_layer, merged, nested
 from remotetune.recipes.config.tuning_config import SHORTHANDS, TuningConfig
 from remotetune.recipes.output.directory import OutputFolder, new_folder
@@ -127,6 +128,8 @@ def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, .
         for key, inner in value.items():
             yield from _leaves(inner, (*path, str(key)))
     elif isinstance(value, list | tuple):
-        yield path, "+".join(map(str, value))
+        yield path, "+".join(name_of(one) if callable(one) else str(one) for one in value)
+    elif callable(value):
+        yield path, name_of(value)
     elif value is not None or path not in (("train", "steps"), ("train", "epochs")):
         yield path, str(value)

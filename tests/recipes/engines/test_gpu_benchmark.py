@@ -8,7 +8,7 @@ import pytest
 from tests import programs
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_every_trainer_of_the_race_reaches_the_same_loss_with_no_network():
     script = Path(__file__).parents[3] / "benchmarks" / "gpu.py"
     variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "UNSLOTH_PYTHON": "absent"}

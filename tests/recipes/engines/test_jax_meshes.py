@@ -54,15 +54,15 @@ def compare(folder, quantize, rank, meshes):
         assert held < 0.1 + 1 / (mesh["fsdp"] * mesh["tp"])
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "quantize", "rank"),
     [
         ("qwen3_5_moe_text", "nf4", 4),
-        pytest.param("qwen3_5_moe_text", "none", 0, marks=pytest.mark.thorough),
-        pytest.param("gemma4_text", "nf4", 4, marks=pytest.mark.thorough),
-        pytest.param("gemma4_text-experts", "int8", 4, marks=pytest.mark.thorough),
-        pytest.param("gpt_oss", "none", 0, marks=pytest.mark.thorough),
+        ("qwen3_5_moe_text", "none", 0),
+        ("gemma4_text", "nf4", 4),
+        ("gemma4_text-experts", "int8", 4),
+        ("gpt_oss", "none", 0),
     ],
 )
 def test_a_mesh_gives_the_gradients_and_answers_of_one_device(

@@ -251,7 +251,8 @@ def test_the_output_folder_holds_what_the_result_says(tune):
     )
     assert result.output == Path("run").absolute()
     assert sorted(path.name for path in result.output.iterdir()) == [
-        *("adapter", "config.json", "metrics.jsonl", "report.html", "samples.json", "summary.json")
+        *("adapter", "best", "config.json", "metrics.jsonl"),
+        *("report.html", "samples.json", "summary.json"),
     ]
     assert json.loads(Path("run/summary.json").read_text()) == result.metrics
     assert [line["step"] for line in result.history if "eval_loss" in line] == [4, 6]

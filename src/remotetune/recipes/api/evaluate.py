@@ -1,18 +1,21 @@
-"""A model's loss on a data file."""
+"""A model's loss and metrics on a data file."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import tasks
-from remotetune.recipes.api.inference import Inference, Location, Section
+from remotetune.recipes.api.inference import Inference, Location, Section, Tuned
+from remotetune.recipes.config.functions import Function
 from remotetune.recipes.config.sections import TASKS, TaskName
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.loading import fitting_task, has_text_column
 from remotetune.recipes.data.mix import load_sources
 from remotetune.recipes.data.schemas.columns import schema_of
+from remotetune.recipes.engines.base import Engine
 from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import notice
@@ -20,6 +23,8 @@ from remotetune.recipes.messages.oom import explaining_memory_errors
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.planning.inputs import find_adapter
+from remotetune.recipes.scoring.functions import UserCode
+from remotetune.recipes.scoring.scorer import Scorer, check_names
 from remotetune.recipes.tasks.base import Task
 
 
@@ -34,6 +39,8 @@ def evaluate(
     task: TaskName | None = None,
     dpo: Mapping[str, Any] | None = None,
     reference: Location | None = None,
+    metrics: Sequence[str | Function] = (),
+    metric_tokens: int | None = None,
 ) -> dict[str, Any]:
     """Score a model on every row of a dataset.
 
@@ -46,48 +53,100 @@ def evaluate(
         task: The default is the adapter's, if the columns allow it.
         dpo: The `dpo` section of the settings.
         reference: For dpo, the reference's adapter, or `""` for none. The default is the run's.
+        metrics: As in the settings.
+        metric_tokens: As in the settings.
 
     Returns:
-        A dictionary with `eval_loss` and `eval_rows`. dpo and classify add `eval_accuracy`.
+        A dictionary with `eval_loss`, `eval_rows`, the task's own metrics, and `eval_NAME` for
+        each of `metrics`.
     """
     config = TuningConfig(
-        model=model, data=data, engine=engine, device=device, task=task or "sft", dpo=dpo or {}
+        model=model,
+        engine=engine,
+        device=device,
+        **settings(data, task, dpo, metrics, metric_tokens),
     )
-    if not config.data.sources:
-        raise ConfigError("data has no path.\n  Name the rows to score.")
-    if config.data.eval or config.data.eval_split:
-        notice("Warning: data.eval has no effect here. Every row of data.path is scored.")
-    inference = Inference.open(config, adapter)
-    is_classifier = bool(inference.labels)
-    suited = [name for name in TASKS if tasks.task_class(name).is_classifier == is_classifier]
-    if task and task not in suited:
-        has = "is" if is_classifier else "is not"
-        raise ModelError(f"The task is {task}, and this {has} a classifier.\n  Leave task out.")
-    if not task:
-        preferred = "dpo" if dpo or reference else inference.notes.task
-        order = sorted(suited, key=lambda name: name != preferred)
-        task = order[0] if is_classifier else fitting_task(config.data, order)
-    config = inference.notes.applied_to(config.model_copy(update={"task": task}))
-    uses_reference = tasks.task_class(task).uses_reference(config)
-    if task != "dpo" and (dpo or (reference and not uses_reference)):
-        notice(f"Warning: dpo and reference have no effect here, since the task is {task}.")
-    elif reference and not uses_reference:
-        notice("Warning: reference has no effect with dpo.reference_free.")
-    rows = _rows(config, inference.notes)
-    dated = inference.model.dated(inference.notes.template_date)
-    work = tasks.create(config, dated, RowDataset(), rows, inference.labels)
-    with explaining_memory_errors():
-        if uses_reference:
-            _score(_reference(inference, reference, task), work, as_reference=True)
-        return _score(inference, work) | {"eval_rows": len(work.held_out)}
+    request = EvalRequest.of(config, task, reference)
+    return request.score(Inference.open(config, adapter))
 
 
-def _rows(config: TuningConfig, notes: Notes) -> RowDataset:
+def settings(
+    data: object, task: TaskName | None, dpo: object, metrics: object, metric_tokens: int | None
+) -> dict[str, Any]:
+    given = {"data": data, "task": task or "sft", "dpo": dpo or {}}
+    return given | {"metrics": metrics, "metric_tokens": metric_tokens}
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    task: TaskName | None
+    reference: Location | None
+    code: UserCode
+    # The folder of the rows, once they have been read.
+    rows: Path | None = None
+
+    @classmethod
+    def of(cls, config: TuningConfig, task: TaskName | None, reference: Location | None) -> Self:
+        if not config.data.sources:
+            raise ConfigError("data has no path.\n  Name the rows to score.")
+        if config.data.eval or config.data.eval_split:
+            notice("Warning: data.eval has no effect here. Every row of data.path is scored.")
+        return cls(task, reference, UserCode.of(config))
+
+    def read(self, tuned: Tuned) -> Self:
+        """With its task and its rows."""
+        config, task, reference = tuned.config, self.task, self.reference
+        has_dpo, is_classifier = bool(config.dpo.model_fields_set), bool(tuned.labels)
+        suited = [name for name in TASKS if tasks.task_class(name).is_classifier == is_classifier]
+        if task and task not in suited:
+            has = "is" if is_classifier else "is not"
+            raise ModelError(f"The task is {task}, and this {has} a classifier.\n  Leave task out.")
+        if not task:
+            preferred = "dpo" if has_dpo or reference else tuned.notes.task
+            order = sorted(suited, key=lambda name: name != preferred)
+            task = order[0] if is_classifier else fitting_task(config.data, order)
+        config = (chosen := replace(self, task=task)).config(tuned)
+        uses_reference = tasks.task_class(task).uses_reference(config)
+        if task != "dpo" and (has_dpo or (reference and not uses_reference)):
+            notice(f"Warning: dpo and reference have no effect here, since the task is {task}.")
+        elif reference and not uses_reference:
+            notice("Warning: reference has no effect with dpo.reference_free.")
+        check_names(self.code.metrics, tasks.task_class(task))
+        return replace(chosen, rows=_rows(config, tuned.notes, self.code).folder)
+
+    def config(self, tuned: Tuned) -> TuningConfig:
+        return tuned.notes.applied_to(tuned.config.model_copy(update={"task": self.task}))
+
+    def scorer(self, tuned: Tuned) -> Scorer:
+        model, rows = tuned.model.dated(tuned.notes.template_date), RowDataset(self.rows)
+        task = tasks.create(self.config(tuned), model, RowDataset(), rows, tuned.labels)
+        return Scorer(task, self.code.metrics)
+
+    def score(self, inference: Inference) -> dict[str, Any]:
+        if not self.rows:
+            return self.read(inference).score(inference)
+        scorer = self.scorer(inference)
+        if not self.code.is_tried:
+            inference.group.on_main(scorer.try_metrics)
+        task = scorer.task
+        with explaining_memory_errors():
+            if task.uses_reference(task.config):
+                task.begin(
+                    *_loaded(_reference(inference, self.reference, task.config.task), task), []
+                )
+            loaded = _loaded(inference, task)
+            found = scorer.score(*loaded, task.evaluate(*loaded))
+        if found.cut_answers:
+            notice(f"{found.cut_answers:,} answer(s) reached the limit that metric_tokens sets.")
+        return found.metrics | {"eval_rows": len(task.held_out)}
+
+
+def _rows(config: TuningConfig, notes: Notes, code: UserCode) -> RowDataset:
     """The run's answer marker applies to a file that has a column of texts too."""
     is_open = schema_of(config.task).takes_answer_marker and config.data.answer_marker is None
     if is_open and notes.answer_marker is not None and has_text_column(config.data):
         config = config.changed({"data.answer_marker": notes.answer_marker})
-    return load_sources(config.data.sources, config.task)
+    return load_sources(config.data.sources, config.task, keeps_records=code.reads_records)
 
 
 def _reference(tuned: Inference, parent: Location | None, task: TaskName) -> Inference:
@@ -102,7 +161,7 @@ def _reference(tuned: Inference, parent: Location | None, task: TaskName) -> Inf
             )
     if tuned.adapter or not (tuned.source or notes.task == task):
         loaded = Adapter.load(find_adapter(parent, tuned.scratch)) if parent else kept or None
-        return dataclasses.replace(tuned, adapter=loaded)
+        return replace(tuned, adapter=loaded)
     # This is a whole model, so the reference is another.
     other = {"tokenizer": tuned.model.vocabulary.name, "adapter": None}
     if not (tuned.source and "name" in settings.model_fields_set):
@@ -115,12 +174,11 @@ def _reference(tuned: Inference, parent: Location | None, task: TaskName) -> Inf
     config = tuned.config.model_copy(update={"model": settings.model_copy(update=other)})
     reference = Inference.open(config, parent)
     notes.check_base(settings, reference.model.base, reference.model.repository)
-    return reference
+    return replace(reference, group=tuned.group)
 
 
-def _score(inference: Inference, task: Task, *, as_reference: bool = False) -> dict[str, Any]:
-    """The model is let go on return, so that there are never two."""
-    engine = inference.load_engine()
-    lengths = task.sequence_lengths
-    batcher = Microbatcher.choose(engine, inference.config, lengths, paired=task.paired)
-    return task.begin(engine, batcher, []) if as_reference else task.evaluate(engine, batcher)
+def _loaded(inference: Inference, task: Task) -> tuple[Engine, Microbatcher]:
+    engine, lengths = inference.load_engine(), task.sequence_lengths
+    return engine, Microbatcher.choose(
+        engine, inference.config, lengths, inference.group, paired=task.paired
+    )

@@ -1,17 +1,19 @@
 """Opens a model, with or without an adapter, for inference."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from remotetune.errors import ConfigError
 from remotetune.recipes import engines
 from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
+from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from remotetune.recipes.engines.base import Engine, EngineSetup
 from remotetune.recipes.files.hub import Repository
 from remotetune.recipes.files.temporary import TempFolders
 from remotetune.recipes.models.lora import CONFIG_FILE, Adapter
+from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.planning.inputs import find_adapter
@@ -31,12 +33,24 @@ class Tuned:
     # Where the adapter is.
     source: str | None
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Empty unless this is a classifier."""
+        return (self.adapter.labels if self.adapter else ()) or self.model.labels
+
+    def folders(self, adapter: Location | None) -> list[str | None]:
+        """What it is read from, which no output may replace. `adapter` is as it was given."""
+        given = os.fspath(adapter) if adapter else None
+        return [self.model.repository.name, self.model.vocabulary.name, self.source, given]
+
 
 @dataclass(frozen=True)
 class Inference(Tuned):
     engine: EngineName
     # Holds any files that had to be fetched or unpacked.
     scratch: TempFolders
+    # The processes that hold the model together.
+    group: ProcessGroup = SINGLE_PROCESS
 
     @classmethod
     def open(cls, config: TuningConfig, adapter: Location | None) -> Self:
@@ -45,14 +59,14 @@ class Inference(Tuned):
         engines.check_supports(engine, tuned.model, tuned.config)
         return cls(**vars(tuned), engine=engine, scratch=scratch)
 
-    @property
-    def labels(self) -> tuple[str, ...]:
-        """Empty unless this is a classifier."""
-        return (self.adapter.labels if self.adapter else ()) or self.model.labels
+    def load_engine(self, on_base: Callable[[LoraTargets], object] = id) -> Engine:
+        """`on_base` sees the model before it gets its adapter."""
 
-    def load_engine(self) -> Engine:
-        make = self.adapter.fitted_to if self.adapter else lambda _: None
-        setup = EngineSetup(self.model, make, self.config, self.labels)
+        def make(targets: LoraTargets) -> Adapter | None:
+            on_base(targets)
+            return self.adapter and self.adapter.fitted_to(targets)
+
+        setup = EngineSetup(self.model, make, self.config, self.labels, self.group)
         return engines.load(self.engine, setup)
 
 

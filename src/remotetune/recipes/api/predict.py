@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from remotetune.errors import ModelError
-from remotetune.recipes.api.inference import Inference, Location, Section
+from remotetune.recipes.api.inference import Inference, Location, Section, Tuned
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.engines.microbatching import Microbatcher
@@ -51,22 +52,35 @@ def predict(
     Raises:
         ModelError: Neither the model nor the adapter has labels.
     """
-    texts, data = texts if isinstance(texts, str) else list(texts), {"max_length": max_length}
-    config = TuningConfig(model=model, data=data, samples=texts, engine=engine, device=device)
-    inference = Inference.open(config, adapter)
-    config = inference.config
-    if not (labels := inference.labels):
+    config = TuningConfig(model=model, engine=engine, device=device, **settings(texts, max_length))
+    return classify_texts(Inference.open(config, adapter))
+
+
+def settings(texts: Sequence[str], max_length: int | None) -> dict[str, Any]:
+    listed = texts if isinstance(texts, str) else list(texts)
+    return {"samples": listed, "data": {"max_length": max_length}}
+
+
+def check_has_labels(tuned: Tuned) -> None:
+    if not tuned.labels:
         raise ModelError(
-            f"Neither {inference.model.settings.name} nor an adapter has labels.\n"
+            f"Neither {tuned.model.settings.name} nor an adapter has labels.\n"
             "  Pass the adapter of a run with task='classify', or use sample() for answers."
         )
+
+
+def classify_texts(inference: Inference) -> list[Prediction]:
+    """Those that its settings have as samples."""
+    check_has_labels(inference)
+    config, labels = inference.config, inference.labels
     task = Classify(TaskSetup(config, inference.model, RowDataset(), RowDataset(), labels))
     if not (examples := task.prompt_examples):
         return []
     with explaining_memory_errors():
         loaded = inference.load_engine()
         with collected():  # Whether the texts are packed is of no interest here.
-            microbatcher = Microbatcher.choose(loaded, config, [one.tokens for one in examples])
+            lengths = [one.tokens for one in examples]
+            microbatcher = Microbatcher.choose(loaded, config, lengths, inference.group)
         probs = np.exp(task.logprobs(loaded, microbatcher, examples))
     return [
         Prediction(labels[p.argmax()], float(p.max()), dict(zip(labels, p.tolist(), strict=True)))

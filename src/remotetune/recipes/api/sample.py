@@ -1,50 +1,73 @@
 """A model's answers to prompts."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
-from remotetune.errors import ConfigError, ModelError
+from remotetune.errors import ConfigError
+from remotetune.recipes.api.decoding import Decoding
 from remotetune.recipes.api.inference import Inference, Location, Section
+from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
+from remotetune.recipes.data import prompt_rows
+from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.engines import generation
-from remotetune.recipes.engines.base import Sampling
+from remotetune.recipes.engines.generation import Returns
 from remotetune.recipes.messages.library_logs import quietly
+from remotetune.recipes.messages.notices import notice, progress
 from remotetune.recipes.messages.oom import explaining_memory_errors
+from remotetune.recipes.models import fingerprints
+from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.output.answer_files import AnswerFile, Journal
 
-# Logits that are divided by less may overflow.
-_GREEDY = 1e-6
+Prompts = str | Sequence[str | Sequence[Mapping[str, Any]]]
 
 
 @quietly
 def sample(
     model: Section,
-    prompts: Sequence[str],
+    prompts: Prompts | None = None,
     *,
+    data: Section | Iterable[Any] | None = None,
+    output: Location | None = None,
+    overwrite: bool = False,
     adapter: Location | None = None,
     engine: EngineChoice = "auto",
     device: str = "auto",
     system: str | None = None,
+    tools: Sequence[Any] | None = None,
     template: bool | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-    returns: Literal["text", "raw"] = "text",
+    returns: Returns = "text",
+    n: int = 1,
+    stop: str | Sequence[str] | None = None,
     max_new_tokens: int = 256,
     temperature: float = 0.0,
     top_p: float = 1.0,
     top_k: int | None = None,
     seed: int = 0,
-) -> list[str]:
+) -> list[Any]:
     """Generate an answer to each prompt, and return the answers in order.
 
     Args:
         model: A name, a folder or the `model` section of the settings. `{}` is the adapter's own.
-        prompts: The user's messages.
-        adapter: An adapter or a run's output: a folder, Hub name, URL or `.tar.gz`.
+        prompts: Each is a user's text, or a list of messages.
+        data: In place of `prompts`: a path, rows, or the `data` section of the settings.
+        output: A `.jsonl`, `.json`, `.csv` or `.tsv` file for the rows with their answers.
+        overwrite: Replace that file.
+        adapter: An adapter, a checkpoint or a run's output: a folder, Hub name, URL or `.tar.gz`.
         engine: As in the settings.
         device: As in the settings.
-        system: The system prompt. The default is the run's, and `""` is none.
+        system: For prompts that have none. The default is the run's, and `""` is none.
+        tools: JSON Schemas or Python functions, which the model is told of. None is called.
         template: False continues each prompt with no chat template. The default is the run's.
         chat_template_kwargs: The template's arguments, over those of the run.
-        returns: `text` is the answer alone. `raw` keeps its reasoning and special tokens.
+        returns: `text` is the answer alone, and `raw` keeps its reasoning and special tokens.
+            `message` is a dictionary with `content`, and any `reasoning_content` and `tool_calls`.
+        n: How many answers each prompt gets. They follow one another in the list.
+        stop: Texts before which an answer ends.
         max_new_tokens: The longest answer.
         temperature: 0 is greedy.
         top_p: Draw from the likeliest tokens that together have this probability.
@@ -54,35 +77,107 @@ def sample(
     Raises:
         ModelError: The model or the adapter cannot be loaded, or is a classifier.
     """
-    if returns not in ("text", "raw"):
-        raise ConfigError(f"returns is {returns!r}.\n  Choose text or raw.")
-    if max_new_tokens < 1 or not temperature >= 0 or not 0 < top_p <= 1 or (top_k or 0) < 0:
-        raise ConfigError(
-            "sample() needs max_new_tokens >= 1, temperature >= 0, 0 < top_p <= 1 and top_k >= 0, "
-            f"not {max_new_tokens}, {temperature}, {top_p} and {top_k}."
-        )
-    config = TuningConfig(
-        model=model,
-        engine=engine,
-        device=device,
-        samples=prompts,
+    decoding = Decoding(
+        system=system,
+        template=template,
+        chat_template_kwargs=chat_template_kwargs,
+        returns=returns,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
         seed=seed,
-        data={"system": system, "chat_template_kwargs": chat_template_kwargs or {}},
+        stop=stop,
     )
+    decoding, data_config = with_data(decoding, data)
+    config = TuningConfig(model=model, engine=engine, device=device, **decoding.settings)
+    file = AnswerFile.checked(output, overwrite=overwrite) if output else None
     inference = Inference.open(config, adapter)
-    if inference.labels:
-        raise ModelError("This is a classifier, which writes no text.\n  Use predict.")
-    data = inference.config.data
-    encoder = inference.model.load_encoder(None, data.chat_template_kwargs)
-    form = inference.notes.prompt_format
-    if template is not None or (form == "text" and (system or chat_template_kwargs)):
-        form = "text" if template is False else "chat"
-    system = (inference.notes.prompt_system or data.system) if system is None else system
-    asked = generation.given(
-        config.samples or (), encoder, generation.PromptStyle(form, system, {})
+    request = SampleRequest.of(prompts, data_config, tools, n, decoding, inference.notes)
+    answers, journal = request.answer(inference, file.path if file else None)
+    if file:
+        file.write(request.records, answers)
+    if journal:
+        journal.path.unlink()
+    return answers
+
+
+def with_data(
+    decoding: Decoding, data: Section | Iterable[Any] | None
+) -> tuple[Decoding, DataConfig | None]:
+    """What that section says of the prompts holds, unless an argument says otherwise."""
+    if data is None:
+        return decoding, None
+    settings = TuningConfig(data=data).data
+    own = {
+        key: getattr(settings, key) for key in settings.model_fields_set & {"system", "template"}
+    }
+    own = {key: value for key, value in own.items() if getattr(decoding, key) is None}
+    own["chat_template_kwargs"] = settings.chat_template_kwargs | dict(
+        decoding.chat_template_kwargs or {}
     )
-    temperature = float(temperature) if temperature > _GREEDY else 0.0
-    sampling = Sampling(max_new_tokens, encoder.end_tokens, temperature, top_p, top_k, seed)
-    with explaining_memory_errors():
-        loaded = inference.load_engine()
-        return generation.answers(loaded, encoder, asked, sampling, raw=returns == "raw")
+    return replace(decoding, **own), settings.model_copy(update={"system": None, "template": True})
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    """What is asked, once it has been read and checked."""
+
+    # Each is here once for every answer that it is to get.
+    rows: list[Row]
+    decoding: Decoding
+
+    @classmethod
+    def of(
+        cls,
+        prompts: Prompts | None,
+        data: DataConfig | None,
+        tools: Sequence[Any] | None,
+        n: int,
+        decoding: Decoding,
+        notes: Notes,
+    ) -> Self:
+        if (prompts is None) == (data is None):
+            raise ConfigError("sample() takes prompts or data.\n  Give one of the two.")
+        if not isinstance(n, int) or n < 1:
+            raise ConfigError(f"n is {n!r}.\n  Ask for 1 answer or more.")
+        if n > 1 and not decoding.temperature:
+            notice("Warning: greedy answers to one prompt are all alike. Set a temperature.")
+        if data is None:
+            rows = prompt_rows.from_prompts(() if prompts is None else prompts)
+        else:
+            rows = prompt_rows.from_data(data, notes.answer_marker)
+        return cls([row for row in prompt_rows.with_tools(rows, tools) for _ in range(n)], decoding)
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """JSON has no NaN."""
+        return [json.loads(row.record or "{}", parse_constant=lambda _: None) for row in self.rows]
+
+    def answer(self, inference: Inference, output: Path | None) -> tuple[list[Any], Journal | None]:
+        """With `output`, a journal beside it has the answers as they come."""
+        reader, group = self.decoding.reader(inference), inference.group
+        asked = self.decoding.prompts(self.rows, inference, reader.encoder)
+        sampling, journal = self.decoding.sampling(reader.encoder), None
+        if output and group.is_main:
+            model, adapter = inference.model, inference.adapter
+            weights = (
+                model.settings,
+                fingerprints.sampled(model.repository),
+                adapter and adapter.digest(),
+            )
+            journal = Journal.beside(
+                output, (weights, asked, sampling, reader.stop, reader.returns)
+            )
+        written: list[list[int]] = group.on_main(lambda: journal.read() if journal else [])
+        if written:
+            notice(f"Going on after the {len(written):,} answers that an earlier call has made.")
+        if len(written) < len(asked):
+            with explaining_memory_errors(), progress("answering", len(asked)) as show:
+                engine = inference.load_engine()
+                for batch in generation.generate(engine, reader, asked, sampling, len(written)):
+                    written += batch
+                    if journal:
+                        journal.add(batch)
+                    show(len(written))
+        return list(map(reader.read, asked, written)), journal

@@ -16,8 +16,8 @@ import yaml
 from remotetune.encoding import detect
 from remotetune.env_vars import user_env_vars
 from remotetune.errors import ConfigError
-from remotetune.recipes.config import example
-from remotetune.recipes.config.sections import TaskName
+from remotetune.recipes.config import example, functions
+from remotetune.recipes.config.sections import TaskName, separated
 from remotetune.recipes.config.tuning_config import TuningConfig, expand_shorthand, setting_fields
 from remotetune.recipes.messages.notices import notice
 
@@ -29,7 +29,7 @@ FILE_FORMAT_VERSION = 1
 # A file may hold these beside its settings: what became of a run, and an editor's schema.
 NOT_SETTINGS = (
     *("versions", "identity", "hardware", "held_out_rows", "data_rows"),
-    *("template_date", "trained_tokens", "quantizes_experts", "$schema"),
+    *("template_date", "trained_tokens", "quantizes_experts", "eval_steps", "$schema"),
 )
 _PREFIX = "REMOTETUNE_"
 _INPUT_PATHS = {
@@ -99,7 +99,8 @@ def _layers(source: ConfigSource, arguments: Mapping[str, Any]) -> list[Layer]:
 def _layer(values: Mapping[str, Any] | pydantic.BaseModel) -> Layer:
     """Plain nested dictionaries, with shorthands written out so that they merge key by key."""
     if isinstance(values, pydantic.BaseModel):
-        return values.model_dump(exclude_unset=True)
+        named = values.model_fields_set.intersection(functions.SETTINGS)  # Not as their names.
+        return values.model_dump(exclude_unset=True) | {x: getattr(values, x) for x in named}
     layer = {}
     for name, value in values.items():
         if isinstance(value, pydantic.BaseModel):
@@ -162,6 +163,9 @@ def _from_file(source: str | os.PathLike[str] | None) -> Layer:
             section |= {key: _beside(section[key], path.parent) for key in keys if key in section}
             if isinstance(section.get("mix"), list):
                 section["mix"] = [_beside(source, path.parent) for source in section["mix"]]
+    for name in layer.keys() & functions.SETTINGS:
+        if isinstance(given := separated(layer[name]), list):
+            layer[name] = [_function_beside(one, path.parent) for one in given]
     listed = layer.get("requirements")
     if isinstance(listed, str) and os.path.isfile(path.parent / listed):
         layer["requirements"] = str(path.parent / listed)
@@ -176,6 +180,11 @@ def _beside(value: object, folder: Path) -> object:
         return value
     matches = glob.iglob(value, root_dir=folder, recursive=True)
     return str(folder / value) if os.path.exists(folder / value) or any(matches) else value
+
+
+def _function_beside(value: object, folder: Path) -> object:
+    file, _, name = str(value).rpartition(":")
+    return f"{_beside(file, folder)}:{name}" if file.endswith(".py") else value
 
 
 def _parse(path: Path) -> Mapping[str, Any]:

@@ -34,6 +34,7 @@ Role = Literal[
     "reasoning",
     "chat_template_kwargs",
 ]
+MergeDtype = Literal["float32", "bfloat16", "float16"]
 OptimizerName = Literal[
     "adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "sgd", "adafactor"
 ]
@@ -311,8 +312,10 @@ class TrainConfig(Section):
         None, "recompute each layer to save memory; by default where the run needs it"
     )
     eval_every: Interval = setting(
-        None, "steps between evaluations, or epoch, besides the first and last"
+        None, "steps between evaluations, or epoch; by default what a tenth of the work allows"
     )
+    best_by: Text | None = setting(None, "the metric that decides best/; eval_loss by default")
+    patience: Count | None = setting(None, "evaluations with no new best, after which the run ends")
     save_every: SaveInterval = setting(
         None, "steps between checkpoints, epoch, or a time such as 90s; 10m by default"
     )

@@ -8,6 +8,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from remotetune.errors import ConfigError, suggestion
+from remotetune.recipes.config.functions import Functions
 from remotetune.recipes.config.sections import (
     TASKS,
     Count,
@@ -15,6 +16,7 @@ from remotetune.recipes.config.sections import (
     DpoConfig,
     Location,
     LoraConfig,
+    MergeDtype,
     MeshConfig,
     MixSource,
     MlflowConfig,
@@ -111,6 +113,13 @@ class TuningConfig(RemoteOptions):
         tuple[str, ...] | None, BeforeValidator(listed, _Prompts), AfterValidator(in_utf8)
     ] = setting(None, "prompts to answer before and after; three eval rows by default, [] for none")
     sample_tokens: Count = setting(64, "the longest answer to a sample")
+    metrics: Functions = setting(
+        (), "functions that score the answers to the eval rows: file.py:name, or a built-in name"
+    )
+    metric_tokens: Count | None = setting(
+        None, "the longest answer that they score; by default 1.5 times the rows' own longest"
+    )
+    callbacks: Functions = setting((), "functions that get each step's metrics, on the host")
     track: Annotated[tuple[TrackerName, ...], BeforeValidator(separated, _Trackers)] = setting(
         (), "any of wandb, mlflow and tensorboard"
     )
@@ -119,6 +128,7 @@ class TuningConfig(RemoteOptions):
     force: bool = setting(False, "start even if the plan says that it will fail")
     verbose: bool = setting(False, "show the libraries' own logs and warnings")
     merge: bool = setting(False, "also write the merged model, to merged/")
+    merge_dtype: MergeDtype = setting("float32", "the type that merged/ is stored in")
     push_to_hub: str | None = setting(
         None, "a repository for the result, made private if it is new"
     )

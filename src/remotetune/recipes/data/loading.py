@@ -1,6 +1,7 @@
 """Reads files as the rows of a task, and reports the bad ones together."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -17,7 +18,7 @@ from remotetune.recipes.data.formats.base import File, Record
 from remotetune.recipes.data.ranked_answers import with_sides
 from remotetune.recipes.data.schemas.answer_markers import find_marker
 from remotetune.recipes.data.schemas.cell_values import BadRowError, normalized
-from remotetune.recipes.data.schemas.columns import match_columns, schema_of
+from remotetune.recipes.data.schemas.columns import Purpose, match_columns, schema_of
 from remotetune.recipes.data.schemas.loss_flags import may_be_a_class, unequal, verdict_of
 from remotetune.recipes.data.schemas.optional_columns import can_be
 from remotetune.recipes.data.schemas.row_schemas import Cells, Columns, Row
@@ -34,16 +35,22 @@ _FOR_READING = {
 
 
 def load_dataset(
-    source: str | Path, settings: DataConfig, task: TaskName = "sft", wanted: Wanted | None = None
+    source: str | Path,
+    settings: DataConfig,
+    task: Purpose = "sft",
+    wanted: Wanted | None = None,
+    *,
+    keeps_records: bool = False,
 ) -> RowDataset:
+    """Without `keeps_records`, a column that is not used is in no row, and so is sent nowhere."""
     wanted = wanted or Wanted(settings.config, settings.split)
     with sources.found(str(source), wanted) as found:
         digest = _digest(found)
-        reading = settings.model_dump(include=_FOR_READING)
+        reading = settings.model_dump(include=_FOR_READING) | {"records": keeps_records}
         key = json.dumps([found.name, list(found.paths), digest, wanted.bounds, task, reading])
 
         def fill(folder: Path) -> None:
-            reader = _Reader(found, settings, task)
+            reader = _Reader(found, settings, task, keeps_records)
             with contextlib.closing(Writer(folder)) as writer:
                 reader.copy(wanted.bounds, writer)
                 writer.describe(reader.facts(digest, joined_digest([key])))
@@ -82,8 +89,11 @@ def _first_columns(settings: DataConfig) -> tuple[str, list[str]]:
 
 
 class _Reader:
-    def __init__(self, found: Files, settings: DataConfig, task: TaskName) -> None:
+    def __init__(
+        self, found: Files, settings: DataConfig, task: Purpose, keeps_records: bool
+    ) -> None:
         self._found, self._settings, self._task = found, settings, task
+        self._keeps_records = keeps_records
         self._problems = BadRows(found.name, settings.skip_bad_rows)
         self._notes: dict[str, None] = {}
         self._schemas: list[_FileSchema] = []
@@ -97,7 +107,7 @@ class _Reader:
         bad_answers = 0
         for schema, record in counting(records, f"Reading {self._found.name}", "rows"):
             try:
-                if row := schema.row(record):
+                if row := schema.row(record, keeps_record=self._keeps_records):
                     if row.weights != self._weights:
                         raise unequal(row.weights | self._weights)
                     writer.add(row)
@@ -147,7 +157,7 @@ class _Reader:
 class _FileSchema:
     """How the records of one file become rows."""
 
-    def __init__(self, file: File, first: Sequence[Record], task: TaskName) -> None:
+    def __init__(self, file: File, first: Sequence[Record], task: Purpose) -> None:
         settings = file.settings
         self.name, self._settings, self._task = file.name, settings, task
         self._task_schema, self._seen = schema_of(task), dict.fromkeys(_columns(first))
@@ -167,8 +177,9 @@ class _FileSchema:
         seeks_marker = self._task_schema.takes_answer_marker and settings.answer_marker is None
         if seeks_marker and text and (marker := find_marker(_cells(first, text))):
             self._settings = settings.model_copy(update={"answer_marker": marker})
+            does = "left out. To keep" if task == "sample" else "learned. To learn"
             file.note(
-                f"In the texts, only what follows {marker!r} is learned. To learn all of each, "
+                f"In the texts, only what follows {marker!r} is {does} all of each, "
                 "set data.answer_marker to false."
             )
 
@@ -187,7 +198,7 @@ class _FileSchema:
         found = (t for t in TASKS if schema_of(t).is_suggested_by(unused, learns_whole_text=whole))
         return next(found, None)
 
-    def row(self, record: Record) -> Row | None:
+    def row(self, record: Record, *, keeps_record: bool = False) -> Row | None:
         """None for an answer that is labelled as bad."""
         if record.problem or not isinstance(record.values, dict):
             kind = type(record.values).__name__
@@ -211,7 +222,15 @@ class _FileSchema:
                 )
             return None
         place = f"{self.name}, {record.place}"
-        return self._task_schema.row(Cells(place, record.values, self.columns, self._settings))
+        row = self._task_schema.row(
+            cells := Cells(place, record.values, self.columns, self._settings)
+        )
+        if not keeps_record:
+            return row
+        kept = json.dumps(record.values, default=str)
+        return dataclasses.replace(
+            row, record=kept, asks_in_text=row.asks_in_text or cells.asks_in_text
+        )
 
     def usual_weight(self, records: Sequence[Record]) -> float:
         """1, unless all these have another, which then changes nothing."""

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from remotetune.errors import DataError
-from remotetune.recipes.config.sections import DataConfig, MixSource, TaskName
+from remotetune.recipes.config.sections import DataConfig, MixSource
 from remotetune.recipes.data import cache
 from remotetune.recipes.data.dataset import Facts, RowDataset, Writer
 from remotetune.recipes.data.loading import joined_digest, load_dataset
+from remotetune.recipes.data.schemas.columns import Purpose
 from remotetune.recipes.data.sources import Wanted
 from remotetune.recipes.messages.notices import notice
 
@@ -19,11 +20,21 @@ _MAX_ROWS = 50_000_000
 
 
 def load_sources(
-    sources: Sequence[DataConfig], task: TaskName, usual: Sequence[str] = ("train",)
+    sources: Sequence[DataConfig],
+    task: Purpose,
+    usual: Sequence[str] = ("train",),
+    *,
+    keeps_records: bool = False,
 ) -> RowDataset:
     """Their rows, one source after another. `usual` are the splits to take if none is named."""
     datasets = [
-        load_dataset(str(one.path), one, task, Wanted(one.config, one.split, usual))
+        load_dataset(
+            str(one.path),
+            one,
+            task,
+            Wanted(one.config, one.split, usual),
+            keeps_records=keeps_records,
+        )
         for one in sources
     ]
     if len(datasets) == 1:

@@ -8,7 +8,8 @@ from remotetune.recipes.data.schemas.row_schemas import Row
 def hashes(row: Row) -> bytes:
     """Two of eight bytes each: of what the row asks, and of all its text."""
     if row.text is None:
-        texts, start = [message["content"] for message in row.messages], row.answers[0]
+        texts = [message["content"] for message in row.messages]
+        start = min(row.answers, default=len(texts))
         asked, rest = " ".join(texts[:start]), " ".join(texts[start:])
     else:
         start = row.starts[0] if row.starts and row.starts[0] else len(row.text)

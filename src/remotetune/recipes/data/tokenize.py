@@ -17,6 +17,7 @@ from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.templates.chat_template import Template, Turn, plain_template
 from remotetune.recipes.data.templates.end_tokens import EndTokens
 from remotetune.recipes.data.templates.reasoning import THINK
+from remotetune.recipes.data.templates.responses import ResponseParser
 from remotetune.recipes.data.templates.special_tokens import MARK, Escaper
 from remotetune.recipes.data.tokens import Example, Tokens
 
@@ -180,6 +181,16 @@ class ChatEncoder:
         text = text[max(0, len(self.decode(ids[:count], special=False)) - straddling) :]
         return opening + text.removesuffix(self.before_end(special=False))
 
+    def message(
+        self, ids: Sequence[int], prompt: Sequence[int], tools: list[Any] | None = None
+    ) -> Message:
+        """What a model wrote after a chat prompt, with its reasoning and tool calls apart.
+
+        A call that is malformed or cut off stays in the content.
+        """
+        parsed = self._parser.message(self.written(ids), self.decode(prompt), tools)
+        return parsed or {"role": "assistant", "content": self.answer(ids, prompt)}
+
     def before_end(self, *, special: bool) -> str:
         """What the template has between an answer's text and its end token, such as a tag."""
         return self.decode(self._closed(self._ids(self._turn_ends.closing))[:-1], special=special)
@@ -281,6 +292,14 @@ class ChatEncoder:
         added = {number for number, token in tokens if token.content.strip()}
         dialect, eos = self.template.dialect, self.tokenizer.eos_token_id
         return EndTokens(dialect, self.template.frame, self._ids, self._declared_ends, eos, added)
+
+    @cached_property
+    def _parser(self) -> ResponseParser:
+        tokens = self.tokenizer.added_tokens_decoder.items()
+        special = {number: token.content for number, token in tokens if token.special}
+        ends = [self.decode([token]) for token in self.end_tokens]
+        before_end = self.before_end(special=False)
+        return ResponseParser(self.template, self.decode, self._escaper, special, ends, before_end)
 
     @cached_property
     def _escaper(self) -> Escaper:

@@ -73,6 +73,8 @@ class Sampling:
     top_p: float = 1.0
     top_k: int | None = None
     seed: int = 0
+    # Gets each row's tokens so far, after every step, and says which rows are to end there.
+    watch: Callable[[list[list[int]]], Sequence[bool]] | None = None
 
 
 @dataclass(frozen=True)

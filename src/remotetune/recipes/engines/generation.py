@@ -1,116 +1,96 @@
-"""The prompts that are answered before and after training."""
+"""Has an engine answer prompts, a batch at a time, and reads what it has written."""
 
-import itertools
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Literal
 
-from remotetune.errors import ConfigError
-from remotetune.recipes.config.sections import DataConfig
-from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.dataset import RowDataset
-from remotetune.recipes.data.schemas.row_schemas import Row, question
-from remotetune.recipes.data.templates.reasoning import split_inline
+from remotetune.recipes.data.schemas.messages import Message
 from remotetune.recipes.data.tokenize import ChatEncoder
 from remotetune.recipes.engines.base import Engine, Sampling
-from remotetune.recipes.models.notes import PromptFormat
+from remotetune.recipes.engines.prompts import Prompt
+from remotetune.recipes.messages.oom import is_out_of_memory
 
-DEFAULT_PROMPTS = 3
-_AT_ONCE = 16
-_TEXT_SHOWN = 200
+ROWS_AT_ONCE = 16
+# Bounds the key-value cache, where prompts or answers are long.
+_TOKENS_AT_ONCE = 2**15
 
-
-@dataclass(frozen=True)
-class Prompt:
-    shown: str
-    ids: list[int]
-    expected: str | None = None
-    is_chat: bool = False
+Returns = Literal["text", "raw", "message"]
 
 
 @dataclass(frozen=True)
-class PromptStyle:
-    """How a bare prompt is put to the model."""
+class Reader:
+    """Turns the tokens that follow a prompt into an answer, which ends before any of `stop`."""
 
-    form: PromptFormat
-    system: str | None
-    template_kwargs: dict[str, Any]
+    encoder: ChatEncoder
+    returns: Returns = "text"
+    stop: Sequence[str] = ()
 
-    @classmethod
-    def like(cls, rows: RowDataset, settings: DataConfig, encoder: ChatEncoder) -> Self:
-        """As these rows put theirs. What they all have counts as if it were a setting."""
-        row, system, kwargs = rows[0], rows.facts.system, rows.facts.template_kwargs
-        form: PromptFormat = "chat"
-        if row.text is not None:
-            opening = row.text[: row.starts[0]].rstrip() if row.starts else ""
-            cue = encoder.has_own_template and opening and encoder.template.cue.strip()
-            form = "templated" if cue and opening.endswith(cue) else "text"
-        return cls(form, system or settings.system, settings.chat_template_kwargs | (kwargs or {}))
+    def read(self, prompt: Prompt, ids: Sequence[int]) -> str | Message:
+        return self.message(prompt, ids) if self.returns == "message" else self.text(prompt, ids)
 
+    def message(self, prompt: Prompt, ids: Sequence[int]) -> Message:
+        if not prompt.is_chat:
+            return {"role": "assistant", "content": self.text(prompt, ids)}
+        message = self.encoder.message(ids, prompt.ids, prompt.tools)
+        return message | {"content": self._cut(message["content"])}
 
-def choose_prompts(
-    config: TuningConfig, rows: Sequence[Row], encoder: ChatEncoder, asking: PromptStyle
-) -> list[Prompt]:
-    if config.samples is None:
-        prompts = (_from_row(row, encoder) for row in rows[: 10 * DEFAULT_PROMPTS])
-        usable = [prompt for prompt in prompts if 0 < len(prompt.ids) < encoder.max_length]
-        return usable[:DEFAULT_PROMPTS]
-    return given(config.samples, encoder, asking)
+    def text(self, prompt: Prompt, ids: Sequence[int]) -> str:
+        text = self._whole(prompt, ids)
+        return text if self._is_reasoning(prompt, ids) else self._cut(text)
 
+    def has_stopped(self, prompt: Prompt, ids: Sequence[int]) -> bool:
+        """Asked after every token, so the prompt is decoded only once a stop text is there."""
+        text = self._whole(prompt, ids)
+        return self._cut(text) != text and not self._is_reasoning(prompt, ids)
 
-def given(texts: Sequence[str], encoder: ChatEncoder, asking: PromptStyle) -> list[Prompt]:
-    def as_prompt(text: str) -> Prompt:
-        # A model that learns plain text continues the prompt, and has no turn to answer.
-        has_cue = asking.form == "templated" and encoder.template.cue.strip() in text
-        if asking.form == "text" or has_cue:
-            return Prompt(text, encoder.text_prompt(text))
-        ids = encoder.chat_prompt(question(text, asking.system), None, asking.template_kwargs)
-        return Prompt(text, ids, is_chat=True)
+    def _whole(self, prompt: Prompt, ids: Sequence[int]) -> str:
+        if prompt.is_chat and self.returns != "raw":
+            return self.encoder.answer(ids, prompt.ids)
+        return self.encoder.decode(self.encoder.written(ids), special=self.returns == "raw")
 
-    prompts = list(map(as_prompt, texts))
-    for prompt in prompts:
-        if not 0 < len(prompt.ids) < encoder.context:
-            raise ConfigError(
-                f"The prompt {prompt.shown[:40]!r} has {len(prompt.ids)} tokens, and the model "
-                f"takes 1 to {encoder.context - 1}.\n  Change the prompt."
-            )
-    return prompts
+    def _is_reasoning(self, prompt: Prompt, ids: Sequence[int]) -> bool:
+        if not (self.stop and prompt.is_chat) or self.returns == "raw":
+            return False
+        texts = map(self.encoder.decode, (prompt.ids, self.encoder.written(ids)))
+        return self.encoder.template.frame.answer_start(*texts) is None
+
+    def _cut(self, text: str) -> str:
+        return text[: min((text.index(x) for x in self.stop if x in text), default=None)]
 
 
-def answers(
-    engine: Engine,
-    encoder: ChatEncoder,
-    prompts: Sequence[Prompt],
-    sampling: Sampling,
-    *,
-    raw: bool = False,
-) -> list[str]:
-    def text(prompt: Prompt, ids: Sequence[int]) -> str:
-        if prompt.is_chat and not raw:
-            return encoder.answer(ids, prompt.ids)
-        return encoder.decode(encoder.written(ids), special=raw)
+def generate(
+    engine: Engine, reader: Reader, prompts: Sequence[Prompt], sampling: Sampling, start: int = 0
+) -> Iterator[list[list[int]]]:
+    """For each batch from the prompt at `start`, the tokens before each answer's end token."""
+    encoder, most = reader.encoder, ROWS_AT_ONCE
 
     def room(prompt: Prompt) -> int:
         return min(sampling.max_new_tokens, encoder.context - len(prompt.ids))
 
-    texts: list[str] = []
-    # A prompt near the model's limit goes apart from the others, so that it cuts no other answer.
-    for tokens, group in itertools.groupby(prompts, room):
-        while batch := list(itertools.islice(group, _AT_ONCE)):
-            settings = replace(sampling, max_new_tokens=tokens, seed=sampling.seed + len(texts))
-            texts += map(text, batch, engine.generate([one.ids for one in batch], settings))
-    return texts
+    def fit_together(batch: Sequence[Prompt]) -> bool:
+        # A prompt near the model's limit goes apart, so that it cuts no other answer.
+        longest = max(len(one.ids) for one in batch) + room(batch[0])
+        return len(set(map(room, batch))) == 1 and len(batch) * longest <= _TOKENS_AT_ONCE
 
+    def stopped(written: list[list[int]]) -> list[bool]:
+        return list(map(reader.has_stopped, batch, written))
 
-def _from_row(row: Row, encoder: ChatEncoder) -> Prompt:
-    if row.text is not None and row.starts:
-        opening, answer = row.text[: row.starts[-1]], row.text[row.starts[-1] :]
-        return Prompt(opening, encoder.text_prompt(opening), answer)
-    if row.text is not None:
-        text = row.text[: 2 * _TEXT_SHOWN]
-        opening = text[: len(text) // 2].rsplit(" ", 1)[0]
-        return Prompt(opening, encoder.text_prompt(opening), text[len(opening) :])
-    last = row.answers[-1]
-    ids = encoder.chat_prompt(row.messages[:last], row.tools, row.template_kwargs)
-    expected = split_inline(row.messages[last]["content"])[1]
-    return Prompt(row.messages[last - 1]["content"], ids, expected, is_chat=True)
+    while batch := list(prompts[start : start + most]):
+        while len(batch) > 1 and not fit_together(batch):
+            batch.pop()
+        settings = replace(sampling, max_new_tokens=room(batch[0]), seed=sampling.seed + start)
+        if reader.stop and not sampling.watch:
+            settings = replace(settings, watch=stopped)
+        try:
+            written = engine.generate([one.ids for one in batch], settings)
+        except (RuntimeError, ValueError) as error:
+            # Devices that share the weights would be left waiting for this one.
+            if len(batch) == 1 or engine.mesh.splits_weights or not is_out_of_memory(error):
+                raise
+            most = len(batch) // 2
+        else:
+            start += len(batch)
+            yield [list(encoder.written(ids)) for ids in written]
+            continue
+        gc.collect()

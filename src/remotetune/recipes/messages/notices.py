@@ -3,10 +3,11 @@
 import contextlib
 import contextvars
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import TypeVar
 
 from remotetune.display.choice import new_display
+from remotetune.display.status import FINISHED, Status
 
 T = TypeVar("T")
 
@@ -53,3 +54,29 @@ def counting(items: Iterable[T], what: str, unit: str) -> Iterator[T]:
             shown_at = time.monotonic()
             new_display().say(f"{what}: {done:,}{total} {unit}.")
         yield item
+
+
+@contextlib.contextmanager
+def progress(phase: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function for how much is done. Work that is done in one go shows nothing."""
+    display, started = new_display(), time.monotonic()
+    first, told_at = 0, started
+
+    def show(done: int) -> None:
+        nonlocal first, started, told_at
+        if not first and done == total:
+            return
+        now, line = time.monotonic(), ""
+        if not first:  # The pace is that of the rest, since this has had to load and compile.
+            first, started = done, now
+        left = (now - started) / (done - first) * (total - done) if first < done < total else None
+        if done == total or now > told_at + _SECONDS_BETWEEN_COUNTS:
+            told_at, line = now, f"{phase.capitalize()}: {done:,} of {total:,}."
+        state = FINISHED if done == total else phase
+        display.show(Status(state, done, total, seconds_left=left, line=line))
+
+    try:
+        yield show
+    finally:
+        with contextlib.suppress(OSError):
+            display.end()

@@ -213,9 +213,13 @@ class Adapter:
     def save(
         self, folder: Path, *, base: Repository, dropout: float, lora_targets: LoraTargets
     ) -> None:
+        self.save_config(folder, base=base, dropout=dropout, lora_targets=lora_targets)
+        write_weights(self.tensors(), folder)
+
+    def save_config(
+        self, folder: Path, *, base: Repository, dropout: float, lora_targets: LoraTargets
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        stored = replace(self, weights=peft_experts.packed(self.weights))
-        tensors.write(stored.tensors(), folder / WEIGHTS_FILE)
         config: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "SEQ_CLS" if self.labels else "CAUSAL_LM",
@@ -237,6 +241,20 @@ class Adapter:
             config["trainable_token_indices"] = dict.fromkeys(self.rows, self.tokens)
         text = json.dumps(config, indent=2, ensure_ascii=False)
         (folder / CONFIG_FILE).write_text(text + "\n", "utf-8")
+
+
+def write_weights(values: Mapping[str, Tensor], folder: Path) -> None:
+    """An adapter's `tensors()`, as PEFT stores them. The file is replaced at once."""
+    stored = dict(values)
+    found = (re.fullmatch(rf"{_PREFIX}(.+)\.lora_A\.weight", key) for key in values)
+    pairs = {
+        name: (stored.pop(matrix_key(name, "A")), stored.pop(matrix_key(name, "B")))
+        for name in (one[1] for one in found if one)
+    }
+    for name, (a, b) in peft_experts.packed(pairs).items():
+        stored |= {matrix_key(name, "A"): a, matrix_key(name, "B"): b}
+    tensors.write(stored, partial := folder / ".weights.partial")
+    partial.replace(folder / WEIGHTS_FILE)
 
 
 def _check_plain(name: str, config: Mapping[str, Any]) -> None:

@@ -1,8 +1,10 @@
 """Adds an adapter into its model's weights, with NumPy and a tensor at a time."""
 
+import contextlib
 import functools
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,15 +36,21 @@ def check_fits(model: Model, adapter: Adapter) -> None:
 
 
 def write_merged(model: Model, adapter: Adapter, dtype: str, folder: Path) -> None:
+    with merging(model, adapter, dtype) as changes:
+        if adapter.labels:
+            model.ensure_padding()
+        export.write_model(model, changes, adapter.labels, dtype, folder)
+        model.tokenizer.save_pretrained(folder)
+        whole = {"quantize": "none", "dtype": "auto"}
+        adapter.notes.model_copy(update=whole).write(folder)
+
+
+@contextlib.contextmanager
+def merging(model: Model, adapter: Adapter, dtype: str) -> Iterator[dict[str, export.Change]]:
+    """Gives the adapter's change to each stored tensor, and afterwards reports their drift."""
     check_mergeable(model)
     drift = _Drift(dtype, adapter.notes.quantize)
-    changes = _changes(model, adapter, drift)
-    if adapter.labels:
-        model.ensure_padding()
-    export.write_model(model, changes, adapter.labels, dtype, folder)
-    model.tokenizer.save_pretrained(folder)
-    whole = {"quantize": "none", "dtype": "auto"}
-    adapter.notes.model_copy(update=whole).write(folder)
+    yield _changes(model, adapter, drift)
     drift.report()
 
 

@@ -157,8 +157,10 @@ class Model:
         kinds = self.config.get("architectures") or ()
         if not any(kind.endswith("ForSequenceClassification") for kind in kinds):
             return ()
-        names = self.load_config().id2label
-        return tuple(str(names[number]) for number in range(len(names)))
+        # transformers leaves its default out of the file.
+        count = self.config.get("num_labels", 2)
+        names = self.config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(count)}
+        return tuple(str(names[number]) for number in sorted(names, key=int))
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -144,10 +144,14 @@ class Notes(pydantic.BaseModel):
 def _from_run(source: Repository) -> dict[str, Any]:
     """What the config.json beside an adapter's folder says, if that is its run's."""
     folder = Path(source.name)
-    if not source.is_local or folder.name not in ("adapter", "model"):
-        return {}
+    is_of_a_run = source.is_local and folder.name in ("adapter", "model")
+    return notes_of_run(folder.parent) if is_of_a_run else {}
+
+
+def notes_of_run(output: Path) -> dict[str, Any]:
+    """Empty unless that folder has a run's config.json."""
     try:
-        run = json.loads((folder.parent / "config.json").read_bytes())
+        run = json.loads((output / "config.json").read_bytes())
         identity, data = run["identity"], run["data"]
         return {
             "task": run["task"],

@@ -9,11 +9,13 @@ import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from remotetune.errors import OutputError
+from remotetune.errors import ModelError, OutputError
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.models import tensors
 from remotetune.recipes.models.tensors import Tensors
+from remotetune.recipes.output.evaluation import Evaluations
 from remotetune.recipes.output.metrics import Metrics
 
 FORMAT_VERSION = 1
@@ -21,7 +23,12 @@ FORMAT_VERSION = 1
 FOLDER = "checkpoints"
 # It holds the digests, and goes to a bucket last.
 STATE = "state.json"
+WEIGHTS = "weights.safetensors"
+# What an adapter's folder has besides its weights, so that a checkpoint can serve as one.
+CONTEXT = "context.tar.gz"
 _PARTS = ("weights", "optimizer", "task")
+# The format lets these be absent. `best` is there if the best step is an earlier one.
+_EVALUATIONS, _BEST = "evaluations.json", "best.safetensors"
 
 
 @dataclass
@@ -40,6 +47,7 @@ class TrainState:
     busy_seconds: float = 0.0
     tokens: int = 0
     loss_scale: float | None = None
+    evaluations: Evaluations = field(default_factory=Evaluations)
 
     @property
     def step(self) -> int:
@@ -62,6 +70,9 @@ class Checkpoint:
     # Under a weight's name and then the state's, such as `.exp_avg`.
     optimizer: Tensors
     task: Tensors
+    # The files with the best step's weights, and with the `CONTEXT`.
+    best: Path | None = None
+    context: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +89,14 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             state = dataclasses.asdict(checkpoint.state)
+            (partial / _EVALUATIONS).write_text(json.dumps(state.pop("evaluations")) + "\n")
             digests = {"state": _digest_of_state(state)}
+            digests["evaluations"] = _digest(partial / _EVALUATIONS)
+            if checkpoint.best and checkpoint.state.evaluations.best_step != checkpoint.state.step:
+                link_or_copy(checkpoint.best, partial / _BEST)
+                digests["best"] = _digest(partial / _BEST)
+            if checkpoint.context:
+                link_or_copy(checkpoint.context, partial / CONTEXT)
             for part in _PARTS:
                 tensors.write(getattr(checkpoint, part), partial / f"{part}.safetensors")
                 digests[part] = _digest(partial / f"{part}.safetensors")
@@ -117,7 +135,10 @@ class Checkpoints:
         if not (found := self.latest()):
             return None
         path, state = found
-        return Checkpoint(state, *(tensors.read(path / f"{part}.safetensors") for part in _PARTS))
+        weights, optimizer, task = (tensors.read(path / f"{part}.safetensors") for part in _PARTS)
+        step = state.evaluations.best_step
+        best = path / (WEIGHTS if step == state.step else _BEST)
+        return Checkpoint(state, weights, optimizer, task, best if step else None)
 
     def newest_first(self) -> list[Path]:
         paths = (self.output / FOLDER).glob("step-*")
@@ -131,20 +152,56 @@ def step_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _verified_state(path: Path) -> TrainState:
+def verified_weights(path: Path) -> Path:
+    """Of a checkpoint's folder, whose other parts may have been removed."""
+    try:
+        if _digest(path / WEIGHTS) == _stored(path)["sha256"]["weights"]:
+            return path / WEIGHTS
+        raise ValueError(f"{WEIGHTS} is not what was written")
+    except OutputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelError(
+            f"The checkpoint {path} is damaged: {error}\n  Copy it again, or name another."
+        ) from None
+
+
+def link_or_copy(source: Path, place: Path) -> None:
+    """For files that are only ever replaced, and never written to."""
+    try:
+        os.link(source, place)
+    except OSError:  # It is on another file system, or on one that has no links.
+        shutil.copyfile(source, place)
+
+
+def _stored(path: Path) -> Any:
     stored = json.loads((path / STATE).read_bytes())
     if stored["format_version"] > FORMAT_VERSION:
         raise OutputError(
             f"{path} is in format {stored['format_version']}, and this remotetune reads formats "
             f"up to {FORMAT_VERSION}.\n  Upgrade remotetune."
         )
-    for part in _PARTS:
-        if _digest(path / f"{part}.safetensors") != stored["sha256"][part]:
-            raise ValueError(f"{part}.safetensors is not what was written")
+    return stored
+
+
+def _verified_state(path: Path) -> TrainState:
+    stored = _stored(path)
+    files = {part: f"{part}.safetensors" for part in _PARTS}
+    files |= {
+        Path(name).stem: name
+        for name in (_EVALUATIONS, _BEST)
+        if Path(name).stem in stored["sha256"]
+    }
+    for part, name in files.items():
+        if _digest(path / name) != stored["sha256"][part]:
+            raise ValueError(f"{name} is not what was written")
     actual = _digest_of_state(stored["state"])
     if stored["sha256"].get("state", actual) != actual:  # The format lets it be absent.
         raise ValueError(f"{STATE} is not what was written")
-    return TrainState(**stored["state"])
+    state = TrainState(**stored["state"])
+    if "evaluations" in files:
+        state.evaluations = Evaluations.from_json(json.loads((path / _EVALUATIONS).read_bytes()))
+    return state
 
 
 def _digest_of_state(state: object) -> str:

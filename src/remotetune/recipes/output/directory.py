@@ -16,12 +16,13 @@ import filelock
 from remotetune import full_disk, pending_job, urls
 from remotetune.env_vars import JOB_OUTPUT
 from remotetune.errors import OutputError
+from remotetune.recipes.config.functions import name_of
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output import checkpoint
 from remotetune.recipes.output.bucket import Bucket
 from remotetune.recipes.output.metrics import Metrics
-from remotetune.recipes.output.result import ADAPTER, MODEL, REPORT, Sample, TuningResult
+from remotetune.recipes.output.result import ADAPTER, BEST, MODEL, REPORT, Sample, TuningResult
 from remotetune.recipes.output.run_identity import differences_from_run
 
 FORMAT_VERSION = 1
@@ -29,6 +30,7 @@ FORMAT_VERSION = 1
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.json"
+ANSWERS = "answers.jsonl"
 MERGED = "merged"
 PROFILE = "profile"
 TENSORBOARD = "tensorboard"
@@ -39,7 +41,7 @@ OTHER_SETTINGS = "holds a run with other settings"
 # The end of the name of a folder that we have named, as a pattern for glob.
 STAMP = "-".join("[0-9a-f]" * length for length in (8, 6, 4))
 # What a resumed run writes again.
-_REMADE = (SAMPLES, REPORT, ADAPTER, MODEL, MERGED, TENSORBOARD)
+_REMADE = (SAMPLES, ANSWERS, REPORT, ADAPTER, BEST, MODEL, MERGED, TENSORBOARD)
 RUN_FILES = (METRICS, *_REMADE, PROFILE, checkpoint.FOLDER, SUMMARY, CONFIG)
 
 
@@ -78,6 +80,26 @@ class OutputFolder:
             return None
         notice(f"{self.location} holds this run, finished. Nothing is trained again.")
         return self.result()
+
+    def tell_what_it_lacks(self, config: TuningConfig) -> None:
+        """Of a finished run, which a call may have asked more of than the one that made it."""
+        summary, merged = self.read(SUMMARY), self.path / MERGED
+        if new := [x for x in map(name_of, config.metrics) if f"eval_{x}" not in summary]:
+            notice(
+                f"Warning: it was not scored with {', '.join(new)}.\n"
+                "  Pass metrics to evaluate, with this output as the adapter."
+            )
+        is_asked = (
+            config.merge and "merge_dtype" in config.model_fields_set and _is_complete(merged)
+        )
+        if (
+            is_asked
+            and (dtype := self.read(f"{MERGED}/{CONFIG}").get("dtype")) != config.merge_dtype
+        ):
+            notice(
+                f"Warning: {merged} is in {dtype}, and is kept.\n"
+                f"  For {config.merge_dtype}, remove it and call again, or use merge."
+            )
 
     def is_finished(self, identity: Mapping[str, Any]) -> bool:
         """Refuses a folder that the run with this identity may not write to."""
@@ -150,6 +172,11 @@ class OutputFolder:
 
     def rewind(self, state: checkpoint.TrainState) -> None:
         """Go back to a checkpoint. The steps after it are taken and logged again."""
+        # In a run of 0.1.0, which wrote neither, these are the user's own.
+        for path in filter(Path.exists, (self.path / BEST, self.path / ANSWERS)):
+            if not (state.evaluations.last.scores or "eval_steps" in self.read(CONFIG)):
+                aside = path.rename(path.with_stem(f"{path.stem}-{os.urandom(2).hex()}"))
+                notice(f"{path} is moved to {aside.name}, since the run writes its own.")
         for name in _REMADE:
             if (self.path / name).is_dir():
                 shutil.rmtree(self.path / name)

@@ -11,10 +11,34 @@ from remotetune.display.text import counted, size
 # Values by name, as in a line of metrics.jsonl.
 Metrics = dict[str, Any]
 
+_SHARES = {
+    f"eval_{x}" for x in ("accuracy", "exact_match", "last_number", "json_valid", "json_match")
+}
+
 
 def finite(values: Mapping[str, float]) -> Metrics:
     """A value that is not finite becomes None, since JSON has no NaN."""
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def is_better(name: str, value: float, other: float) -> bool:
+    return value < other if name.endswith("loss") else value > other
+
+
+def title_of(name: str) -> str:
+    """Of an evaluation's metric."""
+    return name.replace("eval_", "Eval ", 1)
+
+
+def formatted(name: str, value: float) -> str:
+    return f"{value:.1%}" if name in _SHARES and 0 <= value <= 1 else f"{value:.4f}"
+
+
+def eval_names(*values: Mapping[str, Any]) -> list[str]:
+    """The metrics of an evaluation that these summaries or lines have a value for."""
+    known = (name for one in values for name, value in one.items() if value is not None)
+    names = (name.removesuffix("_before") for name in known if name.startswith("eval_"))
+    return [name for name in dict.fromkeys(names) if name != "eval_rows"]
 
 
 def outcome(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -23,6 +47,7 @@ def outcome(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         ("Train loss", f"{metrics['train_loss']:.4f}, the mean of {counted(taken, 'step')}"),
         *evaluation(metrics),
+        *_best(metrics),
         ("Speed", f"{speed} with {metrics['engine']} on {metrics['device']}"),
         ("Peak memory", size(metrics["peak_memory_bytes"])),
     ]
@@ -30,26 +55,35 @@ def outcome(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def evaluation(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = []
-    before, after = metrics["eval_loss_before"], metrics["eval_loss"]
-    if before is not None and after is not None:
-        rows.append(("Eval loss", f"{before:.4f} before, {after:.4f} after"))
-    if metrics.get("eval_accuracy") is not None:
-        rows.append(("Eval accuracy", f"{metrics['eval_accuracy']:.1%}"))
+    for name in eval_names(metrics):
+        values = {"before": metrics.get(f"{name}_before"), "after": metrics.get(name)}
+        told = (f"{formatted(name, x)} {when}" for when, x in values.items() if x is not None)
+        rows.append((title_of(name), ", ".join(told)))
     return rows
 
 
+def _best(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if metrics.get("best_step") in (None, metrics["steps"]):
+        return []
+    name = metrics["best_by"]
+    value = formatted(name, metrics["best_metrics"][name])
+    return [("Best step", f"{metrics['best_step']:,}, with {name} {value}")]
+
+
 def curves(history: Sequence[Metrics], metrics: Mapping[str, Any]) -> Curves:
-    """By their titles. One that was not measured is empty."""
+    """By their titles."""
 
     def of(name: str) -> dict[int, float]:
         return {line["step"]: line[name] for line in history if line.get(name) is not None}
 
-    before = metrics.get("eval_loss_before")
+    def evaluated(name: str) -> dict[int, float]:
+        before = metrics.get(f"{name}_before")
+        return ({} if before is None else {0: before}) | of(name)
+
     ends = itertools.pairwise([(0, 0.0), *of("elapsed").items()])
     return {
         "Loss": of("loss"),
-        "Eval loss": ({} if before is None else {0: before}) | of("eval_loss"),
-        "Eval accuracy": of("eval_accuracy"),
+        **{title_of(name): evaluated(name) for name in eval_names(metrics, *history)},
         "Learning rate": of("learning_rate"),
         "Gradient norm": of("grad_norm"),
         "Seconds per step, with any evaluation": {n: end - start for (_, start), (n, end) in ends},

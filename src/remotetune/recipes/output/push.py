@@ -6,9 +6,11 @@ from pathlib import Path
 from remotetune.errors import ConfigError, OutputError, RemoteTuneError
 from remotetune.recipes.files import hub
 from remotetune.recipes.files.atomic import holds_weights
+from remotetune.recipes.files.temporary import TempFolders
 from remotetune.recipes.messages.error_text import in_one_line
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.output.checkpoint_weights import is_checkpoint, unpack_checkpoint
 from remotetune.recipes.output.result import ADAPTER, MODEL, TuningResult
 
 
@@ -17,7 +19,7 @@ def push(folder: str | os.PathLike[str], repository: str, *, private: bool = Tru
     """Upload an adapter or a model to the Hugging Face Hub in one commit, and return its URL.
 
     Args:
-        folder: An adapter, a model, or a run's output, of which only the adapter or model goes.
+        folder: An adapter, a model, a checkpoint, or a run's output, of which the weights go.
         repository: The name on the Hub, as `owner/name`.
         private: Applies to a repository that does not exist yet.
 
@@ -28,7 +30,9 @@ def push(folder: str | os.PathLike[str], repository: str, *, private: bool = Tru
     from huggingface_hub import HfApi
 
     given = Path(os.path.expanduser(folder))
-    places = (given / ADAPTER, given / MODEL, given)
+    scratch = TempFolders()
+    top = unpack_checkpoint(given, scratch.folder()) if is_checkpoint(given) else given
+    places = (top / ADAPTER, top / MODEL, top)
     found = next((place for place in places if holds_weights(place, "*.safetensors")), None)
     if found is None:
         raise OutputError(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 ADAPTER = "adapter"
+BEST = "best"
 MODEL = "model"
 REPORT = "report.html"
 
@@ -46,6 +47,13 @@ class TuningResult:
         return self.output / (MODEL if is_whole else ADAPTER)
 
     @property
+    def best(self) -> Path:
+        """The same from the step with the best evaluation. With no evaluations, it is `adapter`."""
+        step = self.metrics.get("best_step")
+        is_kept_once = self.metrics.get("weights") == MODEL and step == self.metrics["steps"]
+        return self.adapter if step is None or is_kept_once else self.output / BEST
+
+    @property
     def report(self) -> Path:
         """One self-contained page with the curves, the samples and the settings."""
         return self.output / REPORT
@@ -53,11 +61,17 @@ class TuningResult:
     def _repr_html_(self) -> str:
         from remotetune.display import html
         from remotetune.recipes.output.metrics import outcome
-        from remotetune.recipes.output.result_html import RESULTS, curve_charts, sample_table
+        from remotetune.recipes.output.result_html import result_charts, sample_table, verdict_lines
 
-        places = [(self.adapter.name.capitalize(), self.adapter), ("Report", self.report)]
         return html.fragment(
-            html.table([*outcome(self.metrics), *places]),
-            curve_charts(self.history, self.metrics, *RESULTS),
+            html.table([*outcome(self.metrics), *places(self)]),
+            verdict_lines(self.history, self.metrics),
+            result_charts(self.history, self.metrics),
             sample_table(self.samples),
         )
+
+
+def places(result: TuningResult) -> list[tuple[str, Path]]:
+    is_last = result.metrics.get("best_step") in (None, result.metrics["steps"])
+    found = [result.adapter] if is_last else [result.adapter, result.best]
+    return [*((path.name.capitalize(), path) for path in found), ("Report", result.report)]

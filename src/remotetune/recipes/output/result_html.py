@@ -6,14 +6,23 @@ from typing import Any
 from markupsafe import Markup
 
 from remotetune.display import charts, html
-from remotetune.recipes.output.metrics import Metrics, curves
-
-RESULTS = ("Loss", "Eval loss", "Eval accuracy")
+from remotetune.recipes.output.metrics import Metrics, curves, eval_names, title_of
+from remotetune.recipes.output.verdict import verdict
 
 
 def curve_charts(history: Sequence[Metrics], summary: Metrics, *titles: str) -> Markup:
     found = curves(history, summary)
     return charts.row(*(charts.chart(title, {title: found[title]}) for title in titles))
+
+
+def result_charts(history: Sequence[Metrics], summary: Metrics, *more: str) -> Markup:
+    return curve_charts(
+        history, summary, "Loss", *map(title_of, eval_names(summary, *history)), *more
+    )
+
+
+def verdict_lines(history: Sequence[Metrics], summary: Metrics) -> Markup:
+    return Markup().join(html.element("p", line) for line in verdict(summary, history))
 
 
 def sample_table(samples: Sequence[Any]) -> Markup:

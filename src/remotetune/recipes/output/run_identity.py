@@ -8,7 +8,15 @@ from remotetune.recipes.models.notes import FORMER_MAX_LENGTH
 # A placeholder for data that only the job's host can compare.
 UNREAD = "not read here"
 # A run that was begun before these settings existed did without them.
-_LATER_SETTINGS = dict.fromkeys(("model.chat_template", "data.chat_template_kwargs", "data.mix"))
+_LATER_SETTINGS = dict.fromkeys(
+    (
+        "model.chat_template",
+        "data.chat_template_kwargs",
+        "data.mix",
+        "train.best_by",
+        "train.patience",
+    )
+)
 # What a run may resolve for itself when it begins. Those of a group are resolved together.
 _RESOLVED = (
     ("model.dtype",),

@@ -9,8 +9,9 @@ from typing import Any, Self
 from remotetune import accelerators
 from remotetune.display.text import counted, size
 from remotetune.errors import ConfigError, DoesNotFitError
-from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.config.tuning_config import EngineName, TuningConfig
 from remotetune.recipes.distributed.hardware import DeviceSpec
+from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.planning.layout import Layout, Layouts
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.planning.workload import Packed, Workload
@@ -100,7 +101,9 @@ class Fit:
                 if not is_needless and (other := self._changed(change))._has_room():
                     found.append((change, other))
         offers = found[:_MAX_CHANGES]
-        if larger := next((fit for fit in self._on_other_devices() if fit._has_room()), None):
+        others = other_devices(self.device, self.run.engine, self.run.model)
+        elsewhere = (replace(self, device=device) for device in others)
+        if larger := next((fit for fit in elsewhere if fit._has_room()), None):
             offers.append(({"accelerator": larger.device.name}, larger))
         return [f"{_flags(change)} ({size(fit.total)})" for change, fit in offers]
 
@@ -169,17 +172,19 @@ class Fit:
     def _changed(self, change: Change) -> Self:
         return replace(self, config=self.config.changed(change))
 
-    def _on_other_devices(self) -> Iterator[Self]:
-        """For a TPU, slices by their whole memory. For anything else, GPUs by their number."""
-        names = (f"{family}x{count}" for count in (1, 2, 4, 8) for family in _GPUS_OFFERED)
-        offered = list(map(accelerators.lookup, names))
-        if self.device.kind == "tpu":
-            slices = (one for one in accelerators.catalogue() if one.kind == "tpu")
-            recent = (one for one in slices if one.family not in ("v2", "v3") and one.chips <= 256)
-            offered = sorted(recent, key=lambda x: (x.chips * (x.memory_bytes or 0), x.chips))
-        for one in offered:
-            hosts = one.hosts if one.kind == "tpu" else self.device.hardware.hosts
-            yield replace(self, device=DeviceSpec.of(one, hosts, self.run.engine, self.run.model))
+
+def other_devices(device: DeviceSpec, engine: EngineName, model: Model) -> Iterator[DeviceSpec]:
+    """For a TPU, slices by their whole memory. For anything else, GPUs by their number."""
+    names = (f"{family}x{count}" for count in (1, 2, 4, 8) for family in _GPUS_OFFERED)
+    offered = list(map(accelerators.lookup, names))
+    if device.kind == "tpu":
+        slices = (one for one in accelerators.catalogue() if one.kind == "tpu")
+        recent = (one for one in slices if one.family not in ("v2", "v3") and one.chips <= 256)
+        offered = sorted(recent, key=lambda x: (x.chips * (x.memory_bytes or 0), x.chips))
+    for one in offered:
+        yield DeviceSpec.of(
+            one, one.hosts if one.kind == "tpu" else device.hardware.hosts, engine, model
+        )
 
 
 def refusal(

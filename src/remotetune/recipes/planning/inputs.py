@@ -17,10 +17,14 @@ from remotetune.recipes.data.mix import load_sources
 from remotetune.recipes.files import archive
 from remotetune.recipes.files.hub import local_folder
 from remotetune.recipes.files.temporary import TempFolders
+from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.models.lora import CONFIG_FILE
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.models.template_files import ChatTemplate
+from remotetune.recipes.output.checkpoint_weights import is_checkpoint, unpack_checkpoint
+from remotetune.recipes.output.result import ADAPTER, BEST, MODEL
+from remotetune.recipes.scoring.functions import UserCode
 
 _UNTIL_EXIT = TempFolders()
 
@@ -41,6 +45,7 @@ class Inputs:
     chat_template: ChatTemplate | None = None
     # What the run takes from its parent adapter, or from a model that is a run's result.
     notes: Notes = dataclasses.field(default_factory=Notes)
+    code: UserCode = dataclasses.field(default_factory=UserCode)
     # Holds an adapter that had to be fetched or unpacked.
     scratch: TempFolders = dataclasses.field(default_factory=TempFolders, compare=False, repr=False)
 
@@ -57,22 +62,23 @@ class Inputs:
         adapter = config.model.adapter and find_adapter(config.model.adapter, scratch)
         notes = Notes.of_adapter(adapter) if adapter else _notes_of_model(config.model)
         notes = notes if notes == Notes() else notes.to_continue(inherits=inherits())
-        inputs = cls(None, None, adapter, notes=notes, scratch=scratch)
+        inputs = cls(None, None, adapter, notes=notes, code=UserCode.of(config), scratch=scratch)
         return inputs.with_rows(config, for_a_host=for_a_host)
 
     def with_rows(self, config: TuningConfig, *, for_a_host: bool = False) -> Self:
         """Reads those that are still missing."""
         settings = self.notes.applied_to(config).data
 
-        def read(sources: list[DataConfig], *usual: str) -> RowDataset | None:
+        def read(sources: list[DataConfig], *usual: str, is_scored: bool) -> RowDataset | None:
             if not sources or (for_a_host and str(sources[0].path).startswith(ON_HOST)):
                 return None
-            return load_sources(sources, config.task, usual)
+            keeps = is_scored and self.code.reads_records
+            return load_sources(sources, config.task, usual, keeps_records=keeps)
 
         return dataclasses.replace(
             self,
-            data=self.data or read(settings.sources, "train"),
-            eval=self.eval or read(settings.eval_sources, "validation", "test"),
+            data=self.data or read(settings.sources, "train", is_scored=not settings.eval_sources),
+            eval=self.eval or read(settings.eval_sources, "validation", "test", is_scored=True),
         )
 
     def open_model(self, settings: ModelConfig) -> Model:
@@ -107,7 +113,13 @@ def find_adapter(location: str | os.PathLike[str], scratch: TempFolders) -> str:
     name = os.fspath(location)
     if "://" not in name and not name.endswith(archive.SUFFIXES) and not local_folder(name):
         return name
-    return str(folder_holding(_local_path(name, scratch), CONFIG_FILE, scratch))
+    path = _local_path(name, scratch)
+    found = path if is_checkpoint(path) else folder_holding(path, CONFIG_FILE, scratch)
+    if is_checkpoint(found):
+        return str(unpack_checkpoint(found, scratch.folder()))
+    if found == path / BEST:
+        notice(f"The run in {path} has not finished, so this is its best adapter so far.")
+    return str(found)
 
 
 def folder_holding(path: Path, filename: str, scratch: TempFolders = _UNTIL_EXIT) -> Path:
@@ -125,11 +137,19 @@ def folder_holding(path: Path, filename: str, scratch: TempFolders = _UNTIL_EXIT
         raise ModelError(f"There is no folder or archive {path}.\n  Check the path.")
     for depth in range(4):
         found = sorted(file.parent for file in top.glob("*/" * depth + filename))
+        # A run's output means its last step.
+        found = [
+            x
+            for x in found
+            if x.name != BEST or not {x.with_name(ADAPTER), x.with_name(MODEL)} & {*found}
+        ]
         if len(found) > 1:
             names = ", ".join(str(folder.relative_to(top)) for folder in found[:5])
             raise ModelError(f"{path} has {filename} in several folders: {names}.\n  Name one.")
         if found:
             return found[0]
+    if top != path and len(saved := list(filter(is_checkpoint, (top, *top.iterdir())))) == 1:
+        return saved[0]
     if top != path and not (top / "config.json").is_file():
         raise ModelError(f"{path} holds no {filename}.\n  Check that it is the right archive.")
     return top

@@ -13,7 +13,7 @@ from remotetune.recipes.engines.base import head_chunk
 from remotetune.recipes.planning.device_share import DeviceShare
 
 # Measured on Linux. A CPU's memory also holds the libraries, and JAX's compiler.
-_RUNTIME = {"torch": 600 * 2**20, "jax": 1150 * 2**20}
+RUNTIME_BYTES = {"torch": 600 * 2**20, "jax": 1150 * 2**20}
 _TO_COMPILE_RECURRENCE = 650 * 2**20
 # Also measured. malloc seldom finds a use for the gaps between the tensors that torch keeps.
 _GAPS_ON_CPU = 0.75
@@ -230,4 +230,4 @@ class MemoryEstimate:
         # An adapter is held as it began, and once more while it is saved.
         copies = 2 * 4 * share.trained * bool(share.config.lora.rank)
         compiling = _TO_COMPILE_RECURRENCE * (share.is_jax and bool(self._recurrent))
-        return (_RUNTIME[share.run.engine] + compiling) / sharers + copies
+        return (RUNTIME_BYTES[share.run.engine] + compiling) / sharers + copies

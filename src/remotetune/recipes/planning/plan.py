@@ -12,8 +12,10 @@ from remotetune.recipes.distributed.hardware import DeviceSpec
 from remotetune.recipes.distributed.mesh import MeshSizes
 from remotetune.recipes.messages.notices import collected, notice
 from remotetune.recipes.models.standalone_tokenizer import without_transformers
+from remotetune.recipes.planning.eval_steps import eval_steps
 from remotetune.recipes.planning.fit import Fit, LengthLimit, refusal
 from remotetune.recipes.planning.run_spec import RunSpec
+from remotetune.recipes.scoring.scorer import Scorer
 from remotetune.recipes.tasks.base import Task
 
 
@@ -44,6 +46,8 @@ class Plan:
     # If it does not fit and has long rows, what each lower `data.max_length` would lose.
     length_limits: Sequence[LengthLimit] = ()
     steps: int | None
+    # Those after which the run evaluates, as it does before the first.
+    eval_steps: Sequence[int] = ()
     train_rows: int | None = None
     eval_rows: int | None = None
     truncated_rows: int | None = None
@@ -99,6 +103,11 @@ def table_rows(plan: Plan, *, with_parts: bool = True) -> list[tuple[str, str]]:
                 f"{plan.packing_saving:.0%} saved",
             ),
         ]
+    if steps := list(map(str, plan.eval_steps)):
+        listed = ", ".join(steps if len(steps) < 6 else [*steps[:3], "...", steps[-1]])
+        found.append(
+            ("Evaluates", f"before tuning, and after step{'s' * (len(steps) > 1)} {listed}")
+        )
     room = f" of {size(plan.device_memory_bytes)}" if plan.device_memory_bytes else ""
     parts = plan.memory_parts if with_parts else {}
     found.append(("Mesh", f"{MeshSizes(**plan.mesh)} on {plan.accelerator}"))
@@ -121,7 +130,8 @@ def check_fits(plan: Plan, config: TuningConfig) -> None:
 
 def make_plan(run: RunSpec, device: DeviceSpec) -> Plan:
     with collected() as notes:
-        fit = Fit.of(run, _task(run), device)
+        task = _task(run)
+        fit = Fit.of(run, task, device)
         if run.dimensions.source != "family":
             notice(f"The memory of a {run.model.type} model is a rough estimate.")
         if device.memory is None:
@@ -135,6 +145,8 @@ def make_plan(run: RunSpec, device: DeviceSpec) -> Plan:
                 f"{fit.layout.mesh.devices} devices. By count, an epoch would take {saving:.0%} "
                 f"less time with --train.batch_size {batch_size}, in fewer steps."
             )
+    if task:
+        Scorer(task, run.inputs.code.metrics).try_metrics()
     return Plan(
         model=run.config.model.name,
         task=run.config.task,
@@ -174,6 +186,7 @@ def _counts(run: RunSpec, fit: Fit) -> dict[str, Any]:
     task, padded = workload.task, workload.padded_tokens
     return {
         "steps": workload.schedule.steps,
+        "eval_steps": eval_steps(run, task),
         **task.row_counts(run.inputs.skipped_rows),
         "tokens": workload.tokens,
         "learned_tokens": int(workload.visits @ task.training.labels),

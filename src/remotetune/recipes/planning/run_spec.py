@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from remotetune.errors import ConfigError, DataError, ModelError
+from remotetune.errors import ConfigError, DataError, ModelError, suggestion
 from remotetune.recipes import engines, tasks, tracking
 from remotetune.recipes.config.tuning_config import TASK_SECTIONS, EngineName, TuningConfig
 from remotetune.recipes.data import sampling
@@ -27,6 +27,7 @@ from remotetune.recipes.models.untrained_tokens import untrained_tokens
 from remotetune.recipes.output.push import check_push
 from remotetune.recipes.output.run_identity import UNREAD
 from remotetune.recipes.planning.inputs import Inputs
+from remotetune.recipes.scoring.scorer import check_names
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # Settings that change where or how fast a run goes, or what it reports, and not what it learns.
@@ -98,6 +99,8 @@ class RunSpec:
                 "  Pass task='classify', or another model."
             )
         _check_task_is_meant(config, inputs.data)
+        check_names(inputs.code.metrics, task)
+        _check_best_by(config, inputs, has_no_eval_rows=bool(train_rows and not eval_rows))
         _check_modules(config, model, parent)
         labels: tuple[str, ...] = ()
         if task.is_classifier and train_rows:
@@ -105,6 +108,10 @@ class RunSpec:
             inherited = parent.labels if parent else ()
             labels = choose_labels(train_rows.whole, eval_rows, inherited, model.config)
         return cls(config, inputs, engine, model, parent, train_rows, eval_rows, labels)
+
+    @property
+    def best_by(self) -> str:
+        return _best_by(self.config)
 
     @property
     def dimensions(self) -> Dimensions:
@@ -134,7 +141,10 @@ class RunSpec:
             for name, need in needs.items()
             if getattr(config, name).model_dump() != getattr(defaults, name).model_dump()
         ]
-        if unused := self.train_rows.facts.unused_columns:
+        if config.merge_dtype != defaults.merge_dtype and not config.merge:
+            found.append("Warning: merge_dtype has no effect without merge.")
+        # A metric of the user's may be what uses them.
+        if (unused := self.train_rows.facts.unused_columns) and not self.inputs.code.reads_records:
             found.insert(0, f"These columns are not used: {', '.join(unused)}.")
         if config.data.chat_template_kwargs and self.train_rows and self.train_rows[0].text:
             found.append("Warning: data.chat_template_kwargs has no effect on rows of plain text.")
@@ -237,7 +247,35 @@ class RunSpec:
             identity["data.eval"] = _content(self.inputs.eval)
         if self.parent:
             identity["model.adapter"] = f"content {self.parent.digest()[:16]}"
-        return {key: value for key, value in identity.items() if key not in _INCIDENTAL}
+        identity["train.best_by"] = None if self.best_by == "eval_loss" else self.best_by
+        for metric in self.inputs.code.metrics:
+            if self.best_by == f"eval_{metric.name}":
+                identity["train.best_by"] += f", source {metric.digest}"
+                identity["metric_tokens"] = self.config.metric_tokens
+        # With patience, the evaluations decide where the run ends.
+        left_out = _INCIDENTAL - {"train.eval_every"} if self.config.train.patience else _INCIDENTAL
+        return {key: value for key, value in identity.items() if key not in left_out}
+
+
+def _best_by(config: TuningConfig) -> str:
+    return f"eval_{(config.train.best_by or 'loss').removeprefix('eval_')}"
+
+
+def _check_best_by(config: TuningConfig, inputs: Inputs, *, has_no_eval_rows: bool) -> None:
+    own = (f"eval_{metric.name}" for metric in inputs.code.metrics)
+    known, name = ["eval_loss", *tasks.task_class(config.task).eval_metrics, *own], _best_by(config)
+    if name not in known:
+        raise ConfigError(
+            f"train.best_by is {config.train.best_by!r}, which this run does not measure."
+            f"{suggestion(name, known)}\n  Choose one of {', '.join(known)}, or add it to metrics."
+        )
+    needs: dict[str, object] = {"metrics": config.metrics, "train.best_by": config.train.best_by}
+    needs["train.patience"] = config.train.patience
+    if has_no_eval_rows and (setting := next(filter(needs.get, needs), None)):
+        raise ConfigError(
+            f"{setting} needs eval rows, and this run has none.\n"
+            "  Name some in data.eval, or a fraction to hold out."
+        )
 
 
 def _content(rows: RowDataset | None) -> str:

@@ -14,7 +14,7 @@ from remotetune.display import charts, html, plots, text
 from remotetune.display.scales import Curves
 from remotetune.errors import ConfigError, OutputError
 from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.output.metrics import Metrics, curves
+from remotetune.recipes.output.metrics import Metrics, curves, eval_names, formatted, title_of
 from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.reporting.load_runs import StoredRun, format_value, read_runs
 
@@ -23,9 +23,7 @@ Named = TuningResult | str | os.PathLike[str]
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "steps": "{:,}".format,
     "train_loss": "{:.4f}".format,
-    "eval_loss_before": "{:.4f}".format,
-    "eval_loss": "{:.4f}".format,
-    "eval_accuracy": "{:.1%}".format,
+    "best_step": "{:,}".format,
     "tokens_per_second": "{:,.0f}".format,
     "peak_memory_bytes": text.size,
 }
@@ -72,7 +70,7 @@ class Comparison:
     def __str__(self) -> str:
         keys = itertools.cycle(string.ascii_uppercase + string.ascii_lowercase)
         names = [f"{key} {run.name}" for key, run in zip(keys, self.runs, strict=False)]
-        drawn = (plots.plot(title, self._curves(title, names)) for title in ("Loss", "Eval loss"))
+        drawn = (plots.plot(title, self._curves(title, names)) for title in self._titles)
         header, rows = self._table(names)
         table = "\n".join([text.table([header, *rows]), *self._eval_sets(names)])
         return "\n\n".join(filter(None, [table, *drawn]))
@@ -97,10 +95,15 @@ class Comparison:
             raise OutputError(f"Cannot write {path}: {why}.\n  Choose another name.") from None
         return path
 
+    @property
+    def _titles(self) -> list[str]:
+        lines = (line for run in self.runs for line in (run.metrics, *run.history))
+        return ["Loss", *map(title_of, eval_names(*lines))]
+
     def _parts(self) -> list[Markup]:
         names = [run.name for run in self.runs]
         header, rows = self._table(names)
-        titles = ("Loss", "Eval loss", "Eval accuracy", "Learning rate")
+        titles = (*self._titles, "Learning rate")
         drawn = (charts.chart(title, self._curves(title, names)) for title in titles)
         sets = (html.element("p", line) for line in self._eval_sets(names))
         return [html.table(rows, header), *sets, charts.row(*drawn)]
@@ -119,7 +122,14 @@ class Comparison:
 
     def _table(self, names: Sequence[str]) -> tuple[list[str], list[list[str]]]:
         known = {k for run in self.runs for k, value in run.metrics.items() if value is not None}
-        shown = [key for key in _FORMATS if key in known] or ["steps"]
+        if all(
+            run.metrics.get("best_step") in (None, run.metrics.get("steps")) for run in self.runs
+        ):
+            known.discard("best_step")
+        steps, loss, *others = _FORMATS
+        evaluated = eval_names(*(run.metrics for run in self.runs))
+        keys = (steps, loss, "eval_loss_before", *evaluated, *others)
+        shown = [key for key in keys if key in known] or ["steps"]
         rows = [
             [name, *map(format_value, run.settings.values()), *(_metric(run, key) for key in shown)]
             for name, run in zip(names, self.runs, strict=True)
@@ -127,7 +137,7 @@ class Comparison:
         return ["run", *self.runs[0].settings, *(key.removesuffix("_bytes") for key in shown)], rows
 
     def _curves(self, title: str, names: Sequence[str]) -> Curves:
-        each = (curves(run.history, run.metrics)[title] for run in self.runs)
+        each = (curves(run.history, run.metrics).get(title, {}) for run in self.runs)
         return dict(zip(names, each, strict=True))
 
 
@@ -187,4 +197,6 @@ def _differences(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
 def _metric(run: ComparedRun, key: str) -> str:
     if key == "steps" and not run.metrics:
         return f"{len(run.history):,}, unfinished"
-    return "" if run.metrics.get(key) is None else _FORMATS[key](run.metrics[key])
+    if (value := run.metrics.get(key)) is None:
+        return ""
+    return _FORMATS[key](value) if key in _FORMATS else formatted(key, value)

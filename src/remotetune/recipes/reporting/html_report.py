@@ -1,6 +1,6 @@
 """A finished run as report.html."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from markupsafe import Markup
@@ -9,17 +9,26 @@ from remotetune.display import html
 from remotetune.display.text import clock, counted, size
 from remotetune.recipes.config.tuning_config import TASK_SECTIONS
 from remotetune.recipes.distributed.mesh import MeshSizes
+from remotetune.recipes.output.evaluation import ScoredRow
 from remotetune.recipes.output.metrics import outcome
 from remotetune.recipes.output.result import TuningResult
-from remotetune.recipes.output.result_html import RESULTS, curve_charts, sample_table
+from remotetune.recipes.output.result_html import (
+    curve_charts,
+    result_charts,
+    sample_table,
+    verdict_lines,
+)
 from remotetune.recipes.reporting.load_runs import format_value, settings_of
+from remotetune.recipes.reporting.row_tables import confusion_matrix, rows_that_got_worse
 
 _UNSET: tuple[object, ...] = (None, [], {})
 _COSTS = ("Seconds per step, with any evaluation", "Gradient norm")
 
 
-def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
-    """`config` is the run's config.json."""
+def as_page(
+    result: TuningResult, config: Mapping[str, Any], rows: Sequence[ScoredRow] | None
+) -> str:
+    """`config` is the run's config.json. `rows` is None if none has a score from before."""
     settings = settings_of(config)
     model = settings["model.name"].rstrip("/").rpartition("/")[2]
     unused = {*TASK_SECTIONS, "mlflow"} - {settings["task"], *settings["track"]}
@@ -31,7 +40,10 @@ def as_page(result: TuningResult, config: Mapping[str, Any]) -> str:
     return html.page(
         f"{model}, tuned with {config['task']}",
         html.tiles(outcome(result.metrics)),
-        curve_charts(result.history, result.metrics, *RESULTS, "Learning rate"),
+        verdict_lines(result.history, result.metrics),
+        result_charts(result.history, result.metrics, "Learning rate"),
+        confusion_matrix(result.metrics.get("confusion", {})),
+        Markup() if rows is None else rows_that_got_worse(rows, result.metrics),
         html.element("h2", "Samples") if result.samples else Markup(),
         sample_table(result.samples),
         html.element("h2", "Speed, memory and gradients"),

@@ -9,13 +9,16 @@ import numpy as np
 
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.dataset import Numbers, RowDataset
+from remotetune.recipes.data.schemas.messages import Message
+from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokenized_dataset import RowFlag, TokenizedDataset, Tokenizing
 from remotetune.recipes.engines.base import Engine, Loss
-from remotetune.recipes.engines.generation import Prompt
 from remotetune.recipes.engines.microbatching import Microbatcher, Step
+from remotetune.recipes.engines.prompts import Prompt
 from remotetune.recipes.messages.notices import collected, notice
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.tensors import Tensors
+from remotetune.recipes.output.evaluation import Evaluation
 from remotetune.recipes.output.metrics import Metrics
 
 
@@ -27,6 +30,28 @@ class TaskSetup:
     eval_rows: RowDataset
     # Empty unless the task is a classifier's.
     labels: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Completion:
+    """An answer as a scoring function gets it: text, or messages if the row's prompt is."""
+
+    value: str | list[Message]
+    ids: list[int]
+    # Whether it reached the limit of tokens before its end.
+    is_cut: bool = False
+
+
+@dataclass(frozen=True)
+class Question:
+    """An eval row, as it is put to the model."""
+
+    row: Row
+    prompt: Prompt
+    # As a scoring function gets it.
+    value: str | list[Message]
+    # The row's own answer.
+    reference: Completion
 
 
 class Task(abc.ABC):
@@ -88,8 +113,10 @@ class Task(abc.ABC):
             "skipped_rows": skipped_in_reading + refused,
         }
 
-    def begin(self, engine: Engine, batcher: Microbatcher, steps: Iterable[list[int]]) -> Metrics:
-        """Look at the model before it is trained on these rows, and return its eval metrics."""
+    def begin(
+        self, engine: Engine, batcher: Microbatcher, steps: Iterable[list[int]]
+    ) -> Evaluation:
+        """Look at the model before it is trained on these rows, and evaluate it."""
         return self.evaluate(engine, batcher)
 
     def accumulate(
@@ -103,11 +130,29 @@ class Task(abc.ABC):
         logprobs = batcher.backward(engine, step, Loss(weighted_nll, loss_inputs))
         return {"loss": -float(logprobs.sum(dtype=np.float64)) / labels}
 
-    def evaluate(self, engine: Engine, batcher: Microbatcher) -> Metrics:
+    def evaluate(self, engine: Engine, batcher: Microbatcher) -> Evaluation:
         if not self.held_out:
-            return {}
-        total = float(batcher.forward(engine, self.held_out).sum(dtype=np.float64))
-        return {"eval_loss": -total / int(self.held_out.labels.sum())}
+            return Evaluation()
+        logprobs, labels = batcher.forward(engine, self.held_out), self.held_out.labels
+        starts = np.cumsum([0, *(len(example.sequences) for example in self.held_out)])[:-1]
+        losses = -np.add.reduceat(logprobs, starts) / labels
+        loss = -float(logprobs.sum(dtype=np.float64)) / int(labels.sum())
+        return Evaluation({"eval_loss": loss}, {"loss": losses.tolist()})
+
+    @abc.abstractmethod
+    def question(self, row: Row) -> Question:
+        """For an eval row."""
+
+    @abc.abstractmethod
+    def completions(
+        self, engine: Engine, batcher: Microbatcher, questions: Sequence[Question]
+    ) -> list[Completion | None]:
+        """The likeliest answer to each. None for one whose prompt leaves no room."""
+
+    @property
+    def answer_tokens(self) -> int:
+        """The most that are generated for one of those."""
+        return 0
 
     @abc.abstractmethod
     def answers(self, engine: Engine, batcher: Microbatcher) -> list[str]:

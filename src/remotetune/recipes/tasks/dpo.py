@@ -18,6 +18,7 @@ from remotetune.recipes.engines.base import Engine, Loss
 from remotetune.recipes.engines.microbatching import Microbatcher, Step
 from remotetune.recipes.messages.notices import counting, notice
 from remotetune.recipes.models.tensors import Tensor, Tensors
+from remotetune.recipes.output.evaluation import Evaluation
 from remotetune.recipes.output.metrics import Metrics
 from remotetune.recipes.tasks.base import TaskSetup
 from remotetune.recipes.tasks.dpo_losses import REFERENCE, DpoLoss
@@ -26,7 +27,7 @@ from remotetune.recipes.tasks.sft import Sft
 
 class Dpo(Sft):
     paired = True
-    eval_metrics = ("eval_accuracy",)
+    eval_metrics = ("eval_accuracy", "eval_reward_margin")
     learning_rate_divisor = 10
 
     def __init__(self, setup: TaskSetup) -> None:
@@ -49,7 +50,9 @@ class Dpo(Sft):
     def uses_reference(cls, config: TuningConfig) -> bool:
         return not config.dpo.reference_free
 
-    def begin(self, engine: Engine, batcher: Microbatcher, steps: Iterable[list[int]]) -> Metrics:
+    def begin(
+        self, engine: Engine, batcher: Microbatcher, steps: Iterable[list[int]]
+    ) -> Evaluation:
         is_free = self.config.dpo.reference_free
         for rows in counting([] if is_free else list(steps), "Scoring the reference", "batches"):
             # In the microbatches of the step itself, so that the first margins are exactly zero.
@@ -58,7 +61,7 @@ class Dpo(Sft):
         logprobs = batcher.forward(engine, self.held_out)
         if not is_free:
             self._eval_reference = logprobs.reshape(-1, 2)
-        return self._eval_metrics(logprobs)
+        return self._evaluation(logprobs)
 
     def accumulate(
         self, engine: Engine, batcher: Microbatcher, step: Step, scale: float
@@ -67,8 +70,8 @@ class Dpo(Sft):
         logprobs = batcher.backward(engine, step, Loss(self._loss, loss_inputs))
         return self._metrics(logprobs, loss_inputs)
 
-    def evaluate(self, engine: Engine, batcher: Microbatcher) -> Metrics:
-        return self._eval_metrics(batcher.forward(engine, self.held_out))
+    def evaluate(self, engine: Engine, batcher: Microbatcher) -> Evaluation:
+        return self._evaluation(batcher.forward(engine, self.held_out))
 
     def state(self) -> Tensors:
         return {"reference": self._reference, "eval_reference": self._eval_reference}
@@ -82,23 +85,28 @@ class Dpo(Sft):
         key = [plain.key, settings.max_prompt_length, settings.max_completion_length]
         return dataclasses.replace(plain, example=example, key=key)
 
-    def _eval_metrics(self, logprobs: Tensor) -> Metrics:
+    def _evaluation(self, logprobs: Tensor) -> Evaluation:
         if not self.held_out:
-            return {}
-        metrics = self._metrics(logprobs, _inputs(self.held_out, self._eval_reference, 1))
-        return {
+            return Evaluation()
+        loss_inputs = _inputs(self.held_out, self._eval_reference, 1)
+        metrics = self._metrics(logprobs, loss_inputs)
+        totals = {
             "eval_loss": metrics["loss"],
             "eval_accuracy": metrics["reward_accuracy"],
             "eval_reward_margin": metrics["reward_margin"],
         }
+        return Evaluation(totals, {"loss": self._losses(logprobs, loss_inputs).tolist()})
+
+    def _losses(self, logprobs: Tensor, loss_inputs: Tensor) -> Tensor:
+        with np.errstate(all="ignore"):
+            return np.asarray(self._loss.per_pair(np, logprobs.astype(np.float64), loss_inputs))
 
     def _metrics(self, logprobs: Tensor, loss_inputs: Tensor) -> Metrics:
         with np.errstate(all="ignore"):  # The loop deals with a loss that is not finite.
-            losses = self._loss.per_pair(np, logprobs.astype(np.float64), loss_inputs)
             rewards = self.config.dpo.beta * (logprobs - loss_inputs[:, REFERENCE]).reshape(-1, 2)
             margins = rewards[:, 0] - rewards[:, 1]
             return {
-                "loss": float(losses.mean()),
+                "loss": float(self._losses(logprobs, loss_inputs).mean()),
                 "reward_margin": float(margins.mean()),
                 "reward_accuracy": float((margins > 0).mean(dtype=np.float64)),
             }

@@ -1,13 +1,23 @@
 """Supervised tuning: learn each row's answer."""
 
+import math
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from remotetune.recipes.data.schemas.messages import Message
+from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokenized_dataset import Tokenizing
-from remotetune.recipes.engines import generation
+from remotetune.recipes.engines import generation, prompts
 from remotetune.recipes.engines.base import Engine, Sampling
 from remotetune.recipes.engines.microbatching import Microbatcher
-from remotetune.recipes.messages.notices import notice
-from remotetune.recipes.tasks.base import Task, TaskSetup
+from remotetune.recipes.messages.notices import counting, notice
+from remotetune.recipes.tasks.base import Completion, Question, Task, TaskSetup
+
+# How much longer than the longest of the rows' own an answer may be.
+_ROOM_FOR_ANSWERS = 1.5
 
 
 class Sft(Task):
@@ -18,10 +28,10 @@ class Sft(Task):
             notice("The model has no chat template, so a plain one is used and saved with it.")
         self._encoder = encoder
         super().__init__(setup)
-        self._asking = generation.PromptStyle.like(train_rows or eval_rows, data, encoder)
+        self._asking = prompts.PromptStyle.like(train_rows or eval_rows, data, encoder)
         self._systems = {rows.facts.system for rows in (train_rows, eval_rows) if rows}
         rows = (self.held_out or self.training).rows
-        self.prompts = generation.choose_prompts(self.config, rows, encoder, self._asking)
+        self.prompts = prompts.choose_prompts(self.config, rows, encoder, self._asking)
 
     def _tokenizing(self, setup: TaskSetup) -> Tokenizing:
         chat, skips = self._encoder, setup.config.data.skip_bad_rows
@@ -39,5 +49,63 @@ class Sft(Task):
         }
 
     def answers(self, engine: Engine, batcher: Microbatcher) -> list[str]:
-        sampling = Sampling(self.config.sample_tokens, self._encoder.end_tokens)
-        return generation.answers(engine, self._encoder, self.prompts, sampling)
+        written = self._generate(engine, batcher, self.prompts, self.config.sample_tokens)
+        return list(map(generation.Reader(self._encoder).text, self.prompts, written))
+
+    def question(self, row: Row) -> Question:
+        prompt = prompts.from_row(row, self._encoder)
+        text = prompt.expected or ""
+        ids = self._encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if row.text is not None or row.asks_in_text:
+            return Question(row, prompt, prompt.shown, Completion(text, ids))
+        *asked, answer = map(_without_weight, row.messages[: row.answers[-1] + 1])
+        return Question(row, prompt, asked, Completion([answer | {"content": text}], ids))
+
+    def completions(
+        self, engine: Engine, batcher: Microbatcher, questions: Sequence[Question]
+    ) -> list[Completion | None]:
+        encoder, limit = self._encoder, self.answer_tokens
+        lengths = {n: len(question.prompt.ids) for n, question in enumerate(questions)}
+        # By length, so that little of a batch is padding.
+        order = sorted(
+            (n for n in lengths if 0 < lengths[n] < encoder.max_length), key=lengths.__getitem__
+        )
+        written = self._generate(engine, batcher, [questions[n].prompt for n in order], limit)
+        found: list[Completion | None] = [None] * len(questions)
+        for number, ids in zip(order, written, strict=True):
+            is_text = isinstance(questions[number].value, str)
+            reader = generation.Reader(encoder, "text" if is_text else "message")
+            answer = reader.read(questions[number].prompt, ids)
+            value = answer if isinstance(answer, str) else [answer]
+            found[number] = Completion(value, ids, len(ids) >= limit)
+        return found
+
+    @cached_property
+    def answer_tokens(self) -> int:
+        if self.config.metric_tokens:
+            return self.config.metric_tokens
+        # A sequence ends with the last answer that it has.
+        marks = (seq.learned[::-1] for example in self.held_out for seq in example.sequences)
+        longest = max((int(np.argmin(learned)) for learned in marks), default=0)
+        return max(self.config.sample_tokens, math.ceil(_ROOM_FOR_ANSWERS * longest))
+
+    def _generate(
+        self, engine: Engine, batcher: Microbatcher, asked: Sequence[prompts.Prompt], tokens: int
+    ) -> list[list[int]]:
+        sampling, reader = (
+            Sampling(tokens, self._encoder.end_tokens),
+            generation.Reader(self._encoder),
+        )
+        written: list[list[int]] = []
+        batches = generation.generate(engine, reader, asked, sampling)
+        for done, _ in enumerate(counting(asked, "Answering", "prompts")):
+            # Not for each batch, since a rank that is short of memory has more of them.
+            if done % generation.ROWS_AT_ONCE == 0:
+                batcher.stop.check()
+            if done == len(written):
+                written += next(batches)
+        return written
+
+
+def _without_weight(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "weight"}

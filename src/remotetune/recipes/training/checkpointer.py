@@ -78,13 +78,13 @@ class Checkpointer:
             # The others keep deferring SIGTERM meanwhile. The end of one would end them all.
             self._group.broadcast(None)
 
-    def is_due(self, schedule: Schedule) -> bool:
+    def is_due(self, schedule: Schedule, *, is_last: bool) -> bool:
         """After a step. The main rank's clock decides for all."""
         step = self._state.step
         if schedule.is_due(self._every, step):
             return True
         seconds = seconds_in(str(self._every))
-        if step == schedule.steps and self._every:
+        if is_last and self._every:
             seconds = min(SECONDS_AT_RISK_AT_THE_END, math.inf if seconds is None else seconds)
         if seconds is None:
             return False

@@ -23,6 +23,7 @@ from remotetune.recipes.output.checkpoint import TrainState
 from remotetune.recipes.output.metrics import Metrics, finite
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.checkpointer import Checkpointer
+from remotetune.recipes.training.evaluator import Evaluator
 from remotetune.recipes.training.progress import Progress
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -38,6 +39,7 @@ class Loop:
     microbatcher: Microbatcher
     config: TuningConfig
     progress: Progress
+    evaluator: Evaluator
 
     @property
     def schedule(self) -> Schedule:
@@ -66,6 +68,8 @@ class Loop:
         self.progress.begin(schedule.steps, state)
         with ThreadPoolExecutor(1) as reader:
             for step, batch in enumerate(self._prefetched(state.step, reader), state.step + 1):
+                if self.evaluator.is_out_of_patience(state):
+                    break
                 with contextlib.ExitStack() as stack:
                     if step in settings.profile_steps:
                         stack.enter_context(self.engine.profiling(traces / f"step-{step}"))
@@ -76,7 +80,7 @@ class Loop:
                 # The weights have changed, so the step counts even if its evaluation is cut short.
                 state.history.append(line)
                 line["elapsed"] = time.monotonic() - started
-                self.evaluate_if_due(state)
+                self.evaluator.evaluate_if_due(state)
                 line["elapsed"] = time.monotonic() - started
                 log(line)
                 self.progress.stepped(state)
@@ -84,7 +88,8 @@ class Loop:
                 recent = state.history[-MAX_SKIPS_IN_A_ROW:]
                 if sum("skipped" in line for line in recent) == MAX_SKIPS_IN_A_ROW:
                     raise _diverged(f"{MAX_SKIPS_IN_A_ROW} steps in a row, up to step {step}")
-                if saver.is_due(schedule):
+                is_last = step == schedule.steps or self.evaluator.is_out_of_patience(state)
+                if saver.is_due(schedule, is_last=is_last):
                     self.progress.phase("saving", silent=True)
                     saver.save()
                     self.progress.phase(TRAINING, silent=True)
@@ -93,14 +98,6 @@ class Loop:
             raise _diverged(f"{state.step - len(state.losses)} of {state.step} steps")
         if self.task.held_out and state.history[-1].get("eval_loss") is None:
             raise _diverged("the eval rows at the end")
-
-    def evaluate_if_due(self, state: TrainState) -> None:
-        """Completes the last step's line."""
-        schedule, step = self.schedule, state.step
-        is_due = step == schedule.steps or schedule.is_due(self.config.train.eval_every, step)
-        if step and is_due and "eval_loss" not in state.history[-1]:
-            self.progress.phase("evaluating", silent=True)
-            state.history[-1] |= finite(self.task.evaluate(self.engine, self.microbatcher))
 
     def _prefetched(self, start: int, reader: ThreadPoolExecutor) -> Iterator[Step]:
         """A step's rows are read and packed while the step before it runs."""

@@ -10,7 +10,7 @@ from typing import Any
 from remotetune.display.choice import new_display
 from remotetune.display.status import FINISHED, TRAINING, Points, Status
 from remotetune.recipes.output.checkpoint import TrainState
-from remotetune.recipes.output.metrics import Metrics
+from remotetune.recipes.output.metrics import Metrics, eval_names, formatted
 
 _SECONDS_BETWEEN_STATUSES = 0.2
 _SECONDS_BETWEEN_LINES = 5
@@ -24,6 +24,7 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
         self._status = Status("")
         self._losses: Points = []
         self._eval_losses: Points = []
+        self._metric_points: dict[str, Points] = {}
         self._step_ends = collections.deque[float](maxlen=_RECENT_STEPS)
         self._shown_at = self._printed_at = -math.inf
 
@@ -62,9 +63,11 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
         is_evaluated = line.get("eval_loss") is not None
         if is_evaluated or not steps_left or now > self._printed_at + _SECONDS_BETWEEN_LINES:
             self._printed_at = now
-            figures = dataclasses.replace(status, eval_loss=line.get("eval_loss")).figures
-            if line.get("eval_accuracy") is not None:
-                figures.append(f"accuracy {line['eval_accuracy']:.1%}")
+            own = dataclasses.replace(status, eval_loss=line.get("eval_loss"), metrics={})
+            others = (name for name in eval_names(line) if name != "eval_loss")
+            figures = own.figures + [
+                f"{x.removeprefix('eval_')} {formatted(x, line[x])}" for x in others
+            ]
             self._show(line=f"step {status.step}/{status.steps}: {', '.join(figures)}")
         elif now > self._shown_at + _SECONDS_BETWEEN_STATUSES:
             self._show()
@@ -75,12 +78,19 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
                 self._status = dataclasses.replace(self._status, **{name: metrics[name]})
             if metrics.get(name) is not None:
                 points.append((step, float(f"{metrics[name]:.6g}")))
+        if names := [name for name in eval_names(metrics) if name != "eval_loss"]:
+            latest = {name.removeprefix("eval_"): float(f"{metrics[name]:.6g}") for name in names}
+            self._status = dataclasses.replace(self._status, metrics=latest)
+            for name, value in latest.items():
+                self._metric_points.setdefault(name, []).append((step, value))
 
     def _show(self, *, line: str = "", **changes: Any) -> None:
         self._status = dataclasses.replace(self._status, **changes)
-        self._display.show(
-            dataclasses.replace(
-                self._status, losses=self._losses, eval_losses=self._eval_losses, line=line
-            )
+        gained = dataclasses.replace(
+            self._status, losses=self._losses, eval_losses=self._eval_losses
         )
+        self._display.show(
+            dataclasses.replace(gained, metric_points=self._metric_points, line=line)
+        )
+        self._metric_points = {}
         self._losses, self._eval_losses, self._shown_at = [], [], time.monotonic()

@@ -55,6 +55,7 @@ def stored_config(run: RunSpec, loop: Loop, device: DeviceSpec) -> dict[str, Any
         "identity": run.identity,
         "hardware": hardware_record(device) | {"mesh": engine.mesh._asdict()},
         "held_out_rows": run.held_out_rows,
+        "eval_steps": sorted(loop.evaluator.steps),
         "data_rows": len(run.train_rows.whole),
         "template_date": run.model.template_date,
         "quantizes_experts": run.model.quantizes_experts,

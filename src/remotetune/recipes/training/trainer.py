@@ -1,6 +1,7 @@
 """A run from start to end: load, resume or begin, train, save, publish."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import io
@@ -28,18 +29,25 @@ from remotetune.recipes.output import directory, sync
 from remotetune.recipes.output.bucket_lock import BucketLock
 from remotetune.recipes.output.checkpoint import Checkpoint, TrainState
 from remotetune.recipes.output.directory import OutputFolder
-from remotetune.recipes.output.metrics import Metrics, finite
+from remotetune.recipes.output.evaluation import Evaluations
+from remotetune.recipes.output.metrics import Metrics, eval_names, formatted
 from remotetune.recipes.output.push import push_result
 from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.output.run_identity import is_legacy
+from remotetune.recipes.output.verdict import verdict
+from remotetune.recipes.planning.eval_steps import eval_steps
 from remotetune.recipes.planning.fit import Fit
 from remotetune.recipes.planning.layout import Layout
 from remotetune.recipes.planning.run_spec import RunSpec
+from remotetune.recipes.scoring.callbacks import Callbacks
+from remotetune.recipes.scoring.scorer import Scorer
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training import artifacts, multiprocess, provenance
 from remotetune.recipes.training.checkpointer import Checkpointer
+from remotetune.recipes.training.evaluator import Evaluator
 from remotetune.recipes.training.loop import Loop
 from remotetune.recipes.training.progress import Progress
+from remotetune.recipes.training.weights import Weights
 
 _TOKENS_SHOWN = 20
 
@@ -94,6 +102,7 @@ def train_on_rank(
 
 def _merge_later(run: RunSpec, folder: OutputFolder, lock: contextlib.ExitStack) -> None:
     lock.close()
+    folder.tell_what_it_lacks(run.config)
     if folder.lacks_merge(run.config):
         with folder.locked():
             artifacts.merge(run, folder)
@@ -122,6 +131,9 @@ def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Pr
         notice(note)
     progress.phase("tokenizing")
     task = tasks.create(config, run.model, run.train_rows, run.eval_rows, run.labels)
+    scorer = Scorer(task, run.inputs.code.metrics)
+    if not (saved or run.inputs.code.is_tried):
+        group.on_main(scorer.try_metrics)
     device = engines.device_spec(run.engine, run.model, config, group)
     fit = Fit.of(run, task, device)
     fit.check()
@@ -134,34 +146,30 @@ def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Pr
     if config.merge and engine.initial:
         merge.check_fits(run.model, engine.initial)
     microbatcher = _microbatcher(run, task, engine, layout, group)
-    loop = Loop(engine, task, microbatcher, config, progress)
+    weights = Weights(run, engine, group, notes, folder)
+    evaluator = Evaluator(scorer, weights, microbatcher, progress, frozenset(eval_steps(run, task)))
+    loop = Loop(engine, task, microbatcher, config, progress, evaluator)
     settings = provenance.stored_config(run, loop, device)
+    callbacks = Callbacks(run.inputs.code.callbacks if group.is_main else ())
     if saved:
-        if task.state() and run.begun and is_legacy(run.begun["identity"]):
-            # Its reference logprobs are of tokens that the template may now give otherwise.
-            task.begin(engine, microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
-        else:
-            task.restore(saved.task)
-        parts = (renamed(x, engine.lora_targets.linears) for x in (saved.weights, saved.optimizer))
-        engine.restore(*map(group.broadcast_tensors, parts))
-        state, saved = saved.state, None  # Its arrays may be as large as the model.
-        loop.evaluate_if_due(state)
-        retry_if_disk_full(lambda: folder.rewind(state), notice)
-        notice(f"Resuming after step {state.step}.")
+        state, saved = _resume(run, loop, saved, folder, callbacks), None  # Lets its arrays go.
     else:
         folder.set_aside_unfinished()
+        weights.restore_best(None)
         retry_if_disk_full(lambda: folder.write(directory.CONFIG, settings), notice)
         group.on_main(lambda: sync.publish(folder))  # A bucket that cannot be written shows now.
         state = _begin(run, loop)
 
     def snapshot() -> Checkpoint:
-        return Checkpoint(state, engine.trainable_state(), engine.optimizer_state(), task.state())
+        parts = engine.trainable_state(), engine.optimizer_state(), task.state()
+        return Checkpoint(state, *parts, weights.best_file, weights.context_file)
 
     with tracking.Trackers(config, settings, state, folder, group) as trackers:
 
         def record(line: Metrics) -> None:
             folder.record(line)
             trackers.log(line)
+            callbacks.call(line)
 
         with (
             loop.microbatcher.stop.watching(),
@@ -170,14 +178,17 @@ def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Pr
             loop.run(state, record, saver, folder.path / directory.PROFILE)
         # Saved before anything else can fail.
         progress.phase("saving")
-        artifacts.save_weights(run, loop, notes, folder)
+        weights.save_last()
         group.on_main(lambda: sync.try_publishing(folder))
         answers = _answers(loop)
+        weights.finish(best_is_earlier=state.evaluations.best_step not in (None, state.step))
 
         def finish_run() -> None:
             finished = run, loop, notes, state, answers, folder
             retry_if_disk_full(lambda: artifacts.describe(*finished), notice)
-            trackers.finish(folder.result())
+            trackers.finish(result := folder.result())
+            for line in verdict(result.metrics, result.history):
+                notice(line)
             if config.merge:
                 progress.phase("merging")
             try:
@@ -186,6 +197,28 @@ def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Pr
                 sync.try_publishing(folder)
 
         group.on_main(finish_run)
+
+
+def _resume(
+    run: RunSpec, loop: Loop, saved: Checkpoint, folder: OutputFolder, callbacks: Callbacks
+) -> TrainState:
+    task, engine, state = loop.task, loop.engine, saved.state
+    if task.state() and run.begun and is_legacy(run.begun["identity"]):
+        # Its reference logprobs are of tokens that the template may now give otherwise.
+        task.begin(engine, loop.microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
+    else:
+        task.restore(saved.task)
+    parts = (renamed(x, engine.lora_targets.linears) for x in (saved.weights, saved.optimizer))
+    engine.restore(*map(loop.microbatcher.process_group.broadcast_tensors, parts))
+    retry_if_disk_full(lambda: folder.rewind(state), notice)
+    loop.evaluator.weights.restore_best(saved.best)
+    known = copy.deepcopy(state.history[-1:])
+    loop.evaluator.evaluate_if_due(state)
+    if state.history[-1:] != known:  # It was stopped in that evaluation.
+        retry_if_disk_full(lambda: folder.write_metrics(state.history), notice)
+        callbacks.call(state.history[-1])
+    notice(f"Resuming after step {state.step}.")
+    return state
 
 
 def _last_checkpoint(folder: OutputFolder, group: ProcessGroup) -> Checkpoint | None:
@@ -204,12 +237,15 @@ def _begin(run: RunSpec, loop: Loop) -> TrainState:
     task, engine, microbatcher = loop.task, loop.engine, loop.microbatcher
     used = engine.memory().used_bytes
     run_id = microbatcher.process_group.broadcast(os.urandom(8).hex())
-    loop.progress.phase("evaluating", silent=not task.held_out)
-    metrics = task.begin(engine, microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
-    if metrics:
-        notice(f"Before tuning, the eval loss is {metrics['eval_loss']:.4f}.")
+    first = loop.evaluator.begin(loop.batches(0, loop.schedule.steps_per_epoch))
+    if eval_names(first.metrics):
+        known = {x: first.metrics[x] for x in eval_names(first.metrics)}.items()
+        told = (f"{name.replace('eval_', 'eval ', 1)} is {formatted(name, x)}" for name, x in known)
+        notice(f"Before tuning, the {', '.join(told)}.")
     answers = dict(zip((prompt.shown for prompt in task.prompts), _answers(loop), strict=True))
-    return TrainState(run_id, run.model.repository.revision, finite(metrics), answers, used)
+    state = TrainState(run_id, run.model.repository.revision, first.metrics, answers, used)
+    state.evaluations = Evaluations(first, errors=dict(first.errors))
+    return state
 
 
 def _answers(loop: Loop) -> list[str]:

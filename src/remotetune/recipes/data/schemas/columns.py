@@ -5,7 +5,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import ClassVar, get_args
+from typing import ClassVar, Literal, get_args
 
 from remotetune.errors import DataError, suggestion
 from remotetune.recipes.config.sections import TASKS, Role, TaskName
@@ -17,6 +17,8 @@ Synonyms = dict[Role, tuple[str, ...]]
 # The columns that `data.columns` does not name, by their normalized names.
 Free = Mapping[str, str]
 Named = Mapping[Role, str]
+# What rows are read for: a task, or to be answered.
+Purpose = Literal[TaskName, "sample"]
 
 CONVERSATIONS = ("conversations", "conversation", "contents")
 COMPLETIONS = ("output", "answer", "response", "reply", "solution")
@@ -67,7 +69,7 @@ class TaskSchema(abc.ABC):
                 return columns
         return {}
 
-    def explain(self, task: TaskName, free: Free) -> tuple[str, str]:
+    def explain(self, task: Purpose, free: Free) -> tuple[str, str]:
         """What is wrong with a file whose columns make no shape, and the remedy."""
         known = with_synonyms(free, {}, self.synonyms)
         flags = (f"--data.columns.{role} {known.get(role, 'COLUMN')}" for role in self.shapes[0])
@@ -90,7 +92,7 @@ def count_known(cells: Iterable[str], named: Named) -> int:
     return len({*_known(), *map(normalized, named.values())}.intersection(map(normalized, cells)))
 
 
-def match_columns(name: str, found: list[str], named: Named, task: TaskName) -> Columns:
+def match_columns(name: str, found: list[str], named: Named, task: Purpose) -> Columns:
     """An optional role that is named as "" is not read."""
     schema, listing = schema_of(task), f"  Found: {', '.join(found)[:500]}"
     may_have = schema.optional

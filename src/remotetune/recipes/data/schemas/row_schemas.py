@@ -45,6 +45,9 @@ class Row:
     template_kwargs: dict[str, Any] | None = None
     # The characters at which answers give way to another turn, should they have no end token.
     breaks: tuple[int, ...] = ()
+    # Kept only if asked for: the whole record as JSON, and whether it has its prompt as text.
+    record: str | None = None
+    asks_in_text: bool = False
 
     @property
     def weights(self) -> set[float]:
@@ -63,6 +66,10 @@ class Row:
 
 def question(prompt: str, system: str | None) -> tuple[Message, ...]:
     return tuple(with_system([{"role": "user", "content": prompt}], system))
+
+
+def asking_in_text(place: str, prompt: str) -> Row:
+    return Row(place, messages=question(prompt, None), asks_in_text=True)
 
 
 @dataclass(frozen=True)
@@ -156,9 +163,8 @@ class Cells:
             return text if is_new and text.strip() else ""
 
         # A short input may occur in its instruction by chance.
-        is_instruction = bool((role := self.prompt_role) and self.is_text(role))
         context = as_text(self.cell("context"))
-        return new(as_text(self.cell("input")), always=is_instruction), context and new(context)
+        return new(as_text(self.cell("input")), always=self.asks_in_text), context and new(context)
 
     @property
     def _has_context_as_system(self) -> bool:
@@ -188,6 +194,11 @@ class Cells:
             return for_a_template(given)
         except ValueError as error:
             raise BadRowError(f"'chat_template_kwargs' {error}") from None
+
+    @property
+    def asks_in_text(self) -> bool:
+        """Whether the file has the prompt as text, and not as messages."""
+        return bool((role := self.prompt_role) and self.is_text(role))
 
     @property
     def prompt_role(self) -> Role | None:

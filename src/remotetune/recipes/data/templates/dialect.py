@@ -15,9 +15,9 @@ from remotetune.recipes.data.templates import clock
 QUESTION, ANSWER, THOUGHT, NEXT, RESULT = (f"probe{word}text" for word in "QATNR")
 ARGUMENTS = ("probefirstargument", "probesecondargument")
 _SYSTEMS = ("probefirstsystem", "probesecondsystem")
-_NAME, _DESCRIPTION = "probe_tool", "probedescription"
+TOOL_NAME, _DESCRIPTION = "probe_tool", "probedescription"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
-_FUNCTION = {"name": _NAME, "description": _DESCRIPTION, "parameters": _PARAMETERS}
+_FUNCTION = {"name": TOOL_NAME, "description": _DESCRIPTION, "parameters": _PARAMETERS}
 _TOOL = {"type": "function", "function": _FUNCTION}
 _REMEDY = "Name a template for text in model.chat_template."
 
@@ -77,10 +77,12 @@ class Dialect:
             return self.render(messages, tools, open_turn=open_turn)
         return ""
 
-    def calling(self, count: int, content: str = "") -> list[Message]:
+    def calling(
+        self, count: int, content: str = "", arguments: dict[str, Any] | None = None
+    ) -> list[Message]:
         """A question, a turn with this many calls, and their results."""
-        calls = [_call(number, {"key": ARGUMENTS[number]}) for number in range(count)]
-        results = [said("tool", RESULT, name=_NAME, tool_call_id=call["id"]) for call in calls]
+        calls = [_call(number, arguments or {"key": ARGUMENTS[number]}) for number in range(count)]
+        results = [said("tool", RESULT, name=TOOL_NAME, tool_call_id=call["id"]) for call in calls]
         return [said("user", QUESTION), said("assistant", content, tool_calls=calls), *results]
 
     @cached_property
@@ -136,18 +138,20 @@ class Dialect:
     def tools_form(self) -> Literal["wrapped", "bare", "tools", "functions"] | None:
         """The last two are keys of the system message, for the tools as JSON text."""
         asked = self._said("user", QUESTION)
-        if _has(self._try([asked], [_TOOL]), _NAME, _DESCRIPTION):
+        if _has(self._try([asked], [_TOOL]), TOOL_NAME, _DESCRIPTION):
             return "wrapped"
-        if _has(self._try([asked], [_FUNCTION]), _NAME, _DESCRIPTION):
+        if _has(self._try([asked], [_FUNCTION]), TOOL_NAME, _DESCRIPTION):
             return "bare"
         system = self._said("system", _SYSTEMS[0])
         keys: tuple[Literal["tools", "functions"], ...] = ("tools", "functions")
-        return next((k for k in keys if _NAME in self._try([system | {k: _NAME}, asked])), None)
+        return next(
+            (k for k in keys if TOOL_NAME in self._try([system | {k: TOOL_NAME}, asked])), None
+        )
 
     @cached_property
     def needs_whole_tools(self) -> bool:
         """Whether a tool must have a description and parameters."""
-        return _NAME not in self._showing({"name": _NAME})
+        return TOOL_NAME not in self._showing({"name": TOOL_NAME})
 
     @cached_property
     def needs_a_schema(self) -> bool:
@@ -252,7 +256,7 @@ def _content(text: str, in_parts: bool) -> object:
 
 
 def _call(number: int, arguments: object) -> dict[str, Any]:
-    function = {"name": _NAME, "arguments": arguments}
+    function = {"name": TOOL_NAME, "arguments": arguments}
     return {"id": call_id(number), "type": "function", "function": function}
 
 

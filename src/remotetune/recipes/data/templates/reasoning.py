@@ -70,19 +70,23 @@ class Frame:
 
     def answer_start(self, prompt: str, written: str) -> int | None:
         """Where the answer begins in what a model wrote. None while it is still reasoning."""
-        opener, closer = self.opener.strip(), self.closer.strip()
+        return self.split(prompt, written)[1]
+
+    def split(self, prompt: str, written: str) -> tuple[str, int | None]:
+        """The reasoning in what a model wrote, and its `answer_start`."""
+        opener, closer, thoughts = self.opener.strip(), self.closer.strip(), ""
         # After a tool's result, some templates leave it to the model to open its turn.
         own = (self.header[n:] for n, mark in enumerate(self.header) if mark == "<")
         rest = written.removeprefix(next(filter(written.startswith, own), ""))
         if self.is_open(prompt) or rest.lstrip().startswith((opener or closer, closer)):
-            _, found, rest = rest.partition(closer)
+            thoughts, found, rest = rest.lstrip().removeprefix(opener).partition(closer)
             if not found:
-                return None
+                return thoughts, None
             rest = rest.lstrip()
         elif self.is_closed(prompt):
             rest = rest.lstrip()
         lead = self.lead if rest.startswith(self.lead) else self.lead.lstrip()
-        return len(written) - len(rest.removeprefix(lead))
+        return thoughts, len(written) - len(rest.removeprefix(lead))
 
 
 def split_inline(content: str) -> tuple[str, str]:

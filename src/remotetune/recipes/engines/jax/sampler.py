@@ -1,8 +1,9 @@
 """Drives Tunix's sampler with token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -35,6 +36,32 @@ class _Ids:
         return None
 
 
+class _Sampler(sampler.Sampler):
+    """Tunix decodes in one compiled loop, which shows no token before it has ended."""
+
+    _compiled_decode_fn: Callable[[Any, Any], Any]
+    watch: Callable[[list[list[int]]], Sequence[bool]] | None = None
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._decode_at_once = self._compiled_decode_fn
+        self._compiled_decode_fn = self._decode
+        self._step = jax.jit(self._sample_step, donate_argnums=1)
+
+    def _decode(self, parameters: Any, state: Any) -> Any:
+        if not self.watch:
+            return self._decode_at_once(parameters, state)
+        start = int(state.num_input_tokens)
+        while True:
+            tokens, done, last = jax.device_get(
+                (state.token_buffer, state.done, state.decoding_step)
+            )
+            done = done | self.watch(tokens[:, start : last + 1].tolist())
+            if done.all() or last + 1 == tokens.shape[1]:
+                return state
+            state = self._step(parameters, state)
+
+
 class TokenSampler:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
@@ -53,7 +80,8 @@ class TokenSampler:
         if key not in self._samplers:
             # It reads only the size, since the decoder makes its own cache.
             cache = sampler.CacheConfig(size, num_layers=0, num_kv_heads=0, head_dim=0)
-            self._samplers[key] = sampler.Sampler(self._decoder, _Ids(), cache)
+            self._samplers[key] = _Sampler(self._decoder, _Ids(), cache)
+        self._samplers[key].watch = sampling.watch
         output = self._samplers[key](
             list(prompts),
             max_generation_steps=sampling.max_new_tokens,
@@ -64,4 +92,4 @@ class TokenSampler:
             top_k=sampling.top_k and min(sampling.top_k, arch.vocabulary),
             seed=sampling.seed,
         )
-        return [np.asarray(tokens).tolist() for tokens in output.tokens]
+        return [tokens[tokens >= 0].tolist() for tokens in map(np.asarray, output.tokens)]

@@ -225,12 +225,18 @@ class TorchEngine:
             use_cache=True,
             **({"do_sample": True, **random} if sampling.temperature else {}),
         )
+
+        def watched(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            assert sampling.watch
+            return tokens.new_tensor(sampling.watch(tokens[:, width:].tolist())).bool()
+
         generate = functools.partial(
             self.network.generate,
             input_ids=torch.tensor(ids, device=self._device),
             attention_mask=torch.tensor(mask, device=self._device),
             generation_config=config,
             logits_processor=[broadcast_logits] if self.mesh.splits_weights else None,
+            stopping_criteria=[watched] if sampling.watch else None,
             synced_gpus=False,
         )
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):

@@ -1,4 +1,4 @@
-"""The record of a model family, which the plan, the mesh and both engines read."""
+"""The record of a model family, which the plan, the mesh, both engines and export read."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -77,6 +77,34 @@ class JaxSupport:
 
 
 @dataclass(frozen=True)
+class GgufSupport:
+    # As messages write it.
+    name: str
+    # llama.cpp's name for it.
+    architecture: str
+    # The keys of config.json that llama.cpp obeys for it, of: head_dim, attention_bias, mlp_bias,
+    # query_pre_attn_scalar and final_logit_softcapping.
+    options: tuple[str, ...] = ("head_dim",)
+    # The key of config.json that names the activation, and the one that llama.cpp has.
+    activation: tuple[str, str] = ("hidden_act", "silu")
+    rope_types: tuple[str, ...] = ("default", "linear", "yarn")
+    # Whether llama.cpp rotates neighbouring pairs of a head, where transformers pairs its halves.
+    interleaves_rope: bool = False
+    # The norms of a layer: transformers' name of each, and GGUF's.
+    norms: tuple[tuple[str, str], ...] = (
+        ("input_layernorm", "attn_norm"),
+        ("post_attention_layernorm", "ffn_norm"),
+    )
+    has_qk_norm: bool = False
+    has_qkv_bias: bool = False
+    # The last of every so many layers has full attention, and the others a sliding window. With
+    # none, llama.cpp has no window.
+    sliding_period: int | None = None
+    # Whose root llama.cpp divides attention's scores by.
+    score_divisor: Callable[[TextConfig], int] = lambda config: config.head_dim
+
+
+@dataclass(frozen=True)
 class Family:
     """The defaults are those of an unknown family, which still trains on torch."""
 
@@ -116,3 +144,4 @@ class Family:
     # `RMSNorm` and `MLP` in the names of transformers' classes.
     fused_prefix: str | None = None
     jax: JaxSupport | None = None
+    gguf: GgufSupport | None = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from remotetune.recipes.models.families.base import (
     Family,
+    GgufSupport,
     JaxSupport,
     llama_linears,
     mixtral_linears,
@@ -23,11 +24,12 @@ def _tower_parameters(config: Mapping[str, Any]) -> int:
 _MISTRAL = JaxSupport("Mistral", ("sliding_window", "layer_types"))
 _MINISTRAL3 = JaxSupport("Ministral 3", ("sliding_window",), has_growing_queries=True)
 _MIXTRAL = JaxSupport("Mixtral", ("sliding_window",))
+_IN_GGUF = GgufSupport("Mistral", "llama", interleaves_rope=True)
 _family = partial(Family, is_tied=False, bears_float16=True)
 _dense = partial(_family, linears=llama_linears, supports_tp_pp=True)
 
 FAMILIES = [
-    _dense("mistral", fused_prefix="Mistral", jax=_MISTRAL),
+    _dense("mistral", fused_prefix="Mistral", jax=_MISTRAL, gguf=_IN_GGUF),
     _dense("ministral3", defaults={"head_dim": 128}, fused_prefix="Ministral3", jax=_MINISTRAL3),
     Family(
         "mistral3",

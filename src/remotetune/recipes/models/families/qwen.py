@@ -7,6 +7,7 @@ from typing import Any
 
 from remotetune.recipes.models.families.base import (
     Family,
+    GgufSupport,
     JaxSupport,
     attention_linears,
     expert_linears,
@@ -57,6 +58,8 @@ _QWEN2 = JaxSupport("Qwen2", ("layer_types",), has_qkv_bias=True)
 _QWEN3 = JaxSupport("Qwen3", ("layer_types", "attention_bias"), has_qk_norm=True)
 _QWEN3_MOE = replace(_QWEN3, options=("sliding_window", "attention_bias", "norm_topk_prob"))
 _QWEN3_5 = JaxSupport("Qwen3.5", ("attention_bias",), has_qk_norm=True, has_partial_rope=True)
+_QWEN2_IN_GGUF = GgufSupport("Qwen2", "qwen2", options=(), has_qkv_bias=True)
+_QWEN3_IN_GGUF = GgufSupport("Qwen3", "qwen3", has_qk_norm=True)
 _QWEN3_5_DEFAULTS = {
     "head_dim": 256,
     "linear_key_head_dim": 128,
@@ -76,8 +79,8 @@ _multimodal = partial(
 )
 
 FAMILIES = [
-    _qwen("qwen2", fused_prefix="Qwen2", jax=_QWEN2),
-    _qwen("qwen3", fused_prefix="Qwen3", jax=_QWEN3),
+    _qwen("qwen2", fused_prefix="Qwen2", jax=_QWEN2, gguf=_QWEN2_IN_GGUF),
+    _qwen("qwen3", fused_prefix="Qwen3", jax=_QWEN3, gguf=_QWEN3_IN_GGUF),
     Family("qwen3_moe", linears=_qwen3_moe, is_tied=False, fused_prefix="Qwen3Moe", jax=_QWEN3_MOE),
     _hybrid("qwen3_5_text", fused_prefix="Qwen3_5"),
     _hybrid("qwen3_5_moe_text", fused_prefix="Qwen3_5Moe"),

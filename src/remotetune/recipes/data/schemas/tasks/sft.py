@@ -3,11 +3,10 @@
 import re
 from typing import ClassVar
 
-from remotetune.recipes.config.sections import TaskName
 from remotetune.recipes.data.schemas import columns
 from remotetune.recipes.data.schemas.answer_markers import find_breaks
 from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text, decoded
-from remotetune.recipes.data.schemas.columns import Free, Named, Synonyms, TaskSchema
+from remotetune.recipes.data.schemas.columns import Free, Named, Purpose, Synonyms, TaskSchema
 from remotetune.recipes.data.schemas.loss_flags import verdict_of
 from remotetune.recipes.data.schemas.messages import as_messages
 from remotetune.recipes.data.schemas.row_schemas import Cells, Row
@@ -60,7 +59,7 @@ class Schema(TaskSchema):
         known = columns.with_synonyms(free, named, self.synonyms)
         return [free, known, columns.with_synonyms(known, named, _LAST_RESORTS)]
 
-    def explain(self, task: TaskName, free: Free) -> tuple[str, str]:
+    def explain(self, task: Purpose, free: Free) -> tuple[str, str]:
         if columns.schema_of("dpo").required(free, {}):
             return "holds preference pairs", "Pass task='dpo'."
         question = next((free[word] for word in _QUESTIONS if word in free), "COLUMN")

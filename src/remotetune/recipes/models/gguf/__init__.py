@@ -1,0 +1,1 @@
+"""Writes a model or an adapter for llama.cpp and Ollama. Only `writer` needs the gguf package."""
