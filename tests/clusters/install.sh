@@ -24,4 +24,9 @@ environment() {
 # Ray's is mounted read-only. The pods keep their bytecode elsewhere.
 environment ray --compile-bytecode 'ray[default]==2.61.*'
 environment image jax keras cloudpickle google-cloud-storage uv
-install -D --mode 644 --target-directory "$venv/image/app" "$venv"/lib/*/site-packages/kinetic/runner/remote_runner.py
+# A pod installs nothing only if these are the caller's own versions.
+environment core-image absl-py google-cloud-storage --requirements pyproject.toml \
+    --constraint <("$venv/bin/uv" pip freeze --quiet --exclude-editable --python "$venv/bin/python")
+for image in image core-image; do
+    install -D --mode 644 --target-directory "$venv/$image/app" "$venv"/lib/*/site-packages/kinetic/runner/remote_runner.py
+done

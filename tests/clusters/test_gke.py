@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -67,7 +68,7 @@ def test_a_script_for_kinetic_gives_the_same_after_two_changes(gke, monkeypatch)
     ],
 )
 def test_the_scheduler_puts_a_job_on_the_nodes_of_its_accelerator(gke, options, nodes):
-    job = remote(abs, target=gke.url, **options).submit(1)
+    job = remote(time.sleep, target=gke.url, **options).submit(600)
 
     def placed():
         found = sorted(filter(None, (pod["spec"].get("nodeName") for pod in gke.pods(job))))

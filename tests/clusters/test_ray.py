@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from remotetune import context, errors, jobs, remote
+from remotetune.execution.client.job import send
+from remotetune.execution.host.system import inbox
 from tests import programs
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -81,25 +83,28 @@ def test_what_the_cluster_lacks_is_refused(options):
     assert jobs() == []
 
 
-def test_output_outlasts_the_host_that_wrote_it(meeting, hosts):
+def test_output_and_unread_messages_outlast_a_first_rank_that_is_not_on_the_head(meeting, hosts):
     @remote(accelerator="tpu-v4-16", retries=1)
     def checkpointed():
         saved = context().output_dir / "step"
         if context().rank == 0 and context().attempt == 0:
-            saved.write_text("7")
+            saved.write_text(inbox.receive(60))
         if context().attempt == 0:
             hold.local(meeting, "work")
-        return context().rank or saved.read_text()
+        return context().rank or (saved.read_text(), inbox.receive(60))
 
     job = checkpointed.submit()
+    for text in ("7", "8"):
+        send(job, text)
     _, node = programs.pids_in(meeting / "work-0")
     programs.eventually(lambda: (job.download("so-far", overwrite=True) / "step").exists())
     # As if the worker node had gone: Ray's actor dies, and the disk is new.
     psutil.Process(node).parents()[1].kill()
     [step] = hosts["ray2"].home.glob(f".local/share/remotetune/ranks/{job.id}-0/output/step")
     programs.eventually(lambda: not programs.is_running(node))
-    step.unlink(missing_ok=True)
-    assert job.result(timeout=120) == "7"
+    for path in (step, *step.parents[1].glob("inbox*")):
+        path.unlink(missing_ok=True)
+    assert job.result(timeout=120) == ("7", "8")
 
 
 @pytest.mark.thorough

@@ -11,8 +11,11 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
+import remotetune
 from remotetune import jobs, recipes, run_tuning
-from tests import programs, runs, tiny
+from remotetune.display.text import as_text
+from tests import kernel, oracles, programs, runs, tiny
+from tests.execution.conftest import SCHEDULED
 from tests.recipes.curves import assert_same_curve
 
 
@@ -34,6 +37,7 @@ def test_a_laptop_with_the_core_alone_tunes_the_real_model_over_ssh():
             target="ssh://gpubox",
             accelerator="cpu",
             capture_env_vars=["MY_TOKEN"],
+            env={"OMP_NUM_THREADS": "1"},  # On busy cores, threads spin while they wait.
         )
         print(json.dumps(result.metrics))
     """
@@ -50,6 +54,57 @@ def test_a_laptop_with_the_core_alone_tunes_the_real_model_over_ssh():
     rows = tiny.write_rows("eval.jsonl", [tiny.ORDERS[index] for index in held_out])
     here = recipes.evaluate("HuggingFaceTB/SmolLM2-135M-Instruct", rows, adapter="app/run/adapter")
     assert here["eval_loss"] == pytest.approx(metrics["eval_loss"], abs=1e-4)
+
+
+@pytest.mark.xdist_group("tuning")
+def test_a_metric_from_a_notebooks_cell_scores_a_run_over_ssh(checkpoint):
+    shutil.copytree(checkpoint("llama"), "model")
+    rows = [row | {"bonus": number} for number, row in enumerate(tiny.ORDERS[:10])]
+    data = {"path": rows[:8], "eval": rows[8:]}
+    with kernel.started() as notebook:
+        notebook.run("""
+            import os, remotetune
+            HERE = os.getcwd()
+
+            async def length(completions, bonus, **columns):
+                is_there = not os.path.exists(HERE)
+                return [(len(text) + more) * is_there for text, more in zip(completions, bonus)]
+        """)
+        cell = notebook.run(f"""
+            remotetune.run_tuning(
+                model="model", data={data!r}, train={{"steps": 2, "learning_rate": 0.02}},
+                metrics=[length, "chrf"], metric_tokens=6, samples=[], output="run",
+                target="ssh://gpubox", accelerator="cpu", env={{"OMP_NUM_THREADS": "1"}},
+            )
+        """)
+    answers = oracles.answers("model", [row["prompt"] for row in rows[8:]], 6, "run/best")
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert summary["eval_length"] == (len("".join(answers)) + 8 + 9) / 2
+    assert summary["metric_errors"] == {}
+    assert "Eval length" in cell.drawings[-1]["text/html"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "url",
+    [
+        pytest.param(url, id=name, marks=pytest.mark.xdist_group(name))
+        for name, url in {"ssh": "ssh://gpubox", **SCHEDULED}.items()
+    ],
+)
+def test_a_model_is_sampled_talked_to_merged_and_exported_on_each_target(checkpoint, url):
+    target = url.format_map(os.environ)
+    folder, where = checkpoint("llama"), {"target": target, "accelerator": "cpu"}
+    oracles.train_adapter(folder, "peft", tiny.ORDERS[:2])
+    [expected] = oracles.answers(folder, ["Hi"], 6, "peft")
+    assert remotetune.sample({}, ["Hi"], adapter="peft", max_new_tokens=6, **where) == [expected]
+    flags = ("--adapter", "peft", "--max-new-tokens", 6, "--target", target)
+    done = programs.command("chat", *flags, "--accelerator", "cpu", input="Hi\n")
+    assert done.stdout == f"{as_text(expected)}\n\n", done.stderr
+    merged = remotetune.merge({}, "peft", "merged", **where)
+    assert oracles.answers(merged, ["Hi"], 6) == [expected]
+    there = remotetune.export({}, "peft", "there.gguf", **where)
+    assert there.read_bytes() == recipes.export({}, "peft", "here.gguf").read_bytes()
 
 
 @pytest.mark.xdist_group("ssh")

@@ -1,9 +1,11 @@
+import functools
 import json
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from pathlib import Path
 
 import psutil
@@ -138,12 +140,16 @@ def test_the_log_goes_on_over_a_killed_connection_and_an_outage(hosts, meeting, 
     assert seen == [str(number) for number in range(1, job.result() + 1)]
 
 
+def with_megabytes_sent(host, action):
+    counter = Path("/sys/class/net", host.link, "statistics/tx_bytes")
+    before = int(counter.read_text())
+    return action(), round((int(counter.read_text()) - before) / 1e6)
+
+
 def test_only_what_has_changed_crosses_the_network(hosts):
     def megabytes_sent():
-        counter = Path("/sys/class/net", hosts["box1"].link, "statistics/tx_bytes")
-        before = int(counter.read_text())
-        programs.python("main.py", cwd="project")
-        return round((int(counter.read_text()) - before) / 1e6)
+        run = functools.partial(programs.python, "main.py", cwd="project")
+        return with_megabytes_sent(hosts["box1"], run)[1]
 
     script = "import remotetune as r; r.remote(str, target='ssh://box1')(r.Data('../rows'))"
     programs.write({"project/main.py": script, "rows/first": ""})
@@ -154,6 +160,23 @@ def test_only_what_has_changed_crosses_the_network(hosts):
     Path("project/main.py").write_text(f"{script}  # edited")
     Path("rows/second").write_bytes(os.urandom(1_000_000))
     assert megabytes_sent() == 1
+
+
+def test_output_that_is_passed_back_crosses_the_network_only_where_it_was_edited(hosts):
+    def save():
+        for name, size in (("weights", 5_000_000), ("edited", 2_000_000)):
+            (context().output_dir / name).write_bytes(os.urandom(size))
+
+    def hashes(folder):
+        return {path.name: sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
+
+    (job := remote(save, target="ssh://box1").submit()).result()
+    original = hashes(got := job.download("got"))
+    content = (got / "edited").read_bytes()
+    (got / "edited").write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    passed_back = functools.partial(remote(hashes, target="ssh://box1"), Data(got))
+    assert with_megabytes_sent(hosts["box1"], passed_back) == (hashes(got), 2)
+    assert hashes(job.download("again")) == original
 
 
 def test_jobs_that_race_share_one_build_of_the_projects_environment():

@@ -22,7 +22,8 @@ def start(cleanup, root, hosts):
     address = hosts[CONTROL].address
     google = f"http://{address}:{STORAGE_PORT}"
     for name in POD_HOSTS:
-        hosts[name].mount(Path(sys.prefix, "image"), "/image", read_only=True)
+        for image in ("image", "core-image"):
+            hosts[name].mount(Path(sys.prefix, image), f"/{image}", read_only=True)
         hosts[name].mount(folder / "images", "/images", read_only=True)
         for mount_point in ("app", "containers", "var/run/secrets"):
             (hosts[name].folder / mount_point).mkdir(parents=True)

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from ..hosts import AS_TESTER
-from .layout import REPOSITORY
+from .layout import IMAGE, REPOSITORY
 
 # Pods start anew each time. With this, they compile each package once.
 QUICKER = {"PYTHONPYCACHEPREFIX": "/cache/pyc"}
@@ -27,6 +27,8 @@ def image_folder(folder, image):
     """Where the hosts find an image, if the registry has it."""
     if re.fullmatch(rf"{REPOSITORY}/base-(cpu|gpu|tpu):0\.0\.4", image):
         return "/image"
+    if image == IMAGE:
+        return "/core-image"
     name = image_name(image)
     return f"/images/{name}" if Path(folder, "images", name).exists() else None
 

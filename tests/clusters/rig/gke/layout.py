@@ -5,9 +5,10 @@ BUCKETS = [f"{PROJECT}-kn-{CLUSTER}-jobs", f"{PROJECT}-kn-{CLUSTER}-builds", "te
 NAMESPACES = ["default", "team"]
 CONTROL, POD_HOSTS = "gke", ["pod1", "pod2"]
 STORAGE_PORT = 9023
-# Where `kinetic build-image` would have put its images, and the one that most tests name.
+# Where `kinetic build-image` would have put its images.
 REPOSITORY = "registry.invalid/rig"
-IMAGE = f"{REPOSITORY}/base-cpu:0.0.4"
+# The one that most tests name. It has remotetune's requirements, so that few pods install any.
+IMAGE = f"{REPOSITORY}/core:1"
 
 LABEL = "cloud.google.com/gke-"
 
