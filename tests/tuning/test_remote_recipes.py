@@ -1,13 +1,16 @@
 """`remotetune.sample` and the others, which run their recipes as jobs."""
 
+import functools
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import remotetune
 from remotetune import cli, errors, jobs, recipes
+from remotetune.execution.client import follow
 from remotetune.execution.host.system import warm_pool
 from tests import oracles, programs, tiny
 
@@ -54,6 +57,28 @@ def test_each_gives_on_a_target_what_its_recipe_gives_here(checkpoint, warm):
     assert sorted(job.function for job in jobs()) == [
         *("evaluate", "export", "merge", "predict", "sample")
     ]
+
+
+@pytest.mark.long
+def test_an_interrupted_job_hands_its_answers_to_the_same_call(checkpoint, capsys):
+    prompts = [row["prompt"] for row in tiny.ORDERS[:40]]
+    call = functools.partial(remotetune.sample, checkpoint("llama"), prompts, target="local")
+    options = {"n": 4, "max_new_tokens": 16, "temperature": 1, "engine": "torch"}
+    show = follow._Follower.show
+
+    def interrupt_after_a_batch(follower):
+        files = follower.job._target.outputs(follower.job._record.location)
+        if any(file.size for file in files.values()):
+            raise KeyboardInterrupt
+        return show(follower)
+
+    interrupting = mock.patch.object(follow._Follower, "show", interrupt_after_a_batch)
+    with interrupting, pytest.raises(KeyboardInterrupt):
+        call(output="out/a.jsonl", **options)
+    answers = call(output="out/a.jsonl", **options)
+    assert "Going on after the" in "".join(capsys.readouterr())
+    assert answers == recipes.sample(checkpoint("llama"), prompts, **options)
+    assert os.listdir("out") == ["a.jsonl"]
 
 
 @pytest.mark.long

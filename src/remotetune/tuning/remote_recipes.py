@@ -1,16 +1,18 @@
 """`sample`, `evaluate`, `predict`, `merge` and `export`, as jobs on a target."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from remotetune import recipes
-from remotetune.errors import ConfigError, suggestion
+from remotetune.errors import ConfigError, InputError, suggestion
 from remotetune.execution.client import follow
 from remotetune.execution.client.job import Job
 from remotetune.execution.host.system.context import context
@@ -29,7 +31,7 @@ from remotetune.recipes.files.hub import local_folder
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import collected, notice
 from remotetune.recipes.models.merge import check_mergeable
-from remotetune.recipes.output.answer_files import AnswerFile
+from remotetune.recipes.output.answer_files import AnswerFile, Journal
 from remotetune.recipes.planning.disk_estimate import converted_bytes
 from remotetune.recipes.planning.inputs import find_adapter
 from remotetune.tuning.model_job import ModelJob
@@ -37,6 +39,7 @@ from remotetune.tuning.preflight import host_paths
 
 # What a job's product is called in its output folder.
 _PRODUCT = "product"
+_JOURNAL = "answers.journal"
 
 
 @quietly
@@ -63,11 +66,18 @@ def sample(model: Section, prompts: Prompts | None = None, **arguments: Any) -> 
         longest = max((len(prompt.ids) for prompt in asked), default=0)
     # The other columns stay here.
     rows = [dataclasses.replace(row, record=None) for row in request.rows]
-    work = functools.partial(_answer, dataclasses.replace(request, rows=rows))
-    answers = follow.wait(job.start_inference(work, "sample", longest + decoding.max_new_tokens))
-    assert answers is not None
-    if file:
+    journal = request.journal(job.tuned, file.path) if file else None
+    earlier = journal.read() if journal else None
+    work = functools.partial(_answer, dataclasses.replace(request, rows=rows), earlier)
+    started = job.start_inference(work, "sample", longest + decoding.max_new_tokens)
+    try:
+        answers = follow.wait(started) or []
+    finally:
+        if journal:
+            _fetch_answers(started, journal)
+    if journal:
         file.write(request.records, answers)
+        journal.remove()
     return answers
 
 
@@ -207,9 +217,20 @@ def _write_product(
                 notice(note)
 
 
-def _answer(request: SampleRequest, inference: Inference) -> list[Any]:
-    """A retry goes on from the journal."""
-    answers, journal = request.answer(inference, context().output_dir / "answers")
-    if journal:
-        journal.path.unlink()
+def _answer(
+    request: SampleRequest, earlier: list[list[int]] | None, inference: Inference
+) -> list[Any]:
+    """`earlier` is what the caller's journal has, if it keeps one. A retry has the job's own."""
+    journal, is_main = Journal(context().output_dir / _JOURNAL), inference.group.is_main
+    if is_main and earlier:
+        journal.catch_up(earlier)
+    answers = request.answer(inference, journal)
+    if is_main and earlier is None:
+        journal.remove()
     return answers
+
+
+def _fetch_answers(job: Job[Any], journal: Journal) -> None:
+    """However the job has ended. A failure here must not hide the job's own."""
+    with contextlib.suppress(InputError, OSError), tempfile.TemporaryDirectory() as folder:
+        journal.catch_up(Journal(job.download(folder) / _JOURNAL).read())

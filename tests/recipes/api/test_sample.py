@@ -206,6 +206,12 @@ def test_an_interrupted_file_goes_on_and_shows_its_progress(checkpoint, capsys):
 
     with mock.patch.object(TorchEngine, "generate", generate), pytest.raises(KeyboardInterrupt):
         recipes.sample(checkpoint("llama"), prompts, output="a.json", **options)
+    for other in ({"seed": 1}, {"system": "Be brief."}, {"prompts": prompts[::-1]}):
+        recipes.sample(
+            checkpoint("llama"), output="a.json", **{"prompts": prompts} | options | other
+        )
+        assert "Going on" not in capsys.readouterr().err
+        os.remove("a.json")
     assert recipes.sample(checkpoint("llama"), prompts, output="a.json", **options) == expected
     assert "after the 32 answers" in capsys.readouterr().err
 

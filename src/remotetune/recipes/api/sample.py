@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from remotetune.errors import ConfigError
 from remotetune.recipes.api.decoding import Decoding
-from remotetune.recipes.api.inference import Inference, Location, Section
+from remotetune.recipes.api.inference import Inference, Location, Section, Tuned
 from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
 from remotetune.recipes.data import prompt_rows
@@ -94,11 +94,11 @@ def sample(
     file = AnswerFile.checked(output, overwrite=overwrite) if output else None
     inference = Inference.open(config, adapter)
     request = SampleRequest.of(prompts, data_config, tools, n, decoding, inference.notes)
-    answers, journal = request.answer(inference, file.path if file else None)
-    if file:
-        file.write(request.records, answers)
-    if journal:
-        journal.path.unlink()
+    if not file:
+        return request.answer(inference, None)
+    journal = request.journal(inference, file.path)
+    file.write(request.records, answers := request.answer(inference, journal))
+    journal.remove()
     return answers
 
 
@@ -154,21 +154,25 @@ class SampleRequest:
         """JSON has no NaN."""
         return [json.loads(row.record or "{}", parse_constant=lambda _: None) for row in self.rows]
 
-    def answer(self, inference: Inference, output: Path | None) -> tuple[list[Any], Journal | None]:
-        """With `output`, a journal beside it has the answers as they come."""
+    def journal(self, tuned: Tuned, output: Path) -> Journal:
+        """The same for a call here and on a target, since it takes no tokenizer to find it."""
+        model, adapter = tuned.model, tuned.adapter
+        sources = (
+            fingerprints.sampled(model.repository) or model.repository,
+            fingerprints.of_tokenizer(model.vocabulary) or model.vocabulary,
+            model.settings.model_dump(exclude={"name"}),
+            model.chat_template,
+            adapter and adapter.digest(),
+            tuned.notes,
+        )
+        rows = [replace(row, place="", record=None) for row in self.rows]
+        return Journal.beside(output, (sources, rows, self.decoding))
+
+    def answer(self, inference: Inference, journal: Journal | None) -> list[Any]:
+        """Goes on from the answers in the journal, and adds the others as they come."""
         reader, group = self.decoding.reader(inference), inference.group
         asked = self.decoding.prompts(self.rows, inference, reader.encoder)
-        sampling, journal = self.decoding.sampling(reader.encoder), None
-        if output and group.is_main:
-            model, adapter = inference.model, inference.adapter
-            weights = (
-                model.settings,
-                fingerprints.sampled(model.repository),
-                adapter and adapter.digest(),
-            )
-            journal = Journal.beside(
-                output, (weights, asked, sampling, reader.stop, reader.returns)
-            )
+        sampling = self.decoding.sampling(reader.encoder)
         written: list[list[int]] = group.on_main(lambda: journal.read() if journal else [])
         if written:
             notice(f"Going on after the {len(written):,} answers that an earlier call has made.")
@@ -177,7 +181,7 @@ class SampleRequest:
                 engine = inference.load_engine()
                 for batch in generation.generate(engine, reader, asked, sampling, len(written)):
                     written += batch
-                    if journal:
+                    if journal and group.is_main:
                         journal.add(batch)
                     show(len(written))
-        return list(map(reader.read, asked, written)), journal
+        return list(map(reader.read, asked, written))

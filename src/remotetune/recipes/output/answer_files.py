@@ -75,6 +75,8 @@ class Journal:
 
     def read(self) -> list[list[int]]:
         """Drops a line that was cut off."""
+        if not self.path.exists():
+            return []
         with _writing(self.path), self.path.open("a+b") as file:
             file.seek(0)
             whole = b"".join(file.read().rpartition(b"\n")[:2])
@@ -84,6 +86,14 @@ class Journal:
     def add(self, batch: list[list[int]]) -> None:
         with _writing(self.path), self.path.open("a") as file:
             file.write(json.dumps(batch) + "\n")
+
+    def catch_up(self, answers: list[list[int]]) -> None:
+        """Takes those that it lacks of another journal's answers for the same call."""
+        if missing := answers[len(self.read()) :]:
+            self.add(missing)
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
 
 
 def _write(rows: Sequence[dict[str, Any]], suffix: str, file: TextIO) -> None:
