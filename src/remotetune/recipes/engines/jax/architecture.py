@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from remotetune.errors import ModelError
-from remotetune.recipes.engines.jax import rope
 from remotetune.recipes.engines.jax.stacks import LayerShape, Stack, stacks_of
+from remotetune.recipes.models import rope
 from remotetune.recipes.models.families import known_families
 from remotetune.recipes.models.families.base import Family, JaxSupport
 from remotetune.recipes.models.lora_targets import Shapes

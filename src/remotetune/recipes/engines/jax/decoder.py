@@ -19,9 +19,9 @@ from remotetune.recipes.engines.jax.modules import delta_rule, experts, lora_lin
 from remotetune.recipes.engines.jax.modules.builder import Builder
 from remotetune.recipes.engines.jax.modules.context import Context
 from remotetune.recipes.engines.jax.modules.layer_inputs import LayerInputs
-from remotetune.recipes.engines.jax.rope import Rope
 from remotetune.recipes.engines.jax.stacks import Stack
 from remotetune.recipes.engines.jax.state_dict_map import Slot, is_narrow
+from remotetune.recipes.models.rope import Rope
 
 # Keeping little more than the linear modules' outputs also keeps dequantized weights out of memory.
 _KEPT = jax.checkpoint_policies.save_from_both_policies(

@@ -7,6 +7,7 @@ import numpy as np
 
 from remotetune.recipes.models.families.base import GgufSupport
 from remotetune.recipes.models.gguf.refusal import refusal
+from remotetune.recipes.models.rope import rope_of
 from remotetune.recipes.models.tensors import Tensor
 from remotetune.recipes.models.text_config import TextConfig
 
@@ -58,11 +59,8 @@ def frequency_divisors(config: TextConfig) -> Tensor | None:
     full, _ = _parameters(config.settings)
     if _type(full) != "llama3":
         return None
-    frequencies = full["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
-    rotations = full["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-    low, high = full["low_freq_factor"], full["high_freq_factor"]
-    unscaled = np.clip((rotations - low) / max(high - low, 1e-9), 0, 1)
-    divisors: Tensor = 1 / (unscaled + (1 - unscaled) / full["factor"])
+    plain = rope_of({"rope_theta": full["rope_theta"]}, config.head_dim)
+    divisors: Tensor = np.divide(plain.frequencies, rope_of(full, config.head_dim).frequencies)
     return divisors
 
 
