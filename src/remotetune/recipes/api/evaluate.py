@@ -12,7 +12,7 @@ from remotetune.recipes.config.functions import Function
 from remotetune.recipes.config.sections import TASKS, TaskName
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
 from remotetune.recipes.data.dataset import RowDataset
-from remotetune.recipes.data.loading import fitting_task, has_text_column
+from remotetune.recipes.data.loading import fitting_task, with_run_marker
 from remotetune.recipes.data.mix import load_sources
 from remotetune.recipes.data.schemas.columns import schema_of
 from remotetune.recipes.engines.base import Engine
@@ -142,11 +142,9 @@ class EvalRequest:
 
 
 def _rows(config: TuningConfig, notes: Notes, code: UserCode) -> RowDataset:
-    """The run's answer marker applies to a file that has a column of texts too."""
-    is_open = schema_of(config.task).takes_answer_marker and config.data.answer_marker is None
-    if is_open and notes.answer_marker is not None and has_text_column(config.data):
-        config = config.changed({"data.answer_marker": notes.answer_marker})
-    return load_sources(config.data.sources, config.task, keeps_records=code.reads_records)
+    marker = notes.answer_marker if schema_of(config.task).takes_answer_marker else None
+    sources = with_run_marker(config.data, marker).sources
+    return load_sources(sources, config.task, keeps_records=code.reads_records)
 
 
 def _reference(tuned: Inference, parent: Location | None, task: TaskName) -> Inference:

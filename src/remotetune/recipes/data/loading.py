@@ -7,6 +7,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from remotetune.errors import DataError
 from remotetune.recipes.config.sections import TASKS, DataConfig, TaskName
@@ -75,9 +76,13 @@ def fitting_task(settings: DataConfig, tasks: Sequence[TaskName]) -> TaskName:
     return next(iter(fits), "sft" if "sft" in tasks else tasks[0])
 
 
-def has_text_column(settings: DataConfig) -> bool:
-    settings = settings.sources[0]
-    return "text" in (settings.columns or map(normalized, _first_columns(settings)[1]))
+def with_run_marker(settings: DataConfig, marker: str | Literal[False] | None) -> DataConfig:
+    """A run's answer marker applies to a file that has a column of texts, and names no marker."""
+    if marker is None or settings.answer_marker is not None:
+        return settings
+    first = settings.sources[0]
+    has_texts = "text" in (first.columns or map(normalized, _first_columns(first)[1]))
+    return settings.model_copy(update={"answer_marker": marker}) if has_texts else settings
 
 
 def _first_columns(settings: DataConfig) -> tuple[str, list[str]]:

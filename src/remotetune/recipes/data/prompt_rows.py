@@ -8,7 +8,7 @@ from typing import Any, Literal
 from remotetune.errors import ConfigError, DataError
 from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.loading import has_text_column
+from remotetune.recipes.data.loading import with_run_marker
 from remotetune.recipes.data.mix import load_sources
 from remotetune.recipes.data.schemas.cell_values import BadRowError
 from remotetune.recipes.data.schemas.messages import as_messages
@@ -17,12 +17,12 @@ from remotetune.recipes.data.schemas.tools import as_tools
 
 
 def from_data(settings: DataConfig, marker: str | Literal[False] | None) -> list[Row]:
-    """`marker` is the run's, which applies to a column of texts."""
+    """`marker` is the run's."""
     if not settings.sources:
         raise ConfigError("data has no path.\n  Name the file of prompts.")
-    if marker is not None and settings.answer_marker is None and has_text_column(settings):
-        settings = settings.model_copy(update={"answer_marker": marker})
-    return list(load_sources(settings.sources, "sample", keeps_records=True))
+    return list(
+        load_sources(with_run_marker(settings, marker).sources, "sample", keeps_records=True)
+    )
 
 
 def from_prompts(prompts: Iterable[Any]) -> list[Row]:
