@@ -41,12 +41,17 @@ class Reader:
 
     def has_stopped(self, prompt: Prompt, ids: Sequence[int]) -> bool:
         """Asked after every token, so the prompt is decoded only once a stop text is there."""
+        if self._cut(written := self._decoded(ids)) == written:
+            return False
         text = self._whole(prompt, ids)
         return self._cut(text) != text and not self._is_reasoning(prompt, ids)
 
     def _whole(self, prompt: Prompt, ids: Sequence[int]) -> str:
         if prompt.is_chat and self.returns != "raw":
             return self.encoder.answer(ids, prompt.ids)
+        return self._decoded(ids)
+
+    def _decoded(self, ids: Sequence[int]) -> str:
         return self.encoder.decode(self.encoder.written(ids), special=self.returns == "raw")
 
     def _is_reasoning(self, prompt: Prompt, ids: Sequence[int]) -> bool:
