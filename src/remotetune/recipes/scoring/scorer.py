@@ -63,7 +63,7 @@ class Scorer:
         scores = {name: list(map(_finite, values)) for name, values in found.scores.items()}
         if not (self.metrics and self.task.held_out):
             return Evaluation(finite(totals), scores, found.answers)
-        completions = self.task.completions(engine, batcher, self.questions)
+        completions = self.task.completions(engine, batcher, self.questions, found)
         answered = {number: one for number, one in enumerate(completions) if one}
         arguments = self._arguments([self.questions[n] for n in answered], list(answered.values()))
         results = batcher.process_group.on_main(lambda: _called(self.metrics, arguments))

@@ -145,9 +145,12 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def completions(
-        self, engine: Engine, batcher: Microbatcher, questions: Sequence[Question]
+        self, engine: Engine, batcher: Microbatcher, questions: Sequence[Question], own: Evaluation
     ) -> list[Completion | None]:
-        """The likeliest answer to each. None for one whose prompt leaves no room."""
+        """The likeliest answer to each eval row. None for one whose prompt leaves no room.
+
+        `own` is what `evaluate` has just found, which may have the answers already.
+        """
 
     @property
     def answer_tokens(self) -> int:

@@ -60,11 +60,9 @@ class Classify(Task):
         return Question(row, Prompt(text, [], label), text, Completion(label, []))
 
     def completions(
-        self, engine: Engine, batcher: Microbatcher, questions: Sequence[Question]
+        self, engine: Engine, batcher: Microbatcher, questions: Sequence[Question], own: Evaluation
     ) -> list[Completion | None]:
-        examples = [self._encoder.example(question.row) for question in questions]
-        found = self.logprobs(engine, batcher, examples).argmax(1)
-        return [Completion(self._labels[number], []) for number in found]
+        return [Completion(str(label), []) for label in own.answers]
 
     def answers(self, engine: Engine, batcher: Microbatcher) -> list[str]:
         logprobs = self.logprobs(engine, batcher, self.prompt_examples)

@@ -14,6 +14,7 @@ from remotetune.recipes.engines import generation, prompts
 from remotetune.recipes.engines.base import Engine, Sampling
 from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.notices import counting, notice
+from remotetune.recipes.output.evaluation import Evaluation
 from remotetune.recipes.tasks.base import Completion, Question, Task, TaskSetup
 
 # How much longer than the longest of the rows' own an answer may be.
@@ -62,7 +63,7 @@ class Sft(Task):
         return Question(row, prompt, asked, Completion([answer | {"content": text}], ids))
 
     def completions(
-        self, engine: Engine, batcher: Microbatcher, questions: Sequence[Question]
+        self, engine: Engine, batcher: Microbatcher, questions: Sequence[Question], own: Evaluation
     ) -> list[Completion | None]:
         encoder, limit = self._encoder, self.answer_tokens
         lengths = {n: len(question.prompt.ids) for n, question in enumerate(questions)}
