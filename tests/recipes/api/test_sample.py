@@ -197,14 +197,14 @@ def test_an_interrupted_file_goes_on_and_shows_its_progress(checkpoint, capsys):
     options = {"max_new_tokens": 2, "temperature": 1}
     expected = recipes.sample(checkpoint("llama"), prompts, **options)
     assert "Answering: 40 of 40." in capsys.readouterr().err
-    real = TorchEngine.generate
+    real = TorchEngine.prefill
 
-    def generate(self, batch, sampling):
+    def prefill(self, batch, *rest):
         if len(batch) < 16:
             raise KeyboardInterrupt
-        return real(self, batch, sampling)
+        return real(self, batch, *rest)
 
-    with mock.patch.object(TorchEngine, "generate", generate), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(TorchEngine, "prefill", prefill), pytest.raises(KeyboardInterrupt):
         recipes.sample(checkpoint("llama"), prompts, output="a.json", **options)
     for other in ({"seed": 1}, {"system": "Be brief."}, {"prompts": prompts[::-1]}):
         recipes.sample(
@@ -217,14 +217,14 @@ def test_an_interrupted_file_goes_on_and_shows_its_progress(checkpoint, capsys):
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(checkpoint):
-    folder, real = checkpoint("llama-scaled"), TorchEngine.generate
+    folder, real = checkpoint("llama-scaled"), TorchEngine.prefill
 
-    def generate(self, batch, sampling):
+    def prefill(self, batch, *rest):
         if len(batch) > 1:
             raise RuntimeError("CUDA out of memory")
-        return real(self, batch, sampling)
+        return real(self, batch, *rest)
 
-    with mock.patch.object(TorchEngine, "generate", generate):
+    with mock.patch.object(TorchEngine, "prefill", prefill):
         assert recipes.sample(folder, PROMPTS, max_new_tokens=4) == oracles.answers(
             folder, PROMPTS, 4
         )

@@ -8,7 +8,8 @@ from remotetune import TuningConfig
 from remotetune.recipes import engines
 from remotetune.recipes.config.sections import ModelConfig
 from remotetune.recipes.data.schemas.row_schemas import Row
-from remotetune.recipes.engines.base import EngineSetup
+from remotetune.recipes.engines import sampler
+from remotetune.recipes.engines.base import EngineSetup, Sampling
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.model_info import Model
 
@@ -29,6 +30,14 @@ def examples(folder, rows):
         for row in rows
     )
     return [encoder.example(Row("a row", messages=pair, answers=(1,))) for pair in turns]
+
+
+def generate(engine, prompts, limits, *sampling):
+    """With no end token. `limits` is one number, or one for each prompt."""
+    each = np.broadcast_to(limits, len(prompts)).tolist()
+    requests = [sampler.Request(ids, each[n], row=n) for n, ids in enumerate(prompts)]
+    batches = sampler.sample(engine, requests, Sampling([], *sampling), 10**6, sampler.LARGE)
+    return [ids for batch in batches for ids in batch]
 
 
 def jax_logits(engine, ids):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from remotetune.recipes.engines import base
 from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.lora_targets import routers
@@ -124,7 +123,7 @@ def test_full_tuning_has_the_gradients_and_adafactor_state_of_transformers(check
 def test_prompts_of_unequal_lengths_get_the_answers_of_transformers(checkpoint, name):
     reference = peft_adapter(folder := checkpoint(name))
     prompts = [IDS[0] + IDS[1], IDS[0][:2], IDS[1][:19]]
-    found = harness.load("jax", folder, "peft").generate(prompts, base.Sampling(6, [10**6]))
+    found = harness.generate(harness.load("jax", folder, "peft"), prompts, 6)
     for prompt, answer in zip(prompts, found, strict=True):
         [logits] = oracles.logits(reference, [prompt + answer])
         assert answer == logits[len(prompt) - 1 : -1].argmax(-1).tolist()

@@ -41,7 +41,7 @@ def compare(folder, quantize, rank, meshes):
         engine = harness.load("jax", folder, adapter_for if int(rank) else None, **settings)
         groups = Packer(examples, "tree", paired=False).groups(2048, engine.mesh.dp_size)
         engine.forward_backward(list(groups), loss)()
-        answers = engine.generate([[5, 6, 7], [8] * 9, [9]], base.Sampling(3, [10**6]))
+        answers = harness.generate(engine, [[5, 6, 7], [8] * 9, [9]], 3)
         held = engine.device_weight_bytes() / engine.weight_bytes()
         return harness.gradients(engine), answers, held
 

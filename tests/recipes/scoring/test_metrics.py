@@ -4,14 +4,12 @@ import json
 import statistics
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import sacrebleu
 
 from remotetune import TuningConfig, compare, errors, plan, recipes
 from remotetune.display.status import RunHistory
-from remotetune.recipes.engines import generation
 from tests import oracles, programs, tiny
 
 HELD = tiny.ORDERS[20:24]
@@ -94,16 +92,6 @@ def test_a_column_that_the_first_rows_lack_passes_the_trial(checkpoint):
     assert plan(
         model=checkpoint("llama"), data={"path": HELD, "eval": rows}, metrics=[lambda tag: tag]
     ).fits
-
-
-def test_ranks_check_for_a_stop_equally_often_whatever_their_batches(checkpoint, monkeypatch):
-    def checks(tokens_at_once):
-        monkeypatch.setattr(generation, "_TOKENS_AT_ONCE", tokens_at_once)
-        with mock.patch("remotetune.recipes.distributed.preemption.Stop.check") as check:
-            recipes.evaluate(checkpoint("llama"), tiny.ORDERS[:20], metrics="chrf", metric_tokens=1)
-        return check.call_count
-
-    assert checks(200) == checks(10**6) > 0
 
 
 def test_async_metrics_run_together_also_where_a_loop_is_running(checkpoint):

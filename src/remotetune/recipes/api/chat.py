@@ -9,7 +9,7 @@ from remotetune.recipes.api.decoding import Decoding
 from remotetune.recipes.api.inference import Inference, Tuned
 from remotetune.recipes.data.schemas.messages import REASONING, Message
 from remotetune.recipes.data.schemas.row_schemas import Row, asking_in_text
-from remotetune.recipes.engines import generation
+from remotetune.recipes.engines import sampler
 from remotetune.recipes.engines.prompts import Prompt
 from remotetune.recipes.messages.oom import explaining_memory_errors
 from remotetune.recipes.models.lora import Adapter
@@ -50,18 +50,21 @@ class Chat:
                 is_over |= listen(part, piece)
             return is_over
 
-        def watch(written: list[list[int]]) -> list[bool]:
-            is_over = group.is_main and show(written[0], is_whole=False)
-            return [
-                group.any(is_over) or bool(reader.stop and reader.has_stopped(prompt, written[0]))
-            ]
+        def watch(ids: list[int]) -> bool:
+            is_over = group.is_main and show(ids, is_whole=False)
+            return group.any(is_over) or bool(reader.stop and reader.has_stopped(prompt, ids))
 
-        sampling = self._decoding.sampling(reader.encoder)
+        engine, encoder = self._engine, reader.encoder
+        limit = min(self._decoding.max_new_tokens, encoder.context - len(prompt.ids))
         # Asking again gives another answer.
-        sampling = dataclasses.replace(sampling, seed=sampling.seed + self._answers, watch=watch)
+        request = sampler.Request(prompt.ids, limit, row=self._answers, watch=watch)
         self._answers += 1
+        sampling = self._decoding.sampling(encoder)
         with explaining_memory_errors():
-            [[ids]] = generation.generate(self._engine, reader, [prompt], sampling)
+            [[written]] = sampler.sample(
+                engine, [request], sampling, encoder.context, sampler.SMALL
+            )
+        ids = encoder.written(written)
         if group.is_main:
             show(ids, is_whole=True)
         return reader.message(prompt, ids)

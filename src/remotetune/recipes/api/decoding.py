@@ -73,7 +73,7 @@ class Decoding:
     def sampling(self, encoder: ChatEncoder) -> Sampling:
         temperature = float(self.temperature) if self.temperature > _GREEDY else 0.0
         ends = encoder.end_tokens
-        return Sampling(self.max_new_tokens, ends, temperature, self.top_p, self.top_k, self.seed)
+        return Sampling(ends, temperature, self.top_p, self.top_k, self.seed)
 
     @property
     def _stops(self) -> tuple[str, ...]:

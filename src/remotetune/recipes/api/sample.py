@@ -72,7 +72,7 @@ def sample(
         temperature: 0 is greedy.
         top_p: Draw from the likeliest tokens that together have this probability.
         top_k: Draw from this many of the likeliest tokens.
-        seed: The same seed gives the same answers on the same engine.
+        seed: The same seed gives the same answers on either engine, except at near ties.
 
     Raises:
         ModelError: The model or the adapter cannot be loaded, or is a classifier.
@@ -179,7 +179,8 @@ class SampleRequest:
         if len(written) < len(asked):
             with explaining_memory_errors(), progress("answering", len(asked)) as show:
                 engine = inference.load_engine()
-                for batch in generation.generate(engine, reader, asked, sampling, len(written)):
+                rest = self.decoding.max_new_tokens, len(written)
+                for batch in generation.generate(engine, reader, asked, sampling, *rest):
                     written += batch
                     if journal and group.is_main:
                         journal.add(batch)

@@ -12,7 +12,7 @@ import numpy as np
 
 from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.packing import Microbatch
+from remotetune.recipes.data.packing import Indices, Microbatch
 from remotetune.recipes.distributed.mesh import MeshSizes
 from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup, Vector
 from remotetune.recipes.models.lora import Adapter
@@ -27,6 +27,8 @@ ADAM_EPSILON = 1e-8
 MicrobatchGroup = Sequence[Microbatch | None]
 # The microbatches that this process reports, and no other does, with their labels' logprobs.
 TokenLogprobs = list[tuple[Microbatch, Vector]]
+# Takes the rows that go on and a number of steps, and gives those rows' next tokens.
+Decode = Callable[[Sequence[int], int], Indices]
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,11 @@ class Loss:
 class Sampling:
     """A temperature of 0 is greedy."""
 
-    max_new_tokens: int
     end_tokens: list[int]
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int | None = None
     seed: int = 0
-    # Gets each row's tokens so far, after every step, and says which rows are to end there.
-    watch: Callable[[list[list[int]]], Sequence[bool]] | None = None
 
 
 @dataclass(frozen=True)
@@ -119,8 +118,8 @@ class Engine(Protocol):
     def classify(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         """For each label's node, the log-probability of every class."""
 
-    def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[list[int]]:
-        """The tokens after each prompt. What follows an end token means nothing."""
+    def prefill(self, prompts: Sequence[list[int]], uniforms: Vector, sampling: Sampling) -> Decode:
+        """`uniforms` has a number for each prompt and each step that may follow."""
 
     def set_checkpointing(self, is_on: bool) -> None:
         """Whether later backward passes compute each layer again. At first, as the settings say."""

@@ -1,19 +1,15 @@
 """Has an engine answer prompts, a batch at a time, and reads what it has written."""
 
-import gc
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from remotetune.recipes.data.schemas.messages import Message
 from remotetune.recipes.data.tokenize import ChatEncoder
+from remotetune.recipes.engines import sampler
 from remotetune.recipes.engines.base import Engine, Sampling
 from remotetune.recipes.engines.prompts import Prompt
-from remotetune.recipes.messages.oom import is_out_of_memory
-
-ROWS_AT_ONCE = 16
-# Bounds the key-value cache, where prompts or answers are long.
-_TOKENS_AT_ONCE = 2**15
 
 Returns = Literal["text", "raw", "message"]
 
@@ -65,37 +61,22 @@ class Reader:
 
 
 def generate(
-    engine: Engine, reader: Reader, prompts: Sequence[Prompt], sampling: Sampling, start: int = 0
+    engine: Engine,
+    reader: Reader,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    max_new_tokens: int,
+    start: int = 0,
 ) -> Iterator[list[list[int]]]:
     """For each batch from the prompt at `start`, the tokens before each answer's end token."""
-    encoder, most = reader.encoder, ROWS_AT_ONCE
+    encoder = reader.encoder
 
-    def room(prompt: Prompt) -> int:
-        return min(sampling.max_new_tokens, encoder.context - len(prompt.ids))
+    def request(row: int) -> sampler.Request:
+        ids, watch = prompts[row].ids, functools.partial(reader.has_stopped, prompts[row])
+        limit = min(max_new_tokens, encoder.context - len(ids))
+        return sampler.Request(ids, limit, row=row, watch=watch if reader.stop else None)
 
-    def fit_together(batch: Sequence[Prompt]) -> bool:
-        # A prompt near the model's limit goes apart, so that it cuts no other answer.
-        longest = max(len(one.ids) for one in batch) + room(batch[0])
-        return len(set(map(room, batch))) == 1 and len(batch) * longest <= _TOKENS_AT_ONCE
-
-    def stopped(written: list[list[int]]) -> list[bool]:
-        return list(map(reader.has_stopped, batch, written))
-
-    while batch := list(prompts[start : start + most]):
-        while len(batch) > 1 and not fit_together(batch):
-            batch.pop()
-        settings = replace(sampling, max_new_tokens=room(batch[0]), seed=sampling.seed + start)
-        if reader.stop and not sampling.watch:
-            settings = replace(settings, watch=stopped)
-        try:
-            written = engine.generate([one.ids for one in batch], settings)
-        except (RuntimeError, ValueError) as error:
-            # Devices that share the weights would be left waiting for this one.
-            if len(batch) == 1 or engine.mesh.splits_weights or not is_out_of_memory(error):
-                raise
-            most = len(batch) // 2
-        else:
-            start += len(batch)
-            yield [list(encoder.written(ids)) for ids in written]
-            continue
-        gc.collect()
+    requests = list(map(request, range(start, len(prompts))))
+    room = sampler.Room.of(engine)
+    for written in sampler.sample(engine, requests, sampling, encoder.context, room):
+        yield [list(encoder.written(ids)) for ids in written]

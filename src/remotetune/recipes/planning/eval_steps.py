@@ -2,7 +2,7 @@
 
 import math
 
-from remotetune.recipes.engines.generation import ROWS_AT_ONCE
+from remotetune.recipes.engines.sampler import SMALL
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.planning.workload import Workload
 from remotetune.recipes.tasks.base import Task
@@ -41,5 +41,5 @@ def _work(task: Task, *, is_scored: bool) -> int:
     tokens = int(task.held_out.lengths.sum())
     if not is_scored:
         return tokens
-    decoding = math.ceil(len(task.held_out) / ROWS_AT_ONCE) * task.answer_tokens * _TO_DECODE
+    decoding = math.ceil(len(task.held_out) / SMALL.rows) * task.answer_tokens * _TO_DECODE
     return 2 * tokens - int(task.held_out.labels.sum()) + decoding

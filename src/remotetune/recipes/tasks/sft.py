@@ -1,7 +1,7 @@
 """Supervised tuning: learn each row's answer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -93,19 +93,21 @@ class Sft(Task):
     def _generate(
         self, engine: Engine, batcher: Microbatcher, asked: Sequence[prompts.Prompt], tokens: int
     ) -> list[list[int]]:
-        sampling, reader = (
-            Sampling(tokens, self._encoder.end_tokens),
-            generation.Reader(self._encoder),
-        )
-        written: list[list[int]] = []
-        batches = generation.generate(engine, reader, asked, sampling)
-        for done, _ in enumerate(counting(asked, "Answering", "prompts")):
-            # Not for each batch, since a rank that is short of memory has more of them.
-            if done % generation.ROWS_AT_ONCE == 0:
-                batcher.stop.check()
-            if done == len(written):
-                written += next(batches)
-        return written
+        sampling, reader = Sampling(self._encoder.end_tokens), generation.Reader(self._encoder)
+        batches = generation.generate(engine, reader, asked, sampling, tokens)
+        return answered(batches, len(asked), batcher)
+
+
+def answered(
+    batches: Iterator[list[list[int]]], count: int, batcher: Microbatcher
+) -> list[list[int]]:
+    """A run can be stopped between two batches."""
+    written: list[list[int]] = []
+    for done in counting(range(count), "Answering", "prompts"):
+        if done == len(written):
+            batcher.stop.check()
+            written += next(batches)
+    return written
 
 
 def _without_weight(message: Message) -> Message:

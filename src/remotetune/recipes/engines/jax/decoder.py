@@ -107,6 +107,8 @@ class Decoder(nnx.Module):
         keys = None if dropout_key is None else jax.random.split(dropout_key, arch.layers)
         is_frozen = bool(self.rules.adapted or self.rules.quantized) or cache is not None
 
+        keeps_rows = cache is None or self.mesh.shape["fsdp"] == 1
+
         def plan(stack: Stack, layers: nnx.Module, caches: Any) -> tuple[layer_scan.Step, Any]:
             shape, numbers = stack.shape, np.array(stack.numbers)
             # Within a layer, XLA would take each sine again for every head.
@@ -124,7 +126,7 @@ class Decoder(nnx.Module):
                 sin, cos = (angles[kind] for angles in rotations)
                 borrowed = None if shape.has_keys else lent.get(shape.shares)
                 remembered, x = layer(
-                    sharding.by_row(self.mesh, x) if cache is None else x,
+                    sharding.by_row(self.mesh, x) if keeps_rows else x,
                     Context(sin, cos, positions, used, reader, ancestry, borrowed, own),
                     memory,
                     jax.tree.map(lambda x: x[window], masks),

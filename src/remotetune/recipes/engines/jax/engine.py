@@ -15,6 +15,7 @@ from flax import nnx
 
 from remotetune.recipes.data.packing import rounded
 from remotetune.recipes.distributed import mesh
+from remotetune.recipes.distributed.process_group import Vector
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs
 from remotetune.recipes.engines.dimensions import dimensions_of
@@ -23,7 +24,7 @@ from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.engines.jax.microbatches import Batch, collect, feed
 from remotetune.recipes.engines.jax.optimizers import Arrays, Optimizer
-from remotetune.recipes.engines.jax.sampler import TokenSampler
+from remotetune.recipes.engines.jax.sampler import Sampler
 from remotetune.recipes.models import export
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
@@ -62,7 +63,6 @@ class JaxEngine:
         self._split(nnx.Param if setup.trains_every_weight else nnx.LoRAParam)
         options = {"xla_gpu_deterministic_ops": True} if config.train.deterministic else None
         self._kernel = attention_kernels.choose(arch, self._mesh, options)
-        self._sampler = TokenSampler(self.decoder)
 
         self._optimizer = Optimizer(self._slots, config.train)
         self._opt_state = self._optimizer.init(self._weights)
@@ -70,6 +70,7 @@ class JaxEngine:
         self.seed_dropout(config.seed)
         self.discard_gradient()
         jit = functools.partial(jax.jit, compiler_options=options)
+        self._sampler = Sampler(self._merged, self._mesh, jit)
         placed = jax.tree.map(lambda array: array.sharding, (self._weights, self._opt_state))
         by_rank = sharding.by_dp_rank(self._mesh)
         self._forward = jit(self._label_logprobs, out_shardings=by_rank)
@@ -93,9 +94,14 @@ class JaxEngine:
     def classify(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         return self._run(self._classify, groups)
 
-    def generate(self, prompts: Sequence[list[int]], sampling: base.Sampling) -> list[list[int]]:
-        with jax.default_matmul_precision(self._precision):
-            return self._sampler.generate(self._tree.unflatten(self._weights), prompts, sampling)
+    def prefill(
+        self, prompts: Sequence[list[int]], uniforms: Vector, sampling: base.Sampling
+    ) -> base.Decode:
+        precisely = jax.default_matmul_precision(self._precision)
+        weights = self._weights, self._frozen
+        started = precisely(self._sampler.prefill)(weights, prompts, uniforms, sampling)
+        decode: base.Decode = precisely(started)
+        return decode
 
     def set_checkpointing(self, is_on: bool) -> None:
         self._is_checkpointing = is_on

@@ -1,95 +1,165 @@
-"""Drives Tunix's sampler with token ids."""
+"""Decodes a batch in compiled steps, which the host starts without waiting for their tokens."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from jax.sharding import Mesh
 
-from remotetune.recipes.data.packing import rounded
-from remotetune.recipes.engines.base import Sampling
-from remotetune.recipes.engines.jax.decoder import Decoder
-from remotetune.recipes.engines.jax.tunix_imports import sampler
+from remotetune.recipes.data.packing import Indices, rounded
+from remotetune.recipes.distributed.process_group import Vector
+from remotetune.recipes.engines.base import Decode, Sampling
+from remotetune.recipes.engines.jax import sharding
+from remotetune.recipes.engines.jax.decoder import Cache, Decoder
+from remotetune.recipes.engines.memory_budget import usual_tokens
+from remotetune.recipes.engines.prefixes import Prefixes
 
-
-class _Ids:
-    """Takes the place of the tokenizer, since prompts are tokens already.
-
-    The sampler would add a second start token. It also masks every pad token, and where that is
-    the end token too, the prompt's turns would lose their ends. So pad with an id of no token.
-    """
-
-    def encode(self, ids: list[int]) -> list[int]:
-        return ids
-
-    def decode(self, ids: list[int]) -> str:
-        return ""
-
-    def pad_id(self) -> int:
-        return -1
-
-    def bos_id(self) -> None:
-        return None
-
-    def eos_id(self) -> None:
-        return None
+# Each new shape is compiled, so a few tokens or rows fewer are not worth one.
+_LEAST_SAVED = 256
+_FEWEST_ROWS = 4
+_NARROWEST = 16
 
 
-class _Sampler(sampler.Sampler):
-    """Tunix decodes in one compiled loop, which shows no token before it has ended."""
+class State(NamedTuple):
+    cache: Cache
+    # Which of the cache's slots hold a token of each row, and not padding.
+    filled: jax.Array
 
-    _compiled_decode_fn: Callable[[Any, Any], Any]
-    watch: Callable[[list[list[int]]], Sequence[bool]] | None = None
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._decode_at_once = self._compiled_decode_fn
-        self._compiled_decode_fn = self._decode
-        self._step = jax.jit(self._sample_step, donate_argnums=1)
+class Sampler:
+    """`merged` makes the decoder of the weights that `prefill` is given, which are not copied."""
 
-    def _decode(self, parameters: Any, state: Any) -> Any:
-        if not self.watch:
-            return self._decode_at_once(parameters, state)
-        start = int(state.num_input_tokens)
-        while True:
-            tokens, done, last = jax.device_get(
-                (state.token_buffer, state.done, state.decoding_step)
+    def __init__(self, merged: Callable[..., Decoder], mesh: Mesh, jit: Any) -> None:
+        self._merged, self._mesh = merged, mesh
+        self._dp_size = mesh.size // mesh.shape["tp"]
+        self._new = jit(self._empty, static_argnums=(1, 2))
+        self._extend = jit(lambda *inputs: self._extended(*inputs)[0], donate_argnums=1)
+        self._step = jit(self._stepped, donate_argnums=1, static_argnums=4)
+        self._take = jit(self._taken)
+
+    def prefill(
+        self, weights: Any, prompts: Sequence[list[int]], uniforms: Vector, sampling: Sampling
+    ) -> Decode:
+        parts = Prefixes.of(prompts, least_saved=_LEAST_SAVED)
+        lines = [suffix[:-1] for suffix in parts.suffixes]
+        common, own = _chunks([parts.common]), _chunks([lines[n] for n in self._padded(lines)])
+        size = sum(chunk.shape[1] for chunk in (*common, *own)) + rounded(uniforms.shape[1], 16)
+        state = self._new(weights, 1 if common else len(self._padded(lines)), size)
+        for chunk in common:
+            state = self._extend(weights, state, chunk)
+        if common:
+            state = self._take(state, 0 * self._padded(lines))
+        for chunk in own:
+            state = self._extend(weights, state, chunk)
+        # The row of the batch that each line of the state has.
+        rows = self._padded(prompts)
+        state = self._take(state, np.array(parts.of_row, np.int32)[rows])
+        tokens = np.array([prompts[row][-1] for row in rows], np.int32)
+        # As a value and not a constant, so that another temperature compiles nothing.
+        heat = np.float32(sampling.temperature) if sampling.temperature else None
+        done = 0
+
+        def decode(live: Sequence[int], steps: int) -> Indices:
+            nonlocal state, rows, tokens, done
+            places = np.array([rows.tolist().index(row) for row in live], np.int32)
+            fewer = self._padded(live, _FEWEST_ROWS)
+            if 2 * len(fewer) <= len(rows):
+                kept, places = places[fewer], np.arange(len(live), dtype=np.int32)
+                state, rows, tokens = self._take(state, kept), rows[kept], tokens[kept]
+            columns = [tokens]
+            for step in range(done, done := done + steps):
+                draws = uniforms[rows, step], heat
+                filters = sampling.top_k or 0, sampling.top_p
+                state, drawn = self._step(weights, state, columns[-1], draws, filters)
+                columns.append(drawn)
+            written: Indices = np.stack(jax.device_get(columns[1:]), 1)
+            tokens = written[:, -1]
+            return written[places]
+
+        return decode
+
+    def _padded(self, rows: Sequence[object], least: int = 1) -> Indices:
+        """Their numbers, and the last one again up to a shape that every dp rank has a part of."""
+        each = rounded(-(-max(len(rows), least) // self._dp_size), 1)
+        return np.arange(each * self._dp_size, dtype=np.int32).clip(max=len(rows) - 1)
+
+    def _empty(self, weights: Any, rows: int, size: int) -> State:
+        cache = self._merged(*weights).init_cache(rows, size, None)
+        return self._placed(State(cache, jnp.zeros((rows, size), bool)))
+
+    def _taken(self, state: State, rows: jax.Array) -> State:
+        stacks = jax.tree.map(lambda x: x[:, rows], state.cache.stacks)
+        cache = Cache(stacks, state.cache.positions[rows], state.cache.used)
+        return self._placed(State(cache, state.filled[rows]))
+
+    def _extended(self, weights: Any, state: State, tokens: jax.Array) -> tuple[State, jax.Array]:
+        """Negative tokens are padding, which comes first and sees only itself."""
+        decoder, (before, filled), is_real = self._merged(*weights), state, tokens >= 0
+        positions = (filled.sum(1, keepdims=True) + is_real.cumsum(1) - 1).clip(0)
+        filled = jax.lax.dynamic_update_slice_in_dim(filled, is_real, before.used, 1)
+        slots, own = jnp.arange(filled.shape[1]), before.used + jnp.arange(tokens.shape[1])[:, None]
+        mask = (is_real[..., None] & filled[:, None] & (slots < own)) | (slots == own)
+        hidden, cache = decoder.hidden(tokens.clip(0), positions, mask, before)
+        assert cache
+
+        def unless_idle(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(is_real[:, -1].reshape(-1, *[1] * (new.ndim - 2)), new, old)
+
+        # A recurrent layer would otherwise remember the padding of a row that has not begun.
+        stacks = [
+            jax.tree.map(unless_idle, new, old) if stack.shape.is_recurrent else new
+            for stack, new, old in zip(
+                decoder.config.stacks, cache.stacks, before.stacks, strict=True
             )
-            done = done | self.watch(tokens[:, start : last + 1].tolist())
-            if done.all() or last + 1 == tokens.shape[1]:
-                return state
-            state = self._step(parameters, state)
+        ]
+        return self._placed(State(cache._replace(stacks=stacks), filled)), hidden[:, -1]
+
+    def _stepped(
+        self,
+        weights: Any,
+        state: State,
+        tokens: jax.Array,
+        draws: tuple[Any, Any],
+        filters: tuple[int, float],
+    ) -> tuple[State, jax.Array]:
+        state, hidden = self._extended(weights, state, tokens[:, None])
+        drawn = draw(self._merged(*weights).logits(hidden), *draws, *filters)
+        return state, sharding.everywhere(self._mesh, drawn)
+
+    def _placed(self, state: State) -> State:
+        """Each dp rank holds its own rows."""
+        by_row = functools.partial(sharding.by_row, self._mesh)
+        stacks = jax.tree.map(lambda x: by_row(x, axis=1), state.cache.stacks)
+        cache = Cache(stacks, by_row(state.cache.positions), state.cache.used)
+        return State(cache, by_row(state.filled))
 
 
-class TokenSampler:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-        # A sampler keeps its compiled functions, with the end tokens built into them.
-        self._samplers: dict[tuple[int, ...], Any] = {}
+def draw(
+    logits: jax.Array, uniforms: jax.Array, temperature: jax.Array | None, top_k: int, top_p: float
+) -> jax.Array:
+    """As torch's does."""
+    if temperature is None:
+        return logits.argmax(1)
+    logits /= temperature
+    if 0 < top_k < logits.shape[1]:
+        logits = jnp.where(logits < jax.lax.top_k(logits, top_k)[0][:, -1:], -jnp.inf, logits)
+    shares = jax.nn.softmax(logits)
+    if top_p < 1:
+        ranked = jnp.sort(shares, descending=True)
+        needed = (ranked.cumsum(1) < top_p).sum(1, keepdims=True)
+        shares *= shares >= jnp.take_along_axis(ranked, needed, 1, mode="clip")
+    sums = shares.cumsum(1) * (shares > 0)
+    return (sums >= uniforms[:, None] * sums.max(1, keepdims=True)).argmax(1)
 
-    def generate(
-        self, trained: nnx.State, prompts: Sequence[list[int]], sampling: Sampling
-    ) -> list[list[int]]:
-        arch = self._decoder.config
-        longest = rounded(max(map(len, prompts)))
-        size = longest + sampling.max_new_tokens
-        # Samplers hold the decoder's own variables, so they see this update.
-        nnx.update(self._decoder, trained)
-        key = (size, *sampling.end_tokens)
-        if key not in self._samplers:
-            # It reads only the size, since the decoder makes its own cache.
-            cache = sampler.CacheConfig(size, num_layers=0, num_kv_heads=0, head_dim=0)
-            self._samplers[key] = _Sampler(self._decoder, _Ids(), cache)
-        self._samplers[key].watch = sampling.watch
-        output = self._samplers[key](
-            list(prompts),
-            max_generation_steps=sampling.max_new_tokens,
-            max_prompt_length=longest,
-            eos_tokens=sampling.end_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p if sampling.temperature else None,  # None selects greedy.
-            top_k=sampling.top_k and min(sampling.top_k, arch.vocabulary),
-            seed=sampling.seed,
-        )
-        return [tokens[tokens >= 0].tolist() for tokens in map(np.asarray, output.tokens)]
+
+def _chunks(lines: Sequence[list[int]]) -> list[Indices]:
+    """Of one width, with the lines padded on the left. The longest is the first."""
+    if not (longest := len(lines[0])):
+        return []
+    widest = max(_NARROWEST, usual_tokens(on_cpu=jax.default_backend() == "cpu") // len(lines))
+    count = -(-longest // widest)
+    total = count * rounded(-(-longest // count), _NARROWEST)
+    return np.split(np.array([[-1] * (total - len(x)) + x for x in lines], np.int32), count, 1)

@@ -76,11 +76,12 @@ def by_dp_rank(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(DP_AXES))
 
 
-def by_row(mesh: Mesh, x: jax.Array) -> jax.Array:
+def by_row(mesh: Mesh, x: jax.Array, axis: int = 0) -> jax.Array:
     """Keeps each dp rank's rows on its own devices, so that it is the weights that move."""
-    if mesh.size == 1 or not splits_rows(mesh, len(x)):
+    if mesh.size == 1 or not splits_rows(mesh, x.shape[axis]):
         return x
-    return jax.lax.with_sharding_constraint(x, by_dp_rank(mesh))
+    spec = PartitionSpec(*[None] * axis, DP_AXES)
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
 
 def splits_rows(mesh: Mesh, rows: int) -> bool:

@@ -29,9 +29,8 @@ def _defer(name: str) -> None:
 
 _defer("tunix")
 
-from tunix.generate import sampler  # noqa: E402
 from tunix.models.gemma3 import model as gemma3  # noqa: E402
 from tunix.models.gemma4 import model as gemma4  # noqa: E402
 from tunix.models.qwen3 import model as qwen3  # noqa: E402
 
-__all__ = ["gemma3", "gemma4", "qwen3", "sampler"]
+__all__ = ["gemma3", "gemma4", "qwen3"]

@@ -1,7 +1,6 @@
 """The `Engine` protocol on torch."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,10 +13,11 @@ from remotetune.errors import ConfigError
 from remotetune.recipes.data.packing import Microbatch, pack
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed import mesh
+from remotetune.recipes.distributed.process_group import Vector
 from remotetune.recipes.engines import base
 from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs
 from remotetune.recipes.engines.dimensions import dimensions_of
-from remotetune.recipes.engines.torch import checkpointing, devices, loading, lora
+from remotetune.recipes.engines.torch import checkpointing, devices, loading, lora, sampler
 from remotetune.recipes.engines.torch.classifier import ClassHead
 from remotetune.recipes.engines.torch.device_mesh import RankMesh
 from remotetune.recipes.engines.torch.logprobs import TokenHead
@@ -31,7 +31,6 @@ from remotetune.recipes.engines.torch.modules import (
 )
 from remotetune.recipes.engines.torch.parallel_model import ParallelModel
 from remotetune.recipes.engines.torch.probe import head_matches, packing_matches
-from remotetune.recipes.engines.torch.process_group import broadcast_logits
 from remotetune.recipes.engines.torch.trainable_params import gathered
 from remotetune.recipes.messages.library_logs import without_loading_bars
 from remotetune.recipes.messages.notices import notice
@@ -83,8 +82,6 @@ class TorchEngine:
             is_frozen=not setup.trains_every_weight,
             defers=self.mesh.splits_weights,
         )
-        # A model's own defaults, such as a repetition penalty, would set the engines apart.
-        network.generation_config = GenerationConfig()
         self._weight_bytes = loading.weight_bytes(network)
         self.lora_targets = lora.lora_targets(network, setup.labels, model.new_tokens)
         self.initial = setup.make_adapter(self.lora_targets)
@@ -197,7 +194,7 @@ class TorchEngine:
             whole = {name: torch.from_numpy(value) for name, value in found.items()}
         if not self._setup.process_group.is_main:
             return
-        if network.can_generate():  # Ours is blank.
+        if network.can_generate():  # transformers refuses to save some models' own.
             network.generation_config = GenerationConfig.from_model_config(network.config)
         with without_loading_bars():
             network.save_pretrained(folder, state_dict=whole)
@@ -209,39 +206,11 @@ class TorchEngine:
         folder.mkdir(parents=True, exist_ok=True)
         profile.export_chrome_trace(str(folder / "trace.json.gz"))
 
-    def generate(self, prompts: Sequence[list[int]], sampling: base.Sampling) -> list[list[int]]:
-        width, pad = max(map(len, prompts)), sampling.end_tokens[0]
-        ids = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
-        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        random = {
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or 0,
-        }
-        config = GenerationConfig(
-            max_new_tokens=sampling.max_new_tokens,
-            eos_token_id=sampling.end_tokens,
-            pad_token_id=pad,
-            use_cache=True,
-            **({"do_sample": True, **random} if sampling.temperature else {}),
-        )
-
-        def watched(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-            assert sampling.watch
-            return tokens.new_tensor(sampling.watch(tokens[:, width:].tolist())).bool()
-
-        generate = functools.partial(
-            self.network.generate,
-            input_ids=torch.tensor(ids, device=self._device),
-            attention_mask=torch.tensor(mask, device=self._device),
-            generation_config=config,
-            logits_processor=[broadcast_logits] if self.mesh.splits_weights else None,
-            stopping_criteria=[watched] if sampling.watch else None,
-            synced_gpus=False,
-        )
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            torch.manual_seed(sampling.seed)
-            return list(self._run(generate)[:, width:].tolist())
+    def prefill(
+        self, prompts: Sequence[list[int]], uniforms: Vector, sampling: base.Sampling
+    ) -> base.Decode:
+        where = self._rank_mesh, self._setup.process_group
+        return sampler.Decoder(self.network, self._run, *where, prompts, uniforms, sampling)
 
     def trainable_parameters(self) -> int:
         return self._trainable

@@ -117,13 +117,7 @@ class TokenHead:
             where = self._dtype, self._network.device
             return attention.tree_mask(batch, window, *where, is_passed_on=self._is_mask_passed_on)
 
-        kinds = set(getattr(self._config, "layer_types", None) or ["sliding_attention"])
-        if not self.window or "sliding_attention" not in kinds:
-            return mask(None)
-        # A model that is given a mask no longer applies its window.
-        if kinds == {"sliding_attention"}:
-            return mask(self.window)  # Models with one kind of layer fail on a dictionary.
-        return {"full_attention": mask(None), "sliding_attention": mask(self.window)}
+        return attention.by_layer_type(self._config, mask)
 
     def _tensor(self, array: Any) -> torch.Tensor:
         return send(array, self._network.device)

@@ -57,12 +57,6 @@ def join(name: str, rendezvous: Path | None) -> ProcessGroup:
     return ProcessGroup(distributed.get_rank(), distributed.get_world_size(), all_reduce, broadcast)
 
 
-def broadcast_logits(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    """For `generate`. One that drew other tokens could end early, and leave the rest waiting."""
-    distributed.broadcast(scores := scores.contiguous(), 0)
-    return scores
-
-
 def _stop() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()

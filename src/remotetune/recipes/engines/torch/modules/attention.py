@@ -75,6 +75,30 @@ def tree_mask(
     return mask
 
 
+def standing_for(attend: Callable[..., Tensor], tokens: Tensor) -> Tensor:
+    """A mask that only carries `attend`, which takes the module and then what `Attend` does."""
+    rows, length = tokens.shape
+    mask = torch.empty(1, 1, 1, 1, device=tokens.device).expand(rows, 1, length, length)
+    mask.with_cache = attend
+    return mask
+
+
+def by_layer_type(config: Any, mask: Callable[[int | None], Tensor]) -> Any:
+    """What to give a model as its mask. `mask` makes the one for a window, or for none."""
+    window = getattr(config, "sliding_window", None)
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    if not window or "sliding_attention" not in kinds:
+        return mask(None)
+    # A model that is given a mask no longer applies its window.
+    if kinds == {"sliding_attention"}:
+        return mask(window)  # Models with one kind of layer fail on a dictionary.
+    return {"full_attention": mask(None), "sliding_attention": mask(window)}
+
+
+def without_cudnn(queries: Tensor) -> contextlib.AbstractContextManager[object]:
+    return sdpa_kernel(_WITHOUT_CUDNN) if queries.is_cuda else contextlib.nullcontext()
+
+
 def _whole_mask(
     batch: Microbatch, window: int | None, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
@@ -92,15 +116,17 @@ def _whole_mask(
 def _attention(
     module: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    scale = options.get("scaling") or queries.shape[-1] ** -0.5
+    if attend := getattr(mask, "with_cache", None):
+        return attend(module, queries.to(values.dtype), keys.to(values.dtype), values, scale), None
     attend = getattr(mask, "attend", None)
     if attend and not options.get("dropout") and queries.shape[2:] == values.shape[2:]:
-        scale = options.get("scaling") or queries.shape[-1] ** -0.5
         # Under autocast, rotation may have widened the first two.
         mixed = attend(queries.to(values.dtype), keys.to(values.dtype), values, scale)
         if mixed is not None:
             return mixed, None
     mask = mask.whole() if hasattr(mask, "whole") else mask
-    with sdpa_kernel(_WITHOUT_CUDNN) if queries.is_cuda else contextlib.nullcontext():
+    with without_cudnn(queries):
         whole: tuple[Tensor, None] = sdpa_attention_forward(
             module, queries, keys, values, mask, **options
         )

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-# With fewer rows a product waits for memory, whichever library takes it.
-_FEWEST_ROWS = 32
+# With fewer rows and a smaller matrix, oneDNN takes longer to start than it saves.
+_FEWEST_ROWS, _SMALLEST_MATRIX = 32, 2**16
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -19,7 +19,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 def times(x: Tensor, matrix: Tensor) -> Tensor:
     """`x @ matrix` for two matrices. None of these functions has a gradient."""
-    return _with_onednn(x, matrix) if _suits_onednn(x) else x @ matrix
+    return _with_onednn(x, matrix) if _suits_onednn(x, matrix) else x @ matrix
 
 
 def add_product(
@@ -27,7 +27,7 @@ def add_product(
 ) -> Tensor:
     """`total + x @ matrix + bias`, in the place of `total` if there is one."""
     bias = None if bias is None else bias.to(x.dtype)
-    if _suits_onednn(x):
+    if _suits_onednn(x, matrix):
         product = _with_onednn(x, matrix, bias)
         return product if total is None else total.add_(product)
     if total is None:
@@ -53,8 +53,10 @@ def _with_onednn(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tenso
     return torch.ops.mkldnn._linear_pointwise(x, matrix.T, bias, "none", [], "")
 
 
-def _suits_onednn(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and len(x) >= _FEWEST_ROWS and _prefers_onednn()
+def _suits_onednn(x: Tensor, matrix: Tensor | None = None) -> bool:
+    is_large = matrix is not None and len(x) > 0 and matrix.numel() >= _SMALLEST_MATRIX
+    is_worth_it = is_large or len(x) >= _FEWEST_ROWS
+    return x.is_cpu and x.dtype == torch.float32 and is_worth_it and _prefers_onednn()
 
 
 @functools.cache
