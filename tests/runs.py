@@ -16,7 +16,7 @@ def settings(folder, task="sft", *, model=(), train=(), **more):
     """Each epoch ends with a batch of one row, and three rows are held out."""
     from tests import tiny
 
-    rows = {"sft": tiny.ORDERS, "dpo": tiny.PAIRS, "classify": tiny.LABELLED}[task]
+    rows = tiny.ROWS[task]
     files = {"path": rows[:17], "eval": rows[17:20]}
     data = {k: tiny.write_rows(Path(f"{task}-{k}.jsonl").absolute(), v) for k, v in files.items()}
     usual = {"steps": 10, "batch_size": 8, "learning_rate": 1e-3, "micro_batch_tokens": 64}

@@ -36,6 +36,16 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
 }
 
+JUDGED = [
+    {
+        "prompt": row["prompt"],
+        "completion": row["chosen" if n % 3 else "rejected"],
+        "label": n % 3 > 0,
+    }
+    for n, row in enumerate(PAIRS)
+]
+ROWS = {"sft": ORDERS, "dpo": PAIRS, "classify": LABELLED, "grpo": ORDERS, "kto": JUDGED}
+
 _SIZE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

@@ -7,9 +7,9 @@ import pytest
 from remotetune import cli, jobs
 from remotetune.display.text import as_text
 from remotetune.recipes.api.chat import Chat
-from remotetune.recipes.api.decoding import Decoding
 from remotetune.recipes.api.inference import Inference
 from remotetune.recipes.config.tuning_config import TuningConfig
+from remotetune.recipes.engines.decoding import Decoding
 from tests import oracles, tiny
 
 TYPED = "Hi\nWhy\\\nnot?\n/undo\n\nHo\n/clear\n/base\nHi\n/exit\nNever\n"

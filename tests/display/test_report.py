@@ -79,7 +79,7 @@ def test_a_runs_pages_show_its_figures_and_keep_its_texts_as_text(show, checkpoi
     config = json.loads((result.output / "config.json").read_text())
     said.metrics["confusion"] = {HOSTILE: {"b": 3}}
     worse = ScoredRow("line 2", *[HOSTILE] * 4, {"chrf": 9}, {"chrf": 5})
-    (tmp_path / "said.html").write_text(html_report.as_page(said, config, [worse]))
+    (tmp_path / "said.html").write_text(html_report.as_page(said, config, [worse], ()))
     table = rows(show(tmp_path / "said.html"))
     assert ["line 2\nchrf 9 to 5", *[HOSTILE] * 4] in table
     assert table[table.index(["", HOSTILE, "b"]) + 1] == [HOSTILE, "0", "3"]

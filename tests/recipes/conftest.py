@@ -3,8 +3,6 @@ import pytest
 from remotetune import recipes
 from tests import tiny
 
-ROWS = {"sft": tiny.ORDERS, "dpo": tiny.PAIRS, "classify": tiny.LABELLED}
-
 
 @pytest.fixture
 def tune(checkpoint):
@@ -12,8 +10,8 @@ def tune(checkpoint):
 
     def run(name="llama", *, task="sft", model=(), data=(), **settings):
         files = {
-            "path": tiny.write_rows("train.jsonl", ROWS[task][:20]),
-            "eval": tiny.write_rows("eval.jsonl", ROWS[task][20:24]),
+            "path": tiny.write_rows("train.jsonl", tiny.ROWS[task][:20]),
+            "eval": tiny.write_rows("eval.jsonl", tiny.ROWS[task][20:24]),
         }
         return getattr(recipes, task)(
             model={"name": checkpoint(name), "dtype": "float32", **dict(model)},

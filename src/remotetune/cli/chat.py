@@ -31,9 +31,9 @@ def add_commands(add: AddCommand) -> None:
 
 def _chat(args: argparse.Namespace) -> None:
     from remotetune.recipes.api.chat import Chat, check_has_base
-    from remotetune.recipes.api.decoding import Decoding
     from remotetune.recipes.api.inference import Inference
     from remotetune.recipes.config.tuning_config import TuningConfig
+    from remotetune.recipes.engines.decoding import Decoding
     from remotetune.recipes.messages.library_logs import quiet
     from remotetune.tuning.model_job import ModelJob
     from remotetune.tuning.remote_chat import RemoteChat

@@ -31,7 +31,9 @@ def add_commands(add: AddCommand) -> None:
     )
     # These two are only for the help, since the settings are taken out before parsing.
     parser.add_argument("--model", help="a hub name or a folder, for its tokenizer")
-    parser.add_argument("--task", help="sft, dpo or classify; by default what the columns suit")
+    parser.add_argument(
+        "--task", help="sft, dpo, classify, grpo or kto; by default what the columns suit"
+    )
     parser.add_argument("--rows", type=int, metavar="N", help="how many to show [3; all as JSON]")
     parser.add_argument("--color", default="auto", choices=["auto", "always", "never"])
     parser.add_argument("--json", action="store_true", help="print each row as a line of JSON")

@@ -53,7 +53,7 @@ def add_commands(add: AddCommand) -> None:
     evaluate.add_argument("--metric-tokens", metavar="N", help="the longest answer that they score")
     evaluate.add_argument("--task", choices=task_names(), help="by default the adapter's")
     evaluate.add_argument(
-        "--reference", help="for dpo, another adapter than the run's, or '' for none"
+        "--reference", help="for dpo and kto, another adapter than the run's, or '' for none"
     )
 
     merge = command("merge", "add an adapter into its model", _merge)

@@ -78,7 +78,10 @@ def progress(histories: Mapping[str, RunHistory]) -> Markup:
         curves = {"loss": histories[""].losses, "eval loss": histories[""].eval_losses}
     else:
         curves = {label.strip(): history.losses for label, history in histories.items()}
-    drawn = [charts.chart("Loss", curves)]
+    rewards = {name.strip() or "reward": x.rewards for name, x in histories.items() if x.rewards}
+    drawn = [charts.chart("Reward", rewards)] if rewards else []
+    # GRPO's loss stays near 0 however well it learns.
+    drawn += [charts.chart("Loss", curves)] * (len(rewards) < len(histories) or not rewards)
     for name in dict.fromkeys(name for history in histories.values() for name in history.metrics):
         each = {label.strip() or name: x.metrics.get(name, {}) for label, x in histories.items()}
         drawn.append(charts.chart(f"Eval {name}", each))

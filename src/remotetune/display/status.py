@@ -37,6 +37,9 @@ class Status:
     # The latest evaluation's other metrics, and what their curves have gained.
     metrics: dict[str, float] = field(default_factory=dict)
     metric_points: dict[str, Points] = field(default_factory=dict)
+    # GRPO's mean reward in the last step, and what its curve has gained.
+    reward: float | None = None
+    rewards: Points = field(default_factory=list)
     # What to print where nothing can be redrawn. Most statuses are not worth a line.
     line: str = ""
 
@@ -44,20 +47,30 @@ class Status:
     def figures(self) -> list[str]:
         """The most wanted first, since a narrow terminal cuts the end."""
         formats = (
+            ("reward {:.4f}".format, self.reward),
             ("loss {:.4f}".format, self.loss),
             ("{:,.0f} tokens/s".format, self.tokens_per_second),
             (lambda seconds: f"{clock(seconds)} left", self.seconds_left),
             ("eval loss {:.4f}".format, self.eval_loss),
         )
-        others = (f"{name} {value:.4g}" for name, value in self.metrics.items())
+        others = (f"{self.label(name)} {value:.4g}" for name, value in self.metrics.items())
         return [*(form(value) for form, value in formats if value is not None), *others]
+
+    def label(self, metric: str) -> str:
+        return "eval reward" if metric == "reward" else metric
 
     def ended(self) -> "Status":
         """What is left to show when no other will follow."""
         if self.phase == FINISHED:
             return self
         return Status(
-            "stopped", self.step, self.steps, self.loss, self.eval_loss, metrics=self.metrics
+            "stopped",
+            self.step,
+            self.steps,
+            self.loss,
+            self.eval_loss,
+            metrics=self.metrics,
+            reward=self.reward,
         )
 
 
@@ -68,15 +81,17 @@ class RunHistory:
     latest: Status = Status("")
     losses: dict[int, float] = field(default_factory=dict)
     eval_losses: dict[int, float] = field(default_factory=dict)
+    rewards: dict[int, float] = field(default_factory=dict)
     metrics: dict[str, dict[int, float]] = field(default_factory=dict)
 
     def add(self, status: Status) -> Self:
         # A run that starts again sends what it keeps of its curves anew.
         if status.step < self.latest.step:
-            self.losses, self.eval_losses, self.metrics = {}, {}, {}
+            self.losses, self.eval_losses, self.rewards, self.metrics = {}, {}, {}, {}
         self.latest = status
         self.losses.update(status.losses)
         self.eval_losses.update(status.eval_losses)
+        self.rewards.update(status.rewards)
         for name, points in status.metric_points.items():
             self.metrics.setdefault(name, {}).update(points)
         return self

@@ -18,19 +18,23 @@ if TYPE_CHECKING:
     from remotetune.recipes.api.merge import merge
     from remotetune.recipes.api.predict import Prediction, predict
     from remotetune.recipes.api.sample import sample
-    from remotetune.recipes.api.tune import classify, dpo, sft
+    from remotetune.recipes.api.tune import classify, dpo, grpo, kto, sft
     from remotetune.recipes.engines.base import DeviceMemory
     from remotetune.recipes.output.push import push
+    from remotetune.recipes.training.trainer import Trainer
 
 __all__ = [
     "DeviceMemory",
     "Prediction",
+    "Trainer",
     "apply_lora",
     "build_mesh",
     "classify",
     "dpo",
     "evaluate",
     "export",
+    "grpo",
+    "kto",
     "load_model",
     "load_tokenizer",
     "memory_usage",
@@ -45,12 +49,15 @@ __all__ = [
 _HOMES = {
     "DeviceMemory": "engines.base",
     "Prediction": "api.predict",
+    "Trainer": "training.trainer",
     "apply_lora": "api.building_blocks",
     "build_mesh": "api.building_blocks",
     "classify": "api.tune",
     "dpo": "api.tune",
     "evaluate": "api.evaluate",
     "export": "api.export",
+    "grpo": "api.tune",
+    "kto": "api.tune",
     "load_model": "api.building_blocks",
     "load_tokenizer": "api.building_blocks",
     "memory_usage": "api.building_blocks",

@@ -21,7 +21,7 @@ from remotetune.recipes.output.directory import MERGED, OutputFolder
 from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.planning.inputs import Inputs, folder_holding
 from remotetune.recipes.planning.run_spec import RunSpec
-from remotetune.recipes.training import trainer
+from remotetune.recipes.training import run as training
 from remotetune.sagemaker.container import Container
 from remotetune.sagemaker.hyperparameters import to_settings
 
@@ -40,7 +40,7 @@ def train(root: Path) -> TuningResult:
         run = _checked_run(container, hosts)
         if (count := engines.processes_on_host(run.engine, run.config)) > 1:
             run = _checked_run(container, hosts * count)  # A batch may be given for each device.
-        result = trainer.train(run, OutputFolder.of(run.config))
+        result = training.train(run, OutputFolder.of(run.config))
         if rank_and_world_size()[0] == 0:
             _deliver(container, run, result)
     except Exception as error:

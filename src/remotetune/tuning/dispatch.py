@@ -38,7 +38,7 @@ from remotetune.recipes.planning.inputs import Inputs
 from remotetune.recipes.planning.plan import check_fits
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.scoring.functions import UserCode
-from remotetune.recipes.training.trainer import train
+from remotetune.recipes.training.run import train
 from remotetune.tuning import delivery, shipping
 from remotetune.tuning.preflight import Preflight, host_paths
 

@@ -15,13 +15,14 @@ from remotetune.execution.packaging.data import Data
 from remotetune.execution.targets.base import Placement
 from remotetune.recipes import engines
 from remotetune.recipes.api.distributed import on_devices
-from remotetune.recipes.api.inference import Inference, Location, Tuned, open_tuned
+from remotetune.recipes.api.inference import Inference, Location, open_tuned
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.files.hub import Repository, local_folder
 from remotetune.recipes.files.temporary import TempFolders
 from remotetune.recipes.messages.library_logs import quiet
 from remotetune.recipes.models import notes
 from remotetune.recipes.models.standalone_tokenizer import without_transformers
+from remotetune.recipes.models.tuned import Tuned
 from remotetune.recipes.planning.disk_estimate import model_bytes
 from remotetune.recipes.planning.inference_fit import InferenceFit
 from remotetune.recipes.scoring.functions import UserCode

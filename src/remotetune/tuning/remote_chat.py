@@ -12,9 +12,9 @@ from remotetune import errors
 from remotetune.execution.client.job import Job, send
 from remotetune.execution.host.system import inbox
 from remotetune.recipes.api.chat import Chat, Listener, Part
-from remotetune.recipes.api.decoding import Decoding
 from remotetune.recipes.api.inference import Inference
 from remotetune.recipes.data.schemas.messages import Message
+from remotetune.recipes.engines.decoding import Decoding
 from remotetune.recipes.messages.notices import notice
 from remotetune.tuning.model_job import ModelJob
 

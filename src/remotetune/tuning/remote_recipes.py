@@ -22,10 +22,10 @@ from remotetune.recipes.api import evaluate as evaluating
 from remotetune.recipes.api import export as exporting
 from remotetune.recipes.api import merge as merging
 from remotetune.recipes.api import predict as predicting
-from remotetune.recipes.api.decoding import Decoding
 from remotetune.recipes.api.inference import Inference, Location, Section
 from remotetune.recipes.api.sample import Prompts, SampleRequest, with_data
 from remotetune.recipes.config.tuning_config import RemoteOptions, TuningConfig
+from remotetune.recipes.engines.decoding import Decoding
 from remotetune.recipes.files import atomic
 from remotetune.recipes.files.hub import local_folder
 from remotetune.recipes.messages.library_logs import quietly
@@ -94,7 +94,7 @@ def evaluate(model: Section, data: Section | Iterable[Any], **arguments: Any) ->
     if not (on_host := host_paths(config)):
         request = request.read(job.tuned)
         if job.readable:
-            (scorer := request.scorer(job.readable)).try_metrics()
+            (scorer := request.scorer(job.readable)).try_functions()
             request = dataclasses.replace(
                 request, code=dataclasses.replace(request.code, is_tried=True)
             )

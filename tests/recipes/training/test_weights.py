@@ -1,6 +1,7 @@
 """What is trained besides plain LoRA, and how: every weight, new tokens, optimizers, float16."""
 
 import gzip
+import itertools
 import json
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import torch
 import transformers
 
 from remotetune import errors, recipes
-from remotetune.recipes.training import loop
+from remotetune.recipes.engines.torch.engine import TorchEngine
+from remotetune.recipes.training import gradient
 from tests import oracles, tiny
 from tests.recipes.curves import assert_same_curve, column
 
@@ -145,7 +147,7 @@ def test_the_forms_of_adamw_follow_it(tune, optimizer):
 
 
 def test_float16_scales_its_loss_and_loses_no_step_to_an_overflow(tune, engine, monkeypatch):
-    monkeypatch.setattr(loop, "LARGEST_LOSS_SCALE", 2.0**24)
+    monkeypatch.setattr(gradient, "LARGEST_LOSS_SCALE", 2.0**24)
     train = {"steps": 4, "batch_size": 2, "learning_rate": 1e-3}
     wide, narrow = tune(train=train), tune(engine=engine, model={"dtype": "float16"}, train=train)
     assert narrow.metrics["skipped_steps"] == 0
@@ -154,12 +156,13 @@ def test_float16_scales_its_loss_and_loses_no_step_to_an_overflow(tune, engine, 
 
 
 def test_a_skipped_float16_step_leaves_the_scale_as_it_was(tune, monkeypatch):
-    def gradient(self, step, *rest, real=loop.Loop._gradient):
-        scores, norm = real(self, step, *rest)
-        return scores, np.nan if step == 2 else norm
+    calls = itertools.count(1)
 
-    monkeypatch.setattr(loop.Loop, "_gradient", gradient)
-    monkeypatch.setattr(loop, "LARGEST_LOSS_SCALE", 64.0)
+    def norm(self, real=TorchEngine.gradient_norm):
+        return np.nan if 1 < next(calls) <= 8 else real(self)  # The second step's seven tries.
+
+    monkeypatch.setattr(TorchEngine, "gradient_norm", norm)
+    monkeypatch.setattr(gradient, "LARGEST_LOSS_SCALE", 64.0)
     result = tune(model={"dtype": "float16"}, train={"steps": 3, "batch_size": 1})
     assert column(result, "loss_scale") == [64, 1, 64]
 
@@ -171,7 +174,7 @@ def test_without_scaling_a_small_float16_gradient_would_vanish(tune, monkeypatch
 
     exact = norm("float32")
     assert norm("float16") == pytest.approx(exact, rel=0.02)
-    monkeypatch.setattr(loop, "LARGEST_LOSS_SCALE", 1.0)
+    monkeypatch.setattr(gradient, "LARGEST_LOSS_SCALE", 1.0)
     assert norm("float16") < exact / 2
 
 

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.api.decoding import Decoding
-from remotetune.recipes.api.inference import Inference, Tuned
+from remotetune.recipes.api.inference import Inference
 from remotetune.recipes.data.schemas.messages import REASONING, Message
 from remotetune.recipes.data.schemas.row_schemas import Row, asking_in_text
 from remotetune.recipes.engines import sampler
+from remotetune.recipes.engines.decoding import Decoding
 from remotetune.recipes.engines.prompts import Prompt
 from remotetune.recipes.messages.oom import explaining_memory_errors
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.lora_targets import LoraTargets
+from remotetune.recipes.models.tuned import Tuned
 
 Part = Literal["reasoning", "content"]
 # Gets the next piece of an answer, which may be empty, and says whether to break off.

@@ -47,7 +47,9 @@ class Preview:
             raise missing_extra("torch", "transformers, for a tokenizer with no tokenizer.json,")
         classifies = tasks.task_class(config.task).is_classifier
         labels = choose_labels(sources.data, parts[1], (), model.config) if classifies else ()
-        examples = tasks.create(config, model, sources.data, RowDataset(), labels).training
+        examples = tasks.create(
+            config, model, sources.data, RowDataset(), labels, sources.code
+        ).training
         return cls(config, sources.data, *parts, examples, model.tokenizer, labels)
 
     def spans(self, sequence: Tokens) -> Iterator[tuple[str, bool]]:

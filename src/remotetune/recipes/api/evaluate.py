@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes import tasks
-from remotetune.recipes.api.inference import Inference, Location, Section, Tuned
+from remotetune.recipes.api.inference import Inference, Location, Section
 from remotetune.recipes.config.functions import Function
 from remotetune.recipes.config.sections import TASKS, TaskName
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
@@ -22,10 +22,11 @@ from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.messages.oom import explaining_memory_errors
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.models.tuned import Tuned
 from remotetune.recipes.planning.inputs import find_adapter
 from remotetune.recipes.scoring.functions import UserCode
-from remotetune.recipes.scoring.scorer import Scorer, check_names
 from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.tasks.scorer import Scorer, check_names
 
 
 @quietly
@@ -52,7 +53,7 @@ def evaluate(
         device: As in the settings.
         task: The default is the adapter's, if the columns allow it.
         dpo: The `dpo` section of the settings.
-        reference: For dpo, the reference's adapter, or `""` for none. The default is the run's.
+        reference: The reference's adapter, or `""` for none. The default is the run's.
         metrics: As in the settings.
         metric_tokens: As in the settings.
 
@@ -103,6 +104,8 @@ class EvalRequest:
             raise ModelError(f"The task is {task}, and this {has} a classifier.\n  Leave task out.")
         if not task:
             preferred = "dpo" if has_dpo or reference else tuned.notes.task
+            if preferred != "grpo" or not self.code.metrics:  # Any prompts would do for it.
+                suited = [name for name in suited if name != "grpo"]
             order = sorted(suited, key=lambda name: name != preferred)
             task = order[0] if is_classifier else fitting_task(config.data, order)
         config = (chosen := replace(self, task=task)).config(tuned)
@@ -111,6 +114,8 @@ class EvalRequest:
             notice(f"Warning: dpo and reference have no effect here, since the task is {task}.")
         elif reference and not uses_reference:
             notice("Warning: reference has no effect with dpo.reference_free.")
+        if task == "grpo" and not self.code.metrics:
+            raise ConfigError("grpo has no loss to score.\n  Pass its rewards as metrics.")
         check_names(self.code.metrics, tasks.task_class(task))
         return replace(chosen, rows=_rows(config, tuned.notes, self.code).folder)
 
@@ -119,7 +124,7 @@ class EvalRequest:
 
     def scorer(self, tuned: Tuned) -> Scorer:
         model, rows = tuned.model.dated(tuned.notes.template_date), RowDataset(self.rows)
-        task = tasks.create(self.config(tuned), model, RowDataset(), rows, tuned.labels)
+        task = tasks.create(self.config(tuned), model, RowDataset(), rows, tuned.labels, self.code)
         return Scorer(task, self.code.metrics)
 
     def score(self, inference: Inference) -> dict[str, Any]:
@@ -127,7 +132,7 @@ class EvalRequest:
             return self.read(inference).score(inference)
         scorer = self.scorer(inference)
         if not self.code.is_tried:
-            inference.group.on_main(scorer.try_metrics)
+            inference.group.on_main(scorer.try_functions)
         task = scorer.task
         with explaining_memory_errors():
             if task.uses_reference(task.config):
@@ -144,7 +149,9 @@ class EvalRequest:
 def _rows(config: TuningConfig, notes: Notes, code: UserCode) -> RowDataset:
     marker = notes.answer_marker if schema_of(config.task).takes_answer_marker else None
     sources = with_run_marker(config.data, marker).sources
-    return load_sources(sources, config.task, keeps_records=code.reads_records)
+    return load_sources(
+        sources, config.task, keeps_records=code.reads_records or config.task == "grpo"
+    )
 
 
 def _reference(tuned: Inference, parent: Location | None, task: TaskName) -> Inference:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from remotetune.errors import ConfigError, missing_extra, suggestion
-from remotetune.recipes.api.inference import Location, Section, Tuned, open_tuned
+from remotetune.recipes.api.inference import Location, Section, open_tuned
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.files import atomic
 from remotetune.recipes.files.temporary import TempFolders
@@ -24,6 +24,7 @@ from remotetune.recipes.models.gguf import (
 from remotetune.recipes.models.gguf.architecture import check_architecture
 from remotetune.recipes.models.gguf.refusal import refusal
 from remotetune.recipes.models.merge import check_mergeable
+from remotetune.recipes.models.tuned import Tuned
 
 ExportFormat = Literal["gguf", "gguf-lora", "ollama"]
 

@@ -16,32 +16,12 @@ from remotetune.recipes.models.lora import CONFIG_FILE, Adapter
 from remotetune.recipes.models.lora_targets import LoraTargets
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.models.tuned import Tuned
 from remotetune.recipes.planning.inputs import find_adapter
 
 Location = str | os.PathLike[str]
 # A name or path, or the keys of that section of the settings.
 Section = Location | Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Tuned:
-    # The settings that were given, over those of the notes.
-    config: TuningConfig
-    model: Model
-    adapter: Adapter | None
-    notes: Notes
-    # Where the adapter is.
-    source: str | None
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        """Empty unless this is a classifier."""
-        return (self.adapter.labels if self.adapter else ()) or self.model.labels
-
-    def folders(self, adapter: Location | None) -> list[str | None]:
-        """What it is read from, which no output may replace. `adapter` is as it was given."""
-        given = os.fspath(adapter) if adapter else None
-        return [self.model.repository.name, self.model.vocabulary.name, self.source, given]
 
 
 @dataclass(frozen=True)

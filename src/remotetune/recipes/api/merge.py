@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from remotetune.errors import ConfigError, ModelError, missing_extra
-from remotetune.recipes.api.inference import Location, Section, Tuned, open_tuned
+from remotetune.recipes.api.inference import Location, Section, open_tuned
 from remotetune.recipes.config.sections import MergeDtype
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.files import atomic
@@ -14,6 +14,7 @@ from remotetune.recipes.files.temporary import TempFolders
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.models.lora import Adapter
 from remotetune.recipes.models.merge import write_merged
+from remotetune.recipes.models.tuned import Tuned
 
 
 @quietly

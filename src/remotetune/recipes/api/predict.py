@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from remotetune.errors import ModelError
-from remotetune.recipes.api.inference import Inference, Location, Section, Tuned
+from remotetune.recipes.api.inference import Inference, Location, Section
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import collected
 from remotetune.recipes.messages.oom import explaining_memory_errors
+from remotetune.recipes.models.tuned import Tuned
 from remotetune.recipes.tasks.base import TaskSetup
 from remotetune.recipes.tasks.classify import Classify
 

@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from remotetune.errors import ConfigError
-from remotetune.recipes.api.decoding import Decoding
-from remotetune.recipes.api.inference import Inference, Location, Section, Tuned
+from remotetune.recipes.api.inference import Inference, Location, Section
 from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.config.tuning_config import EngineChoice, TuningConfig
 from remotetune.recipes.data import prompt_rows
 from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.engines import generation
+from remotetune.recipes.engines.decoding import Decoding
 from remotetune.recipes.engines.generation import Returns
 from remotetune.recipes.messages.library_logs import quietly
 from remotetune.recipes.messages.notices import notice, progress
 from remotetune.recipes.messages.oom import explaining_memory_errors
 from remotetune.recipes.models import fingerprints
 from remotetune.recipes.models.notes import Notes
+from remotetune.recipes.models.tuned import Tuned
 from remotetune.recipes.output.answer_files import AnswerFile, Journal
 
 Prompts = str | Sequence[str | Sequence[Mapping[str, Any]]]
@@ -139,15 +140,11 @@ class SampleRequest:
     ) -> Self:
         if (prompts is None) == (data is None):
             raise ConfigError("sample() takes prompts or data.\n  Give one of the two.")
-        if not isinstance(n, int) or n < 1:
-            raise ConfigError(f"n is {n!r}.\n  Ask for 1 answer or more.")
-        if n > 1 and not decoding.temperature:
-            notice("Warning: greedy answers to one prompt are all alike. Set a temperature.")
         if data is None:
             rows = prompt_rows.from_prompts(() if prompts is None else prompts)
         else:
             rows = prompt_rows.from_data(data, notes.answer_marker)
-        return cls([row for row in prompt_rows.with_tools(rows, tools) for _ in range(n)], decoding)
+        return cls(decoding.repeated(prompt_rows.with_tools(rows, tools), n), decoding)
 
     @property
     def records(self) -> list[dict[str, Any]]:

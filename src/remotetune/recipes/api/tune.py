@@ -13,7 +13,7 @@ from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.planning.inputs import Inputs
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.training import earlier_output
-from remotetune.recipes.training.trainer import train
+from remotetune.recipes.training.run import train
 
 
 def sft(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
@@ -32,6 +32,16 @@ def dpo(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
 def classify(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
     """Tune a model to give each text its label, in this process. Takes what `sft` takes."""
     return tune("classify", config, settings)
+
+
+def grpo(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
+    """Tune a model to earn the `rewards`, in this process. Takes what `sft` takes."""
+    return tune("grpo", config, settings)
+
+
+def kto(config: ConfigSource = None, /, **settings: Any) -> TuningResult:
+    """Tune a model on answers labelled good or bad, in this process. Takes what `sft` takes."""
+    return tune("kto", config, settings)
 
 
 def tune(task: TaskName, source: ConfigSource, settings: Mapping[str, Any]) -> TuningResult:

@@ -11,7 +11,7 @@ from remotetune.recipes.config.sections import separated
 
 Function = Callable[..., Any]
 # The settings of this kind.
-SETTINGS = ("metrics", "callbacks")
+SETTINGS = ("rewards", "tools", "metrics", "callbacks")
 
 
 def name_of(function: Function | str) -> str:

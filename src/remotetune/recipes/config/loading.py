@@ -56,6 +56,11 @@ def resolve(
     return config
 
 
+def as_given(source: ConfigSource, arguments: Mapping[str, Any]) -> TuningConfig:
+    """Settings that need name no data."""
+    return TuningConfig(**merged(_layers(source, arguments)))
+
+
 def shared_output(source: ConfigSource, arguments: Mapping[str, Any]) -> str | None:
     """The output of settings that need not be complete."""
     return TuningConfig(output=merged(_layers(source, arguments)).get("output")).output

@@ -2,18 +2,26 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 from remotetune.recipes.config.sections import TrainConfig
+from remotetune.recipes.config.tuning_config import TuningConfig
 
 
 @dataclass(frozen=True)
 class Schedule:
     train: TrainConfig
     rows: int
+    # How many steps each batch serves.
+    repeats: int = 1
+
+    @classmethod
+    def of(cls, config: TuningConfig, rows: int) -> Self:
+        return cls(config.train, rows, config.grpo.num_iterations if config.task == "grpo" else 1)
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.rows / self.train.batch_size)
+        return math.ceil(self.rows / self.train.batch_size) * self.repeats
 
     @property
     def steps(self) -> int:

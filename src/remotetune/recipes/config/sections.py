@@ -12,7 +12,7 @@ from pydantic_core import PydanticCustomError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-TaskName = Literal["sft", "dpo", "classify"]
+TaskName = Literal["sft", "dpo", "classify", "grpo", "kto"]
 TASKS: tuple[TaskName, ...] = get_args(TaskName)
 Packing = Literal["tree", "concat", "none"]
 Role = Literal[
@@ -288,7 +288,7 @@ class LoraConfig(Section):
 class TrainConfig(Section):
     steps: Count | None = setting(None, "optimizer steps, instead of epochs")
     epochs: float | None = setting(None, "passes over the rows; one by default", gt=0, le=1e6)
-    batch_size: Count = setting(8, "rows per optimizer step")
+    batch_size: Count = setting(8, "rows per optimizer step; for grpo, prompts")
     micro_batch_tokens: Count | None = setting(
         None, "tokens per forward pass; by default the fastest that fits"
     )
@@ -314,7 +314,9 @@ class TrainConfig(Section):
     eval_every: Interval = setting(
         None, "steps between evaluations, or epoch; by default what a tenth of the work allows"
     )
-    best_by: Text | None = setting(None, "the metric that decides best/; eval_loss by default")
+    best_by: Text | None = setting(
+        None, "the metric that decides best/; eval_loss by default, or eval_reward"
+    )
     patience: Count | None = setting(None, "evaluations with no new best, after which the run ends")
     save_every: SaveInterval = setting(
         None, "steps between checkpoints, epoch, or a time such as 90s; 10m by default"

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from remotetune.errors import ConfigError, suggestion
 from remotetune.recipes.config.functions import Functions
+from remotetune.recipes.config.grpo import GrpoConfig
+from remotetune.recipes.config.kto import KtoConfig
 from remotetune.recipes.config.sections import (
     TASKS,
     Count,
@@ -108,11 +110,17 @@ class TuningConfig(RemoteOptions):
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     dpo: DpoConfig = DpoConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    kto: KtoConfig = KtoConfig()
     mesh: MeshConfig = MeshConfig()
     samples: Annotated[
         tuple[str, ...] | None, BeforeValidator(listed, _Prompts), AfterValidator(in_utf8)
     ] = setting(None, "prompts to answer before and after; three eval rows by default, [] for none")
     sample_tokens: Count = setting(64, "the longest answer to a sample")
+    rewards: Functions = setting(
+        (), "for grpo, functions that score each completion: file.py:name, or a built-in name"
+    )
+    tools: Functions = setting((), "for grpo, Python functions that the model may call")
     metrics: Functions = setting(
         (), "functions that score the answers to the eval rows: file.py:name, or a built-in name"
     )

@@ -13,7 +13,7 @@ from remotetune.errors import DataError
 from remotetune.recipes.data import cache
 from remotetune.recipes.data.formats import arrow_files
 
-_NAME = "given-rows.jsonl"
+NAME = "given-rows.jsonl"
 
 
 def as_file(value: Any) -> Any:
@@ -27,19 +27,25 @@ def as_file(value: Any) -> Any:
     if is_setting or not (isinstance(value, Iterable) or hasattr(value, "to_batches")):
         return value
     with cache.scratch() as folder:
-        digest = hashlib.sha256()
-        with (folder / _NAME).open("wb") as file:
-            for number, row in enumerate(_rows(value), 1):
-                digest.update(line := _line(number, row))
-                file.write(line)
+        digest = write(records(value), folder / NAME)
 
         def keep(entry: Path) -> None:
-            (folder / _NAME).rename(entry / _NAME)
+            (folder / NAME).rename(entry / NAME)
 
-        return str(cache.entry("given", digest.hexdigest(), keep) / _NAME)
+        return str(cache.entry("given", digest, keep) / NAME)
 
 
-def _rows(value: Any) -> Iterator[Any]:
+def write(rows: Iterable[Any], path: Path) -> str:
+    """As JSON Lines. Returns the file's digest."""
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for number, row in enumerate(rows, 1):
+            digest.update(line := _line(number, row))
+            file.write(line)
+    return digest.hexdigest()
+
+
+def records(value: Any) -> Iterator[Any]:
     if hasattr(value, "with_format"):  # datasets
         for batch in value.with_format("arrow").iter(arrow_files.ROWS_AT_ONCE):
             schema = getattr(value.features, "arrow_schema", batch.schema)

@@ -26,6 +26,8 @@ from remotetune.recipes.data.schemas.row_schemas import Cells, Columns, Row
 from remotetune.recipes.data.sources import Files, Wanted
 from remotetune.recipes.messages.notices import collected, counting, notice
 
+_Bounds = tuple[str | None, str | None]
+
 # The rows that decide a file's columns.
 _SAMPLED = 1000
 _SAMPLED_CHARACTERS = 2**24
@@ -52,14 +54,18 @@ def load_dataset(
 
         def fill(folder: Path) -> None:
             reader = _Reader(found, settings, task, keeps_records)
-            with contextlib.closing(Writer(folder)) as writer:
-                reader.copy(wanted.bounds, writer)
-                writer.describe(reader.facts(digest, joined_digest([key])))
+            reader.fill(folder, wanted.bounds, digest, joined_digest([key]))
 
         dataset = RowDataset(cache.entry("rows", key, fill))
     for note in dataset.facts.notes:
         notice(note)
     return dataset
+
+
+def read_into(folder: Path, files: Files, settings: DataConfig) -> RowDataset:
+    """For sft, and outside the cache."""
+    _Reader(files, settings, "sft", False).fill(folder, (None, None), "", "")
+    return RowDataset(folder)
 
 
 def fitting_task(settings: DataConfig, tasks: Sequence[TaskName]) -> TaskName:
@@ -104,7 +110,12 @@ class _Reader:
         self._schemas: list[_FileSchema] = []
         self._weights = {1.0}
 
-    def copy(self, bounds: tuple[str | None, str | None], writer: Writer) -> None:
+    def fill(self, folder: Path, bounds: _Bounds, digest: str, key: str) -> None:
+        with contextlib.closing(Writer(folder)) as writer:
+            self._copy(bounds, writer)
+            writer.describe(self._facts(digest, key))
+
+    def _copy(self, bounds: _Bounds, writer: Writer) -> None:
         needs_total = any(bound and not bound.isdecimal() for bound in bounds)
         total = sum(1 for _ in self._records()) if needs_total else 0
         start, stop = (_index(bound, total) for bound in bounds)
@@ -130,13 +141,14 @@ class _Reader:
         if bad_answers:
             self._note(
                 f"{bad_answers:,} row(s) of {self._found.name} are labelled as bad answers, and "
-                "are left out. If the label means something else, set data.columns.label to ''."
+                "are left out. To learn from those too, pass task='kto'. If the label means "
+                "something else, set data.columns.label to ''."
             )
         if not total:
             raise DataError(f"{self._found.name} has no rows.\n  Check the file and data.split.")
         self._notes |= dict.fromkeys(self._problems.finish(total))
 
-    def facts(self, digest: str, key: str) -> Facts:
+    def _facts(self, digest: str, key: str) -> Facts:
         unused = list(dict.fromkeys(name for schema in self._schemas for name in schema.unused))
         found = self._schemas[0].columns
         columns = {str(role): name for role, name in found.required.items()}

@@ -37,6 +37,13 @@ class Microbatch:
     # Each row's length before its padding, or None if the microbatch is packed.
     lengths: Indices | None = None
 
+    def label_numbers(self, starts: Indices) -> Indices:
+        """Each label's place among those of all the examples, whose `label_starts` these are."""
+        ids, index = self.sequence_ids, np.arange(len(self.sequence_ids), dtype=np.int32)
+        first = np.maximum.accumulate(index * (np.diff(ids, prepend=-1) != 0))
+        numbers: Indices = starts[ids] + index - first
+        return numbers
+
 
 @dataclass(frozen=True)
 class _Sequence:
@@ -139,6 +146,12 @@ def pack(
     """The microbatches of a single dp rank."""
     groups = Packer(examples, packing, paired=paired).groups(micro_batch_tokens, 1)
     return (batch for [batch] in groups if batch)
+
+
+def label_starts(examples: Sequence[Example]) -> Indices:
+    """How many labels come before each sequence's, and last how many there are in all."""
+    counts = [int(np.count_nonzero(seq.learned)) for one in examples for seq in one.sequences]
+    return np.cumsum([0, *counts], dtype=np.int32)
 
 
 def rounded(length: int, least: int = 64) -> int:

@@ -37,11 +37,15 @@ def from_prompts(prompts: Iterable[Any]) -> list[Row]:
 
 def with_tools(rows: Sequence[Row], tools: Sequence[Any] | None) -> list[Row]:
     """For the rows that have none of their own."""
+    schemas = schemas_of(tools or ())
+    return [dataclasses.replace(row, tools=row.tools or schemas or None) for row in rows]
+
+
+def schemas_of(tools: Sequence[Any]) -> list[dict[str, Any]]:
     try:
-        schemas = as_tools([_schema(tool) if callable(tool) else tool for tool in tools or ()])
+        return as_tools([_schema(tool) if callable(tool) else tool for tool in tools])
     except BadRowError as error:
         raise ConfigError(f"{error}.\n  Give JSON Schemas, or Python functions.") from None
-    return [dataclasses.replace(row, tools=row.tools or schemas or None) for row in rows]
 
 
 def _row(place: str, prompt: object) -> Row:

@@ -12,7 +12,8 @@ import numpy as np
 
 from remotetune.recipes.config.sections import MeshConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.packing import Indices, Microbatch
+from remotetune.recipes.data.packing import Indices, Microbatch, label_starts
+from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed.mesh import MeshSizes
 from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup, Vector
 from remotetune.recipes.models.lora import Adapter
@@ -66,6 +67,33 @@ class Loss:
 
 
 @dataclass(frozen=True)
+class TokenLoss:
+    """The sum of `formula(xp, logprobs, loss_inputs)`, which has a value for each label.
+
+    `loss_inputs` has a row of constants for each label of each sequence in turn.
+    """
+
+    formula: Callable[[Any, Any, Any], Any]
+    loss_inputs: Vector
+    starts: Indices
+    # The logits are divided by it.
+    temperature: float
+
+    @classmethod
+    def of(
+        cls,
+        formula: Callable[[Any, Any, Any], Any],
+        loss_inputs: Tensor,
+        examples: Sequence[Example],
+        temperature: float,
+    ) -> Self:
+        return cls(formula, loss_inputs.astype(np.float32), label_starts(examples), temperature)
+
+    def inputs_of(self, batch: Microbatch) -> Vector:
+        return self.loss_inputs[batch.label_numbers(self.starts)]
+
+
+@dataclass(frozen=True)
 class Sampling:
     """A temperature of 0 is greedy."""
 
@@ -112,8 +140,14 @@ class Engine(Protocol):
     def can_pack(self, micro_batch_tokens: int, longest_row: int) -> bool:
         """Whether packed microbatches of this size give what padded rows give."""
 
-    def forward(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
+    def forward(self, groups: Sequence[MicrobatchGroup], temperature: float = 1.0) -> TokenLogprobs:
         """The log-probability of each label, without dropout."""
+
+    def hold_reference(self) -> None:
+        """Keep a copy of what is trained, as it is now."""
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        """Within it, the model has the weights of that copy."""
 
     def classify(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         """For each label's node, the log-probability of every class."""
@@ -127,7 +161,7 @@ class Engine(Protocol):
     def seed_dropout(self, seed: int) -> None: ...
 
     def forward_backward(
-        self, groups: Sequence[MicrobatchGroup], loss: Loss
+        self, groups: Sequence[MicrobatchGroup], loss: Loss | TokenLoss
     ) -> Callable[[], TokenLogprobs]:
         """Add the loss's gradient. What it returns waits for the labels' log-probabilities."""
 

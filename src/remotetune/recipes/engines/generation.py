@@ -69,14 +69,23 @@ def generate(
     start: int = 0,
 ) -> Iterator[list[list[int]]]:
     """For each batch from the prompt at `start`, the tokens before each answer's end token."""
-    encoder = reader.encoder
-
-    def request(row: int) -> sampler.Request:
-        ids, watch = prompts[row].ids, functools.partial(reader.has_stopped, prompts[row])
-        limit = min(max_new_tokens, encoder.context - len(ids))
-        return sampler.Request(ids, limit, row=row, watch=watch if reader.stop else None)
-
-    requests = list(map(request, range(start, len(prompts))))
-    room = sampler.Room.of(engine)
-    for written in sampler.sample(engine, requests, sampling, encoder.context, room):
+    encoder, asked = reader.encoder, requests(reader, prompts[start:], max_new_tokens, 0, start)
+    for written in sampler.sample(
+        engine, asked, sampling, encoder.context, sampler.Room.of(engine)
+    ):
         yield [list(encoder.written(ids)) for ids in written]
+
+
+def requests(
+    reader: Reader, prompts: Sequence[Prompt], max_new_tokens: int, step: int, first_row: int
+) -> list[sampler.Request]:
+    return [
+        sampler.Request(
+            prompt.ids,
+            min(max_new_tokens, reader.encoder.context - len(prompt.ids)),
+            step,
+            row,
+            watch=functools.partial(reader.has_stopped, prompt) if reader.stop else None,
+        )
+        for row, prompt in enumerate(prompts, first_row)
+    ]

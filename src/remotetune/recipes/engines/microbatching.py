@@ -1,5 +1,6 @@
 """Runs examples through an engine in microbatches, which change speed and memory, not the loss."""
 
+import functools
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,11 +12,11 @@ import numpy.typing as npt
 
 from remotetune.recipes.config.sections import Packing
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.packing import Packer
+from remotetune.recipes.data.packing import Indices, Packer, label_starts
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed.preemption import Stop
 from remotetune.recipes.distributed.process_group import SINGLE_PROCESS, ProcessGroup, Vector
-from remotetune.recipes.engines.base import Engine, Loss, MicrobatchGroup, TokenLogprobs
+from remotetune.recipes.engines.base import Engine, Loss, MicrobatchGroup, TokenLogprobs, TokenLoss
 from remotetune.recipes.engines.memory_budget import MemoryBudget
 from remotetune.recipes.messages.error_text import first_line
 from remotetune.recipes.messages.notices import notice
@@ -76,6 +77,16 @@ class Microbatcher:
         sequences = sum(len(example.sequences) for example in examples)
         return self._summed(engine.forward, engine, examples, (sequences,))
 
+    def token_logprobs(
+        self, engine: Engine, examples: Sequence[Example], temperature: float
+    ) -> Vector:
+        """Those of each sequence's labels in turn."""
+        starts, compute = (
+            label_starts(examples),
+            functools.partial(engine.forward, temperature=temperature),
+        )
+        return self._summed(compute, engine, examples, (int(starts[-1]),), starts)
+
     def classify(self, engine: Engine, examples: Sequence[Example], classes: int) -> Vector:
         """The log-probability of each class, for each example."""
         return self._summed(engine.classify, engine, examples, (len(examples), classes))
@@ -84,14 +95,15 @@ class Microbatcher:
         examples, limit = [training[row] for row in rows], self.budget.micro_batch_tokens
         return Step(rows, examples, list(self._groups(engine, examples, limit)), limit)
 
-    def backward(self, engine: Engine, step: Step, loss: Loss) -> Vector:
-        """Add up the loss's gradient, and return each sequence's log-probability."""
+    def backward(self, engine: Engine, step: Step, loss: Loss | TokenLoss) -> Vector:
+        """Add up the loss's gradient, and return the log-probabilities that it has read."""
         limit = self.budget.micro_batch_tokens
         is_current = step.micro_batch_tokens == limit
         groups = step.groups if is_current else self._groups(engine, step.examples, limit)
         totals = np.zeros(len(loss.loss_inputs), np.float32)
+        starts = loss.starts if isinstance(loss, TokenLoss) else None
         return self._added_up(
-            lambda some: engine.forward_backward(some, loss), engine, groups, totals
+            lambda some: engine.forward_backward(some, loss), engine, groups, totals, starts
         )
 
     def within_memory(self, engine: Engine, step: Step, work: Callable[[], T]) -> T:
@@ -143,13 +155,14 @@ class Microbatcher:
         engine: Engine,
         examples: Sequence[Example],
         shape: tuple[int, ...],
+        starts: Indices | None = None,
     ) -> Vector:
         def start(some: list[MicrobatchGroup]) -> Callable[[], TokenLogprobs]:
             return compute(some).copy
 
         def work() -> Vector:
             groups = self._groups(engine, examples, self.budget.micro_batch_tokens)
-            return self._added_up(start, engine, groups, np.zeros(shape, np.float32))
+            return self._added_up(start, engine, groups, np.zeros(shape, np.float32), starts)
 
         if not examples:
             return np.zeros(shape, np.float32)
@@ -161,8 +174,12 @@ class Microbatcher:
         engine: Engine,
         groups: Iterable[MicrobatchGroup],
         totals: Vector,
+        starts: Indices | None,
     ) -> Vector:
-        """A process that runs out of memory still joins each exchange, and says so in the last."""
+        """By sequence, or with `starts` by label.
+
+        A process that runs out of memory still joins each exchange, and says so in the last.
+        """
         earlier: Callable[[], TokenLogprobs] = list
         failure = None
         for some in self._in_chunks(engine, groups):
@@ -173,9 +190,9 @@ class Microbatcher:
                 if not (self.can_tell_others and is_out_of_memory(error)):
                     raise
                 failure, started = first_line(error), list
-            _add(totals, earlier())
+            _add(totals, earlier(), starts)
             earlier = started
-        _add(totals, earlier())
+        _add(totals, earlier(), starts)
         summed = self.process_group.all_reduce(np.append(totals, np.float32(bool(failure))))
         if summed[-1]:
             raise _OutOfMemoryError(f"A process is out of memory. {failure or ''}")
@@ -201,6 +218,8 @@ class Microbatcher:
             yield some
 
 
-def _add(totals: Vector, results: TokenLogprobs) -> None:
+def _add(totals: Vector, results: TokenLogprobs, starts: Indices | None) -> None:
     for batch, logps in results:
-        np.add.at(totals, batch.sequence_ids, logps)
+        np.add.at(
+            totals, batch.sequence_ids if starts is None else batch.label_numbers(starts), logps
+        )

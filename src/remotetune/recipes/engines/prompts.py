@@ -1,13 +1,13 @@
 """Prompts as tokens: those of a run's rows, and those that are given."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from remotetune.errors import ConfigError
 from remotetune.recipes.config.sections import DataConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
-from remotetune.recipes.data.dataset import RowDataset
+from remotetune.recipes.data.dataset import Facts
 from remotetune.recipes.data.schemas.messages import with_system
 from remotetune.recipes.data.schemas.row_schemas import Row, asking_in_text
 from remotetune.recipes.data.templates.reasoning import split_inline
@@ -36,9 +36,9 @@ class PromptStyle:
     template_kwargs: dict[str, Any]
 
     @classmethod
-    def like(cls, rows: RowDataset, settings: DataConfig, encoder: ChatEncoder) -> Self:
-        """As these rows put theirs. What they all have counts as if it were a setting."""
-        row, system, kwargs = rows[0], rows.facts.system, rows.facts.template_kwargs
+    def like(cls, row: Row, facts: Facts, settings: DataConfig, encoder: ChatEncoder) -> Self:
+        """As rows like this put theirs. What they all have counts as if it were a setting."""
+        system, kwargs = facts.system, facts.template_kwargs
         form: PromptFormat = "chat"
         if row.text is not None:
             opening = row.text[: row.starts[0]].rstrip() if row.starts else ""
@@ -46,15 +46,30 @@ class PromptStyle:
             form = "templated" if cue and opening.endswith(cue) else "text"
         return cls(form, system or settings.system, settings.chat_template_kwargs | (kwargs or {}))
 
+    def notes(self, encoder: ChatEncoder) -> dict[str, Any]:
+        """As fields of `Notes`."""
+        return {
+            "prompt_system": self.system,
+            "chat_template_kwargs": self.template_kwargs,
+            "prompt_format": self.form,
+            "end_tokens": encoder.end_tokens,
+        }
+
 
 def choose_prompts(
-    config: TuningConfig, rows: Sequence[Row], encoder: ChatEncoder, asking: PromptStyle
+    config: TuningConfig,
+    rows: Sequence[Row],
+    encoder: ChatEncoder,
+    asking: PromptStyle,
+    tools: list[Any] | None = None,
 ) -> list[Prompt]:
+    """`tools` are for the prompts of the settings."""
     if config.samples is None:
         prompts = (from_row(row, encoder) for row in rows[: 10 * DEFAULT_PROMPTS])
         usable = [prompt for prompt in prompts if 0 < len(prompt.ids) < encoder.max_length]
         return usable[:DEFAULT_PROMPTS]
-    return given((asking_in_text("A prompt", text) for text in config.samples), encoder, asking)
+    asked = (replace(asking_in_text("A prompt", text), tools=tools) for text in config.samples)
+    return given(asked, encoder, asking)
 
 
 def given(rows: Iterable[Row], encoder: ChatEncoder, asking: PromptStyle) -> list[Prompt]:

@@ -1,6 +1,7 @@
 """Named NumPy arrays, and the safetensors files that hold them."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,15 @@ def write(tensors: Tensors, path: Path) -> None:
         safetensors.numpy.save_file(whole, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:  # Such as a full disk.
         raise OSError(f"{path}: {error}") from None
+
+
+def of_json(value: object) -> Tensor:
+    """For what has to lie in a file of tensors."""
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def as_json(tensor: Tensor) -> Any:
+    return json.loads(tensor.tobytes())
 
 
 def grown(table: Tensor, rows: int) -> Tensor:

@@ -9,7 +9,7 @@ import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from remotetune.errors import ModelError, OutputError
 from remotetune.recipes.messages.notices import notice
@@ -74,6 +74,32 @@ class Checkpoint:
     best: Path | None = None
     context: Path | None = None
 
+    def write(self, folder: Path) -> None:
+        state = dataclasses.asdict(self.state)
+        (folder / _EVALUATIONS).write_text(json.dumps(state.pop("evaluations")) + "\n")
+        digests = {"state": _digest_of_state(state)}
+        digests["evaluations"] = _digest(folder / _EVALUATIONS)
+        if self.best and self.state.evaluations.best_step != self.state.step:
+            link_or_copy(self.best, folder / _BEST)
+            digests["best"] = _digest(folder / _BEST)
+        if self.context:
+            link_or_copy(self.context, folder / CONTEXT)
+        for part in _PARTS:
+            tensors.write(getattr(self, part), folder / f"{part}.safetensors")
+            digests[part] = _digest(folder / f"{part}.safetensors")
+        stored = {"format_version": FORMAT_VERSION, "sha256": digests, "state": state}
+        (folder / STATE).write_text(json.dumps(stored) + "\n")
+        for written in (*folder.iterdir(), folder):
+            _fsync(written)
+
+    @classmethod
+    def read(cls, folder: Path, state: TrainState) -> Self:
+        """`state` is the folder's `verified_state`."""
+        weights, optimizer, task = (tensors.read(folder / f"{part}.safetensors") for part in _PARTS)
+        step = state.evaluations.best_step
+        best = folder / (WEIGHTS if step == state.step else _BEST)
+        return cls(state, weights, optimizer, task, best if step else None)
+
 
 @dataclass(frozen=True)
 class Checkpoints:
@@ -88,22 +114,7 @@ class Checkpoints:
         try:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            state = dataclasses.asdict(checkpoint.state)
-            (partial / _EVALUATIONS).write_text(json.dumps(state.pop("evaluations")) + "\n")
-            digests = {"state": _digest_of_state(state)}
-            digests["evaluations"] = _digest(partial / _EVALUATIONS)
-            if checkpoint.best and checkpoint.state.evaluations.best_step != checkpoint.state.step:
-                link_or_copy(checkpoint.best, partial / _BEST)
-                digests["best"] = _digest(partial / _BEST)
-            if checkpoint.context:
-                link_or_copy(checkpoint.context, partial / CONTEXT)
-            for part in _PARTS:
-                tensors.write(getattr(checkpoint, part), partial / f"{part}.safetensors")
-                digests[part] = _digest(partial / f"{part}.safetensors")
-            stored = {"format_version": FORMAT_VERSION, "sha256": digests, "state": state}
-            (partial / STATE).write_text(json.dumps(stored) + "\n")
-            for written in (*partial.iterdir(), partial):
-                _fsync(written)
+            checkpoint.write(partial)
             partial.rename(path)
             _fsync(path.parent)  # Before an older one goes.
         except OSError as error:
@@ -120,7 +131,7 @@ class Checkpoints:
         """The newest one that is whole."""
         for path in self.newest_first():
             try:
-                return path, _verified_state(path)
+                return path, verified_state(path)
             except OutputError:
                 raise
             except PermissionError as error:  # Passing over it would end in its removal.
@@ -132,13 +143,8 @@ class Checkpoints:
         return None
 
     def load(self) -> Checkpoint | None:
-        if not (found := self.latest()):
-            return None
-        path, state = found
-        weights, optimizer, task = (tensors.read(path / f"{part}.safetensors") for part in _PARTS)
-        step = state.evaluations.best_step
-        best = path / (WEIGHTS if step == state.step else _BEST)
-        return Checkpoint(state, weights, optimizer, task, best if step else None)
+        found = self.latest()
+        return Checkpoint.read(*found) if found else None
 
     def newest_first(self) -> list[Path]:
         paths = (self.output / FOLDER).glob("step-*")
@@ -184,7 +190,7 @@ def _stored(path: Path) -> Any:
     return stored
 
 
-def _verified_state(path: Path) -> TrainState:
+def verified_state(path: Path) -> TrainState:
     stored = _stored(path)
     files = {part: f"{part}.safetensors" for part in _PARTS}
     files |= {

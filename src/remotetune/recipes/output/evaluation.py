@@ -51,6 +51,29 @@ class ScoredRow:
     scores: dict[str, float | None]
 
 
+@dataclass(frozen=True)
+class ShownCompletion:
+    text: str
+    # Its reward, its advantage, and what each function gave it.
+    figures: dict[str, float | None]
+    # What the functions have passed to `log_extra`.
+    extras: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Group:
+    """A prompt's completions in a step of GRPO."""
+
+    step: int
+    prompt: str
+    completions: list[ShownCompletion]
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Group":
+        completions = [ShownCompletion(**one) for one in stored["completions"]]
+        return cls(stored["step"], stored["prompt"], completions)
+
+
 def decline(before: Mapping[str, float | None], after: Mapping[str, float | None]) -> list[float]:
     """By how much each of a row's scores got worse. The loss counts only where it is alone."""
     pairs = {name: (before.get(name), value) for name, value in after.items()}

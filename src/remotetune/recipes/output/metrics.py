@@ -44,8 +44,12 @@ def eval_names(*values: Mapping[str, Any]) -> list[str]:
 def outcome(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
     taken = metrics["steps"] - metrics["skipped_steps"]
     speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
+    name = "train_loss" if metrics.get("train_reward") is None else "train_reward"
     return [
-        ("Train loss", f"{metrics['train_loss']:.4f}, the mean of {counted(taken, 'step')}"),
+        (
+            name.replace("train_", "Train "),
+            f"{metrics[name]:.4f}, the mean of {counted(taken, 'step')}",
+        ),
         *evaluation(metrics),
         *_best(metrics),
         ("Speed", f"{speed} with {metrics['engine']} on {metrics['device']}"),
@@ -70,6 +74,21 @@ def _best(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [("Best step", f"{metrics['best_step']:,}, with {name} {value}")]
 
 
+def sampled_titles(history: Sequence[Metrics]) -> dict[str, str]:
+    """Of the metrics of GRPO's completions, by name. Empty for another task."""
+    line = history[0] if history and "reward" in history[0] else {}
+    parts = [name for name in line if name.startswith("reward_") and name != "reward_std"]
+    titles = {
+        "reward": "Reward",
+        **{name: name.replace("reward_", "Reward: ", 1) for name in parts if len(parts) > 1},
+        "completion_length": "Completion length",
+        "truncated_share": "Share cut off",
+        "equal_rewards_share": "Share of groups with equal rewards",
+        "kl": "KL divergence",
+    }
+    return {name: title for name, title in titles.items() if name in line}
+
+
 def curves(history: Sequence[Metrics], metrics: Mapping[str, Any]) -> Curves:
     """By their titles."""
 
@@ -83,6 +102,7 @@ def curves(history: Sequence[Metrics], metrics: Mapping[str, Any]) -> Curves:
     ends = itertools.pairwise([(0, 0.0), *of("elapsed").items()])
     return {
         "Loss": of("loss"),
+        **{title: of(name) for name, title in sampled_titles(history).items()},
         **{title_of(name): evaluated(name) for name in eval_names(metrics, *history)},
         "Learning rate": of("learning_rate"),
         "Gradient norm": of("grad_norm"),

@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from remotetune.display import charts, html
-from remotetune.recipes.output.metrics import Metrics, curves, eval_names, title_of
+from remotetune.recipes.output.metrics import Metrics, curves, eval_names, sampled_titles, title_of
 from remotetune.recipes.output.verdict import verdict
 
 
@@ -16,9 +16,9 @@ def curve_charts(history: Sequence[Metrics], summary: Metrics, *titles: str) -> 
 
 
 def result_charts(history: Sequence[Metrics], summary: Metrics, *more: str) -> Markup:
-    return curve_charts(
-        history, summary, "Loss", *map(title_of, eval_names(summary, *history)), *more
-    )
+    first, *others = sampled_titles(history).values() or ["Loss"]
+    evaluated = map(title_of, eval_names(summary, *history))
+    return curve_charts(history, summary, first, *evaluated, *others, *more)
 
 
 def verdict_lines(history: Sequence[Metrics], summary: Metrics) -> Markup:

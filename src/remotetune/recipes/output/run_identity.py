@@ -5,8 +5,9 @@ from typing import Any
 
 from remotetune.recipes.models.notes import FORMER_MAX_LENGTH
 
-# A placeholder for data that only the job's host can compare.
+# Matches anything: data that only the job's host can compare, or rewards that have failed.
 UNREAD = "not read here"
+REWARD_SOURCE = "rewards.source"
 # A run that was begun before these settings existed did without them.
 _LATER_SETTINGS = dict.fromkeys(
     (

@@ -6,6 +6,12 @@ from collections.abc import Sequence
 from remotetune.display.text import counted
 from remotetune.recipes.output.metrics import Metrics, eval_names, formatted, is_better
 
+TO_VARY_REWARDS = (
+    "Give partial credit, use prompts that the model gets right only sometimes, raise "
+    "grpo.num_generations or grpo.temperature, or first teach the answers' form with sft."
+)
+_MOSTLY = 0.9
+
 
 def verdict(summary: Metrics, history: Sequence[Metrics]) -> list[str]:
     """Its closing lines."""
@@ -34,6 +40,12 @@ def verdict(summary: Metrics, history: Sequence[Metrics]) -> list[str]:
             "that got worse. If that matters more, name it in train.best_by, and try a lower "
             "train.learning_rate or more rows like those."
         )
+    equal = statistics.fmean(line.get("equal_rewards_share", 0) for line in history or [{}])
+    if equal >= _MOSTLY:
+        lines.append(
+            f"Warning: in {equal:.0%} of the groups all completions got the same reward, and such "
+            f"a group teaches nothing. {TO_VARY_REWARDS}"
+        )
     for metric, error in summary.get("metric_errors", {}).items():
         lines.append(f"Warning: an evaluation has no {metric}, since that metric {error}")
     if cut := summary.get("cut_answers"):
@@ -53,6 +65,8 @@ def _fall(summary: Metrics, name: str) -> str | None:
 
 
 def _remedy(summary: Metrics, history: Sequence[Metrics], name: str) -> str:
+    if summary.get("train_reward") is not None:
+        return "Lower train.learning_rate, or hold the model nearer to its start with grpo.beta."
     losses = [line["loss"] for line in history if "skipped" not in line]
     some = max(1, len(losses) // 5)
     best = (summary.get("best_metrics") or {}).get(name)

@@ -29,7 +29,10 @@ def eval_steps(run: RunSpec, task: Task) -> list[int]:
     if run.begun and run.begun.get("eval_steps") and run.begun["train"]["eval_every"] is None:
         return list(run.begun["eval_steps"])
     allowed = _TO_TRAIN * workload.tokens * _SHARE / (1 - _SHARE)
-    count = min(int(allowed / _work(task, is_scored=bool(run.config.metrics))), _MOST)
+    count = min(
+        int(allowed / _work(task, is_scored=bool(run.config.metrics) or task.evaluates_answers)),
+        _MOST,
+    )
     if settings.patience or settings.best_by:
         count = max(count, _FEWEST_IF_ASKED, 3 * (settings.patience or 0))
     count = min(max(count, 1), steps)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from remotetune import urls
-from remotetune.errors import ModelError
+from remotetune.errors import ConfigError, ModelError
 from remotetune.recipes.config.sections import ON_HOST, DataConfig, ModelConfig
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.dataset import RowDataset
@@ -58,6 +58,11 @@ class Inputs:
         inherits: Callable[[], bool] = lambda: True,
     ) -> Self:
         """`for_a_host` leaves unread what the settings say that only a job's host can read."""
+        if config.task != "grpo" and (config.rewards or config.tools):
+            raise ConfigError(
+                f"{'rewards' if config.rewards else 'tools'} are for grpo, and the task is "
+                f"{config.task}.\n  Pass task='grpo', or leave them out."
+            )
         scratch = TempFolders()
         adapter = config.model.adapter and find_adapter(config.model.adapter, scratch)
         notes = Notes.of_adapter(adapter) if adapter else _notes_of_model(config.model)
@@ -72,7 +77,7 @@ class Inputs:
         def read(sources: list[DataConfig], *usual: str, is_scored: bool) -> RowDataset | None:
             if not sources or (for_a_host and str(sources[0].path).startswith(ON_HOST)):
                 return None
-            keeps = is_scored and self.code.reads_records
+            keeps = config.task == "grpo" or (is_scored and self.code.reads_records)
             return load_sources(sources, config.task, usual, keeps_records=keeps)
 
         return dataclasses.replace(

@@ -73,7 +73,7 @@ class Layouts:
         if self.workload:
             max_length = self.config.data.max_length
             largest = self.workload.packed(tokens, layout.mesh.dp_size, max_length).largest
-        return self._estimates(layout.mesh)[0].parts(largest, checkpointing=layout.checkpointing)
+        return self._parts(layout, largest)
 
     def total(self, layout: Layout) -> int:
         return sum(self.parts(layout).values())
@@ -122,9 +122,14 @@ class Layouts:
         """The peak of the first steps and the longest row, quicker to find than `total`."""
         if not self.workload:
             return self.total(layout)
-        mesh, tokens, checkpointing = layout
+        mesh, tokens, _ = layout
         largest = self.workload.largest_at_first(tokens, mesh.dp_size, self.config.data.max_length)
-        return sum(self._estimates(mesh)[0].parts(largest, checkpointing=checkpointing).values())
+        return sum(self._parts(layout, largest).values())
+
+    def _parts(self, layout: Layout, largest: Shape) -> dict[str, int]:
+        cached = self.workload.task.cached_tokens(layout.mesh.dp_size) if self.workload else 0
+        memory = self._estimates(layout.mesh)[0]
+        return memory.parts(largest, checkpointing=layout.checkpointing, cached_tokens=cached)
 
     def _leanest(self, mesh: MeshSizes) -> Layout:
         return next(self._on(mesh))

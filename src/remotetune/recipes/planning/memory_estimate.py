@@ -11,6 +11,7 @@ from remotetune.recipes.data.packing import Shape
 from remotetune.recipes.distributed.mesh import OPTIMIZER_BYTES
 from remotetune.recipes.engines.base import head_chunk
 from remotetune.recipes.planning.device_share import DeviceShare
+from remotetune.recipes.tasks import task_class
 
 # Measured on Linux. A CPU's memory also holds the libraries, and JAX's compiler.
 RUNTIME_BYTES = {"torch": 600 * 2**20, "jax": 1150 * 2**20}
@@ -27,7 +28,9 @@ _JAX_MASK_BYTES = 10
 class MemoryEstimate:
     share: DeviceShare
 
-    def parts(self, largest: Shape, *, checkpointing: bool) -> dict[str, int]:
+    def parts(
+        self, largest: Shape, *, checkpointing: bool, cached_tokens: int = 0
+    ) -> dict[str, int]:
         """`largest` is the microbatch that takes the most."""
         share, shape = self.share, self.share.padded(largest)
         activations = self._jax_activations if share.is_jax else self._torch_activations
@@ -36,11 +39,14 @@ class MemoryEstimate:
         beyond = max(
             0, self._summing - self._working_weights - held - logits - self._whole_gradients
         )
+        # Sampling has let go of the cache by the time that the passes begin.
+        cache = cached_tokens * self._per_cached_token
         parts = {
             "weights": self._weights + self._working_weights,
             "gradients": 4 * share.trained + self._whole_gradients + beyond,
             "optimizer": OPTIMIZER_BYTES[share.config.train.optimizer] * share.trained,
-            "activations": held,
+            **({"cache": cache} if cache else {}),
+            "activations": max(0, held - cache),
             "logits": logits,
             "runtime": self._runtime,
         }
@@ -50,7 +56,15 @@ class MemoryEstimate:
     def _weights(self) -> float:
         share, (linears, others) = self.share, self.share.parameters
         frozen = linears * share.stored_bytes + others * share.number_bytes
-        return 4 * share.trained + frozen * bool(share.config.lora.rank)
+        copies = 1 + task_class(share.config.task).holds_reference(share.config)
+        return 4 * share.trained * copies + frozen * bool(share.config.lora.rank)
+
+    @cached_property
+    def _per_cached_token(self) -> float:
+        """A step of JAX's makes its new cache beside the old."""
+        share, sizes = self.share, self.share.sizes
+        whole = 2 * sizes.layers * sizes.kv_heads * sizes.head_dim * share.number_bytes
+        return whole * (2 if share.is_jax else share.heads / sizes.heads / share.mesh.pp)
 
     @cached_property
     def _layer(self) -> float:

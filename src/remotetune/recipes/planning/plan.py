@@ -15,8 +15,8 @@ from remotetune.recipes.models.standalone_tokenizer import without_transformers
 from remotetune.recipes.planning.eval_steps import eval_steps
 from remotetune.recipes.planning.fit import Fit, LengthLimit, refusal
 from remotetune.recipes.planning.run_spec import RunSpec
-from remotetune.recipes.scoring.scorer import Scorer
 from remotetune.recipes.tasks.base import Task
+from remotetune.recipes.tasks.scorer import Scorer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +134,8 @@ def make_plan(run: RunSpec, device: DeviceSpec) -> Plan:
         fit = Fit.of(run, task, device)
         if run.dimensions.source != "family":
             notice(f"The memory of a {run.model.type} model is a rough estimate.")
+        if task and task.cached_tokens(1):
+            notice("Tokens and memory are for completions that all reach their limit.")
         if device.memory is None:
             notice(
                 "The device's memory is not known here. The host checks before it loads weights."
@@ -146,7 +148,7 @@ def make_plan(run: RunSpec, device: DeviceSpec) -> Plan:
                 f"less time with --train.batch_size {batch_size}, in fewer steps."
             )
     if task:
-        Scorer(task, run.inputs.code.metrics).try_metrics()
+        Scorer(task, run.inputs.code.metrics).try_functions()
     return Plan(
         model=run.config.model.name,
         task=run.config.task,
@@ -173,7 +175,9 @@ def _task(run: RunSpec) -> Task | None:
     if not run.train_rows:
         notice("The host reads the rows, and checks them before it loads weights.")
     elif model := without_transformers(run.model):
-        return tasks.create(run.config, model, run.train_rows, run.eval_rows, run.labels)
+        return tasks.create(
+            run.config, model, run.train_rows, run.eval_rows, run.labels, run.inputs.code
+        )
     else:
         notice("The model has no tokenizer.json, so only transformers can count its tokens.")
     return None
@@ -182,14 +186,14 @@ def _task(run: RunSpec) -> Task | None:
 def _counts(run: RunSpec, fit: Fit) -> dict[str, Any]:
     if not (workload := fit.workload) or not fit.packed:
         rows = len(run.train_rows)
-        return {"steps": Schedule(run.config.train, rows).steps or None}
+        return {"steps": Schedule.of(run.config, rows).steps or None}
     task, padded = workload.task, workload.padded_tokens
     return {
         "steps": workload.schedule.steps,
         "eval_steps": eval_steps(run, task),
         **task.row_counts(run.inputs.skipped_rows),
         "tokens": workload.tokens,
-        "learned_tokens": int(workload.visits @ task.training.labels),
+        "learned_tokens": int(workload.visits @ task.planned_sizes[1]),
         "packed_tokens": fit.packed.tokens,
         "padded_tokens": padded,
         "packing_saving": 1 - fit.packed.tokens / padded,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -14,7 +14,6 @@ from remotetune.recipes.data import sampling
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.data.labels import choose_labels
 from remotetune.recipes.data.schemas.columns import schema_of
-from remotetune.recipes.data.tokenized_dataset import TokenizedDataset
 from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.models import fingerprints
 from remotetune.recipes.models.dimensions import Dimensions
@@ -25,9 +24,12 @@ from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.sharded_weights import check_safetensors
 from remotetune.recipes.models.untrained_tokens import untrained_tokens
 from remotetune.recipes.output.push import check_push
-from remotetune.recipes.output.run_identity import UNREAD
+from remotetune.recipes.output.run_identity import REWARD_SOURCE, UNREAD
 from remotetune.recipes.planning.inputs import Inputs
-from remotetune.recipes.scoring.scorer import check_names
+from remotetune.recipes.tasks.scorer import check_names
+
+# Gives those of some tokens that occur in the rows.
+Among = Callable[[Collection[int]], Collection[int]]
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # Settings that change where or how fast a run goes, or what it reports, and not what it learns.
@@ -99,6 +101,7 @@ class RunSpec:
                 "  Pass task='classify', or another model."
             )
         _check_task_is_meant(config, inputs.data)
+        task.check(config, inputs.code)
         check_names(inputs.code.metrics, task)
         _check_best_by(config, inputs, has_no_eval_rows=bool(train_rows and not eval_rows))
         _check_modules(config, model, parent)
@@ -141,6 +144,8 @@ class RunSpec:
             for name, need in needs.items()
             if getattr(config, name).model_dump() != getattr(defaults, name).model_dump()
         ]
+        if config.grpo.max_turns and not config.tools:
+            found.append("Warning: grpo.max_turns has no effect without tools.")
         if config.merge_dtype != defaults.merge_dtype and not config.merge:
             found.append("Warning: merge_dtype has no effect without merge.")
         # A metric of the user's may be what uses them.
@@ -205,10 +210,10 @@ class RunSpec:
         train_rows, eval_rows = sampling.divided(data, None, settings, seed, numbers)
         return dataclasses.replace(self, train_rows=train_rows, eval_rows=eval_rows)
 
-    def make_adapter(self, examples: TokenizedDataset, targets: LoraTargets) -> Adapter | None:
+    def make_adapter(self, among: Among, targets: LoraTargets) -> Adapter | None:
         if not self.config.lora.rank:
             return None
-        tokens = {*targets.new_tokens, *self._untrained_tokens(examples, targets)}
+        tokens = {*targets.new_tokens, *self._untrained_tokens(among, targets)}
         targets = dataclasses.replace(targets, new_tokens=sorted(tokens))
         if self.parent:
             return self.parent.fitted_to(targets)
@@ -217,13 +222,11 @@ class RunSpec:
             targets = dataclasses.replace(targets, linears=linears)
         return Adapter.new(self.config.lora, targets, self.config.seed)
 
-    def _untrained_tokens(
-        self, examples: TokenizedDataset, targets: LoraTargets
-    ) -> Collection[int]:
+    def _untrained_tokens(self, among: Among, targets: LoraTargets) -> Collection[int]:
         if self.begun:  # Its checkpoint has rows for exactly these.
             return list(self.begun.get("trained_tokens", ()))
         added = self.model.tokenizer.added_tokens_decoder.keys()
-        return [] if self.labels else untrained_tokens(targets, examples.among(added), added)
+        return [] if self.labels else untrained_tokens(targets, among(added), added)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -247,23 +250,34 @@ class RunSpec:
             identity["data.eval"] = _content(self.inputs.eval)
         if self.parent:
             identity["model.adapter"] = f"content {self.parent.digest()[:16]}"
-        identity["train.best_by"] = None if self.best_by == "eval_loss" else self.best_by
+        identity["train.best_by"] = (
+            None if self.best_by == _main_metric(self.config) else self.best_by
+        )
         for metric in self.inputs.code.metrics:
             if self.best_by == f"eval_{metric.name}":
                 identity["train.best_by"] += f", source {metric.digest}"
                 identity["metric_tokens"] = self.config.metric_tokens
+        if rewards := self.inputs.code.rewards:
+            identity["rewards"] = [reward.name for reward in rewards]
+            identity[REWARD_SOURCE] = [reward.digest for reward in rewards]
+            identity["tools"] = [f"{x.name}, source {x.digest}" for x in self.inputs.code.tools]
         # With patience, the evaluations decide where the run ends.
         left_out = _INCIDENTAL - {"train.eval_every"} if self.config.train.patience else _INCIDENTAL
         return {key: value for key, value in identity.items() if key not in left_out}
 
 
 def _best_by(config: TuningConfig) -> str:
-    return f"eval_{(config.train.best_by or 'loss').removeprefix('eval_')}"
+    return f"eval_{(config.train.best_by or _main_metric(config)).removeprefix('eval_')}"
+
+
+def _main_metric(config: TuningConfig) -> str:
+    return tasks.task_class(config.task).main_metric
 
 
 def _check_best_by(config: TuningConfig, inputs: Inputs, *, has_no_eval_rows: bool) -> None:
     own = (f"eval_{metric.name}" for metric in inputs.code.metrics)
-    known, name = ["eval_loss", *tasks.task_class(config.task).eval_metrics, *own], _best_by(config)
+    of_task = _main_metric(config), *tasks.task_class(config.task).eval_metrics
+    known, name = [*dict.fromkeys(of_task), *own], _best_by(config)
     if name not in known:
         raise ConfigError(
             f"train.best_by is {config.train.best_by!r}, which this run does not measure."

@@ -46,22 +46,24 @@ class Workload:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return Schedule(self.config.train, len(self.task.training))
+        return Schedule.of(self.config, len(self.task.training))
 
     @cached_property
     def visits(self) -> Numbers:
         """How often the run takes each example."""
         rows, config = self.schedule.rows, self.config
         epochs, steps = divmod(self.schedule.steps, self.schedule.steps_per_epoch)
-        visits = np.full(rows, epochs)
+        repeats = self.schedule.repeats
+        visits = np.full(rows, epochs * repeats)
         order = sampling.order(rows, epochs, shuffle=config.data.shuffle, seed=config.seed)
-        visits[order[: steps * config.train.batch_size]] += 1
+        before = np.arange(rows) // config.train.batch_size * repeats
+        visits[order] += np.clip(steps - before, 0, repeats)
         return visits
 
     @cached_property
     def tokens(self) -> int:
         """The rows' own, over the whole run."""
-        return int(self.visits @ self.task.training.lengths)
+        return int(self.visits @ self._lengths)
 
     @property
     def padded_tokens(self) -> int:
@@ -101,17 +103,20 @@ class Workload:
     def _packers_for(self, max_length: int | None) -> list[Packer]:
         """Of the sampled steps, and then of what may take more memory than they do."""
         if max_length not in self._packers:
-            training = self.task.training
-            longest = training[int((training.lengths * (self.visits > 0)).argmax())]
-            steps = [*self._sample, [training[row] for row in self._heaviest_step()], [longest]]
+            longest = self.task.planned(int((self._lengths * (self.visits > 0)).argmax()))
+            steps = [*self._sample, list(map(self.task.planned, self._heaviest_step())), [longest]]
             if max_length:
                 steps = [[one.head(max_length) for one in step] for step in steps]
             paired = self.task.paired
             self._packers[max_length] = [Packer(x, self.packing, paired=paired) for x in steps]
         return self._packers[max_length]
 
+    @cached_property
+    def _lengths(self) -> Numbers:
+        return self.task.planned_sizes[0]
+
     def _heaviest_step(self) -> list[int]:
-        config, schedule, lengths = self.config, self.schedule, self.task.training.lengths
+        config, schedule, lengths = self.config, self.schedule, self._lengths
         size, found = config.train.batch_size, []
         for epoch in range(min(_EPOCHS_SEARCHED, -(-schedule.steps // schedule.steps_per_epoch))):
             order = sampling.order(
@@ -127,8 +132,8 @@ class Workload:
     def _sample(self) -> list[list[Example]]:
         config, total, size = self.config, self.schedule.rows, self.config.train.batch_size
         steps = sampling.batches(total, size, shuffle=config.data.shuffle, seed=config.seed)
-        count = min(self.schedule.steps, max(1, _SAMPLED // size))
-        return [[self.task.training[n] for n in rows] for rows in itertools.islice(steps, count)]
+        count = min(self.schedule.steps, max(1, _SAMPLED // size // self.task.sequences_per_row))
+        return [list(map(self.task.planned, rows)) for rows in itertools.islice(steps, count)]
 
     def _scaled(self, count: int) -> int:
         sampled = sum(example.tokens for step in self._sample for example in step)

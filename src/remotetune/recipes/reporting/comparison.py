@@ -97,8 +97,9 @@ class Comparison:
 
     @property
     def _titles(self) -> list[str]:
-        lines = (line for run in self.runs for line in (run.metrics, *run.history))
-        return ["Loss", *map(title_of, eval_names(*lines))]
+        lines = [line for run in self.runs for line in (run.metrics, *run.history)]
+        rewards = ["Reward"] * any("reward" in line for line in lines)
+        return ["Loss", *rewards, *map(title_of, eval_names(*lines))]
 
     def _parts(self) -> list[Markup]:
         names = [run.name for run in self.runs]

@@ -9,7 +9,7 @@ from remotetune.display import html
 from remotetune.display.text import clock, counted, size
 from remotetune.recipes.config.tuning_config import TASK_SECTIONS
 from remotetune.recipes.distributed.mesh import MeshSizes
-from remotetune.recipes.output.evaluation import ScoredRow
+from remotetune.recipes.output.evaluation import Group, ScoredRow
 from remotetune.recipes.output.metrics import outcome
 from remotetune.recipes.output.result import TuningResult
 from remotetune.recipes.output.result_html import (
@@ -18,6 +18,7 @@ from remotetune.recipes.output.result_html import (
     sample_table,
     verdict_lines,
 )
+from remotetune.recipes.reporting.group_tables import group_tables
 from remotetune.recipes.reporting.load_runs import format_value, settings_of
 from remotetune.recipes.reporting.row_tables import confusion_matrix, rows_that_got_worse
 
@@ -26,7 +27,10 @@ _COSTS = ("Seconds per step, with any evaluation", "Gradient norm")
 
 
 def as_page(
-    result: TuningResult, config: Mapping[str, Any], rows: Sequence[ScoredRow] | None
+    result: TuningResult,
+    config: Mapping[str, Any],
+    rows: Sequence[ScoredRow] | None,
+    groups: Sequence[Group],
 ) -> str:
     """`config` is the run's config.json. `rows` is None if none has a score from before."""
     settings = settings_of(config)
@@ -44,6 +48,7 @@ def as_page(
         result_charts(result.history, result.metrics, "Learning rate"),
         confusion_matrix(result.metrics.get("confusion", {})),
         Markup() if rows is None else rows_that_got_worse(rows, result.metrics),
+        group_tables(groups),
         html.element("h2", "Samples") if result.samples else Markup(),
         sample_table(result.samples),
         html.element("h2", "Speed, memory and gradients"),

@@ -24,7 +24,9 @@ def rows_that_got_worse(rows: Sequence[ScoredRow], summary: Metrics) -> Markup:
         return heading
     columns = 5 if any(row.after is not None for row in rows) else 3 if worse[0].prompt else 1
     cells = [
-        [_changes(row), *map(_short, (row.prompt, row.expected, row.before, row.after))][:columns]
+        [_changes(row), *map(shortened, (row.prompt, row.expected, row.before, row.after))][
+            :columns
+        ]
         for row in worse[:_ROWS_SHOWN]
     ]
     header = ["Row", "Prompt", "Expected", "Before", "After"][:columns]
@@ -59,5 +61,5 @@ def _changes(row: ScoredRow) -> str:
     return "\n".join([row.place, *changes])
 
 
-def _short(text: str | None) -> str:
+def shortened(text: str | None) -> str:
     return (text or "")[:_TEXT_SHOWN] + "..." * (len(text or "") > _TEXT_SHOWN)

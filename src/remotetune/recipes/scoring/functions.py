@@ -25,6 +25,8 @@ from remotetune.recipes.scoring.built_in import BUILT_IN
 if TYPE_CHECKING:
     import asyncio
 
+_SCORING = ("metrics", "rewards")
+
 
 @dataclass(frozen=True)
 class NamedFunction:
@@ -36,6 +38,11 @@ class NamedFunction:
     @property
     def is_built_in(self) -> bool:
         return any(self.function is one for one in BUILT_IN.values())
+
+    @property
+    def compares_answers(self) -> bool:
+        """Whether it is a built-in that needs the rows' own."""
+        return self.is_built_in and bool(self.taken({"references": ()}))
 
     def taken(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """Those of the arguments that it has a parameter for."""
@@ -50,15 +57,20 @@ class UserCode:
 
     metrics: tuple[NamedFunction, ...] = ()
     callbacks: tuple[NamedFunction, ...] = ()
-    # Whether the metrics have been tried on some rows.
+    rewards: tuple[NamedFunction, ...] = ()
+    tools: tuple[NamedFunction, ...] = ()
+    # Whether the metrics and rewards have been tried on some rows.
     is_tried: bool = False
 
     @classmethod
     def of(cls, config: TuningConfig) -> Self:
         run_file = functools.cache(_run_file)
-        metrics = (_found(one, "metrics", BUILT_IN, run_file) for one in config.metrics)
-        callbacks = (_found(one, "callbacks", {}, run_file) for one in config.callbacks)
-        made = cls(_named(config.metrics, metrics), _named(config.callbacks, callbacks))
+
+        def named(setting: str) -> tuple[NamedFunction, ...]:
+            given, known = getattr(config, setting), BUILT_IN if setting in _SCORING else {}
+            return _named(given, (_found(one, setting, known, run_file) for one in given))
+
+        made = cls(named("metrics"), named("callbacks"), named("rewards"), named("tools"))
         for callback in made.callbacks:
             _check_takes_one(callback)
         return made
@@ -66,11 +78,12 @@ class UserCode:
     @property
     def own(self) -> list[Function]:
         """Those that are the user's."""
-        return [one.function for one in (*self.metrics, *self.callbacks) if not one.is_built_in]
+        every = *self.rewards, *self.tools, *self.metrics, *self.callbacks
+        return [one.function for one in every if not one.is_built_in]
 
     @property
     def reads_records(self) -> bool:
-        return not all(metric.is_built_in for metric in self.metrics)
+        return not all(metric.is_built_in for metric in (*self.rewards, *self.metrics))
 
 
 def call_all(calls: Sequence[Callable[[], Any]]) -> list[Any]:

@@ -7,6 +7,7 @@ from remotetune.recipes.config.sections import TaskName
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.dataset import RowDataset
 from remotetune.recipes.models.model_info import Model
+from remotetune.recipes.scoring.functions import UserCode
 from remotetune.recipes.tasks.base import Task, TaskSetup
 
 
@@ -17,6 +18,11 @@ def task_class(name: TaskName) -> type[Task]:
 
 
 def create(
-    config: TuningConfig, model: Model, train: RowDataset, held: RowDataset, labels: Sequence[str]
+    config: TuningConfig,
+    model: Model,
+    train: RowDataset,
+    held: RowDataset,
+    labels: Sequence[str],
+    code: UserCode,
 ) -> Task:
-    return task_class(config.task)(TaskSetup(config, model, train, held, labels))
+    return task_class(config.task)(TaskSetup(config, model, train, held, labels, code))

@@ -2,24 +2,26 @@
 
 import abc
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
 from remotetune.recipes.config.tuning_config import TuningConfig
 from remotetune.recipes.data.dataset import Numbers, RowDataset
-from remotetune.recipes.data.schemas.messages import Message
 from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokenized_dataset import RowFlag, TokenizedDataset, Tokenizing
+from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.engines.base import Engine, Loss
 from remotetune.recipes.engines.microbatching import Microbatcher, Step
 from remotetune.recipes.engines.prompts import Prompt
 from remotetune.recipes.messages.notices import collected, notice
 from remotetune.recipes.models.model_info import Model
 from remotetune.recipes.models.tensors import Tensors
-from remotetune.recipes.output.evaluation import Evaluation
+from remotetune.recipes.output.evaluation import Evaluation, Group
 from remotetune.recipes.output.metrics import Metrics
+from remotetune.recipes.scoring.calls import Completion, Question
+from remotetune.recipes.scoring.functions import UserCode
 
 
 @dataclass(frozen=True)
@@ -30,28 +32,7 @@ class TaskSetup:
     eval_rows: RowDataset
     # Empty unless the task is a classifier's.
     labels: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Completion:
-    """An answer as a scoring function gets it: text, or messages if the row's prompt is."""
-
-    value: str | list[Message]
-    ids: list[int]
-    # Whether it reached the limit of tokens before its end.
-    is_cut: bool = False
-
-
-@dataclass(frozen=True)
-class Question:
-    """An eval row, as it is put to the model."""
-
-    row: Row
-    prompt: Prompt
-    # As a scoring function gets it.
-    value: str | list[Message]
-    # The row's own answer.
-    reference: Completion
+    code: UserCode = field(default_factory=UserCode)
 
 
 class Task(abc.ABC):
@@ -59,6 +40,10 @@ class Task(abc.ABC):
     paired: ClassVar[bool] = False
     # Whether the model gets a head for labels. If not it writes text, so it cannot be an encoder.
     is_classifier: ClassVar[bool] = False
+    # What every evaluation gives, which by default decides the best step.
+    main_metric: ClassVar[str] = "eval_loss"
+    # Whether an evaluation has the model answer the rows, even with no metrics.
+    evaluates_answers: ClassVar[bool] = False
     # What `evaluate` gives beside `eval_loss`, for summary.json to have even with no eval rows.
     eval_metrics: ClassVar[tuple[str, ...]] = ()
     # How many times lower the default learning rate is than sft's.
@@ -85,8 +70,18 @@ class Task(abc.ABC):
         return min(max(2e-4 * 4096 / (width or 4096), 1e-4), 1e-3) / divisor
 
     @classmethod
+    def check(cls, config: TuningConfig, code: UserCode) -> None:
+        """Refuse settings that it cannot be trained with."""
+        return
+
+    @classmethod
     def uses_reference(cls, config: TuningConfig) -> bool:
         """Whether `begin` takes the model as the reference that the loss compares with."""
+        return False
+
+    @classmethod
+    def holds_reference(cls, config: TuningConfig) -> bool:
+        """Whether its steps need the model as the run found it, which the engine then keeps."""
         return False
 
     @abc.abstractmethod
@@ -96,6 +91,36 @@ class Task(abc.ABC):
     @property
     def sequence_lengths(self) -> Numbers:
         return np.concatenate([self.training.sequence_lengths, self.held_out.sequence_lengths])
+
+    def try_functions(self) -> None:  # noqa: B027
+        """Call the user's code on a few rows, before anything is loaded or shipped."""
+
+    def stand_in(self, question: Question) -> Completion:
+        """What a scoring function is tried on."""
+        return question.reference
+
+    @property
+    def sequences_per_row(self) -> int:
+        """About how many a step makes of each."""
+        return 1
+
+    def planned(self, row: int) -> Example:
+        """The most that a step learns of a training row."""
+        return self.training[row]
+
+    @property
+    def planned_sizes(self) -> tuple[Numbers, Numbers]:
+        """The tokens and the labels of each of those."""
+        return self.training.lengths, self.training.labels
+
+    def cached_tokens(self, dp_size: int) -> int:
+        """The most that a dp rank's key-value cache holds in a step."""
+        return 0
+
+    @property
+    def groups(self) -> Sequence[Group]:
+        """Sampled completions, for the report."""
+        return ()
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -118,6 +143,10 @@ class Task(abc.ABC):
     ) -> Evaluation:
         """Look at the model before it is trained on these rows, and evaluate it."""
         return self.evaluate(engine, batcher)
+
+    def prepare(self, engine: Engine, batcher: Microbatcher, step: Step, number: int) -> Step:
+        """What the step with this number learns from its rows. It is called once for each."""
+        return step
 
     def accumulate(
         self, engine: Engine, batcher: Microbatcher, step: Step, scale: float
@@ -165,7 +194,8 @@ class Task(abc.ABC):
         """What `begin` has found and a resumed run needs."""
         return {}
 
-    def restore(self, state: Tensors) -> None:
+    def restore(self, state: Tensors, step: int) -> None:
+        """`step` is the last that the run has taken."""
         assert not state
 
 

@@ -13,7 +13,8 @@ from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.engines.prompts import DEFAULT_PROMPTS, Prompt
 from remotetune.recipes.models.tensors import Tensor
 from remotetune.recipes.output.evaluation import Evaluation
-from remotetune.recipes.tasks.base import Completion, Question, Task, TaskSetup
+from remotetune.recipes.scoring.calls import Completion, Question
+from remotetune.recipes.tasks.base import Task, TaskSetup
 
 
 class Classify(Task):

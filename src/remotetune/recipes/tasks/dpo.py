@@ -76,7 +76,7 @@ class Dpo(Sft):
     def state(self) -> Tensors:
         return {"reference": self._reference, "eval_reference": self._eval_reference}
 
-    def restore(self, state: Tensors) -> None:
+    def restore(self, state: Tensors, step: int) -> None:
         self._reference, self._eval_reference = state["reference"], state["eval_reference"]
 
     def _tokenizing(self, setup: TaskSetup) -> Tokenizing:

@@ -15,7 +15,8 @@ from remotetune.recipes.engines.base import Engine, Sampling
 from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.notices import counting, notice
 from remotetune.recipes.output.evaluation import Evaluation
-from remotetune.recipes.tasks.base import Completion, Question, Task, TaskSetup
+from remotetune.recipes.scoring.calls import Completion, Question
+from remotetune.recipes.tasks.base import Task, TaskSetup
 
 # How much longer than the longest of the rows' own an answer may be.
 _ROOM_FOR_ANSWERS = 1.5
@@ -29,10 +30,13 @@ class Sft(Task):
             notice("The model has no chat template, so a plain one is used and saved with it.")
         self._encoder = encoder
         super().__init__(setup)
-        self._asking = prompts.PromptStyle.like(train_rows or eval_rows, data, encoder)
+        some = train_rows or eval_rows
+        self._asking = prompts.PromptStyle.like(some[0], some.facts, data, encoder)
         self._systems = {rows.facts.system for rows in (train_rows, eval_rows) if rows}
-        rows = (self.held_out or self.training).rows
-        self.prompts = prompts.choose_prompts(self.config, rows, encoder, self._asking)
+        self.prompts = self._choose_prompts((self.held_out or self.training).rows)
+
+    def _choose_prompts(self, rows: Sequence[Row]) -> list[prompts.Prompt]:
+        return prompts.choose_prompts(self.config, rows, self._encoder, self._asking)
 
     def _tokenizing(self, setup: TaskSetup) -> Tokenizing:
         chat, skips = self._encoder, setup.config.data.skip_bad_rows
@@ -40,14 +44,8 @@ class Sft(Task):
 
     @property
     def notes(self) -> dict[str, Any]:
-        asking = self._asking
-        return {
-            "system": asking.system if len(self._systems) == 1 else self.config.data.system,
-            "prompt_system": asking.system,
-            "chat_template_kwargs": asking.template_kwargs,
-            "prompt_format": asking.form,
-            "end_tokens": self._encoder.end_tokens,
-        }
+        system = self._asking.system if len(self._systems) == 1 else self.config.data.system
+        return self._asking.notes(self._encoder) | {"system": system}
 
     def answers(self, engine: Engine, batcher: Microbatcher) -> list[str]:
         written = self._generate(engine, batcher, self.prompts, self.config.sample_tokens)

@@ -62,7 +62,8 @@ def describe(
     for path, figures in {result.best: summary | at_best, result.adapter: summary}.items():
         (path / "README.md").write_text(model_card(run, notes, engine.dtype, figures), "utf-8")
     compared = rows if state.evaluations.first.scores else None
-    page = html_report.as_page(result, folder.read(directory.CONFIG), compared)
+    groups = () if _is_private(loop) else task.groups
+    page = html_report.as_page(result, folder.read(directory.CONFIG), compared, groups)
     result.report.write_text(page, "utf-8")
     folder.write(directory.SUMMARY, summary)
 
@@ -108,8 +109,6 @@ def _scored_rows(loop: Loop, state: TrainState) -> list[ScoredRow]:
     def scores(found: Evaluation, number: int) -> dict[str, float | None]:
         return {name: at(values, number) for name, values in found.scores.items()}
 
-    # `samples=[]` is how users keep their rows out of an output.
-    is_private = loop.config.samples == () and not loop.config.metrics
     scored = []
     for number, row in enumerate(rows if last.scores else ()):
         before, after = scores(first, number), scores(last, number)
@@ -117,10 +116,16 @@ def _scored_rows(loop: Loop, state: TrainState) -> list[ScoredRow]:
             question = loop.task.question(row)
             answers = at(first.answers, number), at(last.answers, number)
             prompt, expected = question.prompt.shown, text_of(question.reference.value)
-            if is_private:
+            if _is_private(loop):
                 prompt, expected = "", row.label or ""
+                answers = answers if loop.task.is_classifier else (None, None)
             scored.append(ScoredRow(row.place, prompt, expected, *answers, before, after))
     return scored
+
+
+def _is_private(loop: Loop) -> bool:
+    """`samples=[]` is how users keep their rows out of an output."""
+    return loop.config.samples == () and not loop.config.metrics
 
 
 def _confusion(rows: Sequence[ScoredRow]) -> dict[str, dict[str, int]]:
@@ -156,10 +161,12 @@ def _judged(run: RunSpec, loop: Loop, state: TrainState) -> dict[str, Any]:
 def _summary(run: RunSpec, loop: Loop, state: TrainState) -> dict[str, Any]:
     engine, task = loop.engine, loop.task
     memory = engine.memory()
+    rewards = [line["reward"] for line in state.history if line.get("reward") is not None]
     return {
         "steps": state.step,
         "skipped_steps": state.step - len(state.losses),
         "train_loss": statistics.fmean(state.losses),
+        **({"train_reward": statistics.fmean(rewards)} if rewards else {}),
         **_judged(run, loop, state),
         "tokens_per_second": state.tokens_per_second,
         "memory_before_bytes": state.memory_before_bytes,

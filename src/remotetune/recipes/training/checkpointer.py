@@ -20,6 +20,7 @@ from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output import sync
 from remotetune.recipes.output.checkpoint import Checkpoint, TrainState, step_of
 from remotetune.recipes.output.directory import OutputFolder
+from remotetune.recipes.scoring.rewards import RewardError
 
 _DEFAULT_INTERVAL = "10m"
 # Sampling and merging follow the last step, and a stop there should not cost more than this.
@@ -27,7 +28,7 @@ SECONDS_AT_RISK_AT_THE_END = 60.0
 
 
 class Checkpointer:
-    """Leaving it waits for the uploads. Leaving it by `Stopped` first saves the last step."""
+    """Leaving it waits for the uploads. `Stopped` or a failed reward first saves the last step."""
 
     def __init__(
         self,
@@ -63,13 +64,13 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        is_stopped = isinstance(error, Stopped)
+        is_stopped = isinstance(error, Stopped | RewardError)
         if is_stopped:
             self.save()
         if uploader := self._uploader:
             uploader.join()
         if is_stopped:
-            self._report_stop()
+            self._report_stop("SIGTERM" if isinstance(error, Stopped) else "a reward")
         elif error is None and self._folder.bucket:
             # Those that were overtaken while another was on its way.
             for path in reversed(self._folder.checkpoints.newest_first()):
@@ -104,7 +105,7 @@ class Checkpointer:
                         self._uploader.start()
         self._saved_at = time.monotonic()
 
-    def _report_stop(self) -> None:
+    def _report_stop(self, cause: str) -> None:
         folder = self._folder
         newest = folder.checkpoints.newest_first()
         # Sent again only if its upload has failed.
@@ -112,7 +113,7 @@ class Checkpointer:
             way = "The same call goes on from there."
             if self._is_job_folder and not folder.bucket:
                 way = "A retry of the job goes on from there, as does a call with that output."
-            notice(f"Stopped by SIGTERM, and saved after step {self._state.step}. {way}")
+            notice(f"Stopped by {cause}, and saved after step {self._state.step}. {way}")
 
     def _is_saved(self) -> bool:
         newest = self._folder.checkpoints.newest_first()[:1]

@@ -7,15 +7,15 @@ from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.output.checkpoint import TrainState
 from remotetune.recipes.output.evaluation import Evaluation
 from remotetune.recipes.output.metrics import Metrics, is_better
-from remotetune.recipes.scoring.scorer import Scorer
+from remotetune.recipes.tasks.scorer import Scorer
 from remotetune.recipes.training.progress import Progress
-from remotetune.recipes.training.weights import Weights
+from remotetune.recipes.training.run_weights import RunWeights
 
 
 @dataclass(frozen=True)
 class Evaluator:
     scorer: Scorer
-    weights: Weights
+    weights: RunWeights
     microbatcher: Microbatcher
     progress: Progress
     steps: Collection[int]
@@ -32,7 +32,7 @@ class Evaluator:
         if not state.step:
             return
         engine, kept, line = self.weights.engine, state.evaluations, state.history[-1]
-        if state.step in self.steps and "eval_loss" not in line:
+        if state.step in self.steps and self.scorer.task.main_metric not in line:
             self.progress.phase("evaluating", silent=True)
             found = self.scorer.task.evaluate(engine, self.microbatcher)
             kept.last = self.scorer.score(engine, self.microbatcher, found)
@@ -55,7 +55,7 @@ class Evaluator:
         return any(not any(is_better(name, new, old) for new in recent) for old in earlier)
 
     def _beats(self, line: Metrics, best: Metrics) -> bool:
-        """A share of a few rows is often the same twice, and the loss then decides."""
+        """A share of a few rows is often the same twice, and the task's own figure then decides."""
         name = self.weights.run.best_by
-        name = name if line[name] != best[name] else "eval_loss"
+        name = name if line[name] != best[name] else self.scorer.task.main_metric
         return None not in (line[name], best[name]) and is_better(name, line[name], best[name])

@@ -1,15 +1,13 @@
-"""The training loop, written once for every task and both engines."""
+"""The training loop, which drives a `Trainer` for every task and both engines."""
 
 import contextlib
+import functools
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from remotetune.display.status import TRAINING
 from remotetune.errors import TrainingError
@@ -24,26 +22,32 @@ from remotetune.recipes.output.metrics import Metrics, finite
 from remotetune.recipes.tasks.base import Task
 from remotetune.recipes.training.checkpointer import Checkpointer
 from remotetune.recipes.training.evaluator import Evaluator
+from remotetune.recipes.training.gradient import Batch
 from remotetune.recipes.training.progress import Progress
+from remotetune.recipes.training.trainer import Trainer
 
 MAX_SKIPS_IN_A_ROW = 10
-# float16 gradients are scaled up so that they do not round to zero.
-LARGEST_LOSS_SCALE = 2.0**16
-STEPS_BETWEEN_DOUBLINGS = 200
 
 
 @dataclass(frozen=True)
 class Loop:
-    engine: Engine
+    trainer: Trainer
     task: Task
-    microbatcher: Microbatcher
     config: TuningConfig
     progress: Progress
     evaluator: Evaluator
 
     @property
+    def engine(self) -> Engine:
+        return self.trainer._engine
+
+    @property
+    def microbatcher(self) -> Microbatcher:
+        return self.trainer._microbatcher
+
+    @property
     def schedule(self) -> Schedule:
-        return Schedule(self.config.train, len(self.task.training))
+        return Schedule.of(self.config, len(self.task.training))
 
     def batches(self, start: int, stop: int) -> Iterator[list[int]]:
         """The rows of each step after `start`, up to `stop`."""
@@ -51,6 +55,8 @@ class Loop:
         order = sampling.batches(
             rows, config.train.batch_size, shuffle=config.data.shuffle, seed=config.seed
         )
+        repeats = self.schedule.repeats
+        order = (batch for batch in order for _ in range(repeats))
         return itertools.islice(order, start, min(stop, self.schedule.steps))
 
     def run(
@@ -67,16 +73,15 @@ class Loop:
         started = time.monotonic() - (state.history[-1]["elapsed"] if state.history else 0)
         self.progress.begin(schedule.steps, state)
         with ThreadPoolExecutor(1) as reader:
-            for step, batch in enumerate(self._prefetched(state.step, reader), state.step + 1):
+            for step, rows in enumerate(self._prefetched(state.step, reader), state.step + 1):
                 if self.evaluator.is_out_of_patience(state):
                     break
                 with contextlib.ExitStack() as stack:
                     if step in settings.profile_steps:
                         stack.enter_context(self.engine.profiling(traces / f"step-{step}"))
                     step_started = time.monotonic()
-                    line = self._step(step, batch, state)
+                    line = self._step(step, rows, state)
                     state.busy_seconds += time.monotonic() - step_started
-                state.tokens += sum(example.tokens for example in batch.examples)
                 # The weights have changed, so the step counts even if its evaluation is cut short.
                 state.history.append(line)
                 line["elapsed"] = time.monotonic() - started
@@ -96,7 +101,7 @@ class Loop:
                 self.microbatcher.stop.check()
         if 2 * len(state.losses) < state.step:
             raise _diverged(f"{state.step - len(state.losses)} of {state.step} steps")
-        if self.task.held_out and state.history[-1].get("eval_loss") is None:
+        if state.history[-1].get("eval_loss", 0) is None:
             raise _diverged("the eval rows at the end")
 
     def _prefetched(self, start: int, reader: ThreadPoolExecutor) -> Iterator[Step]:
@@ -109,42 +114,15 @@ class Loop:
             assert current
             yield current.result()
 
-    def _step(self, step: int, batch: Step, state: TrainState) -> Metrics:
-        engine, rate = self.engine, self.schedule.learning_rate(step)
-        scale = 1.0
-        if engine.dtype == "float16":
-            growth = 2 if step % STEPS_BETWEEN_DOUBLINGS == 0 else 1
-            scale = min((state.loss_scale or LARGEST_LOSS_SCALE) * growth, LARGEST_LOSS_SCALE)
-        metrics, norm = self._gradient(step, batch, scale)
-        # An overflow costs another try and not the step, so the curve is that of float32.
-        while scale > 1 and math.isfinite(metrics["loss"]) and not math.isfinite(norm):
-            engine.discard_gradient()
-            scale /= 2
-            metrics, norm = self._gradient(step, batch, scale)
-        line: Metrics = {"step": step}
-        line |= finite(metrics | {"learning_rate": rate, "grad_norm": norm})
-        if engine.dtype == "float16":
-            line["loss_scale"] = scale
-        if math.isfinite(metrics["loss"] + norm):
-            # A skipped step says nothing of the scale, since none would have served.
-            state.loss_scale = line.get("loss_scale")
-            limit = self.config.train.max_grad_norm or math.inf
-            engine.optim_step(rate, (limit / norm if norm > limit else 1.0) / scale)
-            return line
-        engine.discard_gradient()
-        notice(f"Step {step} is skipped, because its loss or gradient is not finite.")
-        return line | {"skipped": True}
-
-    def _gradient(self, step: int, batch: Step, scale: float) -> tuple[Metrics, float]:
-        # Drawn from the step, so that a resumed run needs no stored random state.
-        entropy = np.random.SeedSequence([self.config.seed, step])
-
-        def find() -> tuple[Metrics, float]:
-            self.engine.seed_dropout(int(entropy.generate_state(1)[0]) >> 1)
-            metrics = self.task.accumulate(self.engine, self.microbatcher, batch, scale)
-            return metrics, self.engine.gradient_norm() / scale
-
-        return self.microbatcher.within_memory(self.engine, batch, find)
+    def _step(self, step: int, rows: Step, state: TrainState) -> Metrics:
+        model = self.engine, self.microbatcher
+        learned = self.task.prepare(*model, rows, step)
+        batch = Batch(learned, functools.partial(self.task.accumulate, *model, learned))
+        metrics = self.trainer.forward_backward(batch)
+        line = self.trainer.optim_step(self.schedule.learning_rate(step))
+        state.tokens += sum(example.tokens for example in learned.examples)
+        state.loss_scale = self.trainer._loss_scale
+        return {"step": step} | finite(metrics) | line
 
 
 def _diverged(when: str) -> TrainingError:

@@ -4,7 +4,9 @@ The caller's own script is not run again, so this works from a notebook and need
 """
 
 import contextlib
+import itertools
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,7 +28,7 @@ from remotetune.recipes.distributed.preemption import Stopped, handling_sigterm
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.01
 # How gloo and NCCL say that another process has gone. Its exit is the cause, and is told first.
 _PEER_IS_GONE = ("by peer", "broken pipe", "remote process exited")
 _SECONDS_FOR_THE_CAUSE = 3
@@ -35,25 +38,45 @@ _TO_RESUME = "Make the same call with this run's output. It goes on from its las
 
 def on_each_device(work: Callable[[Path | None], T], count: int) -> T:
     """The main rank's result, or the first error. `work` gets the rendezvous file, if any."""
-    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        folder = Path(name)
-        processes = [stack.enter_context(_started(folder, n, count)) for n in range(count)]
-        call = cloudpickle.dumps(work)
-        for process in processes:
+    with contextlib.closing(Processes(count)) as processes:
+        return processes.run(work, is_last=True)
+
+
+class Processes:
+    """They all do each piece of work that they are given, one after another."""
+
+    def __init__(self, count: int) -> None:
+        self._calls, self._is_closed = 0, False
+        with contextlib.ExitStack() as stack:
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._each = [
+                stack.enter_context(_started(self._folder, n, count)) for n in range(count)
+            ]
+            self._stack = stack.pop_all()
+
+    def run(self, work: Callable[[Path | None], T], *, is_last: bool = False) -> T:
+        if self._is_closed:
+            raise WorkerLostError(
+                "The devices' processes have ended, after an earlier error.\n"
+                "  Make the Trainer again, and go on with load_state."
+            )
+        call = cloudpickle.dumps((work, is_last))
+        self._calls += 1
+        for process in self._each:
             assert process.stdin
-            with contextlib.suppress(BrokenPipeError):  # Its exit status will say what happened.
-                process.stdin.write(call)
-                process.stdin.flush()
+            pipe = Connection(os.dup(process.stdin.fileno()))
+            with pipe, contextlib.suppress(BrokenPipeError):  # Its exit status will say why.
+                pipe.send_bytes(call)
         is_signalled = threading.Event()
 
         def forward(number: int, _: object) -> None:
             is_signalled.set()
-            for process in processes:
+            for process in self._each:
                 process.send_signal(number)
 
-        stack.enter_context(handling_sigterm(forward))
         try:
-            result: T = _wait(folder, processes)
+            with handling_sigterm(forward):
+                result: T = _wait(self._folder / str(self._calls), self._each)
         except Stopped:
             # A caller that has had no signal, such as a notebook, lives on.
             if not is_signalled.is_set():
@@ -65,10 +88,14 @@ def on_each_device(work: Callable[[Path | None], T], count: int) -> T:
             if is_signalled.is_set():  # Before the first step there is nothing to save.
                 raise Stopped from None
             raise
-        for process in processes:  # Another host may still be reading its last message.
+        for process in self._each * is_last:  # Another host may still be reading its last message.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_SECONDS_TO_EXIT)
         return result
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._stack.close()
 
 
 @contextlib.contextmanager
@@ -95,17 +122,18 @@ def _started(folder: Path, index: int, count: int) -> Iterator[subprocess.Popen[
             process.kill()
 
 
-def _wait(folder: Path, processes: Sequence[subprocess.Popen[bytes]]) -> Any:
+def _wait(call: Path, processes: Sequence[subprocess.Popen[bytes]]) -> Any:
     results: dict[int, Any] = {}
     while len(results) < len(processes):
         time.sleep(_POLL_SECONDS)
         for index, process in enumerate(processes):
-            status, path = process.poll(), folder / f"outcome-{index}.pkl"
+            status, path = process.poll(), call.with_suffix(f".{index}")
             if index in results or (status is None and not path.exists()):
                 continue
             if not path.exists():
                 raise _lost(index, process.returncode)
             results[index] = cloudpickle.loads(path.read_bytes())
+            path.unlink()
             if isinstance(results[index], BaseException):
                 raise results[index]
     return results[0]
@@ -121,21 +149,32 @@ def main() -> None:
     folder, index = Path(sys.argv[1]), int(sys.argv[2])
     # Ctrl-C reaches the caller too, which ends us.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    work = cloudpickle.load(sys.stdin.buffer)
-    threading.Thread(target=_die_with_caller, daemon=True).start()
+    calls = queue.SimpleQueue[bytes]()
+    threading.Thread(target=_listen, args=[calls], daemon=True).start()
     is_one_host = os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
+    for number in itertools.count(1):
+        work, is_last = cloudpickle.loads(calls.get())
+        outcome = _outcome(work, folder / "rendezvous" if is_one_host else None, index)
+        (partial := folder / f"partial-{index}").write_bytes(cloudpickle.dumps(outcome))
+        partial.replace(folder / f"{number}.{index}")
+        if is_last:
+            return
+
+
+def _outcome(work: Callable[[Path | None], object], rendezvous: Path | None, index: int) -> object:
     try:
-        outcome = work(folder / "rendezvous" if is_one_host else None)
+        return work(rendezvous)
     except (RemoteTuneError, Stopped) as error:
-        outcome = error
+        return error
     except Exception as error:  # Another library's error may not survive pickling.
-        outcome = TrainingError(f"The process of device {index} failed.\n{traceback.format_exc()}")
         if any(sign in str(error).lower() for sign in _PEER_IS_GONE):
             time.sleep(_SECONDS_FOR_THE_CAUSE)
-    (partial := folder / f"partial-{index}").write_bytes(cloudpickle.dumps(outcome))
-    partial.replace(folder / f"outcome-{index}.pkl")
+        return TrainingError(f"The process of device {index} failed.\n{traceback.format_exc()}")
 
 
-def _die_with_caller() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _listen(calls: "queue.SimpleQueue[bytes]") -> None:
+    """The process dies with its caller."""
+    with contextlib.suppress(EOFError, OSError), Connection(os.dup(sys.stdin.fileno())) as pipe:
+        while True:
+            calls.put(pipe.recv_bytes())
     os._exit(1)

@@ -24,6 +24,7 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
         self._status = Status("")
         self._losses: Points = []
         self._eval_losses: Points = []
+        self._rewards: Points = []
         self._metric_points: dict[str, Points] = {}
         self._step_ends = collections.deque[float](maxlen=_RECENT_STEPS)
         self._shown_at = self._printed_at = -math.inf
@@ -60,20 +61,21 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
             tokens_per_second=state.tokens_per_second,
             seconds_left=steps_left * pace if steps_left else None,
         )
-        is_evaluated = line.get("eval_loss") is not None
+        is_evaluated = bool(eval_names(line))
         if is_evaluated or not steps_left or now > self._printed_at + _SECONDS_BETWEEN_LINES:
             self._printed_at = now
             own = dataclasses.replace(status, eval_loss=line.get("eval_loss"), metrics={})
             others = (name for name in eval_names(line) if name != "eval_loss")
             figures = own.figures + [
-                f"{x.removeprefix('eval_')} {formatted(x, line[x])}" for x in others
+                f"{own.label(x.removeprefix('eval_'))} {formatted(x, line[x])}" for x in others
             ]
             self._show(line=f"step {status.step}/{status.steps}: {', '.join(figures)}")
         elif now > self._shown_at + _SECONDS_BETWEEN_STATUSES:
             self._show()
 
     def _add_points(self, step: int, metrics: Metrics) -> None:
-        for name, points in (("loss", self._losses), ("eval_loss", self._eval_losses)):
+        curves = {"loss": self._losses, "eval_loss": self._eval_losses, "reward": self._rewards}
+        for name, points in curves.items():
             if name in metrics:
                 self._status = dataclasses.replace(self._status, **{name: metrics[name]})
             if metrics.get(name) is not None:
@@ -87,10 +89,10 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
     def _show(self, *, line: str = "", **changes: Any) -> None:
         self._status = dataclasses.replace(self._status, **changes)
         gained = dataclasses.replace(
-            self._status, losses=self._losses, eval_losses=self._eval_losses
+            self._status, losses=self._losses, eval_losses=self._eval_losses, rewards=self._rewards
         )
         self._display.show(
             dataclasses.replace(gained, metric_points=self._metric_points, line=line)
         )
-        self._metric_points = {}
+        self._metric_points, self._rewards = {}, []
         self._losses, self._eval_losses, self._shown_at = [], [], time.monotonic()

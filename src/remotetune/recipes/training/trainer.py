@@ -1,309 +1,247 @@
-"""A run from start to end: load, resume or begin, train, save, publish."""
+"""`Trainer`: a loaded model with its optimizer. The built-in loop drives one, and so can users."""
 
-import contextlib
-import copy
 import dataclasses
 import functools
-import io
+import math
 import os
-import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Self
 
-from remotetune.display.text import size
-from remotetune.env_vars import local_rank_and_size
-from remotetune.full_disk import retry_if_disk_full
-from remotetune.recipes import engines, tasks, tracking
-from remotetune.recipes.config import example
-from remotetune.recipes.distributed import mesh
-from remotetune.recipes.distributed.preemption import Stopped, exit_as_terminated
-from remotetune.recipes.distributed.process_group import ProcessGroup
-from remotetune.recipes.engines.base import Engine, EngineSetup
-from remotetune.recipes.engines.memory_budget import usual_tokens
+import numpy as np
+
+from remotetune.errors import ConfigError
+from remotetune.recipes import engines
+from remotetune.recipes.config.functions import Function
+from remotetune.recipes.config.loading import ConfigSource
+from remotetune.recipes.config.lr_schedule import Schedule
+from remotetune.recipes.engines.base import Engine
+from remotetune.recipes.engines.decoding import Decoding
 from remotetune.recipes.engines.microbatching import Microbatcher
 from remotetune.recipes.messages.library_logs import quiet
 from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.messages.oom import explaining_memory_errors
-from remotetune.recipes.models import export, merge
-from remotetune.recipes.models.lora import renamed
-from remotetune.recipes.output import directory, sync
-from remotetune.recipes.output.bucket_lock import BucketLock
-from remotetune.recipes.output.checkpoint import Checkpoint, TrainState
-from remotetune.recipes.output.directory import OutputFolder
-from remotetune.recipes.output.evaluation import Evaluations
-from remotetune.recipes.output.metrics import Metrics, eval_names, formatted
-from remotetune.recipes.output.push import push_result
-from remotetune.recipes.output.result import TuningResult
-from remotetune.recipes.output.run_identity import is_legacy
-from remotetune.recipes.output.verdict import verdict
-from remotetune.recipes.planning.eval_steps import eval_steps
-from remotetune.recipes.planning.fit import Fit
-from remotetune.recipes.planning.layout import Layout
+from remotetune.recipes.models.tensors import Tensor
+from remotetune.recipes.output.metrics import Metrics, finite
 from remotetune.recipes.planning.run_spec import RunSpec
-from remotetune.recipes.scoring.callbacks import Callbacks
-from remotetune.recipes.scoring.scorer import Scorer
-from remotetune.recipes.tasks.base import Task
-from remotetune.recipes.training import artifacts, multiprocess, provenance
-from remotetune.recipes.training.checkpointer import Checkpointer
-from remotetune.recipes.training.evaluator import Evaluator
-from remotetune.recipes.training.loop import Loop
-from remotetune.recipes.training.progress import Progress
+from remotetune.recipes.tasks.token_losses import MeanLoss, nll
+from remotetune.recipes.training import mirroring, own_loop, saved_state
+from remotetune.recipes.training.gradient import Batch, Gradient
+from remotetune.recipes.training.loading import Placement
+from remotetune.recipes.training.mirroring import Mirrored, on_every_rank
 from remotetune.recipes.training.weights import Weights
 
-_TOKENS_SHOWN = 20
+Location = str | os.PathLike[str]
 
 
-def train(run: RunSpec, folder: OutputFolder) -> TuningResult:
-    """Only the main rank prints and writes. Every rank returns its result."""
-    count = engines.processes_on_host(run.engine, run.config)
-    try:
-        if count > 1:
-            return multiprocess.on_each_device(functools.partial(train_on_rank, run, folder), count)
-        return train_on_rank(run, folder)
-    except Stopped:
-        exit_as_terminated()
+class Trainer(Mirrored):
+    """A model with its adapter and optimizer, for a training loop of your own.
 
+    It takes a run's settings, as `recipes.sft` does. The rows come with each call, and are read
+    as the `data` section says. On several hosts, each has to make the same calls.
 
-def train_on_rank(
-    run: RunSpec, folder: OutputFolder, rendezvous: Path | None = None
-) -> TuningResult:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(quiet(run.config.verbose))
-        group = engines.join(run.engine, run.config.device, rendezvous)
-        stack.enter_context(explaining_memory_errors())
-        if not group.is_main:
-            folder = OutputFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        stack.enter_context(folder.explaining_full_disk())
-        lock = stack.enter_context(contextlib.ExitStack())
+    Raises:
+        ConfigError: A setting cannot work, or is one that only a whole run has a use for.
+        ModelError: The model cannot be loaded.
+    """
 
-        def is_finished() -> bool:
-            sync.fetch(folder, run.identity, checkpoints=False)
-            if folder.check(run.identity):
-                return True
-            retry_if_disk_full(lambda: lock.enter_context(folder.locked()), notice)
-            if folder.bucket:
-                lock.enter_context(BucketLock(folder.bucket))
-            # Another run may have come and gone before the lock.
-            sync.fetch(folder, run.identity, checkpoints=True)
-            return bool(folder.check(run.identity))
+    __module__ = "remotetune.recipes"
 
+    _gradient: Gradient | None = None
+    _loss_scale: float | None = None
+    _step = 0
+    # The answers that have been drawn since the last step.
+    _drawn = 0
+
+    def __init__(self, config: ConfigSource = None, /, **settings: Any) -> None:
+        run = own_loop.run_spec(config, settings)
+        if (count := engines.processes_on_host(run.engine, run.config)) > 1:
+            mirroring.start(self, functools.partial(_loaded, run), count)
+        else:
+            self._load(run, None)
+
+    @classmethod
+    def _of(cls, run: RunSpec, engine: Engine, microbatcher: Microbatcher) -> Self:
+        made = cls.__new__(cls)
+        made._begin(run, engine, microbatcher)
+        return made
+
+    @property
+    @on_every_rank
+    def step(self) -> int:
+        """How many optimizer steps have been taken."""
+        return self._step
+
+    @on_every_rank
+    def forward_backward(
+        self,
+        rows: Iterable[Any] | Batch,
+        *,
+        loss: Function | None = None,
+        inputs: Mapping[str, Sequence[Any]] | None = None,
+        temperature: float = 1.0,
+    ) -> dict[str, Any]:
+        """Add to the step's gradient that of the mean loss over these rows' learned tokens.
+
+        Args:
+            rows: In any shape that sft takes, or as `sample(returns="tokens")` gives them.
+            loss: `loss(xp, logprobs, **inputs)` gives each token's loss, in the array library
+                `xp`. The default is `-logprobs`.
+            inputs: By name, an item for each row: a number, or one for each of its learned tokens.
+            temperature: The logits are divided by it, as they were for sampling.
+
+        Returns:
+            A dictionary with the `loss`, and the number of learned `tokens`.
+        """
+        engine, batcher = self._engine, self._microbatcher
+        if not isinstance(rows, Batch):
+            examples = self._rows.examples(rows, temperature, keeps_all=bool(inputs))
+            mean = MeanLoss.checked(loss or nll, inputs or {}, temperature, examples)
+            step = batcher.step(engine, examples, list(range(len(examples))))
+            rows = Batch(step, functools.partial(mean.accumulate, engine, batcher, step))
+        if not self._gradient:
+            scale = Gradient.scale_for(engine, self._step + 1, self._loss_scale)
+            self._gradient = Gradient(engine, batcher, self._run.config.seed, self._step + 1, scale)
         try:
-            if group.on_main(is_finished):
-                group.on_main(lambda: _merge_later(run, folder, lock))
-            else:
-                with Progress() as progress:
-                    _train(run, folder, group, progress)
-        except Stopped:
-            # Once one process has gone, a launcher soon ends the rest.
-            group.on_main(lock.close)
+            return self._gradient.add(rows)
+        except BaseException:  # A part of it must not reach the weights.
+            self._discard_gradient()
             raise
-        return group.on_main(lambda: _publish(run, folder))
+
+    @on_every_rank
+    def optim_step(self, learning_rate: float | None = None) -> dict[str, Any]:
+        """Clip and apply the gradient that has been added up. One that is not finite is skipped.
+
+        Args:
+            learning_rate: By default that of the settings, on its schedule if `train.steps` is set.
+
+        Returns:
+            A dictionary with `step`, `learning_rate` and `grad_norm`, and `skipped` if it was.
+        """
+        if not (gradient := self._gradient):
+            raise ConfigError("There is no gradient to apply.\n  Call forward_backward first.")
+        rate, norm = self._rate(learning_rate), gradient.norm()
+        line: Metrics = {"step": gradient.step} | finite({"learning_rate": rate, "grad_norm": norm})
+        if self._engine.dtype == "float16":
+            line["loss_scale"] = gradient.scale
+        self._step, self._drawn = gradient.step, 0
+        if not math.isfinite(gradient.loss + norm):
+            # It says nothing of the scale, since none would have served.
+            self._discard_gradient()
+            notice(f"Step {self._step} is skipped, because its loss or gradient is not finite.")
+            return line | {"skipped": True}
+        self._gradient, self._loss_scale = None, line.get("loss_scale")
+        limit = self._run.config.train.max_grad_norm or math.inf
+        self._engine.optim_step(rate, (limit / norm if norm > limit else 1.0) / gradient.scale)
+        return line
+
+    @on_every_rank
+    def logprobs(self, rows: Iterable[Any], *, temperature: float = 1.0) -> list[Tensor]:
+        """For each row, an array with the log-probability of each of its learned tokens."""
+        examples = self._rows.examples(rows, temperature, keeps_all=True)
+        found = self._microbatcher.token_logprobs(self._engine, examples, temperature)
+        return np.split(found, np.cumsum([example.labels for example in examples[:-1]]).tolist())
+
+    @on_every_rank
+    def sample(
+        self,
+        prompts: str | Sequence[Any],
+        *,
+        system: str | None = None,
+        tools: Sequence[Any] | None = None,
+        template: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        returns: own_loop.Returns = "text",
+        n: int = 1,
+        stop: str | Sequence[str] | None = None,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+    ) -> list[Any]:
+        """Answer with the weights as they are now. The arguments are those of `recipes.sample`.
+
+        Each call draws anew, from the seed of the settings. With `returns="tokens"` an answer is a
+        dictionary with `text`, `prompt_ids` and `completion_ids`, which serves as a row.
+        """
+        decoding = Decoding(
+            system=system,
+            template=template,
+            chat_template_kwargs=chat_template_kwargs,
+            returns="text" if returns == "tokens" else returns,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=self._run.config.seed,
+            stop=stop,
+        )
+        asked = prompts, tools, n, decoding, (self._step, self._drawn)
+        answers = self._rows.answers(self._engine, *asked, as_tokens=returns == "tokens")
+        self._drawn += len(answers)
+        return answers
+
+    @on_every_rank
+    def save(self, output: Location, *, overwrite: bool = False) -> Path:
+        """Write the PEFT adapter, or with `lora.rank=0` the model, and return its folder.
+
+        Raises:
+            OutputError: The folder is not empty, and neither has this trainer written it nor is
+                `overwrite` true.
+        """
+        return self._saver.save(self._weights, output, overwrite)
+
+    @on_every_rank
+    def save_state(self, output: Location, *, overwrite: bool = False) -> Path:
+        """As `save`, but write a checkpoint: the weights, the optimizer's state and the step."""
+        if self._gradient:
+            raise ConfigError(
+                "A state holds no gradient, and there is one.\n  Call optim_step first."
+            )
+        counts = saved_state.Counts(self._step, self._drawn, self._loss_scale)
+        return self._saver.save_state(self._weights, counts, output, overwrite)
+
+    @on_every_rank
+    def load_state(self, checkpoint: Location) -> None:
+        """Go on from what `save_state` wrote, or from a run's checkpoint, on any engine and mesh.
+
+        Raises:
+            ModelError: It is damaged, or was trained with other settings.
+        """
+        self._step, self._drawn, self._loss_scale = saved_state.load(self._weights, checkpoint)
+        self._discard_gradient()
+
+    def _load(self, run: RunSpec, rendezvous: Path | None) -> None:
+        with quiet(run.config.verbose), explaining_memory_errors():
+            group = engines.join(run.engine, run.config.device, rendezvous)
+            date = group.broadcast(run.model.template_date)
+            run = dataclasses.replace(run, model=run.model.dated(date))
+            self._rows = own_loop.Rows(run)
+            self._begin(run, *Placement.checked(run, None, group).load(self._rows.among))
+            self._saver = saved_state.Saver()
+
+    def _begin(self, run: RunSpec, engine: Engine, microbatcher: Microbatcher) -> None:
+        self._run, self._engine, self._microbatcher = run, engine, microbatcher
+
+    @property
+    def _weights(self) -> Weights:
+        return Weights(self._run, self._engine, self._microbatcher.process_group, self._rows.notes)
+
+    def _rate(self, given: float | None) -> float:
+        train = self._run.config.train
+        if given is None and train.steps:
+            return Schedule(train, 1).learning_rate(min(self._step + 1, train.steps))
+        rate = train.learning_rate if given is None else given
+        if not (isinstance(rate, int | float | np.floating) and 0 <= rate < math.inf):
+            raise ConfigError(f"learning_rate is {rate!r}.\n  Give a number from 0 up.")
+        return float(rate)
+
+    def _discard_gradient(self) -> None:
+        self._gradient = None
+        self._engine.discard_gradient()
 
 
-def _merge_later(run: RunSpec, folder: OutputFolder, lock: contextlib.ExitStack) -> None:
-    lock.close()
-    folder.tell_what_it_lacks(run.config)
-    if folder.lacks_merge(run.config):
-        with folder.locked():
-            artifacts.merge(run, folder)
-
-
-def _publish(run: RunSpec, folder: OutputFolder) -> TuningResult:
-    sync.publish(folder)
-    result = folder.result()
-    push_result(result, run.config.push_to_hub)
-    return result
-
-
-def _train(run: RunSpec, folder: OutputFolder, group: ProcessGroup, progress: Progress) -> None:
-    saved = _last_checkpoint(folder, group)
-    if saved:
-        run = run.resumed(group.on_main(lambda: folder.read(directory.CONFIG)))
-    # The hosts' clocks may show different days.
-    run = dataclasses.replace(run, model=run.model.dated(group.broadcast(run.model.template_date)))
-    config = run.config
-    data = "the built-in example" if config.data.path == example.DATA else run.train_rows.facts.name
-    notice(
-        f"Tuning {config.model.name} on {data}: {len(run.train_rows):,} rows, and "
-        f"{len(run.eval_rows):,} for evaluation."
-    )
-    for note in run.notes:
-        notice(note)
-    progress.phase("tokenizing")
-    task = tasks.create(config, run.model, run.train_rows, run.eval_rows, run.labels)
-    scorer = Scorer(task, run.inputs.code.metrics)
-    if not (saved or run.inputs.code.is_tried):
-        group.on_main(scorer.try_metrics)
-    device = engines.device_spec(run.engine, run.model, config, group)
-    fit = Fit.of(run, task, device)
-    fit.check()
-    layout: Layout = group.broadcast(fit.layout)
-    progress.phase("loading")
-    notes = provenance.notes(run, task)
-    if not config.lora.rank:  # Fetched now, so that a hub that fails later costs no training.
-        export.companions(run.model)
-    engine = _load_engine(run, task, layout.mesh, group)
-    if config.merge and engine.initial:
-        merge.check_fits(run.model, engine.initial)
-    microbatcher = _microbatcher(run, task, engine, layout, group)
-    weights = Weights(run, engine, group, notes, folder)
-    evaluator = Evaluator(scorer, weights, microbatcher, progress, frozenset(eval_steps(run, task)))
-    loop = Loop(engine, task, microbatcher, config, progress, evaluator)
-    settings = provenance.stored_config(run, loop, device)
-    callbacks = Callbacks(run.inputs.code.callbacks if group.is_main else ())
-    if saved:
-        state, saved = _resume(run, loop, saved, folder, callbacks), None  # Lets its arrays go.
-    else:
-        folder.set_aside_unfinished()
-        weights.restore_best(None)
-        retry_if_disk_full(lambda: folder.write(directory.CONFIG, settings), notice)
-        group.on_main(lambda: sync.publish(folder))  # A bucket that cannot be written shows now.
-        state = _begin(run, loop)
-
-    def snapshot() -> Checkpoint:
-        parts = engine.trainable_state(), engine.optimizer_state(), task.state()
-        return Checkpoint(state, *parts, weights.best_file, weights.context_file)
-
-    with tracking.Trackers(config, settings, state, folder, group) as trackers:
-
-        def record(line: Metrics) -> None:
-            folder.record(line)
-            trackers.log(line)
-            callbacks.call(line)
-
-        with (
-            loop.microbatcher.stop.watching(),
-            Checkpointer(folder, state, snapshot, config, group) as saver,
-        ):
-            loop.run(state, record, saver, folder.path / directory.PROFILE)
-        # Saved before anything else can fail.
-        progress.phase("saving")
-        weights.save_last()
-        group.on_main(lambda: sync.try_publishing(folder))
-        answers = _answers(loop)
-        weights.finish(best_is_earlier=state.evaluations.best_step not in (None, state.step))
-
-        def finish_run() -> None:
-            finished = run, loop, notes, state, answers, folder
-            retry_if_disk_full(lambda: artifacts.describe(*finished), notice)
-            trackers.finish(result := folder.result())
-            for line in verdict(result.metrics, result.history):
-                notice(line)
-            if config.merge:
-                progress.phase("merging")
-            try:
-                artifacts.merge(run, folder)
-            finally:
-                sync.try_publishing(folder)
-
-        group.on_main(finish_run)
-
-
-def _resume(
-    run: RunSpec, loop: Loop, saved: Checkpoint, folder: OutputFolder, callbacks: Callbacks
-) -> TrainState:
-    task, engine, state = loop.task, loop.engine, saved.state
-    if task.state() and run.begun and is_legacy(run.begun["identity"]):
-        # Its reference logprobs are of tokens that the template may now give otherwise.
-        task.begin(engine, loop.microbatcher, loop.batches(0, loop.schedule.steps_per_epoch))
-    else:
-        task.restore(saved.task)
-    parts = (renamed(x, engine.lora_targets.linears) for x in (saved.weights, saved.optimizer))
-    engine.restore(*map(loop.microbatcher.process_group.broadcast_tensors, parts))
-    retry_if_disk_full(lambda: folder.rewind(state), notice)
-    loop.evaluator.weights.restore_best(saved.best)
-    known = copy.deepcopy(state.history[-1:])
-    loop.evaluator.evaluate_if_due(state)
-    if state.history[-1:] != known:  # It was stopped in that evaluation.
-        retry_if_disk_full(lambda: folder.write_metrics(state.history), notice)
-        callbacks.call(state.history[-1])
-    notice(f"Resuming after step {state.step}.")
-    return state
-
-
-def _last_checkpoint(folder: OutputFolder, group: ProcessGroup) -> Checkpoint | None:
-    """Only the main rank gets its weights and optimizer state."""
-    loaded: list[Checkpoint] = []
-
-    def load() -> Checkpoint | None:
-        loaded.extend(filter(None, [folder.checkpoints.load()]))
-        return dataclasses.replace(loaded[0], weights={}, optimizer={}) if loaded else None
-
-    shared = group.on_main(load)
-    return loaded[0] if loaded else shared
-
-
-def _begin(run: RunSpec, loop: Loop) -> TrainState:
-    task, engine, microbatcher = loop.task, loop.engine, loop.microbatcher
-    used = engine.memory().used_bytes
-    run_id = microbatcher.process_group.broadcast(os.urandom(8).hex())
-    first = loop.evaluator.begin(loop.batches(0, loop.schedule.steps_per_epoch))
-    if eval_names(first.metrics):
-        known = {x: first.metrics[x] for x in eval_names(first.metrics)}.items()
-        told = (f"{name.replace('eval_', 'eval ', 1)} is {formatted(name, x)}" for name, x in known)
-        notice(f"Before tuning, the {', '.join(told)}.")
-    answers = dict(zip((prompt.shown for prompt in task.prompts), _answers(loop), strict=True))
-    state = TrainState(run_id, run.model.repository.revision, first.metrics, answers, used)
-    state.evaluations = Evaluations(first, errors=dict(first.errors))
-    return state
-
-
-def _answers(loop: Loop) -> list[str]:
-    if loop.task.prompts:
-        loop.progress.phase("sampling")
-    return loop.task.answers(loop.engine, loop.microbatcher)
-
-
-def _microbatcher(
-    run: RunSpec, task: Task, engine: Engine, layout: Layout, group: ProcessGroup
-) -> Microbatcher:
-    train, tokens = run.config.train, layout.micro_batch_tokens
-    config = run.config.changed({"train.micro_batch_tokens": tokens})
-    config = config.model_copy(update={"engine": run.engine})
-    made = Microbatcher.choose(engine, config, task.sequence_lengths, group, paired=task.paired)
-    is_usual = tokens in (train.micro_batch_tokens, usual_tokens(on_cpu=engine.device.is_cpu))
-    chosen = [f"microbatches of up to {tokens:,} tokens"] * (not is_usual)
-    if layout.checkpointing and made.budget.start_checkpointing(engine):
-        chosen.append("gradient checkpointing")
-    if chosen:
-        notice(f"For this device, the run uses {' and '.join(chosen)}.")
+def _loaded(run: RunSpec, rendezvous: Path | None) -> Trainer:
+    made = Trainer.__new__(Trainer)
+    made._load(run, rendezvous)
     return made
-
-
-def _load_engine(run: RunSpec, task: Task, sizes: mesh.MeshSizes, group: ProcessGroup) -> Engine:
-    config = run.config.changed({f"mesh.{axis}": n for axis, n in sizes._asdict().items()})
-    make_adapter = functools.partial(run.make_adapter, task.training)
-    setup = EngineSetup(run.model, make_adapter, config, run.labels, group)
-    engine = engines.load(run.engine, setup)
-    stored = config.model.quantize if config.model.quantize != "none" else engine.dtype
-    notice(
-        f"Loaded with {run.engine} on {engine.device.name}: {size(engine.weight_bytes())} of "
-        f"{stored if config.lora.rank else 'float32'} weights, and "
-        f"{engine.trainable_parameters():,} parameters to train."
-    )
-    if new := run.model.new_tokens:
-        notice(f"The embeddings of {len(new):,} new token(s) are trained too.")
-    if engine.initial and (others := [n for n in engine.initial.tokens if n not in new]):
-        shown = " ".join(run.model.tokenizer.convert_ids_to_tokens(others[:_TOKENS_SHOWN]))
-        notice(f"The embeddings of {shown} are trained too, since the base never trained them.")
-    _describe_mesh(run, engine, group)
-    return engine
-
-
-def _describe_mesh(run: RunSpec, engine: Engine, group: ProcessGroup) -> None:
-    sizes, rows = engine.mesh, run.config.train.batch_size
-    hosts = max(1, group.size // local_rank_and_size()[1])
-    if sizes.devices > 1:
-        notice(
-            f"The mesh is {sizes}, on {sizes.devices} devices{f' of {hosts} hosts' * (hosts > 1)}. "
-            f"Each holds up to {size(engine.device_weight_bytes())} of the weights."
-        )
-    if not mesh.splits_heads(run.model, sizes.tp):
-        notice(f"tp={sizes.tp} does not divide the attention heads, so it splits only the MLPs.")
-    if sizes.dp_size > rows:
-        notice(
-            f"Warning: the mesh takes {sizes.dp_size} rows at once, and a step has {rows}. "
-            "Raise train.batch_size to give every device work."
-        )
-    if (idle := engine.device.on_host - sizes.devices // hosts) > 0:
-        notice(f"{idle} of this host's devices stay idle.")

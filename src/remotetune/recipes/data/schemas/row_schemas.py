@@ -95,18 +95,22 @@ class Cells:
         asking = self.prompt_role
         assert asking
         if self.is_text(asking) and self.is_text(role) and not self.settings.template:
-            why_not = "data.template is false, here or in the adapter's run; set it to true"
-            self.check_needs_no_template(why_not, self._system())
-            given, source = self._additions(prompt := self.text(asking))
-            # Such a prompt ends with its own cue for the answer, which a context must not follow.
-            prompt = "\n\n".join(filter(None, [source, prompt, given]))
-            return Row(self.place, prompt + self.text(role), starts=(len(prompt),))
+            return self.continued(asking, self.text(role))
         context, learned = self.prompt(asking), self.answer(role)
         if learned[: len(context)] == context:  # The answer's column has the whole conversation.
             learned = learned[len(context) :]
         elif role in SIDES and context[-1:] == self.answer("chosen"):
             context = context[:-1]  # The prompt's column has the chosen answer too.
         return self.conversation(context, learned)
+
+    def continued(self, asking: Role, answer: str) -> Row:
+        """The text prompt in this role's column and an answer, joined with no template."""
+        why_not = "data.template is false, here or in the adapter's run; set it to true"
+        self.check_needs_no_template(why_not, self._system())
+        given, source = self._additions(prompt := self.text(asking))
+        # Such a prompt ends with its own cue for the answer, which a context must not follow.
+        prompt = "\n\n".join(filter(None, [source, prompt, given]))
+        return Row(self.place, prompt + answer, starts=(len(prompt),))
 
     def check_needs_no_template(self, why_not: str, system: str | None) -> None:
         needs = {

@@ -17,14 +17,15 @@ from remotetune.recipes.data.packing import rounded
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.distributed.process_group import Vector
 from remotetune.recipes.engines import base
-from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs
+from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs, TokenLoss
 from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.engines.jax import attention_kernels, devices, logprobs, sharding, weights
 from remotetune.recipes.engines.jax.architecture import Architecture
 from remotetune.recipes.engines.jax.decoder import Decoder
-from remotetune.recipes.engines.jax.microbatches import Batch, collect, feed
+from remotetune.recipes.engines.jax.microbatches import Batch, collect, feed, token_inputs
 from remotetune.recipes.engines.jax.optimizers import Arrays, Optimizer
 from remotetune.recipes.engines.jax.sampler import Sampler
+from remotetune.recipes.engines.jax.token_formula import TokenFormula
 from remotetune.recipes.models import export
 from remotetune.recipes.models.tensors import Tensor, Tensors
 
@@ -73,11 +74,14 @@ class JaxEngine:
         self._sampler = Sampler(self._merged, self._mesh, jit)
         placed = jax.tree.map(lambda array: array.sharding, (self._weights, self._opt_state))
         by_rank = sharding.by_dp_rank(self._mesh)
-        self._forward = jit(self._label_logprobs, out_shardings=by_rank)
+        self._forward = jit(
+            self._label_logprobs, static_argnames="temperature", out_shardings=by_rank
+        )
         self._classify = jit(self._class_logprobs, out_shardings=by_rank)
         self._accumulate = jit(
             self._add_gradient,
             static_argnums=(0, 1),
+            static_argnames="temperature",
             donate_argnums=2,
             out_shardings=(placed[0], by_rank),
         )
@@ -88,8 +92,19 @@ class JaxEngine:
     def can_pack(self, micro_batch_tokens: int, longest_row: int) -> bool:
         return True
 
-    def forward(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
-        return self._run(self._forward, groups)
+    def forward(self, groups: Sequence[MicrobatchGroup], temperature: float = 1.0) -> TokenLogprobs:
+        return self._run(functools.partial(self._forward, temperature=temperature), groups)
+
+    def hold_reference(self) -> None:
+        self._reference = list(map(jnp.copy, self._weights))
+
+    @contextlib.contextmanager
+    def as_reference(self) -> Iterator[None]:
+        own, self._weights = self._weights, self._reference
+        try:
+            yield
+        finally:
+            self._weights = own
 
     def classify(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         return self._run(self._classify, groups)
@@ -110,22 +125,32 @@ class JaxEngine:
         self._seed, self._passes = seed, 0
 
     def forward_backward(
-        self, groups: Sequence[MicrobatchGroup], loss: Loss
+        self, groups: Sequence[MicrobatchGroup], loss: Loss | TokenLoss
     ) -> Callable[[], TokenLogprobs]:
         spare = rounded(len(loss.loss_inputs)) - len(loss.loss_inputs)
+        formula, temperature = loss.formula, 1.0
+        if isinstance(loss, TokenLoss):
+            formula, temperature = TokenFormula.of(loss), loss.temperature
         started = []
         for group in groups:
             self._passes += 1
+            batch = feed(group, self._chunk, self._mesh)
+            inputs = (
+                token_inputs(group, loss, batch, self._mesh)
+                if isinstance(loss, TokenLoss)
+                else np.pad(loss.within(group).loss_inputs, ((0, spare), (0, 0)))
+            )
             with jax.default_matmul_precision(self._precision):
                 self._gradient, logps = self._accumulate(
-                    loss.formula,
+                    formula,
                     self._is_checkpointing,
                     self._gradient,
                     self._weights,
                     self._frozen,
-                    feed(group, self._chunk, self._mesh),
-                    np.pad(loss.within(group).loss_inputs, ((0, spare), (0, 0))),
+                    batch,
+                    inputs,
                     np.array([self._seed, self._passes], np.int32),
+                    temperature=temperature,
                 )
             started.append((group, logps))
         return lambda: [pair for one in started for pair in collect(*one)]
@@ -209,10 +234,13 @@ class JaxEngine:
         decoder: Decoder = nnx.merge(self._graph, self._tree.unflatten(trained), frozen)
         return decoder
 
-    def _label_logprobs(self, trained: Arrays, frozen: nnx.State, batch: Batch) -> jax.Array:
+    def _label_logprobs(
+        self, trained: Arrays, frozen: nnx.State, batch: Batch, temperature: float
+    ) -> jax.Array:
         decoder = self._merged(trained, frozen)
         hidden = logprobs.states(decoder, batch, kernel=self._kernel)
-        return logprobs.with_frozen_head(decoder, hidden, batch, self._chunk, with_grad=False)
+        head = logprobs.head_of(decoder, temperature)
+        return logprobs.with_frozen_head(head, hidden, batch, self._chunk, with_grad=False)
 
     def _class_logprobs(self, trained: Arrays, frozen: nnx.State, batch: Batch) -> jax.Array:
         decoder = self._merged(trained, frozen)
@@ -229,6 +257,7 @@ class JaxEngine:
         batch: Batch,
         loss_inputs: jax.Array,
         draw: jax.Array,
+        temperature: float = 1.0,
     ) -> tuple[Arrays, jax.Array]:
         setup, config = self._setup, self._setup.config
         has_dropout = self.initial and config.lora.dropout
@@ -241,7 +270,9 @@ class JaxEngine:
             hidden = logprobs.states(
                 decoder, batch, dropout_key=key, checkpointing=checkpointing, kernel=self._kernel
             )
-            logps = compute(decoder, hidden, batch, self._chunk)
+            logps = compute(logprobs.head_of(decoder, temperature), hidden, batch, self._chunk)
+            if isinstance(formula, TokenFormula):
+                return formula(jnp, logps, loss_inputs), logps
             ids = batch.sequence_ids.ravel()
             sequence_logprobs = jax.ops.segment_sum(logps.ravel(), ids, len(loss_inputs))
             return formula(jnp, sequence_logprobs, loss_inputs), logps

@@ -1,5 +1,6 @@
 """The log-probabilities of each dp rank's labels, with the head in chunks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,13 @@ import jax.numpy as jnp
 
 from remotetune.recipes.engines.jax.decoder import Decoder
 from remotetune.recipes.engines.jax.microbatches import Batch
+
+# Gives the logits of hidden states.
+Head = Callable[[jax.Array], jax.Array]
+
+
+def head_of(decoder: Decoder, temperature: float) -> Head:
+    return decoder.logits if temperature == 1 else lambda x: decoder.logits(x) / temperature
 
 
 def states(decoder: Decoder, batch: Batch, **options: Any) -> jax.Array:
@@ -22,7 +30,7 @@ def states(decoder: Decoder, batch: Batch, **options: Any) -> jax.Array:
 
 
 def with_frozen_head(
-    decoder: Decoder, hidden: jax.Array, batch: Batch, chunk: int, *, with_grad: bool = True
+    head: Head, hidden: jax.Array, batch: Batch, chunk: int, *, with_grad: bool = True
 ) -> jax.Array:
     """Zero in the unused slots. Without `with_grad` there is no gradient."""
     constant = jax.lax.stop_gradient(hidden)
@@ -34,7 +42,7 @@ def with_frozen_head(
             jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk, 1)
             for x in (constant, batch.targets)
         )
-        logps, pull_back = jax.vjp(lambda x: _logprobs(decoder, x, targets), inputs)
+        logps, pull_back = jax.vjp(lambda x: _logprobs(head, x, targets), inputs)
         parts = zip(done, (logps, *pull_back(jnp.ones_like(logps))), strict=True)
         return tuple(
             jax.lax.dynamic_update_slice_in_dim(whole, part, number * chunk, 1)
@@ -48,7 +56,7 @@ def with_frozen_head(
     return _of_labels(logps, batch)
 
 
-def with_trained_head(decoder: Decoder, hidden: jax.Array, batch: Batch, chunk: int) -> jax.Array:
+def with_trained_head(head: Head, hidden: jax.Array, batch: Batch, chunk: int) -> jax.Array:
     """A head that is trained needs each chunk's logits again in the backward pass."""
     dp_size, slots, _ = hidden.shape
     most = batch.labels.max()
@@ -57,7 +65,7 @@ def with_trained_head(decoder: Decoder, hidden: jax.Array, batch: Batch, chunk: 
         start, inputs, targets = parts
         return jax.lax.cond(
             start < most,
-            lambda: _logprobs(decoder, inputs, targets),
+            lambda: _logprobs(head, inputs, targets),
             lambda: jnp.zeros((dp_size, chunk), jnp.float32),
         )
 
@@ -74,7 +82,7 @@ def _of_labels(logps: jax.Array, batch: Batch) -> jax.Array:
     return jnp.where(jnp.arange(logps.shape[1]) < batch.labels[:, None], logps, 0)
 
 
-def _logprobs(decoder: Decoder, hidden: jax.Array, targets: jax.Array) -> jax.Array:
-    logits = decoder.logits(hidden)
+def _logprobs(head: Head, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+    logits = head(hidden)
     wanted = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
     return wanted - jax.nn.logsumexp(logits, -1)

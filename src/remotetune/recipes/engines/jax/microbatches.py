@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from remotetune.recipes.data.packing import Microbatch, padded_length, rounded
-from remotetune.recipes.engines.base import MicrobatchGroup, TokenLogprobs
+from remotetune.recipes.engines.base import MicrobatchGroup, TokenLogprobs, TokenLoss
 from remotetune.recipes.engines.jax import sharding
 
 _NOTHING = Microbatch(*np.zeros((3, 1, 1), np.int32), *np.zeros((3, 0), np.int32))
@@ -49,6 +49,17 @@ def feed(group: MicrobatchGroup, chunk: int, mesh: Mesh) -> Batch:
 
     shapes = [(rows, length)] * 3 + [(slots,)] * 3 + [()]
     return Batch(*(placed(field, shape) for field, shape in enumerate(shapes)))
+
+
+def token_inputs(group: MicrobatchGroup, loss: TokenLoss, fed: Batch, mesh: Mesh) -> jax.Array:
+    """A row of the loss's constants for each of the label slots of `fed`."""
+
+    def of_rank(index: Any) -> Any:
+        own = loss.inputs_of(group[index[0].start or 0] or _NOTHING)
+        return np.pad(own, ((0, fed.nodes.shape[1] - len(own)), (0, 0)))[None]
+
+    shape = *fed.nodes.shape, loss.loss_inputs.shape[1]
+    return jax.make_array_from_callback(shape, sharding.by_dp_rank(mesh), of_rank)
 
 
 def collect(group: MicrobatchGroup, logps: jax.Array) -> TokenLogprobs:

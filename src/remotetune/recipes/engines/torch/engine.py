@@ -15,7 +15,7 @@ from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.distributed import mesh
 from remotetune.recipes.distributed.process_group import Vector
 from remotetune.recipes.engines import base
-from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs
+from remotetune.recipes.engines.base import Loss, MicrobatchGroup, TokenLogprobs, TokenLoss
 from remotetune.recipes.engines.dimensions import dimensions_of
 from remotetune.recipes.engines.torch import checkpointing, devices, loading, lora, sampler
 from remotetune.recipes.engines.torch.classifier import ClassHead
@@ -124,8 +124,21 @@ class TorchEngine:
         arguments = self.network, self._head, micro_batch_tokens, longest_row, self._tolerance
         return self._run(packing_matches, *arguments)
 
-    def forward(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
-        return self._forward(self._head.logprobs, groups)
+    def forward(self, groups: Sequence[MicrobatchGroup], temperature: float = 1.0) -> TokenLogprobs:
+        return self._forward(self._head.at(temperature).logprobs, groups)
+
+    def hold_reference(self) -> None:
+        self._reference, self._is_reference_blank = self._parallel.trained.copies(), self._is_blank
+
+    @contextlib.contextmanager
+    def as_reference(self) -> Iterator[None]:
+        was_blank, self._is_blank = self._is_blank, self._is_reference_blank
+        self._parallel.trained.swap(self._reference)
+        try:
+            yield
+        finally:
+            self._parallel.trained.swap(self._reference)
+            self._is_blank = was_blank
 
     def classify(self, groups: Sequence[MicrobatchGroup]) -> TokenLogprobs:
         assert isinstance(self._head, ClassHead)
@@ -145,14 +158,20 @@ class TorchEngine:
         torch.manual_seed(seed + ranks.dp_rank * self.mesh.pp + ranks.coordinate("pp"))
 
     def forward_backward(
-        self, groups: Sequence[MicrobatchGroup], loss: Loss
+        self, groups: Sequence[MicrobatchGroup], loss: Loss | TokenLoss
     ) -> Callable[[], TokenLogprobs]:
         pending = []
+        head = self._head.at(loss.temperature if isinstance(loss, TokenLoss) else 1.0)
 
         def value(batch: Microbatch) -> torch.Tensor:
             with self._mode(training=True):
-                logps = self._head.logprobs(batch).float()
+                logps = head.logprobs(batch).float()
             pending.append((batch, devices.fetch(logps.detach())))
+            if isinstance(loss, TokenLoss):
+                if batch is _FILLER:
+                    return 0 * logps.sum()
+                inputs = devices.send(loss.inputs_of(batch), self._device)
+                return torch.sum(loss.formula(torch, logps, inputs))
             part = loss.within([] if batch is _FILLER else [batch])
             loss_inputs = devices.send(part.loss_inputs, self._device)
             ids = devices.send(batch.sequence_ids, self._device)

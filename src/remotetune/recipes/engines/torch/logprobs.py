@@ -1,7 +1,8 @@
 """The logprobs of a microbatch's labels from any causal model, with the head in chunks."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -24,7 +25,7 @@ class TokenHead:
         self._config = network.config.get_text_config()
         self._head = network.get_output_embeddings()
         self._dtype = input_table(network).dtype
-        self._chunk = chunk
+        self._chunk, self._temperature = chunk, 1.0
         self.is_recurrent = bool(linear_attention.layers(network))
         self.chunked = self._head is not None
         self._is_mask_passed_on = attention.passes_mask_on(network)
@@ -36,11 +37,17 @@ class TokenHead:
     def window(self) -> int | None:
         return getattr(self._config, "sliding_window", None) or None
 
+    def at(self, temperature: float) -> Self:
+        """The same head, with its logits divided by this."""
+        head = copy.copy(self)
+        head._temperature = temperature
+        return head
+
     def logprobs(self, batch: Microbatch) -> torch.Tensor:
         nodes, targets = self._tensor(batch.nodes), self._tensor(batch.targets)
         if not self.chunked:
             logits = self._network(**self._inputs(batch)).logits
-            return _logprobs(logits.flatten(0, 1)[nodes], targets)
+            return _logprobs(self._cooled(logits.flatten(0, 1)[nodes]), targets)
         picked = last_layer.arguments(batch, self._network.device) if self._picks_tokens else {}
         hidden = self.hidden(batch, **picked).flatten(0, 1)[nodes]
         if hidden.requires_grad and any(p.requires_grad for p in self._head.parameters()):
@@ -83,7 +90,10 @@ class TokenHead:
             logits = logits / divisor
         if cap := getattr(self._config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
-        return logits
+        return self._cooled(logits)
+
+    def _cooled(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits if self._temperature == 1 else logits.float() / self._temperature
 
     def _chunk_logprobs(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return _logprobs(self.logits(hidden), targets)

@@ -1,6 +1,6 @@
 """What is trained, wherever its parts lie: its gradient and norm, and its whole values."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -43,13 +43,15 @@ class TrainableParams:
     def gradient_norm(self) -> float:
         """Adds up the processes' gradients first."""
         rank_mesh = self._rank_mesh
-        if not rank_mesh.mesh:
-            return float(torch.nn.utils.get_total_norm(self._gradients().values()))
+        if not rank_mesh.mesh and (gradients := self._gradients()):
+            return float(torch.nn.utils.get_total_norm(gradients.values()))
         for parameter in self.parameters.values():
-            if parameter.grad is None:  # This process had no row in the step.
+            if parameter.grad is None:  # This process had no row, and momentum still acts.
                 parameter.grad = torch.zeros_like(parameter)
             elif isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):
                 parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        if not rank_mesh.mesh:
+            return 0.0
         gradients = self._gradients()
         for axis in AXES:
             if rank_mesh.size(axis) > 1:
@@ -70,6 +72,17 @@ class TrainableParams:
     def discard_gradient(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
+
+    def copies(self) -> list[torch.Tensor]:
+        """Of this process's parts."""
+        return [local(parameter).data.clone() for parameter in self.parameters.values()]
+
+    def swap(self, copies: Sequence[torch.Tensor]) -> None:
+        """Exchanges their values for the parameters'."""
+        for parameter, other in zip(self.parameters.values(), copies, strict=True):
+            held = (own := local(parameter).data).clone()
+            own.copy_(other)
+            other.copy_(held)
 
     def values(self) -> Tensors:
         return gathered(self.parameters.items(), self._rank_mesh)

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from remotetune.errors import ConfigError, ModelError
-from remotetune.recipes.api.inference import Tuned
 from remotetune.recipes.data.schemas.row_schemas import Row
 from remotetune.recipes.data.tokenize import ChatEncoder
 from remotetune.recipes.engines import prompts
 from remotetune.recipes.engines.base import Sampling
 from remotetune.recipes.engines.generation import Reader, Returns
+from remotetune.recipes.messages.notices import notice
+from remotetune.recipes.models.tuned import Tuned
+
+T = TypeVar("T")
 
 # Logits that are divided by less may overflow.
 _GREEDY = 1e-6
@@ -40,7 +43,7 @@ class Decoding:
                 "sample() needs max_new_tokens >= 1, temperature >= 0, 0 < top_p <= 1 and "
                 f"top_k >= 0, not {tokens}, {heat}, {top_p} and {top_k}."
             )
-        if not all(text and isinstance(text, str) for text in self._stops):
+        if not all(text and isinstance(text, str) for text in self.stops):
             raise ConfigError(f"stop is {self.stop!r}.\n  Give texts that are not empty.")
 
     @property
@@ -53,7 +56,7 @@ class Decoding:
         if tuned.labels:
             raise ModelError("This is a classifier, which writes no text.\n  Use predict.")
         encoder = tuned.model.load_encoder(None, tuned.config.data.chat_template_kwargs)
-        return Reader(encoder, self.returns, self._stops)
+        return Reader(encoder, self.returns, self.stops)
 
     def prompts(
         self, rows: Sequence[Row], tuned: Tuned, encoder: ChatEncoder
@@ -70,11 +73,19 @@ class Decoding:
             )
         return found
 
+    def repeated(self, prompts: Sequence[T], n: int) -> list[T]:
+        """Each of them once for every answer that it is to get."""
+        if not isinstance(n, int) or n < 1:
+            raise ConfigError(f"n is {n!r}.\n  Ask for 1 answer or more.")
+        if n > 1 and not self.temperature:
+            notice("Warning: greedy answers to one prompt are all alike. Set a temperature.")
+        return [prompt for prompt in prompts for _ in range(n)]
+
     def sampling(self, encoder: ChatEncoder) -> Sampling:
         temperature = float(self.temperature) if self.temperature > _GREEDY else 0.0
         ends = encoder.end_tokens
         return Sampling(ends, temperature, self.top_p, self.top_k, self.seed)
 
     @property
-    def _stops(self) -> tuple[str, ...]:
+    def stops(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str | int) else tuple(self.stop or ())
