@@ -52,6 +52,7 @@ CHIPS := from remotetune.execution.host.system.hardware import *; print(*{c.kind
 bench: bench-peers
 	@test -d "$(DATA)" || { echo "Name the folder of data: make bench DATA=FOLDER"; exit 2; }
 	$(BIN)/python benchmarks/training.py "$(DATA)" --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/grpo.py "$(DATA)"
 	$(BIN)/python benchmarks/step.py "$(DATA)"
 	$(BIN)/python benchmarks/growth.py "$(DATA)"
 	$(BIN)/python benchmarks/starting.py "$(DATA)" --rounds $(ROUNDS)

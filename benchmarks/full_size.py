@@ -53,7 +53,7 @@ CASES = {
     "gemma-4b-nf4": Case("gemma-4b", _NF4),
     "qwen-8b-nf4": Case("qwen-8b", _NF4),
 }
-_NAMES = (*CASES, "jax", "useful-work")
+_NAMES = (*CASES, "grpo", "jax", "useful-work")
 
 
 def kernels(launches: Sequence[Launch]) -> str:
@@ -124,6 +124,11 @@ def main() -> None:
         parser.error(f"{min(unknown)} is not one of {', '.join(_NAMES)}")
     if rows := [row for name in chosen if name in CASES for row in torch_rows(name, given)]:
         print_table(f"torch, counted for a microbatch of {given.tokens:,} tokens", _HEADER, rows)
+    if "grpo" in chosen:
+        from counting import grpo_step
+
+        rows = grpo_step.rows(SHAPES["llama-8b"], _DEFAULTS | dict(given.set))
+        print_table("A step of GRPO with Llama 8B, counted for an H100", grpo_step.HEADER, rows)
     if "jax" in chosen:
         from counting import on_jax
 

@@ -8,6 +8,7 @@ if a run of ours fails, or a kernel fails its check.
 
 import argparse
 import dataclasses
+import functools
 import os
 import statistics
 import sys
@@ -20,13 +21,13 @@ import numpy as np
 from model_shapes import SHAPES
 from on_gpu import inputs, turns
 from tables import print_table
-from trainers import contenders
+from trainers import contenders, reinforcement
 from trainers.contenders import OURS
 from trainers.isolation import isolated
 from trainers.work import Measurement, Work
 
 # The first two are not timed, as a trainer may compile in both.
-STEPS = 9
+STEPS, GRPO_STEPS = 9, 5
 WEIGHTS = {"16 bits": "none", "nf4": "nf4"}
 # With a CPU's time in mind.
 _REHEARSAL = {
@@ -52,6 +53,14 @@ def prepare(folder: Path, vocabulary: int, shrink: int) -> dict[tuple[str, str],
             files = str(folder / "model"), data, folder / "adapter"
             works[name, weights] = Work("sft", *files, STEPS, len(lengths) // STEPS, quantize)
     return works
+
+
+def prepare_grpo(folder: Path, vocabulary: int, shrink: int) -> dict[tuple[str, str], Work]:
+    """Four groups a step, of 64 tokens after a prompt of 600, of which 500 are shared."""
+    shared, own, tokens = (max(2, length // shrink) for length in (500, 100, 64))
+    data = inputs.save_prompts(folder / "grpo.jsonl", 4 * GRPO_STEPS, shared, own, vocabulary)
+    files = str(folder / "model"), data, folder / "adapter"
+    return {("grpo", "16 bits"): Work("grpo", *files, GRPO_STEPS, 4, completion_tokens=tokens)}
 
 
 def race_rows(key: tuple[str, str], found: dict[str, Measurement | str]) -> list[list[str]]:
@@ -106,11 +115,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         device = isolated("torch", inputs.save_model, shape, Path(scratch, "model"))
         works = prepare(Path(scratch), shape["vocab_size"], 16 if given.rehearse else 1)
+        grpo = prepare_grpo(Path(scratch), shape["vocab_size"], 16 if given.rehearse else 1)
         profiled = {
             (weights, is_on): (dataclasses.replace(works["long", weights], batch_size=1), is_on)
             for weights, is_on in [("16 bits", False), ("nf4", False), ("nf4", True)]
         }
-        own, profiles, checks = isolated("torch", turns.of_ours, works, profiled)
+        own, profiles, checks = isolated("torch", turns.of_ours, works | grpo, profiled)
         raced: dict[str, dict[Any, Any]] = {}
         for name, (needs, trainer) in contenders.torch_peers(on_cpu=device == "cpu").items():
             if given.trainer is None or name in given.trainer:
@@ -119,12 +129,19 @@ def main() -> None:
                     raced[name] = isolated(needs, turns.of_peer, trainer, works)
                 except RuntimeError as error:
                     raced[name] = dict.fromkeys(works, str(error))
+        if given.trainer is None or "TRL" in given.trainer:
+            trl_grpo = functools.partial(reinforcement.trl_grpo, rows=reinforcement.GROUP)
+            raced["TRL"] = isolated("torch", turns.of_peer, trl_grpo, grpo)
         raced[OURS] = own
 
     tables = {
         f"{given.shape} on {device}, after {time.monotonic() - started:.0f} s": (
             ("Rows", "Weights", "Trainer", "Step, ms", "Speed", "Peak, GiB", "Memory", "Last loss"),
-            [row for k in works for row in race_rows(k, {n: x[k] for n, x in raced.items()})],
+            [
+                row
+                for k in own
+                for row in race_rows(k, {n: x[k] for n, x in raced.items() if k in x})
+            ],
         ),
         "A step of one long row": (
             ("Weights", "Checkpointing", "Kernels", "Busy, ms", "Step, ms", "Peak, GiB", "Planned"),

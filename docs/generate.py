@@ -146,7 +146,7 @@ def _entry(name: str, one: Any) -> list[str]:
         lines = [f"{name}: {_type(one.fget.__annotations__['return'])}"]
     elif isinstance(one, enum.EnumType):
         lines = [f"{key} = {json.dumps(value)}" for key, value in one.__members__.items()]
-    elif one in _CONSTRUCTED:
+    elif one in (*_CONSTRUCTED, recipes.Trainer):
         lines = [_signature(name, one.__init__).removesuffix(" -> None")]
     elif inspect.isclass(one):
         lines = [f"{field.name}: {_type(field.type)}" for field in _fields(one)]
@@ -154,7 +154,7 @@ def _entry(name: str, one: Any) -> list[str]:
         lines = [_signature(name, _function(one))]
     code = "\n".join(["```pyi", *lines, "```"]) if lines else ""
     text = _markdown(docstring(one))
-    lists_fields = inspect.isclass(one) and one not in _CONSTRUCTED
+    lists_fields = inspect.isclass(one) and one not in (*_CONSTRUCTED, recipes.Trainer)
     return [*((text, code) if lists_fields else (code, text)), _SEE.get(name, "")]
 
 
@@ -199,9 +199,12 @@ def _type(annotation: Any) -> str:
     """Without modules' paths, which are private and differ between versions of Python."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
-        return " | ".join(map(_type, parts))
+        # Only the built-in loop has batches to give.
+        return " | ".join(name for name in map(_type, parts) if name != "Batch")
     if origin is Callable:
         return "Callable"
+    if getattr(origin, "__name__", "") == "ndarray":
+        return "ndarray"
     if origin:
         return f"{_type(origin)}[{', '.join(map(repr if origin is Literal else _type, parts))}]"
     return "None" if annotation in (None, NoneType) else str(annotation.__name__)

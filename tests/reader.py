@@ -35,6 +35,7 @@ def write_files(checkpoint):
     for name in ("eval", "test"):
         tiny.write_rows(f"{name}.jsonl", tiny.ORDERS[20:24])
     tiny.write_rows("pairs.jsonl", tiny.PAIRS)
+    tiny.write_rows("judged.jsonl", tiny.JUDGED)
     shutil.copytree(pages.ROOT / "recipes/data", "recipes/data")
     for path in Path("recipes/data").glob("orders*.csv"):  # Two steps check the tutorial's runs.
         path.write_text("".join(path.read_text().splitlines(keepends=True)[:17]))

@@ -2,14 +2,17 @@
 
 import importlib
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 from remotetune import accelerators, errors, remote, run_tuning
 from remotetune.execution.host.system.hardware import find_chips
+from remotetune.recipes.engines.torch import cuda_graphs
 from remotetune.recipes.engines.torch.modules import flex_attention, grouped_matmul
 from tests import programs
+from tests.recipes.engines import harness
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -43,6 +46,17 @@ def test_a_run_takes_the_named_gpu_and_bfloat16(checkpoint):
 
 def test_flex_attention_compiles_and_agrees_with_plain_attention():
     assert flex_attention._kernel((9, 3, 64), 0.125, torch.float16, torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_decoding_replays_a_cuda_graph_and_gives_the_plain_steps_tokens(checkpoint, quantize):
+    engine = harness.load("torch", checkpoint("gemma3_text"), quantize=quantize)
+    batch = [[5, 6, 7, 8], [5, 6, 9], [5, 6, 9]], [40, 4, 4], 0.05
+    with mock.patch.object(cuda_graphs, "record", wraps=cuda_graphs.record) as record:
+        replayed = harness.generate(engine, *batch)
+    assert (record.call_count, cuda_graphs.suits(engine.network)) == (2, True)
+    with mock.patch.object(cuda_graphs, "suits", return_value=False):
+        assert harness.generate(engine, *batch) == replayed
 
 
 def test_the_experts_grouped_product_agrees_with_plain_ones():

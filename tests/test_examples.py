@@ -121,6 +121,20 @@ def test_sharded_jax_lora(simulate, checkpoint):
     assert Path("outputs/sharded-lora/checkpoints/step-000003/state.json").exists()
 
 
+def test_grpo_word_problems(simulate, checkpoint):
+    flags = "--model", checkpoint("llama"), "--steps", 1, "--tokens", 4
+    done = simulate("grpo_word_problems.py", *flags, REMOTETUNE_DATA__EVAL="0.004")
+    assert "on 4 devices" in done.stderr
+    assert re.search(r"Eval reward: [\d.]+ -> ", done.stdout)
+    assert "Step 1: A stall has" in Path(done.stdout.split()[-1]).read_text()
+
+
+def test_own_loop(simulate, checkpoint):
+    printed = simulate("own_loop.py", "--model", checkpoint("llama"), "--steps", 3).stdout
+    assert "step 3: " in printed
+    assert len(recipes.sample({}, "Hi", adapter=printed.split()[-1], max_new_tokens=1)) == 1
+
+
 def test_dpo_sagemaker(simulate, checkpoint, bucket):
     assert falls(simulate("dpo_sagemaker.py", "--model", checkpoint("llama")).stdout, "Loss")
     assert (jobs()[0].download("got") / "output/model.tar.gz").is_file()

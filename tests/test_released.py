@@ -233,6 +233,8 @@ def test_results_are_stored_under_public_names_or_those_that_a_migration_has_to_
         "remotetune.execution.serialization.classes",
         "remotetune.execution.serialization.definitions",
         "remotetune.recipes",
+        "remotetune.recipes.config.grpo",
+        "remotetune.recipes.config.kto",
         "remotetune.recipes.config.sections",
         "remotetune.recipes.reporting.comparison",
         "remotetune.targets",

@@ -43,6 +43,23 @@ def count(
     tokens: int,
     learned: int,
 ) -> Counts:
+    with counting(shape, settings, accelerator, tokens) as (counter, run, spec):
+        trainer = kind(run, spec.hardware.devices, tokens, learned)
+        counter.received_bytes = 0
+        trainer.forward_backward()
+        trainer.optim_step()
+        received = counter.received_bytes
+        gc.collect()
+        counter.memory.reset_peak()
+        first, later = (_launches(counter, trainer) for _ in range(2))
+        trainer.optim_step()
+    return Counts(first, later, counter.memory.peak, Fit.of(run, None, spec).total, received)
+
+
+@contextlib.contextmanager
+def counting(
+    shape: dict[str, Any], settings: dict[str, Any], accelerator: str, tokens: int
+) -> Iterator[tuple[Counter, RunSpec, DeviceSpec]]:
     """`settings` are a run's, by their dotted names."""
     with tempfile.TemporaryDirectory() as folder:
         empty_model.save(shape, Path(folder))
@@ -54,16 +71,7 @@ def count(
         # A dispatch mode holds for one thread, and transformers would load in several.
         in_one_thread = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
         with _first_of(ranks), in_one_thread, gpu_path.taken(counter, spec), counter.counting():
-            trainer = kind(run, ranks, tokens, learned)
-            counter.received_bytes = 0
-            trainer.forward_backward()
-            trainer.optim_step()
-            received = counter.received_bytes
-            gc.collect()
-            counter.memory.reset_peak()
-            first, later = (_launches(counter, trainer) for _ in range(2))
-            trainer.optim_step()
-        return Counts(first, later, counter.memory.peak, Fit.of(run, None, spec).total, received)
+            yield counter, run, spec
 
 
 def _launches(counter: Counter, trainer: Trainer) -> list[Launch]:

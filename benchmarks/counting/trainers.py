@@ -35,17 +35,17 @@ class Ours:
             return Adapter.new(config.lora, targets, config.seed) if config.lora.rank else None
 
         group = ProcessGroup(0, ranks, lambda vector: vector, lambda value: value)
-        self._engine = TorchEngine(EngineSetup(run.model, make_adapter, config, (), group))
+        self.engine = TorchEngine(EngineSetup(run.model, make_adapter, config, (), group))
         row = Example.of_ids([1] * (tokens + 1), learned_from=tokens + 1 - learned)
-        self._group = [*pack([row], "tree", tokens)] * self._engine.mesh.dp_size
+        self._group = [*pack([row], "tree", tokens)] * self.engine.mesh.dp_size
 
     def forward_backward(self) -> None:
         loss = Loss(weighted_nll, np.ones((1, 1), np.float32))
-        self._engine.forward_backward([self._group], loss)
+        self.engine.forward_backward([self._group], loss)
 
     def optim_step(self) -> None:
-        self._engine.gradient_norm()
-        self._engine.optim_step(1e-4, 0.5)
+        self.engine.gradient_norm()
+        self.engine.optim_step(1e-4, 0.5)
 
 
 class PeftLike:
@@ -81,7 +81,7 @@ class PeftLike:
             policy = fsdp.MixedPrecisionPolicy(dtype, torch.float32)
             for unit in (*layers, network):
                 fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
-        self._network = network.train()
+        self.network = network.train()
         trained = [x for x in network.parameters() if x.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, fused=True)
         self._ids = torch.ones(1, tokens, dtype=torch.int64)
@@ -89,7 +89,7 @@ class PeftLike:
 
     def forward_backward(self) -> None:
         with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32):
-            loss = self._network(
+            loss = self.network(
                 input_ids=self._ids,
                 attention_mask=torch.ones_like(self._ids),
                 labels=self._labels,

@@ -57,6 +57,16 @@ def save_model(shape: dict[str, Any], folder: Path) -> str:
     return device()
 
 
+def save_prompts(path: Path, count: int, shared: int, own: int, vocabulary: int) -> Path:
+    """Random words, of which so many open them all."""
+    drawn = np.random.default_rng(0).integers(len(_SPECIAL), vocabulary, (count, shared + own))
+    drawn[:, :shared] = drawn[0, :shared]
+    texts = (" ".join(f"w{n}" for n in words) for words in drawn)
+    rows = ({"prompt": [{"role": "user", "content": text}]} for text in texts)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
 def save_rows(path: Path, lengths: list[int], vocabulary: int) -> Path:
     """Random words, so that rows share only their first token. A quarter of each is its prompt."""
     draw = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
 
-from trainers import ours
+from trainers import ours, reinforcement
 from trainers.work import Measurement, Work, gaps
 
 import remotetune
@@ -89,9 +89,13 @@ def of_ours(
         return is_used
 
     with mock.patch.object(kernel_check, "passes", noting):
-        raced = of_peer(partial(ours.measure, engine="torch"), works)
+        raced = of_peer(_own_turn, works)
         profiles = each({key: partial(_profile, *case) for key, case in profiled.items()})
     return raced, profiles, checks
+
+
+def _own_turn(work: Work) -> Measurement:
+    return (reinforcement.own_grpo if work.task == "grpo" else ours.measure)(work, "torch")
 
 
 def _profile(work: Work, checkpointing: bool) -> Profile:

@@ -25,8 +25,8 @@ def tunix_trainer(work: Work) -> Measurement:
 
     device = jax.local_devices()[0]
     mesh = jax.sharding.Mesh(np.array([[device]]), ("fsdp", "tp"))
-    base = _load(work.model, mesh, "float32" if device.platform == "cpu" else "bfloat16")
-    model = _adapted(base, Adapter.load(str(work.adapter)))
+    base = load(work.model, mesh, "float32" if device.platform == "cpu" else "bfloat16")
+    model = adapted(base, Adapter.load(str(work.adapter)))
     optimizer = optax.chain(
         optax.clip_by_global_norm(1.0), optax.adamw(LEARNING_RATE, weight_decay=0)
     )
@@ -59,7 +59,7 @@ def tunix_trainer(work: Work) -> Measurement:
     return Measurement(gaps(clock[1:]), float(hooks.on_train_step_end.call_args.args[2]), peak)
 
 
-def _load(name: str, mesh: Any, dtype: str) -> Any:
+def load(name: str, mesh: Any, dtype: str) -> Any:
     import jax.numpy as jnp
     from tunix.models.llama3 import model as llama
     from tunix.models.llama3 import params
@@ -85,7 +85,7 @@ def _load(name: str, mesh: Any, dtype: str) -> Any:
     return params.create_model_from_safe_tensors(str(folder), shape, mesh, jnp.dtype(dtype))
 
 
-def _adapted(base: Any, adapter: Adapter) -> Any:
+def adapted(base: Any, adapter: Adapter) -> Any:
     import jax.numpy as jnp
     import qwix
     from flax import nnx

@@ -14,12 +14,12 @@ def bare_loop(work: Work) -> Measurement:
     import torch
     import transformers
 
-    model, tokenizer = _load(work)
+    model, tokenizer = load(work)
     torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a graph for each new length.
     collate = transformers.DataCollatorForSeq2Seq(tokenizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0, fused=True)
-    scaler = torch.amp.GradScaler(enabled=_dtype() == torch.float16)
+    scaler = torch.amp.GradScaler(enabled=dtype() == torch.float16)
 
     def sums(batch: Any) -> torch.Tensor:
         logits = model(batch.input_ids, batch.attention_mask, use_cache=False).logits
@@ -40,7 +40,7 @@ def bare_loop(work: Work) -> Measurement:
     clock = []
     for examples in work.batches():
         batch = collate([_row(run) for one in examples for run in one.sequences]).to(model.device)
-        with torch.autocast(model.device.type, _dtype(), enabled=torch.cuda.is_available()):
+        with torch.autocast(model.device.type, dtype(), enabled=torch.cuda.is_available()):
             loss = loss_of(batch)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
@@ -50,7 +50,7 @@ def bare_loop(work: Work) -> Measurement:
         optimizer.zero_grad()
         last_loss = loss.item()
         clock.append(time.monotonic())
-    return Measurement(gaps(clock), last_loss, _peak_bytes())
+    return Measurement(gaps(clock), last_loss, peak_bytes())
 
 
 def unsloth_trainer(work: Work) -> Measurement:
@@ -58,13 +58,13 @@ def unsloth_trainer(work: Work) -> Measurement:
     return trl_trainer(work, {}, _load_with_unsloth)
 
 
-def trl_trainer(work: Work, options: dict[str, Any], load: Any = None) -> Measurement:
+def trl_trainer(work: Work, options: dict[str, Any], loader: Any = None) -> Measurement:
     import datasets
     import torch
     import transformers
     import trl
 
-    model, tokenizer = (load or _load)(work)
+    model, tokenizer = (loader or load)(work)
     clock = []
 
     class Clock(transformers.TrainerCallback):
@@ -90,8 +90,8 @@ def trl_trainer(work: Work, options: dict[str, Any], load: Any = None) -> Measur
             lr_scheduler_type="constant",
             train_sampling_strategy="sequential",
             gradient_checkpointing=False,
-            bf16=_dtype() == torch.bfloat16,
-            fp16=_dtype() == torch.float16,
+            bf16=dtype() == torch.bfloat16,
+            fp16=dtype() == torch.float16,
             # Unsloth has other defaults for these.
             gradient_accumulation_steps=1,
             warmup_steps=0,
@@ -113,10 +113,10 @@ def trl_trainer(work: Work, options: dict[str, Any], load: Any = None) -> Measur
         )
         trainer.train()
     last_loss = trainer.state.log_history[work.steps - 1]["loss"]
-    return Measurement(gaps(clock[: work.steps]), last_loss, _peak_bytes())
+    return Measurement(gaps(clock[: work.steps]), last_loss, peak_bytes())
 
 
-def _dtype() -> Any:
+def dtype() -> Any:
     import torch
 
     if not torch.cuda.is_available():
@@ -124,16 +124,16 @@ def _dtype() -> Any:
     return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
 
 
-def _load(work: Work) -> tuple[Any, Any]:
+def load(work: Work) -> tuple[Any, Any]:
     """PEFT's guide to nf4 widens the other weights to float32, which would slow the peers."""
     import peft
     import torch
     import transformers
 
-    how = {"dtype": _dtype(), "device_map": "cuda" if torch.cuda.is_available() else "cpu"}
+    how = {"dtype": dtype(), "device_map": "cuda" if torch.cuda.is_available() else "cpu"}
     if work.quantize == "nf4":
         how["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=_dtype()
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype()
         )
     # Its default for experts, grouped_mm, is the fastest: eager takes ten times as long on a CPU.
     base = transformers.AutoModelForCausalLM.from_pretrained(work.model, **how)
@@ -148,7 +148,7 @@ def _load_with_unsloth(work: Work) -> tuple[Any, Any]:
     base, tokenizer = FastLanguageModel.from_pretrained(
         work.model,
         max_seq_length=4096,
-        dtype=_dtype(),
+        dtype=dtype(),
         load_in_4bit=work.quantize == "nf4",
         use_gradient_checkpointing=False,
         use_exact_model_name=True,
@@ -167,7 +167,7 @@ def _row(run: Tokens) -> dict[str, list[int]]:
     return {"input_ids": run.ids.tolist(), "labels": labels.tolist()}
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     import torch
 
     return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else process_peak_bytes()

@@ -26,6 +26,8 @@ class Work:
     steps: int
     batch_size: int
     quantize: str = "none"
+    # For grpo, the limit of a completion.
+    completion_tokens: int = 0
 
     def batches(self) -> list[list[Example]]:
         config = TuningConfig(task=self.task, model=self.model)
@@ -44,6 +46,8 @@ class Measurement:
     seconds: list[float]
     last_loss: float
     peak_bytes: int
+    # For grpo, the mean length of one.
+    completion_tokens: float = 0
 
 
 def gaps(clock: Sequence[float]) -> list[float]:

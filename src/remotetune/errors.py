@@ -101,6 +101,10 @@ class TrainingError(RemoteTuneError, RuntimeError):
     """Training diverged or did not fit on the device."""
 
 
+class RewardError(TrainingError):
+    """A reward function failed during a run, which has been saved at its last step."""
+
+
 class SweepError(RemoteTuneError, RuntimeError):
     """Some members of a sweep failed. `results` has each member's result or exception."""
 

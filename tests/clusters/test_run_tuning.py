@@ -84,6 +84,33 @@ def test_a_metric_from_a_notebooks_cell_scores_a_run_over_ssh(checkpoint):
     assert "Eval length" in cell.drawings[-1]["text/html"]
 
 
+def test_a_reward_from_a_notebooks_cell_that_fails_over_ssh_is_fixed_and_goes_on(checkpoint):
+    shutil.copytree(checkpoint("llama"), "model")
+    reward = """
+        async def length(completions, trainer_state, **columns):
+            assert trainer_state.global_step != {}, "Not this step"
+            return list(map(len, completions))
+    """
+    call = f"""
+        import remotetune
+        try:
+            remotetune.run_tuning(
+                task="grpo", model="model", data={tiny.ORDERS[:4]!r}, rewards=[length],
+                grpo={{"max_completion_length": 4}}, train={{"steps": 3, "batch_size": 2}},
+                target="ssh://gpubox", accelerator="cpu", env={{"OMP_NUM_THREADS": "1"}},
+                samples=[], output="run",
+            )
+        except remotetune.errors.RewardError:
+            pass
+    """
+    with kernel.started() as notebook:
+        for failing_step, is_finished in ((2, False), (1, True)):
+            notebook.run(reward.format(failing_step))
+            cell = notebook.run(call)
+            assert Path("run/summary.json").exists() == is_finished
+    assert "Reward" in cell.drawings[-1]["text/html"]
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "url",

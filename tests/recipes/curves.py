@@ -9,4 +9,5 @@ def assert_same_curve(first, second, tolerance, keys=("loss", "grad_norm")):
     for key in keys:
         curves = column(first, key), column(second, key)
         np.testing.assert_allclose(*curves, atol=tolerance, rtol=0, err_msg=key)
-    assert abs(first.metrics["eval_loss"] - second.metrics["eval_loss"]) <= tolerance
+    name = "eval_reward" if "eval_reward" in first.metrics else "eval_loss"
+    assert abs(first.metrics[name] - second.metrics[name]) <= tolerance

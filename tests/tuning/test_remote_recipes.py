@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -125,6 +126,17 @@ def test_several_devices_give_the_answers_and_the_loss_of_plain_peft(checkpoint,
     )
     loss = oracles.loss(adapted, tiny.tokenizer(), tiny.ORDERS[:4]).item()
     assert found["eval_loss"] == pytest.approx(loss, abs=1e-4)
+
+
+@pytest.mark.long
+def test_many_prompts_are_shared_out_and_get_the_answers_of_one_device(checkpoint, home):
+    model = {"name": checkpoint("llama"), "dtype": "float32"}
+    options = {"n": 33, "temperature": 1, "max_new_tokens": 2}
+    answers = remotetune.sample(model, PROMPTS, target="simulate", accelerator="l4x2", **options)
+    assert answers == recipes.sample(model, PROMPTS, **options)
+    # The first status comes after the first batch, of 16 rows for each rank.
+    log = "".join(path.read_text() for path in home.rglob("log.jsonl"))
+    assert re.search(r"answering\W+step\W+(\d+)", log)[1] == "32"
 
 
 def test_a_model_that_is_too_large_is_refused_with_what_would_fit():

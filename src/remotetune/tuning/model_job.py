@@ -51,8 +51,9 @@ class ModelJob(TargetChecks):
         tokens: int = 0,
         code: UserCode | None = None,
         on_host: Collection[str] = (),
+        rows: int = 0,
     ) -> Job[T | None]:
-        """`tokens` is as in `InferenceFit`. `on_host` is the data that the job itself reads."""
+        """`tokens` and `rows` are as in `on_devices`. The job itself reads `on_host`."""
         config, model = self.tuned.config, self.tuned.model
 
         def check(placement: Placement | None) -> TuningConfig:
@@ -66,7 +67,7 @@ class ModelJob(TargetChecks):
 
         check(None)  # Before the target is contacted.
         self.config = check(self._placement)
-        function = functools.partial(_infer, work, tokens)
+        function = functools.partial(_infer, work, tokens, rows)
         return self.start(function, name, extras=[self.config.engine], code=code, on_host=on_host)
 
     def start(
@@ -153,6 +154,10 @@ def _with_files(
 
 
 def _infer(
-    work: Callable[[Inference], T], tokens: int, config: TuningConfig, adapter: str | None
+    work: Callable[[Inference], T],
+    tokens: int,
+    rows: int,
+    config: TuningConfig,
+    adapter: str | None,
 ) -> T | None:
-    return on_devices(work, Inference.open(config, adapter), tokens)
+    return on_devices(work, Inference.open(config, adapter), tokens, rows)

@@ -69,7 +69,7 @@ def sample(model: Section, prompts: Prompts | None = None, **arguments: Any) -> 
     journal = request.journal(job.tuned, file.path) if file else None
     earlier = journal.read() if journal else None
     work = functools.partial(_answer, dataclasses.replace(request, rows=rows), earlier)
-    started = job.start_inference(work, "sample", longest + decoding.max_new_tokens)
+    started = job.start_inference(work, "sample", longest + decoding.max_new_tokens, rows=len(rows))
     try:
         answers = follow.wait(started) or []
     finally:

@@ -13,7 +13,7 @@ import pytest
 from remotetune import context, errors, jobs, recipes, remote, run_tuning
 from remotetune.recipes.distributed import process_group
 from remotetune.recipes.models import tensors
-from tests import programs, runs, tiny
+from tests import programs, rewards, runs, tiny
 from tests.recipes.curves import assert_same_curve, column
 
 pytestmark = pytest.mark.long
@@ -22,6 +22,7 @@ CHECKPOINTING = {"gradient_checkpointing": True}
 SAMPLES = {"samples": ["Two red mugs for Oslo.", "Hi"], "sample_tokens": 4}
 EVERY_WEIGHT = {"lora": {"rank": 0}, "train": {"learning_rate": 1e-4}}
 SPLIT_ABOVE = ("llama", "qwen3", "gemma3_text")
+GRPO = {"num_generations": 3, "beta": 0.1, "num_iterations": 2, "top_k": 20}
 KINDS = ("dp", "fsdp", "tp", "pp")
 
 
@@ -91,6 +92,7 @@ def test_torch_on_two_processes_of_each_kind(checkpoint):
     whole = settings("qwen3", **EVERY_WEIGHT)
     tied = settings("llama", **EVERY_WEIGHT)
     each = [{kind: 2} for kind in KINDS]
+    grpo = settings("llama", "grpo", train={"steps": 4}, **rewards.settings(**GRPO))
     cases = [
         *((sft, mesh) for mesh in each),
         (dpo, {"fsdp": 2}),
@@ -103,10 +105,42 @@ def test_torch_on_two_processes_of_each_kind(checkpoint):
         (tied, {"pp": 2}),
         (settings("qwen2", model={"add_tokens": ['"item"']}, train={"steps": 2}), {"fsdp": 2}),
         (settings("distilbert", "classify"), {"fsdp": 2}),
+        (grpo, *each[:3]),
+        (grpo, *each[:0:-2]),
+        (settings("llama", "kto", train={"steps": 2}), {"fsdp": 2}),
     ]
     results = compare(cases, hosts=2, accelerator="cpu")
     shares = dict(zip(KINDS, map(share_on_a_device, results), strict=False))
     assert shares["dp"] == 1 and shares["fsdp"] < 0.51 and max(shares["tp"], shares["pp"]) < 0.7
+
+
+def own_loop(folder, engine, mesh):
+    def loss(xp, logprobs, weight):
+        return -weight * xp.exp(logprobs)
+
+    trainer = recipes.Trainer(model={"name": folder, "dtype": "float32"}, engine=engine, mesh=mesh)
+    rows = trainer.sample(["Hi", "Ho ho"], n=2, temperature=1, max_new_tokens=4, returns="tokens")
+    with pytest.raises(errors.DataError):
+        trainer.logprobs([])
+    state, norms = trainer.save_state(context().output_dir / "state"), []
+    for _ in range(2):
+        trainer.load_state(state)
+        trainer.forward_backward(iter(rows), loss=loss, inputs={"weight": [1, -1, 2, 3]})
+        norms.append(trainer.optim_step(1e-2)["grad_norm"])
+    return rows, [trainer.step, *norms, *np.concatenate(trainer.logprobs(rows))]
+
+
+@pytest.mark.parametrize(
+    ("engine", "mesh"),
+    [("torch", {"fsdp": 2}), pytest.param("jax", {"dp": 2, "tp": 2}, marks=pytest.mark.thorough)],
+)
+def test_a_trainer_uses_every_device_of_its_job(checkpoint, engine, mesh):
+    folder, chips = checkpoint("llama"), f"l4x{math.prod(mesh.values())}"
+    job = remote(own_loop, target="simulate", accelerator=chips).submit(folder, engine, mesh)
+    (rows, figures), (others, found) = own_loop(folder, "torch", {}), job.result()
+    assert rows == others
+    np.testing.assert_allclose(found, figures, atol=1e-3)
+    assert sum("The mesh is" in line for line in job.logs()) == 1
 
 
 def whole_weights_kept(settings):
@@ -146,7 +180,13 @@ def test_fsdp_lets_go_of_each_layer_as_it_shards_it(checkpoint):
 def test_jax_on_four_devices_of_two_hosts(checkpoint):
     sft = runs.settings(checkpoint("llama"), engine="jax", **SAMPLES)
     dpo = runs.settings(checkpoint("qwen3"), "dpo", engine="jax", **EVERY_WEIGHT)
-    cases = [(sft, {"dp": 2, "tp": 2}), (dpo, {"fsdp": 4}, {"fsdp": 4})]
+    grpo = runs.settings(checkpoint("llama"), "grpo", engine="jax", **rewards.settings(**GRPO))
+    grpo["train"] |= {"steps": 2}
+    cases = [
+        (sft, {"dp": 2, "tp": 2}),
+        (dpo, {"fsdp": 4}, {"fsdp": 4}),
+        (grpo, {"dp": 2, "fsdp": 2}),
+    ]
     assert share_on_a_device(compare(cases, hosts=2, accelerator="l4x2")[1]) <= 0.3
 
 
@@ -164,6 +204,7 @@ def test_jax_on_eight_devices_with_a_head_that_tp_does_not_divide(checkpoint):
 def test_every_mesh_there_is(checkpoint, engine, hosts, chips):
     folder = checkpoint("gemma3_text-unusual")
     tasks = [runs.settings(folder, task, engine=engine) for task in ("sft", "dpo")]
+    tasks.append(runs.settings(folder, "grpo", engine=engine, **rewards.settings(**GRPO)))
     meshes = every_mesh(hosts * chips, KINDS[: 4 if engine == "torch" else 3])
     cases = [(task, mesh) for task in tasks for mesh in meshes if mesh.get("pp", 1) <= 2]
     results = compare(cases, hosts=hosts, accelerator=f"l4x{chips}")

@@ -20,4 +20,5 @@ def test_every_trainer_of_the_race_reaches_the_same_loss_with_no_network():
     assert [float(row[-1]) for row in raced] == pytest.approx(
         [own[row[0], row[1]] for row in raced], abs=0.01
     )
+    assert [row[2] for row in rows if row[0] == "grpo" and float(row[3])] == ["TRL", "remotetune"]
     assert sum(row[0] in ("16 bits", "nf4") and float(row[-1]) > 0 for row in rows) == 3

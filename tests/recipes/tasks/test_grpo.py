@@ -2,6 +2,8 @@ import asyncio
 import functools
 import json
 import math
+import os
+import signal
 from pathlib import Path
 
 import datasets
@@ -11,10 +13,10 @@ import pytest
 import trl
 import trl.rewards
 
-from remotetune import TuningConfig, errors, plan, recipes
+from remotetune import TuningConfig, errors, jobs, plan, recipes, run_tuning
 from remotetune.recipes.engines.torch.engine import TorchEngine
 from remotetune.recipes.models import tensors
-from tests import oracles, rewards, tiny
+from tests import oracles, rewards, runs, templates, tiny
 from tests.recipes.curves import column
 
 PROMPTS = [{"prompt": [{"role": "user", "content": x["prompt"]}]} for x in tiny.ORDERS[:8]]
@@ -238,6 +240,7 @@ def test_async_rewards_run_together_where_a_loop_is_running(grpo):
         ({"grpo": {"num_generations": 1}}, "num_generations: should be greater"),
         ({"rewards": ["last_number"]}, "(?s)row's answer.*data.columns.completion"),
         ({"train": {"best_by": "eval_loss"}}, "Choose one of eval_reward"),
+        ({"data": [{"prompt": [templates.user("Hi"), templates.bot("H")]}]}, "assistant's turn"),
         ({"data": [{"a": "b"}]}, "--data.columns.prompt"),
     ],
 )
@@ -258,6 +261,17 @@ def test_the_plan_counts_whole_groups_their_iterations_and_the_cache(checkpoint)
     assert made.memory_parts["cache"] == 8 * max(lengths) * token
 
 
+def test_a_microbatch_grows_to_hold_a_long_prompts_group(checkpoint, tmp_path):
+    folder = tiny.save("llama", tmp_path / "model", max_position_embeddings=4096, hidden_size=256)
+
+    def tokens(words):
+        data, train = {"path": [{"prompt": "~ " * words}], "eval": 0}, {"batch_size": 1}
+        made = plan(task="grpo", model=folder, data=data, train=train, **rewards.settings())
+        return made.micro_batch_tokens
+
+    assert (tokens(10), tokens(300)) == (512, 1024)
+
+
 def weights_of(result):
     return (result.adapter / "adapter_model.safetensors").read_bytes()
 
@@ -269,7 +283,7 @@ def test_a_reward_that_fails_later_leaves_a_checkpoint_and_can_be_fixed(grpo):
         ]
 
     settings = {"train": STEADY | {"steps": 4}, "output": "run"}
-    with pytest.raises(errors.TrainingError, match="step 2, the reward score raised ZeroDivision"):
+    with pytest.raises(errors.RewardError, match="step 2, the reward score raised ZeroDivision"):
         grpo(rewards=[broken := score], **settings)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000002"]
 
@@ -291,6 +305,23 @@ def test_a_run_that_stops_between_iterations_goes_on_with_their_batch(grpo, inte
     resumed, whole = grpo(output="run", **settings), grpo(**settings)
     assert weights_of(resumed) == weights_of(whole)
     assert column(resumed, "kl") == column(whole, "kl")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["torch", pytest.param("jax", marks=pytest.mark.thorough)])
+def test_a_job_that_is_killed_twice_ends_with_the_same_bytes(checkpoint, engine, tmp_path):
+    def kill(metrics):
+        if metrics["step"] in (2, 6) and not (mark := tmp_path / str(metrics["step"])).exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    settings = runs.settings(checkpoint("llama"), "grpo", engine=engine, lora={"dropout": 0.1})
+    settings |= rewards.settings(num_iterations=2, beta=0.1)
+    settings["train"] |= {"steps": 8, "batch_size": 2, "save_every": 1}
+    killed = run_tuning(**settings, callbacks=[kill], retries=2, target="local")
+    assert sum("Resuming after step" in line for line in jobs()[0].logs()) == 2
+    assert weights_of(killed) == weights_of(whole := recipes.grpo(**settings))
+    assert column(killed, "reward") == column(whole, "reward")
 
 
 def test_equal_rewards_are_told_early_and_cost_no_backward_pass(grpo, capsys, monkeypatch):

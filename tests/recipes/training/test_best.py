@@ -89,7 +89,7 @@ def test_a_stop_before_at_or_after_the_best_step_changes_nothing(checkpoint, mon
     shutil.rmtree("run/best")
     Path("run/.best.safetensors").unlink()
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr("remotetune.recipes.training.weights.Weights.save_last", lambda _: 1 / 0)
+        patched.setattr("remotetune.recipes.training.run.RunWeights.save_last", lambda _: 1 / 0)
         recipes.sft(**settings, output="run")
     assert_same_run(recipes.sft(**settings, output="run"), whole)
 

@@ -23,6 +23,8 @@ from remotetune.recipes.models.tensors import Tensor, Tensors
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
+# A token is drawn by whole shares of this, whose sums are the same in any order and on any device.
+WHOLE_SHARE = 2**30
 
 # What a mesh works on at once: a microbatch for each dp rank, or None if that has run out of rows.
 MicrobatchGroup = Sequence[Microbatch | None]

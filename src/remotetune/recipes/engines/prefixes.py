@@ -19,10 +19,10 @@ class Prefixes:
 
     @classmethod
     def of(cls, prompts: Sequence[list[int]], *, least_saved: int = 0) -> Self:
-        """A common prefix that spares fewer tokens than `least_saved` stays in the suffixes."""
+        """A prefix that spares the cache fewer tokens than `least_saved` is in the suffixes."""
         distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
         shared = min(map(functools.partial(shared_length, distinct[-1][:-1]), distinct))
-        shared *= shared * (len(distinct) - 1) >= least_saved
+        shared *= shared * (len(prompts) - 1) >= least_saved
         numbers = {prompt: number for number, prompt in enumerate(distinct)}
         suffixes = [list(prompt[shared:]) for prompt in distinct]
         return cls(list(distinct[0][:shared]), suffixes, [numbers[tuple(x)] for x in prompts])

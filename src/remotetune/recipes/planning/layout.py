@@ -24,6 +24,7 @@ _MICROBATCH_TOKENS = (128, 256, 512, 1024, 2048, 4096, 8192)
 _COMFORTABLE = 0.9
 # What a count has to promise for each doubling or halving of the usual size, and each split axis.
 _GAIN_FOR_A_SIZE = 1.01
+_GAIN_FOR_A_SIZE_ON_CPU = 1.15
 _GAIN_FOR_AN_AXIS = 1.1
 
 
@@ -107,11 +108,16 @@ class Layouts:
     def _usual(self) -> int:
         return usual_tokens(on_cpu=self.device.kind == "cpu")
 
+    @property
+    def _has_groups(self) -> bool:
+        """Their prompt is computed again in each microbatch that they are cut into."""
+        return bool(self.workload and self.workload.task.sequences_per_row > 1)
+
     def _on(self, mesh: MeshSizes) -> Iterator[Layout]:
         """The leanest first."""
         train = self.config.train
         is_known = self.workload and self.device.memory and self.run.dimensions.source == "family"
-        may_grow = is_known and self.device.kind != "cpu"
+        may_grow = is_known and (self.device.kind != "cpu" or self._has_groups)
         sizes = [size for size in _MICROBATCH_TOKENS if may_grow or size <= self._usual]
         given = train.gradient_checkpointing
         for tokens in [train.micro_batch_tokens] if train.micro_batch_tokens else sizes:
@@ -137,14 +143,20 @@ class Layouts:
     def _is_preferred(self, layout: Layout) -> bool:
         """Dropout's masks depend on the microbatches, and a CPU gains nothing from other sizes."""
         is_usual = layout.micro_batch_tokens in (self._usual, self.config.train.micro_batch_tokens)
+        is_usual |= self._has_groups and layout.micro_batch_tokens > self._usual
         if self.config.lora.rank and self.config.lora.dropout:
             return is_usual
         return self.device.kind != "cpu" or (is_usual and not layout.checkpointing)
 
     def _cost(self, layout: Layout) -> float:
+        gain = (
+            _GAIN_FOR_A_SIZE_ON_CPU
+            if self.device.kind == "cpu" and self._has_groups
+            else _GAIN_FOR_A_SIZE
+        )
         doublings = abs(math.log2(layout.micro_batch_tokens / self._usual))
         axes = sum(size > 1 for size in layout.mesh[1:])
-        doubt: float = _GAIN_FOR_A_SIZE**doublings * _GAIN_FOR_AN_AXIS**axes
+        doubt: float = gain**doublings * _GAIN_FOR_AN_AXIS**axes
         return self.seconds_per_token(layout) * doubt
 
     def _kept(self) -> Layout | None:

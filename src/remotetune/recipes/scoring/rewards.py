@@ -10,15 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from remotetune.errors import ConfigError, TrainingError
+from remotetune.errors import ConfigError, RewardError
 from remotetune.recipes.models.tensors import Tensor
 from remotetune.recipes.scoring.built_in import Scores
 from remotetune.recipes.scoring.calls import Answered
 from remotetune.recipes.scoring.functions import NamedFunction
-
-
-class RewardError(TrainingError):
-    """Raised in every process at the same point. The run is saved before it ends."""
 
 
 @dataclass(frozen=True)

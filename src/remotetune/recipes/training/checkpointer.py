@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from remotetune.env_vars import JOB_OUTPUT
-from remotetune.errors import OutputError
+from remotetune.errors import OutputError, RewardError
 from remotetune.recipes.config.lr_schedule import Schedule
 from remotetune.recipes.config.sections import seconds_in
 from remotetune.recipes.config.tuning_config import TuningConfig
@@ -20,7 +20,6 @@ from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output import sync
 from remotetune.recipes.output.checkpoint import Checkpoint, TrainState, step_of
 from remotetune.recipes.output.directory import OutputFolder
-from remotetune.recipes.scoring.rewards import RewardError
 
 _DEFAULT_INTERVAL = "10m"
 # Sampling and merging follow the last step, and a stop there should not cost more than this.

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from remotetune.errors import RewardError
 from remotetune.full_disk import retry_if_disk_full
 from remotetune.recipes import engines, tasks, tracking
 from remotetune.recipes.config import example
@@ -32,7 +33,6 @@ from remotetune.recipes.output.verdict import verdict
 from remotetune.recipes.planning.eval_steps import eval_steps
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.scoring.callbacks import Callbacks
-from remotetune.recipes.scoring.rewards import RewardError
 from remotetune.recipes.tasks.scorer import Scorer
 from remotetune.recipes.training import artifacts, multiprocess, provenance
 from remotetune.recipes.training.checkpointer import Checkpointer

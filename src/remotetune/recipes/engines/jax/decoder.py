@@ -38,6 +38,8 @@ class Cache(NamedTuple):
     # The position of each cached token, since a window is measured in positions.
     positions: jax.Array
     used: jax.Array
+    # For each stack, the keys and values of what all rows open with. They count as its first slots.
+    common: list[Any] | None = None
 
 
 class Decoder(nnx.Module):
@@ -118,7 +120,10 @@ class Decoder(nnx.Module):
             masks = masks_for(reader)
 
             def run_layer(carried: Any, parts: Any) -> tuple[Any, Any]:
-                (x, lent), (state, index, kind, window, memory, (key, own)) = carried, parts
+                (x, lent), (state, index, kind, window, (memory, common), (key, own)) = (
+                    carried,
+                    parts,
+                )
                 layer = layer_at(state, index)
                 if cache is None:  # A sampler's few tokens are cheaper to move than the weights.
                     self._gather_quantized(layer, stack)
@@ -128,12 +133,12 @@ class Decoder(nnx.Module):
                 remembered, x = layer(
                     sharding.by_row(self.mesh, x) if keeps_rows else x,
                     Context(sin, cos, positions, used, reader, ancestry, borrowed, own),
-                    memory,
+                    memory if common is None else (*memory, *common),
                     jax.tree.map(lambda x: x[window], masks),
                 )
                 if shape.shares and shape.has_keys:
                     lent = lent | {shape.shares: remembered}
-                return (x, lent), None if memory is None else remembered
+                return (x, lent), None if memory is None else remembered[:2]
 
             step = jax.checkpoint(
                 run_layer, policy=None if checkpointing else _KEPT, prevent_cse=False
@@ -143,14 +148,17 @@ class Decoder(nnx.Module):
             return step, (scanned, np.arange(len(numbers)), kinds, places, caches, by_number)
 
         caches = [None] * len(arch.stacks) if cache is None else cache.stacks
-        steps, inputs = zip(*map(plan, arch.stacks, self.layers, caches), strict=True)
+        common = (cache and cache.common) or [None] * len(arch.stacks)
+        held = list(zip(caches, common, strict=True))
+        steps, inputs = zip(*map(plan, arch.stacks, self.layers, held), strict=True)
         lent = {
-            stack.shape.shares: layers.attn.new_cache(rows, seen.shape[1])
-            for stack, layers in zip(arch.stacks, self.layers, strict=True)
+            stack.shape.shares: tuple(x[0] for x in jax.tree.leaves(own))
+            or layers.attn.new_cache(rows, length)
+            for stack, layers, own in zip(arch.stacks, self.layers, held, strict=True)
             if stack.shape.shares and stack.shape.has_keys
         }
         (x, _), caches = layer_scan.scan(arch.stacks, steps, (x, lent), inputs)
-        return self.final_norm(x), cache and Cache(caches, seen, cache.used + length)
+        return self.final_norm(x), cache and Cache(caches, seen, cache.used + length, cache.common)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         def times(head: nnx.Variable) -> jax.Array:

@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 
 from remotetune.recipes.data.packing import Indices, rounded
 from remotetune.recipes.distributed.process_group import Vector
-from remotetune.recipes.engines.base import Decode, Sampling
+from remotetune.recipes.engines.base import WHOLE_SHARE, Decode, Sampling
 from remotetune.recipes.engines.jax import sharding
 from remotetune.recipes.engines.jax.decoder import Cache, Decoder
 from remotetune.recipes.engines.memory_budget import usual_tokens
 from remotetune.recipes.engines.prefixes import Prefixes
 
 # Each new shape is compiled, so a few tokens or rows fewer are not worth one.
-_LEAST_SAVED = 256
+_LEAST_SAVED = 1024
 _FEWEST_ROWS = 4
 _NARROWEST = 16
 
@@ -38,6 +38,7 @@ class Sampler:
         self._new = jit(self._empty, static_argnums=(1, 2))
         self._extend = jit(lambda *inputs: self._extended(*inputs)[0], donate_argnums=1)
         self._step = jit(self._stepped, donate_argnums=1, static_argnums=4)
+        self._branch = jit(self._branched, static_argnums=(2, 3))
         self._take = jit(self._taken)
 
     def prefill(
@@ -46,12 +47,12 @@ class Sampler:
         parts = Prefixes.of(prompts, least_saved=_LEAST_SAVED)
         lines = [suffix[:-1] for suffix in parts.suffixes]
         common, own = _chunks([parts.common]), _chunks([lines[n] for n in self._padded(lines)])
-        size = sum(chunk.shape[1] for chunk in (*common, *own)) + rounded(uniforms.shape[1], 16)
-        state = self._new(weights, 1 if common else len(self._padded(lines)), size)
+        size, distinct = _width(own) + rounded(uniforms.shape[1], 16), len(self._padded(lines))
+        state = self._new(weights, *((1, _width(common)) if common else (distinct, size)))
         for chunk in common:
             state = self._extend(weights, state, chunk)
         if common:
-            state = self._take(state, 0 * self._padded(lines))
+            state = self._branch(weights, state, distinct, size)
         for chunk in own:
             state = self._extend(weights, state, chunk)
         # The row of the batch that each line of the state has.
@@ -90,9 +91,21 @@ class Sampler:
         cache = self._merged(*weights).init_cache(rows, size, None)
         return self._placed(State(cache, jnp.zeros((rows, size), bool)))
 
+    def _branched(self, weights: Any, opening: State, rows: int, size: int) -> State:
+        """Rows that go on from the one of `opening`. Only a recurrent layer's state is copied."""
+        decoder, (cache, filled) = self._merged(*weights), self._empty(weights, rows, size)
+        stacks, common = list(cache.stacks), list(opening.cache.stacks)
+        for number, stack in enumerate(decoder.config.stacks):
+            if stack.shape.is_recurrent:
+                stacks[number] = jax.tree.map(lambda x: x.repeat(rows, 1), common[number])
+                common[number] = None
+        pairs = (opening.cache.positions, cache.positions), (opening.filled, filled)
+        positions, filled = (jnp.concatenate([x.repeat(rows, 0), rest], 1) for x, rest in pairs)
+        return self._placed(State(Cache(stacks, positions, opening.cache.used, common), filled))
+
     def _taken(self, state: State, rows: jax.Array) -> State:
         stacks = jax.tree.map(lambda x: x[:, rows], state.cache.stacks)
-        cache = Cache(stacks, state.cache.positions[rows], state.cache.used)
+        cache = state.cache._replace(stacks=stacks, positions=state.cache.positions[rows])
         return self._placed(State(cache, state.filled[rows]))
 
     def _extended(self, weights: Any, state: State, tokens: jax.Array) -> tuple[State, jax.Array]:
@@ -133,7 +146,7 @@ class Sampler:
         """Each dp rank holds its own rows."""
         by_row = functools.partial(sharding.by_row, self._mesh)
         stacks = jax.tree.map(lambda x: by_row(x, axis=1), state.cache.stacks)
-        cache = Cache(stacks, by_row(state.cache.positions), state.cache.used)
+        cache = state.cache._replace(stacks=stacks, positions=by_row(state.cache.positions))
         return State(cache, by_row(state.filled))
 
 
@@ -146,13 +159,18 @@ def draw(
     logits /= temperature
     if 0 < top_k < logits.shape[1]:
         logits = jnp.where(logits < jax.lax.top_k(logits, top_k)[0][:, -1:], -jnp.inf, logits)
-    shares = jax.nn.softmax(logits)
+    shares = (jax.nn.softmax(logits) * WHOLE_SHARE).round().astype(jnp.int32)
     if top_p < 1:
         ranked = jnp.sort(shares, descending=True)
-        needed = (ranked.cumsum(1) < top_p).sum(1, keepdims=True)
+        needed = (ranked.cumsum(1) < int(top_p * WHOLE_SHARE)).sum(1, keepdims=True)
         shares *= shares >= jnp.take_along_axis(ranked, needed, 1, mode="clip")
-    sums = shares.cumsum(1) * (shares > 0)
-    return (sums >= uniforms[:, None] * sums.max(1, keepdims=True)).argmax(1)
+    sums = shares.cumsum(1)
+    reached = jnp.ceil(uniforms[:, None] * sums[:, -1:]).astype(jnp.int32)
+    return (sums >= jnp.minimum(reached, sums[:, -1:])).argmax(1)
+
+
+def _width(chunks: Sequence[Indices]) -> int:
+    return sum(chunk.shape[1] for chunk in chunks)
 
 
 def _chunks(lines: Sequence[list[int]]) -> list[Indices]:

@@ -163,7 +163,7 @@ def _many_tokens(
     allowed = ~hidden.repeat(1, queries.shape[2] // hidden.shape[1], 1)[:, None]
     with attention.without_cudnn(queries):
         return functional.scaled_dot_product_attention(
-            queries, own[0], own[1], allowed, scale=scale
+            queries, own[0], own[1], attn_mask=allowed, scale=scale
         )
 
 

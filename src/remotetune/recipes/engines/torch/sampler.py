@@ -10,7 +10,7 @@ from torch import Tensor
 
 from remotetune.recipes.data.packing import Indices
 from remotetune.recipes.distributed.process_group import ProcessGroup, Vector
-from remotetune.recipes.engines.base import Sampling
+from remotetune.recipes.engines.base import WHOLE_SHARE, Sampling
 from remotetune.recipes.engines.torch import kv_cache
 from remotetune.recipes.engines.torch.device_mesh import RankMesh
 from remotetune.recipes.engines.torch.devices import send
@@ -116,11 +116,11 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
     logits = logits.float() / sampling.temperature
     if sampling.top_k and sampling.top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
-    shares = logits.softmax(1)
+    shares = (logits.softmax(1) * WHOLE_SHARE).round().int()
     if sampling.top_p < 1:
         ranked = shares.sort(1, descending=True).values
-        needed = (ranked.cumsum(1) < sampling.top_p).sum(1, keepdim=True)
+        needed = (ranked.cumsum(1) < int(sampling.top_p * WHOLE_SHARE)).sum(1, keepdim=True)
         shares = shares * (shares >= ranked.gather(1, needed.clamp(max=ranked.shape[1] - 1)))
-    # A GPU's sums need not rise evenly, and rounding must not pick a token that is ruled out.
-    sums = shares.cumsum(1) * (shares > 0)
-    return (sums >= uniforms[:, None] * sums.amax(1, keepdim=True)).max(1).indices
+    sums = shares.cumsum(1, dtype=torch.int32)
+    reached = (uniforms[:, None] * sums[:, -1:]).ceil().int().minimum(sums[:, -1:])
+    return torch.searchsorted(sums, reached)[:, 0].clamp(max=sums.shape[1] - 1)

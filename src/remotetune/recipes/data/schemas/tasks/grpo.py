@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from remotetune.recipes.data.schemas import columns
-from remotetune.recipes.data.schemas.cell_values import as_text
+from remotetune.recipes.data.schemas.cell_values import BadRowError, as_text
 from remotetune.recipes.data.schemas.columns import Free, Named, Purpose, Synonyms, TaskSchema
 from remotetune.recipes.data.schemas.messages import Message, as_messages, holds_messages
 from remotetune.recipes.data.schemas.row_schemas import Cells, Row
@@ -23,6 +23,11 @@ class Schema(TaskSchema):
         role = cells.prompt_role
         asked = cells.prompt(role) if role else as_messages(cells.cell("messages"))
         own = asked.pop() if asked and asked[-1]["role"] == "assistant" else None
+        if own and role:
+            raise BadRowError(
+                "its prompt ends with the assistant's turn, which cannot be continued; "
+                "end it with the question"
+            )
         answer = own or _answer(cells.cell("completion"))
         if role and cells.is_text(role) and not cells.settings.template:
             return cells.continued(role, answer["content"])

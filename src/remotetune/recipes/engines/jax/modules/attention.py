@@ -6,6 +6,8 @@ LoRA matrix where PEFT has two. Here rotation and mask come from the caller, and
 a linear module of its own.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -14,8 +16,8 @@ from remotetune.recipes.engines.jax import attention_kernels
 from remotetune.recipes.engines.jax.modules.builder import Builder, parameter
 from remotetune.recipes.engines.jax.modules.context import Context
 
-# Both are [rows, tokens, heads, width].
-KeysAndValues = tuple[jax.Array, jax.Array]
+# Both are [rows, tokens, heads, width]. Those of a prefix that all rows share may follow.
+KeysAndValues = tuple[jax.Array, ...]
 
 
 class Attention(nnx.Module):
@@ -46,9 +48,12 @@ class Attention(nnx.Module):
             growth, step = arch.query_growth
             factors = 1 + growth * jnp.log1p(context.positions // step)
             queries *= factors[..., None, None].astype(x.dtype)
-        keys, values = context.borrowed or self._keys_and_values(x, context, cache)
+        remembered = context.borrowed or self._keys_and_values(x, context, cache)
+        keys, values, *common = remembered
         sinks = None if self.sinks is None else self.sinks[...]
-        if kernel:
+        if common:
+            mixed = _after_prefix(queries * arch.attention_scale, remembered, mask, sinks)
+        elif kernel:
             mixed = kernel(queries * arch.attention_scale, keys, values, mask, sinks)
         else:
             mixed = attention_kernels.plain(
@@ -56,7 +61,7 @@ class Attention(nnx.Module):
             )
         if is_gated:
             mixed *= jax.nn.sigmoid(gate)
-        return (keys, values), self.o_proj(mixed.astype(x.dtype).reshape(*x.shape[:2], -1))
+        return remembered, self.o_proj(mixed.astype(x.dtype).reshape(*x.shape[:2], -1))
 
     def new_cache(self, rows: int, size: int) -> KeysAndValues | None:
         shape = (rows, size, self.shape.kv_heads, self.shape.head_dim)
@@ -73,8 +78,30 @@ class Attention(nnx.Module):
             values = normalized(values, self.arch.norm_eps).astype(x.dtype)
         if cache is None:
             return keys, values
-        keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, context.used, axis=1)
-        return keys, jax.lax.dynamic_update_slice_in_dim(cache[1], values, context.used, axis=1)
+        assert context.used is not None
+        used = context.used - (cache[2].shape[1] if cache[2:] else 0)
+        keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, used, axis=1)
+        return keys, jax.lax.dynamic_update_slice_in_dim(cache[1], values, used, axis=1), *cache[2:]
+
+
+def _after_prefix(
+    queries: jax.Array, remembered: KeysAndValues, mask: jax.Array, sinks: jax.Array | None
+) -> jax.Array:
+    """The prefix's keys and values are read once for all the rows. The queries are scaled."""
+    keys, values, common_keys, common_values = remembered
+    grouped = queries.reshape(*queries.shape[:2], keys.shape[2], -1, queries.shape[3])
+    times = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+    parts = (
+        times("rqhgd,khd->rhgqk", grouped, common_keys[0]),
+        times("rqhgd,rkhd->rhgqk", grouped, keys),
+    )
+    scores = jnp.where(mask[:, None, None], jnp.concatenate(parts, 4), -jnp.inf)
+    total = jax.nn.logsumexp(scores, 4, keepdims=True)
+    if sinks is not None:
+        total = jnp.logaddexp(total, sinks.reshape(keys.shape[2], -1, 1, 1))
+    first, own = jnp.split(jnp.exp(scores - total).astype(values.dtype), [common_keys.shape[1]], 4)
+    mixed = times("rhgqk,khd->rqhgd", first, common_values[0])
+    return (mixed + times("rhgqk,rkhd->rqhgd", own, values)).reshape(queries.shape)
 
 
 def normalized(x: jax.Array, epsilon: float) -> jax.Array:

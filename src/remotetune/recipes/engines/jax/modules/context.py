@@ -20,5 +20,5 @@ class Context(NamedTuple):
     # In a model with recurrent layers.
     ancestry: Ancestry | None
     # The keys and values of the last layer that lends them to this one.
-    borrowed: tuple[jax.Array, jax.Array] | None
+    borrowed: tuple[jax.Array, ...] | None
     layer_input: jax.Array | None
