@@ -1,6 +1,6 @@
 """Whether GRPO teaches a model to name a sentence's city and nothing else, as plain PEFT sees it.
 
-python benchmarks/grpo_learning.py [--seeds N...] [--engine NAME] [--steps N]
+python benchmarks/grpo_learning.py [--seeds N...] [--engine NAME] [--steps N] [--prompts N]
 
 The sentences are made here, and those that are scored have other names and cities.
 """
@@ -32,7 +32,7 @@ _SCORED, _TOKENS = 64, 12
 
 def only_the_city(completions: list[str], city: list[str], **_: object) -> list[float]:
     pairs = zip(completions, city, strict=True)
-    return [len(own) / len(text.strip()) if own in text else 0.0 for text, own in pairs]
+    return [len(own) / len(text) if own in text else 0.0 for text, own in pairs]
 
 
 def rows_of(words: tuple[str, str], count: int) -> list[dict[str, str]]:
@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--engine", default="torch")
     parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--prompts", type=int, default=8, help="in a step")
     given = parser.parse_args()
     table = [["before", "", "", f"{exact_share(None):.0%}", ""]]
     for seed in given.seeds:
@@ -77,7 +78,7 @@ def main() -> None:
                 data={"path": rows_of(_SEEN, 200), "eval": 0, "system": SYSTEM},
                 rewards=[only_the_city],
                 grpo={"max_completion_length": _TOKENS},
-                train={"steps": given.steps, "batch_size": 2, "learning_rate": 5e-4},
+                train={"steps": given.steps, "batch_size": given.prompts, "learning_rate": 5e-4},
                 samples=[],
                 seed=seed,
                 engine=given.engine,
@@ -88,7 +89,11 @@ def main() -> None:
             share = exact_share(result.adapter)
             table.append([str(seed), *figures, f"{share:.0%}", f"{last['elapsed']:.0f}"])
     header = "Seed", "First reward", "Last reward", f"Exact, of {_SCORED} unseen rows", "Seconds"
-    print_table(f"GRPO, after {given.steps} steps on {given.engine}", header, table)
+    print_table(
+        f"GRPO, after {given.steps} steps of {given.prompts} prompts on {given.engine}",
+        header,
+        table,
+    )
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ def train(model: str, steps: int) -> list[float]:
 
 
 job = train.submit(arguments.model, arguments.steps)
+for line in job.logs(follow=True):
+    print(line)
 first, *_, last = job.result()
 print(f"Characters in an answer: {first:.0f} -> {last:.0f}")
 print(f"Adapter: {job.download() / 'adapter'}")

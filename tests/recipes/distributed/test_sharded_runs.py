@@ -114,14 +114,28 @@ def test_torch_on_two_processes_of_each_kind(checkpoint):
     assert shares["dp"] == 1 and shares["fsdp"] < 0.51 and max(shares["tp"], shares["pp"]) < 0.7
 
 
+def interrupted_while_waiting(trainer):
+    waiting = (
+        (trainer._processes, "_wait") if trainer._processes else (trainer._engine, "seed_dropout")
+    )
+    return mock.patch.object(*waiting, side_effect=KeyboardInterrupt)
+
+
 def own_loop(folder, engine, mesh):
     def loss(xp, logprobs, weight):
         return -weight * xp.exp(logprobs)
 
     trainer = recipes.Trainer(model={"name": folder, "dtype": "float32"}, engine=engine, mesh=mesh)
     rows = trainer.sample(["Hi", "Ho ho"], n=2, temperature=1, max_new_tokens=4, returns="tokens")
-    with pytest.raises(errors.DataError):
-        trainer.logprobs([])
+    # None of these may cost the weights, or leave a gradient.
+    for mistake in (lambda: trainer.logprobs([]), lambda: trainer.sample("Hi", max_tokens=3)):
+        with pytest.raises((errors.DataError, TypeError)):
+            mistake()
+    with pytest.raises(errors.OutputError, match="Cannot write"):
+        trainer.save_state("/dev/null/state")
+    with pytest.raises(KeyboardInterrupt), interrupted_while_waiting(trainer):
+        trainer.forward_backward(rows)
+    # It would be refused if there were a gradient.
     state, norms = trainer.save_state(context().output_dir / "state"), []
     for _ in range(2):
         trainer.load_state(state)

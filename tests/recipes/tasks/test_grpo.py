@@ -183,7 +183,8 @@ def test_a_reward_gets_what_trl_gives_one(grpo):
 
     def reward(prompts, completions, completion_ids, trainer_state, log_metric, **columns):
         calls.append((prompts, completions, completion_ids, trainer_state.global_step, columns))
-        log_metric("loss", 2), log_metric("mine", trainer_state.max_steps)
+        log_metric("loss", 2), log_metric("loss", None), log_metric("loss", math.inf)
+        log_metric("mine", trainer_state.max_steps)
         prompts[0].clear()
         return rewards.low_ids(completion_ids)
 

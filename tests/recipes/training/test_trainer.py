@@ -104,6 +104,29 @@ def test_a_state_goes_on_exactly_with_the_same_draws_and_serves_as_an_adapter(tr
     assert recipes.sample({}, "Hi", adapter="state") == greedy
 
 
+def test_a_state_keeps_the_system_prompt_of_its_rows(trainer):
+    first, second = trainer(), trainer()
+    steps(first, [[row | {"system": "Be a pirate."} for row in ROWS]])
+    second.load_state(first.save_state("state"))
+    assert second.sample("Hi", max_new_tokens=1, returns="tokens") == first.sample(
+        "Hi", max_new_tokens=1, returns="tokens"
+    )
+    assert "Be a pirate." in (second.save("adapter") / "remotetune.json").read_text()
+
+
+def test_after_an_overflow_each_loss_is_computed_with_the_values_that_it_had(trainer):
+    own, changing = trainer({"dtype": "float16"}), [50.0]
+    for weight in (50.0, -50.0):
+        own.forward_backward(ROWS, loss=lambda xp, logprobs: weight * logprobs)  # noqa: B023
+    line = own.optim_step()
+    assert (line["loss_scale"] < 2**16, line["grad_norm"]) == (True, pytest.approx(0, abs=1e-3))
+    own = trainer({"dtype": "float16"})
+    own.forward_backward(ROWS, loss=lambda xp, logprobs: changing[0] * logprobs)
+    changing[0] = 1.0
+    with pytest.raises(errors.TrainingError, match="now gives other values"):
+        own.optim_step()
+
+
 def test_a_runs_checkpoint_goes_on_in_a_trainer(trainer, tune):
     train = {"steps": 3, "batch_size": 3, "save_every": 1}
     run = tune(data={"path": tiny.ORDERS[:9], "shuffle": False}, train=train)
@@ -125,6 +148,7 @@ def test_bad_input_is_refused_and_the_gradient_is_kept(trainer, tmp_path):
         "The trainer takes the mean": lambda: learn(ROWS, loss=lambda xp, x: -x.mean()),
         "depends on other tokens": lambda: learn(ROWS, loss=lambda xp, x: x - x.mean()),
         "tried with xp as NumPy": lambda: learn(ROWS, loss=lambda xp, x: x.detach()),
+        "tried on the engine": lambda: learn(ROWS, loss=lambda xp, x: xp.maximum(x, -5.0)),
         "has 2 items for 3 rows": lambda: learn(ROWS, inputs={"a": [1, 2]}),
         "has 2 values for row 1": lambda: learn(ROWS, inputs={"a": [[1, 2], 1, 1]}),
         "not finite for row 3": lambda: learn(ROWS, inputs={"a": [1, 1, np.nan]}),

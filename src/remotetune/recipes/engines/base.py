@@ -167,6 +167,11 @@ class Engine(Protocol):
     ) -> Callable[[], TokenLogprobs]:
         """Add the loss's gradient. What it returns waits for the labels' log-probabilities."""
 
+    def try_formula(
+        self, formula: Callable[[Any, Any, Any], Any], logprobs: Vector, loss_inputs: Vector
+    ) -> None:
+        """Raises what a `TokenLoss` with it would raise within a pass."""
+
     def gradient_norm(self) -> float:
         """Called once a step, when its gradient is whole. The ranks' are added up first."""
 

@@ -1,10 +1,9 @@
 """The rewards of completions, from a run's functions and their weights."""
 
-import collections
 import math
 import statistics
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,24 +35,14 @@ class Rewards:
 
     def try_on(self, answered: Answered) -> None:
         own = [one for one in self.functions if not one.is_built_in]
-        ignored = self._as_in_trl(0, lambda *_, **__: None, lambda *_, **__: None)
-        for name, result in answered.scores(own, **ignored).items():
+        for name, result in answered.scores(own, **self._as_in_trl(0, {}, {})).items():
             if isinstance(result, str):
                 raise ConfigError(answered.refusal("reward", name, result))
 
     def score(self, answered: Answered, steps_done: int) -> Scored:
-        logged: dict[str, list[float]] = collections.defaultdict(list)
+        logged: dict[str, list[float]] = {}
         extras: dict[str, list[str]] = {}
-
-        def log_metric(name: str, value: float) -> None:
-            logged[str(name)].append(float(value))
-
-        def log_extra(column: str, values: Iterable[object]) -> None:
-            extras[str(column)] = list(map(str, values))
-
-        results = answered.scores(
-            self.functions, **self._as_in_trl(steps_done, log_metric, log_extra)
-        )
+        results = answered.scores(self.functions, **self._as_in_trl(steps_done, logged, extras))
         by_name: dict[str, Scores] = {}
         for name, result in results.items():
             if isinstance(result, str):
@@ -70,8 +59,15 @@ class Rewards:
         return Scored(totals, by_name, means, extras)
 
     def _as_in_trl(
-        self, steps_done: int, log_metric: Callable[..., None], log_extra: Callable[..., None]
+        self, steps_done: int, logged: dict[str, list[float]], extras: dict[str, list[str]]
     ) -> dict[str, Any]:
+        def log_metric(name: str, value: float | None) -> None:
+            if value is not None and math.isfinite(value):
+                logged.setdefault(str(name), []).append(float(value))
+
+        def log_extra(column: str, values: Iterable[object]) -> None:
+            extras[str(column)] = list(map(str, values))
+
         state = types.SimpleNamespace(
             global_step=steps_done,
             max_steps=self.steps,

@@ -72,7 +72,7 @@ class RewardLog:
             turns = one.value if one.whole is None else one.whole
             each = [turns] if isinstance(turns, str) else [[turn] for turn in turns]
             figures = finite({"reward": scored.totals[number], "advantage": advantages[number]})
-            figures |= {name: values[number] for name, values in scored.by_name.items()}
+            figures |= {f"reward_{k}": values[number] for k, values in scored.by_name.items()}
             extras = {k: v[number] for k, v in scored.extras.items() if len(v) == len(completions)}
             return ShownCompletion("\n\n".join(map(text_of, each)), figures, extras)
 

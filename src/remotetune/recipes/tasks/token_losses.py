@@ -1,12 +1,14 @@
 """A user's loss over each learned token's log-probability, with the inputs that it takes."""
 
+import copy
+import types
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from remotetune.errors import ConfigError
+from remotetune.errors import ConfigError, TrainingError
 from remotetune.recipes.config.functions import name_of
 from remotetune.recipes.data.tokens import Example
 from remotetune.recipes.engines.base import Engine, TokenLoss
@@ -42,10 +44,13 @@ class MeanLoss:
     # A value for each token.
     inputs: dict[str, Tensor]
     temperature: float
+    # Its values for the logprobs that it was tried on.
+    trial: Tensor
 
     @classmethod
     def checked(
         cls,
+        engine: Engine,
         function: Callable[..., Any],
         inputs: Mapping[str, Any],
         temperature: float,
@@ -53,28 +58,36 @@ class MeanLoss:
     ) -> Self:
         counts = [example.labels for example in examples]
         by_token = {name: _by_token(name, values, counts) for name, values in inputs.items()}
-        made = cls(function, by_token, temperature)
-        made._check(sum(counts))
-        return made
+        made = cls(_as_it_is_now(function), by_token, temperature, np.zeros(sum(counts)))
+        return replace(made, trial=made._check(engine))
 
     def accumulate(
         self, engine: Engine, batcher: Microbatcher, step: Step, scale: float
     ) -> Metrics:
-        count = sum(example.labels for example in step.examples)
+        if not np.allclose(self._values(self._tried, slice(None)), self.trial, equal_nan=True):
+            raise TrainingError(
+                f"The loss {name_of(self.function)} has to be computed again, after an overflow or "
+                "a lack of memory, and now gives other values.\n  Pass what changes in inputs."
+            )
+        count = len(self.trial)
         columns = np.stack([np.full(count, scale / count), *self.inputs.values()], 1)
         formula = _Weighted(self.function, tuple(self.inputs))
         loss = TokenLoss.of(formula, columns, step.examples, self.temperature)
         values = self._values(batcher.backward(engine, step, loss), slice(None))
         return {"loss": float(values.mean()), "tokens": count}
 
+    @property
+    def _tried(self) -> Tensor:
+        return np.linspace(-3, -0.1, len(self.trial), dtype=np.float32)
+
     def _values(self, logprobs: Tensor, some: slice) -> Tensor:
         inputs = {name: values[some] for name, values in self.inputs.items()}
         with np.errstate(all="ignore"):  # A loss that is not finite skips its step.
             return np.asarray(self.function(np, logprobs[some].astype(np.float64), **inputs))
 
-    def _check(self, count: int) -> None:
+    def _check(self, engine: Engine) -> Tensor:
         """It sees a microbatch at a time, so a sum or a mean within it would depend on those."""
-        name, logprobs = name_of(self.function), np.linspace(-3, -0.1, count, dtype=np.float32)
+        name, logprobs, count = name_of(self.function), self._tried, len(self.trial)
         cut = -(-count // 2)
         try:
             whole, part = (self._values(logprobs, slice(stop)) for stop in (None, cut))
@@ -94,6 +107,34 @@ class MeanLoss:
                 "only a microbatch at a time.\n  Find such figures first, with logprobs(rows), and "
                 "pass them in inputs."
             )
+        try:
+            columns = np.stack([np.ones(count), *self.inputs.values()], 1).astype(np.float32)
+            engine.try_formula(_Weighted(self.function, tuple(self.inputs)), logprobs, columns)
+        except Exception as error:
+            raise ConfigError(
+                f"The loss {name} was tried on the engine, and raised {described(error)}\n"
+                "  Use only what NumPy, torch and jax.numpy all have. To bound by a number, use "
+                "xp.clip."
+            ) from error
+        return whole
+
+
+def _as_it_is_now(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It may be called again, when a loop has changed the variables that it reads."""
+    if not isinstance(function, types.FunctionType):
+        return function
+
+    def held(cell: types.CellType) -> types.CellType:
+        try:
+            return types.CellType(cell.cell_contents)
+        except ValueError:  # The variable has no value yet.
+            return cell
+
+    cells = tuple(map(held, function.__closure__ or ()))
+    parts = dict(function.__globals__), function.__name__, function.__defaults__, cells
+    kept = types.FunctionType(function.__code__, *parts)
+    kept.__kwdefaults__ = copy.copy(function.__kwdefaults__)
+    return kept
 
 
 def _by_token(name: str, values: Any, counts: Sequence[int]) -> Tensor:

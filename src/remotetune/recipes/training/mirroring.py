@@ -2,15 +2,15 @@
 
 import contextlib
 import functools
+import inspect
 import io
 import os
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 from remotetune.env_vars import rank_and_world_size
-from remotetune.errors import InputError
 from remotetune.recipes.messages.oom import explaining_memory_errors
 from remotetune.recipes.training.multiprocess import Processes
 
@@ -25,6 +25,8 @@ _copy: list[Any] = []
 class Mirrored:
     # None unless the copies are in other processes.
     _processes: Processes | None = None
+    # For a method that is interrupted, the one that takes back what it has done.
+    _undone_by: ClassVar[dict[str, str]] = {}
 
 
 def start(owner: Mirrored, make: Callable[[Path | None], object], count: int) -> None:
@@ -44,18 +46,26 @@ def on_every_rank(method: Callable[Concatenate[M, P], T]) -> Callable[Concatenat
         if not self._processes:
             with explaining_memory_errors():
                 return method(self, *inputs, **named)
-        sent = [list(one) if isinstance(one, Iterator) else one for one in inputs]
-        work = functools.partial(_call, method.__name__, os.getcwd(), sent, named)
+        inspect.signature(method).bind(self, *inputs, **named)
+        sent = list(map(_listed, inputs)), {key: _listed(one) for key, one in named.items()}
+        work = functools.partial(_call, method.__name__, os.getcwd(), *sent)
         try:
             result: T = self._processes.run(work)
-        except Exception as error:
-            # Bad input is refused by all alike. After anything else, they may be out of step.
-            if not isinstance(error, InputError):
+        except KeyboardInterrupt:  # They do not hear it, and finish the call.
+            if undo := self._undone_by.get(method.__name__):
+                self._processes.send(functools.partial(_call, undo, os.getcwd(), (), {}))
+            raise
+        except Exception:
+            if not self._processes.are_in_step():
                 self._processes.close()
             raise
         return result
 
     return call
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def _make(make: Callable[[Path | None], object], rendezvous: Path | None) -> None:

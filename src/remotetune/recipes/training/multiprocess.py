@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -47,6 +47,8 @@ class Processes:
 
     def __init__(self, count: int) -> None:
         self._calls, self._is_closed = 0, False
+        # Of the latest call, by process.
+        self._outcomes: dict[int, Any] = {}
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._each = [
@@ -54,19 +56,22 @@ class Processes:
             ]
             self._stack = stack.pop_all()
 
-    def run(self, work: Callable[[Path | None], T], *, is_last: bool = False) -> T:
+    def send(self, work: Callable[[Path | None], object], *, is_last: bool = False) -> None:
         if self._is_closed:
             raise WorkerLostError(
                 "The devices' processes have ended, after an earlier error.\n"
                 "  Make the Trainer again, and go on with load_state."
             )
         call = cloudpickle.dumps((work, is_last))
-        self._calls += 1
+        self._calls, self._outcomes = self._calls + 1, {}
         for process in self._each:
             assert process.stdin
             pipe = Connection(os.dup(process.stdin.fileno()))
             with pipe, contextlib.suppress(BrokenPipeError):  # Its exit status will say why.
                 pipe.send_bytes(call)
+
+    def run(self, work: Callable[[Path | None], T], *, is_last: bool = False) -> T:
+        self.send(work, is_last=is_last)
         is_signalled = threading.Event()
 
         def forward(number: int, _: object) -> None:
@@ -76,7 +81,7 @@ class Processes:
 
         try:
             with handling_sigterm(forward):
-                result: T = _wait(self._folder / str(self._calls), self._each)
+                result: T = self._wait()
         except Stopped:
             # A caller that has had no signal, such as a notebook, lives on.
             if not is_signalled.is_set():
@@ -92,6 +97,38 @@ class Processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_SECONDS_TO_EXIT)
         return result
+
+    def are_in_step(self) -> bool:
+        """After an error: whether all have left the call, so that none waits for another."""
+        deadline = time.monotonic() + _SECONDS_TO_EXIT
+        with contextlib.suppress(WorkerLostError):
+            while not self._is_closed and time.monotonic() < deadline:
+                if self._collect():
+                    return True
+        return False
+
+    def _wait(self) -> Any:
+        while True:
+            is_over = self._collect()
+            for outcome in self._outcomes.values():
+                if isinstance(outcome, BaseException):
+                    raise outcome
+            if is_over:
+                return self._outcomes[0]
+
+    def _collect(self) -> bool:
+        """Whether every outcome is there. An error comes before the exits that it has caused."""
+        time.sleep(_POLL_SECONDS)
+        for index, process in enumerate(self._each):
+            status, path = process.poll(), self._folder / f"{self._calls}.{index}"
+            if path.exists():
+                self._outcomes[index] = cloudpickle.loads(path.read_bytes())
+                path.unlink()
+                if isinstance(self._outcomes[index], BaseException):
+                    break
+            elif status is not None and index not in self._outcomes:
+                raise _lost(index, status)
+        return len(self._outcomes) == len(self._each)
 
     def close(self) -> None:
         self._is_closed = True
@@ -120,23 +157,6 @@ def _started(folder: Path, index: int, count: int) -> Iterator[subprocess.Popen[
             yield process
         finally:
             process.kill()
-
-
-def _wait(call: Path, processes: Sequence[subprocess.Popen[bytes]]) -> Any:
-    results: dict[int, Any] = {}
-    while len(results) < len(processes):
-        time.sleep(_POLL_SECONDS)
-        for index, process in enumerate(processes):
-            status, path = process.poll(), call.with_suffix(f".{index}")
-            if index in results or (status is None and not path.exists()):
-                continue
-            if not path.exists():
-                raise _lost(index, process.returncode)
-            results[index] = cloudpickle.loads(path.read_bytes())
-            path.unlink()
-            if isinstance(results[index], BaseException):
-                raise results[index]
-    return results[0]
 
 
 def _lost(index: int, status: int) -> WorkerLostError:

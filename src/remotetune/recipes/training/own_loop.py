@@ -67,6 +67,11 @@ class Rows:
         own = self._asking.notes(self._encoder) | {"system": self._asking.system}
         return provenance.notes(self._run, own)
 
+    def go_on_from(self, notes: Notes) -> None:
+        """Those of a state that has been trained."""
+        kept = notes.prompt_format, notes.prompt_system, notes.chat_template_kwargs
+        self._asking, self._has_seen_rows = PromptStyle(*kept), True
+
     def among(self, tokens: Collection[int]) -> Collection[int]:
         """Those that the template writes in any conversation."""
         if not self._run.config.data.template:

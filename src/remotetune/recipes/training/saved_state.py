@@ -9,10 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from remotetune.errors import ModelError
-from remotetune.recipes.files import atomic
+from remotetune.errors import ModelError, OutputError
+from remotetune.recipes.files import archive, atomic
+from remotetune.recipes.files.hub import Repository
+from remotetune.recipes.messages.error_text import first_line
+from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.models import tensors
 from remotetune.recipes.models.lora import renamed
+from remotetune.recipes.models.notes import Notes
 from remotetune.recipes.output import checkpoint
 from remotetune.recipes.output.checkpoint import Checkpoint, TrainState
 from remotetune.recipes.output.checkpoint_weights import is_checkpoint
@@ -61,21 +65,32 @@ class Saver:
         may_replace = overwrite or Path(os.path.expanduser(output)).resolve() in self._own
         sources = [weights.run.model.repository.name]
         writing = atomic.writing(output, overwrite=may_replace, inputs=sources, **options)
+        group, failure = weights.group, None
         with contextlib.ExitStack() as stack:
-            partial, final = weights.group.on_main(lambda: stack.enter_context(writing))
-            if not weights.group.is_main:
+            partial, final = group.on_main(lambda: stack.enter_context(writing))
+            if not group.is_main:
                 partial = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            write(partial)
+            try:
+                with stack.pop_all():
+                    write(partial)
+            except Exception as error:  # Each library that writes has errors of its own.
+                if not group.is_main:
+                    raise
+                told = f"Cannot write {final}: {first_line(error)}\n  Make room, or choose another."
+                failure = error if isinstance(error, OutputError) else OutputError(told)
+        # The others wait until it is there.
+        if failure := group.broadcast(failure):
+            raise failure
         self._own.add(final)
-        return Path(weights.group.broadcast(final))  # The others wait until it is there.
+        return final
 
 
-def load(weights: Weights, location: Location) -> Counts:
+def load(weights: Weights, location: Location) -> tuple[Counts, Notes | None]:
     path, engine, group = Path(os.path.expanduser(location)), weights.engine, weights.group
     shapes = {name: value.shape for name, value in engine.trainable_state().items()}
     found: list[Checkpoint] = []
 
-    def read() -> Counts:
+    def read() -> tuple[Counts, Notes | None]:
         saved = _read(path)
         parts = (renamed(x, engine.lora_targets.linears) for x in (saved.weights, saved.optimizer))
         found.append(
@@ -90,12 +105,14 @@ def load(weights: Weights, location: Location) -> Counts:
                 f"The state in {path} was trained with another {other[0]}.\n"
                 "  Make the Trainer with the settings that it had."
             )
-        return Counts(saved.state.step, own.get("drawn", 0), saved.state.loss_scale)
+        if (notes := _notes(path)) and notes.base_model != weights.notes.base_model:
+            notice(f"Warning: the state in {path} was trained on {notes.base_model}.")
+        return Counts(saved.state.step, own.get("drawn", 0), saved.state.loss_scale), notes
 
-    counts = group.on_main(read)
+    known = group.on_main(read)
     values = (found[0].weights, found[0].optimizer) if found else ({}, {})
     engine.restore(*map(group.broadcast_tensors, values))
-    return counts
+    return known
 
 
 def _read(path: Path) -> Checkpoint:
@@ -110,20 +127,29 @@ def _read(path: Path) -> Checkpoint:
         raise ModelError(f"Cannot read the checkpoint {path}: {error}\n  Copy it again.") from None
 
 
+def _notes(path: Path) -> Notes | None:
+    """A checkpoint of 0.1.0 has none."""
+    if not (path / checkpoint.CONTEXT).is_file():
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        archive.unpack(path / checkpoint.CONTEXT, Path(folder))
+        return Notes.read(Repository(folder, None), is_adapter=False)
+
+
 def _settings(weights: Weights) -> dict[str, Any]:
-    """Those that a state depends on, and that its shapes do not show."""
     initial = weights.engine.initial
-    optimizer = weights.run.config.train.optimizer
-    kind = "adamw" if "adamw" in optimizer else optimizer
-    return {"train.optimizer": kind} | ({"lora.alpha": initial.alpha} if initial else {})
+    return _decisive(weights.run.config.train.optimizer, initial.alpha if initial else None)
 
 
 def _of_run(path: Path) -> dict[str, Any]:
     """The same of a checkpoint that still lies in its run's output."""
     try:
         run = json.loads((path.resolve().parents[1] / CONFIG).read_bytes())
-        optimizer = run["train"]["optimizer"]
-        kind = "adamw" if "adamw" in optimizer else optimizer
-        return {"train.optimizer": kind, "lora.alpha": run["lora"]["alpha"]}
+        return _decisive(run["train"]["optimizer"], run["lora"]["alpha"])
     except (OSError, ValueError, LookupError, TypeError):
         return {}
+
+
+def _decisive(optimizer: str, alpha: float | None) -> dict[str, Any]:
+    """The settings that a state depends on, and that its shapes do not show."""
+    return {"train.optimizer": optimizer} | ({"lora.alpha": alpha} if alpha else {})

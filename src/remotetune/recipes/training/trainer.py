@@ -1,12 +1,13 @@
 """`Trainer`: a loaded model with its optimizer. The built-in loop drives one, and so can users."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -41,12 +42,13 @@ class Trainer(Mirrored):
     as the `data` section says. On several hosts, each has to make the same calls.
 
     Raises:
-        ConfigError: A setting cannot work, or is one that only a whole run has a use for.
+        ConfigError: A setting cannot work, or names a task.
         ModelError: The model cannot be loaded.
     """
 
     __module__ = "remotetune.recipes"
 
+    _undone_by: ClassVar[dict[str, str]] = {"forward_backward": "_discard_gradient"}
     _gradient: Gradient | None = None
     _loss_scale: float | None = None
     _step = 0
@@ -96,17 +98,14 @@ class Trainer(Mirrored):
         engine, batcher = self._engine, self._microbatcher
         if not isinstance(rows, Batch):
             examples = self._rows.examples(rows, temperature, keeps_all=bool(inputs))
-            mean = MeanLoss.checked(loss or nll, inputs or {}, temperature, examples)
+            mean = MeanLoss.checked(engine, loss or nll, inputs or {}, temperature, examples)
             step = batcher.step(engine, examples, list(range(len(examples))))
             rows = Batch(step, functools.partial(mean.accumulate, engine, batcher, step))
         if not self._gradient:
             scale = Gradient.scale_for(engine, self._step + 1, self._loss_scale)
             self._gradient = Gradient(engine, batcher, self._run.config.seed, self._step + 1, scale)
-        try:
+        with self._dropping_gradient_on_error():
             return self._gradient.add(rows)
-        except BaseException:  # A part of it must not reach the weights.
-            self._discard_gradient()
-            raise
 
     @on_every_rank
     def optim_step(self, learning_rate: float | None = None) -> dict[str, Any]:
@@ -120,7 +119,9 @@ class Trainer(Mirrored):
         """
         if not (gradient := self._gradient):
             raise ConfigError("There is no gradient to apply.\n  Call forward_backward first.")
-        rate, norm = self._rate(learning_rate), gradient.norm()
+        rate = self._rate(learning_rate)
+        with self._dropping_gradient_on_error():
+            norm = gradient.norm()
         line: Metrics = {"step": gradient.step} | finite({"learning_rate": rate, "grad_norm": norm})
         if self._engine.dtype == "float16":
             line["loss_scale"] = gradient.scale
@@ -208,7 +209,10 @@ class Trainer(Mirrored):
         Raises:
             ModelError: It is damaged, or was trained with other settings.
         """
-        self._step, self._drawn, self._loss_scale = saved_state.load(self._weights, checkpoint)
+        counts, notes = saved_state.load(self._weights, checkpoint)
+        self._step, self._drawn, self._loss_scale = counts
+        if notes and self._step:
+            self._rows.go_on_from(notes)
         self._discard_gradient()
 
     def _load(self, run: RunSpec, rendezvous: Path | None) -> None:
@@ -235,6 +239,15 @@ class Trainer(Mirrored):
         if not (isinstance(rate, int | float | np.floating) and 0 <= rate < math.inf):
             raise ConfigError(f"learning_rate is {rate!r}.\n  Give a number from 0 up.")
         return float(rate)
+
+    @contextlib.contextmanager
+    def _dropping_gradient_on_error(self) -> Iterator[None]:
+        """A part of one must not reach the weights."""
+        try:
+            yield
+        except BaseException:
+            self._discard_gradient()
+            raise
 
     def _discard_gradient(self) -> None:
         self._gradient = None

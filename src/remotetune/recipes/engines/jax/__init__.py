@@ -1,1 +1,1 @@
-"""The JAX engine: Tunix layers and sampler, Qwix LoRA and quantization, Optax."""
+"""The JAX engine: Tunix layers, Qwix LoRA and quantization, Optax."""

@@ -155,6 +155,11 @@ class JaxEngine:
             started.append((group, logps))
         return lambda: [pair for one in started for pair in collect(*one)]
 
+    def try_formula(
+        self, formula: Callable[[Any, Any, Any], Any], logprobs: Vector, loss_inputs: Vector
+    ) -> None:
+        jax.eval_shape(jax.grad(lambda x, y: formula(jnp, x, y).sum()), logprobs, loss_inputs)
+
     def gradient_norm(self) -> float:
         return float(_norm(self._gradient))
 

@@ -183,6 +183,13 @@ class TorchEngine:
             self._parallel.train(self._own(groups), value)
         return lambda: self._collect(pending)
 
+    def try_formula(
+        self, formula: Callable[[Any, Any, Any], Any], logprobs: Vector, loss_inputs: Vector
+    ) -> None:
+        given, inputs = (devices.send(x, self._device) for x in (logprobs, loss_inputs))
+        with torch.enable_grad():
+            formula(torch, given.requires_grad_(), inputs).sum().backward()
+
     def gradient_norm(self) -> float:
         return self._parallel.trained.gradient_norm()
 
