@@ -134,7 +134,8 @@ def test_results_follow_a_call_as_each_template_writes_them_or_it_is_refused(nam
     try:
         tool_use.check_template(encoder, row)
     except errors.ConfigError:
-        assert "tool_call" not in templates.source(name) or name == "mistral_v2"  # It drops them.
+        assert not encoder.template.dialect.takes_calls
+        assert not name.startswith(("qwen3", "gemma4", "gptoss", "olmo3_instruct"))
         return
     called = Row("A row", None, (asked, turn), (1,), templates.TOOLS)
     [(before, _)] = encoder.sequences(encoder.prepared(called)[0])

@@ -125,7 +125,9 @@ class KvCache:
 
         masks = attention.by_layer_type(self._network.config.get_text_config(), mask)
         inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": masks}
-        logits: Tensor = self._network(**inputs, use_cache=False, logits_to_keep=1).logits[:, -1]
+        # Given a number, transformers 5.27 cuts Gemma 4's masks, which loses what they carry.
+        last = tokens.new_full((1,), tokens.shape[1] - 1)
+        logits: Tensor = self._network(**inputs, use_cache=False, logits_to_keep=last).logits[:, 0]
         return logits
 
     def _attend(

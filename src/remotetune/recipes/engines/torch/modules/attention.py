@@ -76,9 +76,11 @@ def tree_mask(
 
 
 def standing_for(attend: Callable[..., Tensor], tokens: Tensor) -> Tensor:
-    """A mask that only carries `attend`, which takes the module and then what `Attend` does."""
-    rows, length = tokens.shape
-    mask = torch.empty(1, 1, 1, 1, device=tokens.device).expand(rows, 1, length, length)
+    """A mask that only carries `attend`, which takes the module and then what `Attend` does.
+
+    It has no keys, so that a model which makes another mask of it fails, and is not wrong.
+    """
+    mask = torch.empty(len(tokens), 1, tokens.shape[1], 0, device=tokens.device)
     mask.with_cache = attend
     return mask
 
