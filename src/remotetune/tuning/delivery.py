@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 
 from remotetune import pending_job
-from remotetune.errors import JobNotFoundError, TargetError, UnreachableError
+from remotetune.errors import JobNotFoundError, RewardError, TargetError, UnreachableError
 from remotetune.execution.client.download import incoming_folder
 from remotetune.execution.client.job import Job
 from remotetune.execution.jobs import records
@@ -23,7 +23,7 @@ from remotetune.recipes.messages.notices import notice
 from remotetune.recipes.output import checkpoint, directory
 from remotetune.recipes.output.directory import CONFIG, SUMMARY, OutputFolder
 from remotetune.recipes.output.result import BEST, TuningResult
-from remotetune.recipes.output.run_identity import differences
+from remotetune.recipes.output.run_identity import REWARD_SOURCE, UNREAD, differences
 from remotetune.recipes.planning.run_spec import RunSpec
 from remotetune.recipes.training import earlier_output
 
@@ -68,7 +68,9 @@ def folder_for_bucket(run: RunSpec, new: OutputFolder) -> OutputFolder:
 
 def mark_pending(run: RunSpec, folder: OutputFolder, job_id: str, **facts: bool) -> None:
     """`launched` says that the job's submission is complete, and `detached` that nobody waits."""
-    pending = {"format_version": directory.FORMAT_VERSION, "id": job_id, "replaces": _REWRITTEN}
+    # A run notes there which source its rewards have, once one has failed or been fixed.
+    replaces = _REWRITTEN + (CONFIG,) * bool(run.config.rewards)
+    pending = {"format_version": directory.FORMAT_VERSION, "id": job_id, "replaces": replaces}
     # A finished run's files are the user's, who may have edited them.
     facts["keeps"] = (folder.path / SUMMARY).exists()
     folder.write(pending_job.NAME, pending | facts | earlier_output.call_of(run))
@@ -99,10 +101,11 @@ def active_job(run: RunSpec, folder: OutputFolder) -> Job[TuningResult] | None:
     if not has_work:
         _forget(folder, pending)
         return None
+    identity = run.identity | _open_to_change(job)
     if (folder.path / CONFIG).exists():
-        folder.check_same_run(run.identity)
+        folder.check_same_run(identity)
     else:
-        folder.refuse_if_other(differences(pending["identity"], run.identity), run.identity)
+        folder.refuse_if_other(differences(pending["identity"], identity), identity)
     if "replaces" not in pending:
         folder.write(pending_job.NAME, pending | {"replaces": _REWRITTEN})
     if status not in _STOPPED:
@@ -132,10 +135,12 @@ def tell_of_best(job: Job[TuningResult]) -> None:
 def _is_abandoned(run: RunSpec, folder: OutputFolder) -> bool:
     if not (pending := pending_job.read(folder.path)):
         return earlier_output.is_resumable(run, folder)
-    if "output" not in pending or not earlier_output.is_same_call(run, pending):
+    if "output" not in pending or not _is_same_call(run, pending, {REWARD_SOURCE: UNREAD}):
         return False
     try:
         job = _job(pending, folder)
+        if not _is_same_call(run, pending, _open_to_change(job) if job else {}):
+            return False
         # Its host has found other data. A job's state records that only in its message.
         if job and directory.OTHER_SETTINGS in job._state().message:
             return False
@@ -144,6 +149,15 @@ def _is_abandoned(run: RunSpec, folder: OutputFolder) -> bool:
     except UnreachableError:
         notice(f"Job {pending['id']} of the same call is out of reach, so this is a new run.")
         return False
+
+
+def _is_same_call(run: RunSpec, pending: Mapping[str, Any], changes: Mapping[str, str]) -> bool:
+    return earlier_output.is_same_call(run, {**pending, "identity": pending["identity"] | changes})
+
+
+def _open_to_change(job: Job[TuningResult]) -> dict[str, str]:
+    """A reward that has ended a job may be fixed. Its state records that only in its message."""
+    return {REWARD_SOURCE: UNREAD} if RewardError.__name__ in job._state().message else {}
 
 
 def _job(pending: Mapping[str, Any], folder: OutputFolder) -> Job[TuningResult] | None:

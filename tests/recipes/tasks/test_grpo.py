@@ -298,6 +298,27 @@ def test_a_reward_that_fails_later_leaves_a_checkpoint_and_can_be_fixed(grpo):
         grpo(rewards=[broken], **settings)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("output", [None, "run"])
+def test_a_job_whose_reward_fails_twice_goes_on_after_each_fix(checkpoint, output):
+    def score(completion_ids, trainer_state, failing_step):
+        assert trainer_state.global_step != failing_step
+        return rewards.low_ids(completion_ids)
+
+    settings = runs.settings(checkpoint("llama"), "grpo", train={"steps": 4}) | rewards.settings()
+
+    def call(step):
+        own = {"rewards": [functools.partial(score, failing_step=step)], "output": output}
+        return run_tuning(**settings | own, target="local")
+
+    for step in (2, 3):
+        with pytest.raises(errors.RewardError):
+            call(step)
+    assert weights_of(call(1)) == weights_of(recipes.grpo(**settings | {"output": "other"}))
+    resumed = (line for job in jobs() for line in job.logs() if "Resuming" in line)
+    assert sorted(resumed) == ["Resuming after step 2.", "Resuming after step 3."]
+
+
 def test_a_run_that_stops_between_iterations_goes_on_with_their_batch(grpo, interrupt):
     settings = rewards.settings(num_iterations=3, beta=0.1) | {"lora": {"dropout": 0.1}}
     settings["train"] = STEADY | {"steps": 6, "save_every": 1}
